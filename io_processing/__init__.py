@@ -1,0 +1,1 @@
+"""Conversations to token ids and token ids to replies, without I/O."""

@@ -1,0 +1,82 @@
+"""What to serve and how, whether it came from flags, config.json or graph.pbtxt."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Literal
+
+Task = Literal["text_generation", "embeddings", "rerank"]
+
+
+@dataclass(frozen=True)
+class SchedulerSettings:
+    """The two mappings hold the fields of OVMS's messages of the same name, with enum values as names."""
+
+    max_num_seqs: int = 256
+    max_num_batched_tokens: int = 256
+    cache_size: int = 0  # in GB; 0 sizes the cache from the model and the free memory
+    enable_prefix_caching: bool = True
+    dynamic_split_fuse: bool = True
+    cache_interval_multiplier: int | None = None
+    cache_eviction_config: Mapping[str, Any] | None = None
+    sparse_attention_config: Mapping[str, Any] | None = None
+
+
+@dataclass(frozen=True)
+class DraftSettings:
+    path: Path
+    device: str | None = None
+    eagle3_mode: bool = False
+    scheduler: SchedulerSettings | None = None
+
+
+@dataclass(frozen=True)
+class ModelSettings:
+    """`None` leaves a choice to the server."""
+
+    name: str
+    path: Path  # a folder, or a GGUF file
+    task: Task = "text_generation"
+    device: str | None = None
+    plugin_config: Mapping[str, Any] = field(default_factory=dict)  # also CACHE_DIR, MAX_PROMPT_LEN, prompt_lookup
+    pipeline_type: Literal["AUTO", "LM", "LM_CB"] = "AUTO"
+    scheduler: SchedulerSettings = field(default_factory=SchedulerSettings)
+    draft: DraftSettings | None = None
+    tool_parser: str | None = None
+    reasoning_parser: str | None = None
+    enable_tool_guided_generation: bool | None = None
+    chat_template: Path | None = None
+    max_tokens_limit: int | None = None
+    best_of_limit: int = 20
+    pooling: Literal["CLS", "LAST", "MEAN"] | None = None
+    normalize: bool = True
+    truncate: bool = False
+
+
+@dataclass(frozen=True)
+class Catalog:
+    """The models to serve, and the listed ones that cannot be served, each with the reason."""
+
+    models: Sequence[ModelSettings]
+    refused: Mapping[str, str] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class ServerSettings:
+    addresses: Sequence[str] = ("127.0.0.1",)
+    port: int = 8000
+    api_key: str | None = field(default=None, repr=False)
+    allowed_origins: Sequence[str] = ()
+    allowed_methods: Sequence[str] = ("*",)
+    allowed_headers: Sequence[str] = ("*",)
+    allow_credentials: bool = False
+    metrics_enable: bool = False
+    metrics_list: Sequence[str] = ()  # empty means all
+    verbose_response: bool = False
+    config_path: Path | None = None
+    poll_seconds: float = 1  # between looks at config_path; 0 never looks
+    load_on_demand: bool = False
+    idle_unload_seconds: float = 0  # 0 never unloads
+    max_queue_size: int = 256  # requests that may wait, for each model
+    hang_seconds: float = 300  # a worker that does no work on its requests for this long is restarted
+    drain_seconds: float = 30  # what SIGTERM leaves running requests
