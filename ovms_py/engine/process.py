@@ -1,0 +1,100 @@
+"""A child process that an event loop can talk to, and that never outlives its parent."""
+
+import asyncio
+import atexit
+import ctypes
+import multiprocessing
+import os
+import signal
+import sys
+import threading
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from multiprocessing.connection import Connection
+from typing import Any
+
+import psutil
+
+_PR_SET_PDEATHSIG = 1
+
+
+class ChildExited(Exception):
+    """The message says how."""
+
+
+class ChildProcess:
+    """Runs `target(connection, *args)`. Create it on the loop's thread: Linux ties a child to its starting thread."""
+
+    def __init__(self, target: Callable[..., None], *args: object) -> None:
+        context = multiprocessing.get_context("spawn")
+        self._connection, far_end = context.Pipe()
+        self._process = context.Process(target=_run, args=(target, far_end, *args))
+        self._process.start()
+        far_end.close()
+        atexit.register(self._process.kill)
+        self._loop = asyncio.get_running_loop()
+        self._inbox: asyncio.Queue[Any] = asyncio.Queue()
+        # A busy child reads nothing, so a write can block as long as a read.
+        self._writer = ThreadPoolExecutor(1)
+        self._reader = threading.Thread(target=self._read, daemon=True)
+        self._reader.start()
+
+    @property
+    def pid(self) -> int | None:
+        return self._process.pid
+
+    def send(self, message: object) -> None:
+        """Never blocks or fails. If the child is gone, `receive` says so."""
+        with suppress(RuntimeError):
+            self._writer.submit(self._connection.send, message)
+
+    async def receive(self) -> Any:
+        message = await self._inbox.get()
+        if isinstance(message, ChildExited):
+            self._inbox.put_nowait(message)
+            raise message
+        return message
+
+    def cpu_seconds(self) -> float:
+        try:
+            return float(sum(psutil.Process(self.pid).cpu_times()[:2]))
+        except psutil.Error:
+            return 0.0
+
+    async def kill(self) -> None:
+        """Returns once the child's memory is free."""
+        self._process.kill()
+        atexit.unregister(self._process.kill)
+        await asyncio.to_thread(self._reader.join)
+
+    def _read(self) -> None:
+        with suppress(EOFError, OSError):
+            while True:
+                self._deliver(self._connection.recv())
+        self._process.join()
+        self._writer.shutdown(cancel_futures=True)
+        self._connection.close()
+        code = self._process.exitcode or 0
+        self._deliver(ChildExited(f"was killed by signal {-code}" if code < 0 else f"exited with status {code}"))
+
+    def _deliver(self, message: object) -> None:
+        with suppress(RuntimeError):  # the loop has closed
+            self._loop.call_soon_threadsafe(self._inbox.put_nowait, message)
+
+
+def _run(target: Callable[..., None], connection: Connection, *args: object) -> None:
+    # Ctrl-C and service managers signal the whole group, but the parent must drain its requests first.
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)
+    if sys.platform == "linux":  # this works even while the GIL is held, which the thread below does not
+        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+    threading.Thread(target=_exit_with_parent, daemon=True).start()
+    with suppress(EOFError, ConnectionError):
+        target(connection, *args)
+
+
+def _exit_with_parent() -> None:
+    if parent := multiprocessing.parent_process():
+        parent.join()
+        os._exit(1)

@@ -1,0 +1,121 @@
+"""Model folders that play scripted replies through the real engine, for families whose weights are out of reach.
+
+    model = playback.build({"call": '⟦[TOOL_CALLS]⟧get_time⟦[ARGS]⟧{}', "answer": "Noon."}, "devstral")
+
+A conversation whose last message ends in `model.cue("call")` gets that reply. In a reply, ⟦X⟧ is the single token X
+and the rest is ordinary tokens, whatever it spells. Of several cues in a prompt, the one listed last wins, so a tool
+result that ends in `model.cue("answer")` continues the loop above.
+"""
+
+import hashlib
+import json
+import re
+import shutil
+import tempfile
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+from tests.support.models import REPOSITORY, ROOT, pulled
+
+TAGS = json.loads((ROOT / "tests/cases/tags.json").read_text(encoding="utf-8"))
+MARKED = re.compile("⟦(.*?)⟧")
+TEMPLATE = (
+    "{% if tools %}Tools: {{ tools | tojson }}{{ '\\n' }}{% endif %}"
+    "{% for m in messages %}{{ m.role }}: {{ m.content or '' }}"
+    "{% for c in m.tool_calls or [] %}{{ c.function | tojson }}{% endfor %}{{ '\\n' }}{% endfor %}"
+    "{% if add_generation_prompt %}{{ 'assistant:\\n' }}{% endif %}"
+)
+
+
+@dataclass(frozen=True)
+class Playback:
+    folder: Path  # shared between runs: copy it before changing it
+    cues: dict
+    lengths: dict  # of each reply in tokens, without the end token
+
+    def cue(self, reply):
+        return f"Play{self.cues[reply]}"
+
+    def messages(self, reply):
+        return [{"role": "user", "content": self.cue(reply)}]
+
+
+def build(replies, *families, template=TEMPLATE, after_cue="\nassistant:\n", tokenizer=None, context=131072):
+    """A model with the tag tokens that tests/cases/tags.json gives `families`, kept on disk for the next run.
+
+    `after_cue` is what `template` writes after the last message's text: one string, or one for each reply.
+    `tokenizer` is a folder that transformers can load; the default is SmolLM2's.
+    """
+    tokenizer = Path(tokenizer or pulled("small"))
+    if isinstance(after_cue, str):
+        after_cue = dict.fromkeys(replies, after_cue)
+    recipe = (replies, [TAGS[family] for family in families], template, after_cue, context)
+    digest = hashlib.sha256(repr(recipe).encode())
+    for source in (*Path(__file__).parent.glob("playback*.py"), tokenizer / "tokenizer.json"):
+        digest.update(source.read_bytes())
+    folder = REPOSITORY / ".playback" / digest.hexdigest()[:16]
+    if not folder.exists():
+        folder.parent.mkdir(exist_ok=True)
+        staging = Path(tempfile.mkdtemp(dir=folder.parent))
+        _write(staging, tokenizer, *recipe)
+        with suppress(OSError):  # another run was quicker
+            staging.rename(folder)
+        shutil.rmtree(staging, ignore_errors=True)
+    return Playback(folder, **json.loads((folder / "playback.json").read_text()))
+
+
+def _write(folder, base, replies, families, template, after_cue, context):
+    # These take seconds to import, which a run that finds its models built need not spend.
+    import openvino
+    from openvino_tokenizers import convert_tokenizer
+    from tokenizers import AddedToken, Tokenizer
+    from transformers import AutoTokenizer
+
+    from tests.support import playback_graph
+
+    tokenizer = AutoTokenizer.from_pretrained(base)
+    layout = json.loads(tokenizer.backend_tokenizer.to_str())
+    ordinary = Tokenizer.from_str(json.dumps(layout | {"added_tokens": []}))
+    for tags in families:
+        for kind, special in (("special", True), ("added", False)):
+            tokenizer.add_tokens([AddedToken(tag, special=special, normalized=False) for tag in tags[kind]], special)
+    if families:
+        tokenizer.eos_token = families[0]["eos"]
+    tokenizer.chat_template = template
+
+    def spell(reply):
+        for index, piece in enumerate(MARKED.split(reply)):
+            if index % 2:
+                yield tokenizer.backend_tokenizer.token_to_id(piece)
+            else:
+                yield from ordinary.encode(piece, add_special_tokens=False).ids
+
+    spoken = {name: list(spell(reply)) for name, reply in replies.items()}
+    scripts, cues = [], {}
+    for (name, ids), (cue, word) in zip(spoken.items(), _rare_words(tokenizer, spoken.values()), strict=False):
+        lead = len(tokenizer.encode(word + after_cue[name], add_special_tokens=False)) - 1
+        scripts.append(playback_graph.Script(cue, lead, ids))
+        cues[name] = word
+
+    tokenizer.save_pretrained(folder)
+    encoder, decoder = convert_tokenizer(tokenizer, with_detokenizer=True, clean_up_tokenization_spaces=False)
+    model = playback_graph.build(len(tokenizer), tokenizer.eos_token_id, scripts)
+    for name, graph in (("tokenizer", encoder), ("detokenizer", decoder), ("model", model)):
+        openvino.save_model(graph, folder / f"openvino_{name}.xml", compress_to_fp16=False)
+    ends = {"eos_token_id": tokenizer.eos_token_id}
+    config = {"architectures": ["LlamaForCausalLM"], "model_type": "llama", "max_position_embeddings": context}
+    shape = {"vocab_size": len(tokenizer), "num_hidden_layers": 1, "num_attention_heads": 1, "hidden_size": 32}
+    lengths = {name: len(ids) for name, ids in spoken.items()}
+    files = {"config": config | shape | ends, "generation_config": ends, "playback": {"cues": cues, "lengths": lengths}}
+    for name, content in files.items():
+        (folder / f"{name}.json").write_text(json.dumps(content))
+
+
+def _rare_words(tokenizer, spoken):
+    taken = {token for ids in spoken for token in ids}
+    for token in range(tokenizer.vocab_size - 1, 0, -1):
+        word = tokenizer.decode([token])
+        is_name = re.fullmatch(" [A-Z][a-z]{6,}", word)
+        if is_name and token not in taken and tokenizer.encode(word, add_special_tokens=False) == [token]:
+            yield token, word
