@@ -1,0 +1,202 @@
+"""The flags, spelled as OVMS spells them. One that is not given is None, so defaults live with the settings."""
+
+import argparse
+from collections.abc import Sequence
+from typing import Any, NoReturn
+
+from ovms_py.cli import values
+from ovms_py.cli.logs import LEVELS
+
+_USAGE = "ovms-py [MODE] (--source_model ORG/NAME | --model_path DIR | --config_path FILE) [FLAGS]"
+_DESCRIPTION = "Serves language models on OpenVINO, with OpenAI's API and reliable tool calls."
+_EXAMPLES = """\
+examples:
+  Pull a ready model and serve it at http://127.0.0.1:8000
+    ovms-py --source_model OpenVINO/Qwen3-8B-int4-ov
+  Serve a folder on a GPU to other machines, with a key
+    ovms-py --model_path my-model --target_device GPU --rest_bind_address 0.0.0.0 --api_key_file key.txt
+  Serve several models, and change the list while they run
+    ovms-py --pull --source_model OpenVINO/Qwen3-8B-int4-ov
+    ovms-py --add_to_config --config_path models --model_name OpenVINO/Qwen3-8B-int4-ov
+    ovms-py --config_path models
+  See why a model's tool calls do or do not parse
+    ovms-py --inspect_model --model_path my-model
+
+environment:
+  API_KEY                     the key, when there is no --api_key_file
+  OVMS_MODEL_REPOSITORY_PATH  the default repository; its config.json is the default --config_path
+  HF_TOKEN, HF_ENDPOINT       your token for the model hub, and another hub to pull from
+  https_proxy                 the proxy through which to reach the hub
+"""
+
+_MODES = {
+    "pull": "fetch --source_model and store the model flags in its graph.pbtxt",
+    "configure": "store the model flags in the graph.pbtxt of --model_path",
+    "list_models": "list the models in the repository",
+    "add_to_config": "add --model_name to --config_path",
+    "remove_from_config": "take --model_name out of --config_path",
+    "inspect_model": "show a model's parsers, tags and a rendered prompt, without loading its weights",
+    "list_devices": "show the devices that OpenVINO sees",
+    "version": "show the versions of ovms-py and OpenVINO",
+}
+
+# Launch lines written for OVMS may carry these. Each is accepted, and named in a warning.
+WITHOUT_EFFECT = {
+    "gRPC is not served; REST is on --rest_port": (
+        "port grpc_bind_address grpc_workers grpc_max_threads grpc_memory_quota grpc_channel_arguments"
+    ),
+    "one event loop serves all connections": "rest_workers",
+    "images and audio are not served": "allowed_local_media_path allowed_media_domains",
+    "rerank requests are not split into chunks": "max_allowed_chunks",
+    "classic models and custom nodes are not served": (
+        "batch_size shape layout mean scale color_format precision model_version_policy nireq stateful cpu_extension "
+        "idle_sequence_cleanup low_latency_transformation max_sequence_number sequence_cleaner_poll_wait_minutes "
+        "custom_node_resources_cleaner_interval_seconds trace_path"
+    ),
+}
+
+# OVMS takes a value after some switches and none after others. Here every switch takes either.
+_SWITCH: dict[str, Any] = {"type": values.boolean, "nargs": "?", "const": True, "metavar": "BOOL"}
+_PATH: dict[str, Any] = {"type": values.path, "metavar": "PATH"}
+_LIST: dict[str, Any] = {"type": values.comma_list, "metavar": "LIST"}
+_NAME: dict[str, Any] = {"type": values.name, "metavar": "NAME"}
+_COUNT: dict[str, Any] = {"type": values.integer(1), "metavar": "N"}
+_SECONDS: dict[str, Any] = {"type": values.seconds, "metavar": "S"}
+
+
+def _choice(*choices: str) -> dict[str, Any]:
+    return {"type": values.one_of(*choices), "metavar": "NAME"}
+
+
+_TASKS = _choice("text_generation", "embeddings", "rerank", "image_generation", "text2speech", "speech2text")
+_GROUPS: dict[str, dict[str, tuple[dict[str, Any], str]]] = {
+    "what to serve": {
+        "source_model": (_NAME | {"metavar": "ORG/NAME"}, "a model on the hub, pulled unless the repository has it"),
+        "model_path": (_PATH, "a model's folder, or a GGUF file"),
+        "config_path": (_PATH, "a config.json that lists models, or its folder"),
+        "model_name": (_NAME, "the name that clients use (default: ORG/NAME, or the folder's name)"),
+        "model_repository_path": (_PATH, "where pulled models are kept (default: models)"),
+    },
+    "pulling": {
+        "weight-format": (
+            _choice("int8", "int4", "nf4", "mxfp4", "cb4", "fp16", "fp32"),
+            "for a model that must be converted: int8 (default; int4 for an NPU), int4, nf4, fp16, ...",
+        ),
+        "extra_quantization_params": (
+            {"type": values.words, "metavar": "TEXT"},
+            'passed to optimum-cli, such as "--sym --group-size 128"',
+        ),
+        "gguf_filename": (_NAME | {"metavar": "FILE"}, "the GGUF file to pull; of a split one, the first part"),
+        "draft_source_model": (_NAME | {"metavar": "ORG/NAME"}, "a small model for speculative decoding"),
+        "overwrite_models": (_SWITCH, "pull again, and replace what is there"),
+        "trust_remote_code": (_SWITCH, "let the model's own code run during conversion"),
+    },
+    "model": {
+        "task": (_TASKS, "text_generation, embeddings or rerank (default: inferred)"),
+        "target_device": (
+            _NAME | {"type": values.device},
+            "CPU, GPU, GPU.1, NPU, AUTO, HETERO:GPU,CPU (default: a GPU if there is one, else CPU)",
+        ),
+        "plugin_config": ({"type": values.properties, "metavar": "JSON"}, "OpenVINO properties"),
+        "cache_dir": (_PATH, "where compiled models are kept (default: /opt/cache if it exists)"),
+    },
+    "text generation": {
+        "tool_parser": (_NAME, "how the model writes tool calls, or none (default: detected)"),
+        "reasoning_parser": (_NAME, "how the model writes reasoning, or none (default: detected)"),
+        "enable_tool_guided_generation": (_SWITCH, "hold tool calls to their schemas"),
+        "chat_template": (_PATH, "a Jinja template to use in place of the model's"),
+        "pipeline_type": (
+            _choice("AUTO", "LM_CB", "LM", "VLM_CB", "VLM", "OMNI"),
+            "LM_CB batches requests; LM takes one at a time (default: AUTO, which is LM on an NPU)",
+        ),
+        "max_num_seqs": (_COUNT, "sequences that run together (default: 256)"),
+        "max_num_batched_tokens": (_COUNT, "tokens in one step (default: 256)"),
+        "cache_size": ({"type": values.integer(0), "metavar": "GB"}, "KV cache (default: 0, sized from free memory)"),
+        "enable_prefix_caching": (_SWITCH, "reuse the start that prompts share (default: true)"),
+        "dynamic_split_fuse": (_SWITCH, "spread a long prompt over several steps (default: true)"),
+        "cache_interval_multiplier": (_COUNT, "granularity of cache allocation"),
+        "kv_cache_precision": (_NAME, "such as u8"),
+        "max_prompt_len": (_COUNT, "the longest prompt on an NPU (default: 1024)"),
+        "model_distribution_policy": (
+            _choice("TENSOR_PARALLEL", "PIPELINE_PARALLEL"),
+            "TENSOR_PARALLEL or PIPELINE_PARALLEL, over several sockets or devices",
+        ),
+    },
+    "embeddings and rerank": {
+        "pooling": (_choice("CLS", "LAST", "MEAN"), "CLS, LAST or MEAN (default: what the model was trained with)"),
+        "normalize": (_SWITCH, "scale each embedding to length 1 (default: true)"),
+        "truncate": (_SWITCH, "cut an input that is too long, in place of refusing it"),
+        "num_streams": (_COUNT, "OpenVINO's NUM_STREAMS"),
+    },
+    "network and access": {
+        "rest_port": ({"type": values.integer(0, 65535), "metavar": "PORT"}, "(default: 8000)"),
+        "rest_bind_address": (_LIST, "addresses to listen on (default: 127.0.0.1)"),
+        "api_key_file": (_PATH, "its first line is the key that clients must send"),
+        "allowed_origins": (_LIST, "web origins that may call the server (default: none)"),
+        "allowed_methods": (_LIST, "methods that they may use (default: *)"),
+        "allowed_headers": (_LIST, "headers that they may send (default: *)"),
+        "allow_credentials": (_SWITCH, "let them send credentials"),
+    },
+    "running unattended": {
+        "file_system_poll_wait_seconds": (_SECONDS, "between looks at config.json; 0 never looks (default: 1)"),
+        "load_on_demand": (_SWITCH, "load each model at its first request"),
+        "idle_unload_seconds": (_SECONDS, "unload a model that was idle this long (default: 0, never)"),
+        "max_queue_size": (_COUNT | {"type": values.integer(0)}, "requests that may wait for a model (default: 256)"),
+        "hang_seconds": (
+            _SECONDS | {"type": values.positive_seconds},
+            "restart a model stuck this long (default: 300)",
+        ),
+        "drain_seconds": (_SECONDS, "what running requests get to finish at shutdown (default: 30)"),
+    },
+    "logs and metrics": {
+        "log_level": (_choice(*LEVELS) | {"default": "INFO"}, "TRACE, DEBUG, INFO (default), WARNING or ERROR"),
+        "log_path": (_PATH, "a file that gets the log too"),
+        "metrics_enable": (_SWITCH, "serve Prometheus metrics at /metrics"),
+        "metrics_list": (_LIST, "only these metrics"),
+        "verbose_response": (_SWITCH, "add the rendered prompt and the raw output to replies"),
+    },
+}
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        self.exit(2, f"ovms-py: {message.removeprefix('argument ')}\n")
+
+
+def parse(arguments: Sequence[str]) -> argparse.Namespace:
+    """A flag that is repeated takes its last value."""
+    parser = _parser()
+    arguments = list(arguments)
+    # Its value looks like a flag, which argparse accepts only after an equals sign.
+    while "--extra_quantization_params" in arguments[:-1]:
+        index = arguments.index("--extra_quantization_params")
+        arguments[index : index + 2] = ["=".join(arguments[index : index + 2])]
+    given, unknown = parser.parse_known_args(arguments)
+    if unknown:
+        word = unknown[0].partition("=")[0]
+        known = [f"--{name}" for names in (_MODES, *_GROUPS.values()) for name in names]
+        hint = values.suggestion(f"--{word.lstrip('-')}", known) or " --help lists the flags."
+        parser.error(f"{word} is not a flag.{hint}")
+    return given
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = _Parser(
+        prog="ovms-py",
+        usage=_USAGE,
+        description=_DESCRIPTION,
+        epilog=_EXAMPLES,
+        allow_abbrev=False,
+        formatter_class=lambda prog: argparse.RawDescriptionHelpFormatter(prog, max_help_position=42),
+    )
+    modes = parser.add_argument_group("modes (without one, ovms-py serves)").add_mutually_exclusive_group()
+    for mode, text in _MODES.items():
+        modes.add_argument(f"--{mode}", dest="mode", action="store_const", const=mode, help=text)
+    for title, flags in _GROUPS.items():
+        group = parser.add_argument_group(title)
+        for name, (kind, text) in flags.items():
+            group.add_argument(f"--{name}", help=text, **kind)
+    for names in WITHOUT_EFFECT.values():
+        for name in names.split():
+            parser.add_argument(f"--{name}", nargs="?", const="", help=argparse.SUPPRESS)
+    return parser

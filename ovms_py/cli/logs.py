@@ -1,0 +1,34 @@
+"""Where log records go, and how they look."""
+
+import logging
+from pathlib import Path
+
+from ovms_py.errors import SetupError
+
+LEVELS = ("TRACE", "DEBUG", "INFO", "WARNING", "ERROR")
+
+# Only a record's first line starts in the first column, so no text inside a record can pass for another.
+_CONTROLS = (*range(0x09), *range(0x0B, 0x20), *range(0x7F, 0xA0), 0x2028, 0x2029)
+_ESCAPES = {code: ascii(chr(code))[1:-1] for code in _CONTROLS} | {ord("\n"): "\n    "}
+
+
+class _Formatter(logging.Formatter):
+    def format(self, record: logging.LogRecord) -> str:
+        return super().format(record).translate(_ESCAPES)
+
+
+def configure(level: str, path: Path | None) -> None:
+    """TRACE is DEBUG with the libraries' records too."""
+    handlers: list[logging.Handler] = [logging.StreamHandler()]
+    if path:
+        try:
+            path.parent.mkdir(parents=True, exist_ok=True)
+            handlers.append(logging.FileHandler(path, encoding="utf-8", errors="backslashreplace"))
+        except OSError as error:
+            raise SetupError(f"Cannot write the log to {path}: {error.strerror}. Choose another --log_path.") from None
+    for handler in handlers:
+        handler.setFormatter(_Formatter("%(asctime)s %(levelname)-7s %(message)s", "%Y-%m-%d %H:%M:%S"))
+    libraries = {"TRACE": "DEBUG", "ERROR": "ERROR"}.get(level, "WARNING")
+    logging.basicConfig(level=libraries, handlers=handlers, force=True)
+    for package in ("ovms_py", "io_processing"):
+        logging.getLogger(package).setLevel("DEBUG" if level == "TRACE" else level)

@@ -1,0 +1,137 @@
+"""What the command does in each mode. Heavy libraries are imported by the mode that needs them."""
+
+import logging
+import os
+from argparse import Namespace
+from collections.abc import Callable
+from pathlib import Path
+
+from ovms_py.cli import one_model, translate
+from ovms_py.cli.flags import WITHOUT_EFFECT
+from ovms_py.errors import SetupError
+from ovms_py.repository import config
+from ovms_py.repository.catalog import CatalogReader, list_models
+from ovms_py.repository.files import stays_inside
+from ovms_py.repository.graph import GRAPH_FILE
+from ovms_py.settings import Catalog, ServerSettings
+
+logger = logging.getLogger(__name__)
+
+
+def run(given: Namespace) -> None:
+    for reason, names in WITHOUT_EFFECT.items():
+        if flags := translate.among(given, *names.split()):
+            logger.warning("Ignoring %s: %s.", flags, reason)
+    _MODES[given.mode](given)
+
+
+def _serve(given: Namespace) -> None:
+    if given.config_path is None and (given.model_path or given.source_model):
+        settings = translate.server_settings(given, None)
+        catalog = Catalog([one_model.settings(given)])
+        _run_server(settings, lambda: catalog)
+    elif path := translate.config_path(given):
+        single = ("model_path", "source_model", "model_name", "chat_template")
+        if flags := translate.among(given, *single, *translate.MODEL_FLAGS, *translate.PULL_FLAGS):
+            raise SetupError(
+                f"{flags} cannot be used with a config.json, where each model's settings are in its {GRAPH_FILE}.\n"
+                "Store them there with --configure, or serve one model with --model_path or --source_model."
+            )
+        _run_server(translate.server_settings(given, path), CatalogReader(path, translate.cache_dir(given)))
+    else:
+        raise SetupError("Say what to serve with --source_model, --model_path or --config_path. --help has examples.")
+
+
+def _run_server(settings: ServerSettings, read_catalog: Callable[[], Catalog]) -> None:
+    from ovms_py.server import serve
+
+    serve(settings, read_catalog)
+
+
+def _pull(given: Namespace) -> None:
+    if not given.source_model:
+        raise SetupError("--pull needs --source_model ORG/NAME.")
+    print(f"Wrote {one_model.store(given)}")
+
+
+def _configure(given: Namespace) -> None:
+    if not (given.model_path or given.source_model):
+        raise SetupError("--configure needs --model_path DIR.")
+    print(f"Wrote {one_model.store(given)}")
+
+
+def _list_models(given: Namespace) -> None:
+    for name in list_models(translate.repository(given)):
+        print(name)
+
+
+def _add_to_config(given: Namespace) -> None:
+    path = _config_to_edit(given)
+    if given.model_path:
+        folder = given.model_path
+        # As in OVMS, a relative path starts at the config's folder; but one that exists only from here is meant so.
+        if folder.exists() and not (path.parent / folder).exists():
+            folder = folder.absolute()
+    elif not stays_inside(given.model_name):
+        raise SetupError(f"The name {given.model_name} leads out of the repository. Give the folder as --model_path.")
+    elif given.model_repository_path or os.environ.get(translate.REPOSITORY_VARIABLE):
+        folder = translate.repository(given) / given.model_name
+    else:
+        folder = Path(given.model_name)
+    if folder.is_relative_to(path.parent):
+        folder = folder.relative_to(path.parent)  # so that the repository can be moved or mounted elsewhere
+    config.add_model(path, given.model_name, folder.as_posix())
+    if not (path.parent / folder).exists():
+        logger.warning("%s does not exist yet.", path.parent / folder)
+    print(f"Added {given.model_name} to {path}")
+
+
+def _remove_from_config(given: Namespace) -> None:
+    path = _config_to_edit(given)
+    config.remove_model(path, given.model_name)
+    print(f"Removed {given.model_name} from {path}")
+
+
+def _config_to_edit(given: Namespace) -> Path:
+    path = translate.config_path(given)
+    if path is None or given.model_name is None:
+        raise SetupError(f"--{given.mode} needs --config_path and --model_name.")
+    if flags := translate.among(given, *translate.MODEL_FLAGS):
+        logger.warning("Ignoring %s: --configure stores a model's settings, in its %s.", flags, GRAPH_FILE)
+    return path
+
+
+def _inspect_model(given: Namespace) -> None:
+    if not (given.model_path or given.source_model):
+        raise SetupError("--inspect_model needs --model_path or --source_model.")
+    settings = one_model.settings(given)
+
+    from ovms_py.dialect import inspect
+
+    print(inspect(settings))
+
+
+def _list_devices(given: Namespace) -> None:
+    from ovms_py.engine.devices import describe_devices
+
+    print(describe_devices())
+
+
+def _version(given: Namespace) -> None:
+    from importlib.metadata import version
+
+    for package in ("ovms-py", "openvino", "openvino-genai", "openvino-tokenizers"):
+        print(package, version(package))
+
+
+_MODES: dict[str | None, Callable[[Namespace], None]] = {
+    None: _serve,
+    "pull": _pull,
+    "configure": _configure,
+    "list_models": _list_models,
+    "add_to_config": _add_to_config,
+    "remove_from_config": _remove_from_config,
+    "inspect_model": _inspect_model,
+    "list_devices": _list_devices,
+    "version": _version,
+}

@@ -1,0 +1,137 @@
+"""From flags and the environment to settings."""
+
+import logging
+import os
+from argparse import Namespace
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from ovms_py.errors import SetupError
+from ovms_py.repository.calculators import CALCULATORS
+from ovms_py.repository.config import CONFIG_FILE, read_config
+from ovms_py.repository.export import ExportSettings
+from ovms_py.repository.files import read_text
+from ovms_py.repository.graph import Options
+from ovms_py.settings import ServerSettings, Task
+
+logger = logging.getLogger(__name__)
+
+REPOSITORY_VARIABLE = "OVMS_MODEL_REPOSITORY_PATH"
+
+
+def _same(names: str) -> dict[str, str]:
+    return {name: name for name in names.split()}
+
+
+# Each table leads from a flag to the name of its value in ServerSettings, in a graph, or in plugin_config.
+_SERVER = _same(
+    "allowed_origins allowed_methods allowed_headers allow_credentials metrics_enable metrics_list verbose_response "
+    "load_on_demand idle_unload_seconds max_queue_size hang_seconds drain_seconds"
+) | {"rest_port": "port", "rest_bind_address": "addresses", "file_system_poll_wait_seconds": "poll_seconds"}
+_GRAPH = _same(
+    "tool_parser reasoning_parser enable_tool_guided_generation pipeline_type max_num_seqs max_num_batched_tokens "
+    "cache_size enable_prefix_caching dynamic_split_fuse cache_interval_multiplier pooling truncate"
+) | {"normalize": "normalize_embeddings", "target_device": "device"}
+_PROPERTIES = {
+    flag: flag.upper() for flag in ("kv_cache_precision", "max_prompt_len", "model_distribution_policy", "num_streams")
+}
+MODEL_FLAGS = ("task", "plugin_config", "draft_source_model", *_GRAPH, *_PROPERTIES)
+PULL_FLAGS = ("weight_format", "extra_quantization_params", "gguf_filename", "overwrite_models")
+
+
+def among(given: Namespace, *names: str) -> str:
+    """Those of the flags that were given, as a message spells them."""
+    flags = ", ".join(f"--{name}" for name in names if getattr(given, name) is not None)
+    return flags.replace("weight_format", "weight-format")
+
+
+def repository(given: Namespace) -> Path:
+    return Path(given.model_repository_path or os.environ.get(REPOSITORY_VARIABLE) or "models").absolute()
+
+
+def config_path(given: Namespace) -> Path | None:
+    if given.config_path is None:
+        named = given.model_repository_path or os.environ.get(REPOSITORY_VARIABLE)
+        return repository(given) / CONFIG_FILE if named else None
+    path: Path = given.config_path.absolute()
+    is_folder = path.is_dir() or not (path.exists() or path.suffix)
+    return path / CONFIG_FILE if is_folder else path
+
+
+def cache_dir(given: Namespace) -> Path | None:
+    if given.cache_dir:
+        return Path(given.cache_dir).absolute()
+    default = Path("C:/Intel/openvino_cache" if os.name == "nt" else "/opt/cache")
+    return default if os.access(default, os.W_OK) else None
+
+
+def export_settings(given: Namespace) -> ExportSettings:
+    return ExportSettings(
+        weight_format=given.weight_format,
+        extra_arguments=given.extra_quantization_params or (),
+        for_npu=given.target_device == "NPU",
+        trust_remote_code=bool(given.trust_remote_code),
+    )
+
+
+def server_settings(given: Namespace, config: Path | None) -> ServerSettings:
+    fields = _renamed(given, _SERVER)
+    if config:
+        listed = read_config(config)
+        fields = {"metrics_enable": listed.metrics_enable, "metrics_list": listed.metrics_list} | fields
+    if given.metrics_list and not fields.get("metrics_enable"):
+        raise SetupError("--metrics_list needs --metrics_enable.")
+    if fields.get("addresses") == ():
+        raise SetupError("--rest_bind_address is empty. Give an address, such as 127.0.0.1 or 0.0.0.0.")
+    return ServerSettings(api_key=_api_key(given.api_key_file), config_path=config, **fields)
+
+
+def plugin_config(given: Namespace) -> dict[str, Any]:
+    properties = dict(given.plugin_config or {})
+    for key, value in _renamed(given, _PROPERTIES).items():
+        if key in properties:
+            raise SetupError(f"{key} is set by both --{key.lower()} and --plugin_config. Keep one of them.")
+        properties[key] = value
+    if given.target_device == "NPU" and given.enable_prefix_caching:
+        devices = properties.setdefault("DEVICE_PROPERTIES", {})
+        if not (isinstance(devices, dict) and isinstance(devices.setdefault("NPU", {}), dict)):
+            raise SetupError('DEVICE_PROPERTIES in --plugin_config must look like {"NPU": {...}}.')
+        devices["NPU"].setdefault("NPUW_LLM_ENABLE_PREFIX_CACHING", True)
+    return properties
+
+
+def graph_options(given: Namespace, task: Task) -> Options:
+    """What the flags say of a model, in its graph's terms."""
+    options = {}
+    for flag, field in _GRAPH.items():
+        if (value := getattr(given, flag)) is None:
+            continue
+        if field == "device" or field in CALCULATORS[task].schema:
+            options[field] = value
+        else:
+            logger.warning("--%s has no effect on a model for %s.", flag, task)
+    if (properties := plugin_config(given)) or given.plugin_config is not None:
+        options["plugin_config"] = properties
+    if given.draft_source_model:
+        if task != "text_generation":
+            raise SetupError(f"--draft_source_model is for text generation, and this model is for {task}.")
+        options["draft_models_path"] = draft_folder(given)
+    return options
+
+
+def draft_folder(given: Namespace) -> str:
+    return str(given.draft_source_model).replace("/", "-")
+
+
+def _renamed(given: Namespace, names: Mapping[str, str]) -> dict[str, Any]:
+    return {name: getattr(given, flag) for flag, name in names.items() if getattr(given, flag) is not None}
+
+
+def _api_key(file: Path | None) -> str | None:
+    if file is None:
+        return os.environ.get("API_KEY", "").strip() or None
+    # Spaces around the key could never match: HTTP strips them from a header.
+    if not (key := read_text(file).partition("\n")[0].strip()):
+        raise SetupError(f"The first line of {file} is empty. Put the API key there.")
+    return key

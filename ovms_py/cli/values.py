@@ -1,0 +1,95 @@
+"""Readers for the values of flags, each with an error that says what would have been right."""
+
+import difflib
+import math
+import shlex
+from argparse import ArgumentTypeError
+from collections.abc import Callable, Iterable
+from pathlib import Path
+from typing import Any
+
+from ovms_py.repository.graph import parse_plugin_config
+
+
+def suggestion(word: str, known: Iterable[str]) -> str:
+    close = difflib.get_close_matches(word, list(known), n=1)
+    return f" Did you mean {close[0]}?" if close else ""
+
+
+def one_of(*choices: str) -> Callable[[str], str]:
+    spellings = {choice.lower(): choice for choice in choices}
+
+    def read(text: str) -> str:
+        if text.lower() not in spellings:
+            word = text.upper() if choices[0].isupper() else text
+            raise ArgumentTypeError(f"{text!r} is not one of {', '.join(choices)}.{suggestion(word, choices)}")
+        return spellings[text.lower()]
+
+    return read
+
+
+def boolean(text: str) -> bool:
+    return one_of("true", "false")({"1": "true", "0": "false"}.get(text, text)) == "true"
+
+
+def integer(lowest: int, highest: int = 2**32 - 1) -> Callable[[str], int]:
+    def read(text: str) -> int:
+        if not (text.isdecimal() and len(text) < 20 and lowest <= int(text) <= highest):
+            raise ArgumentTypeError(f"{text!r} is not a whole number from {lowest} to {highest}.")
+        return int(text)
+
+    return read
+
+
+def seconds(text: str) -> float:
+    try:
+        if 0 <= float(text) < math.inf:
+            return float(text)
+    except ValueError:
+        pass
+    raise ArgumentTypeError(f"{text!r} is not a number of seconds, such as 0, 2.5 or 300.")
+
+
+def positive_seconds(text: str) -> float:
+    if not seconds(text):
+        raise ArgumentTypeError("it must be more than 0.")
+    return seconds(text)
+
+
+def name(text: str) -> str:
+    if not text.strip() or not text.isprintable():
+        raise ArgumentTypeError(f"{text!r} is not printable text.")
+    return text
+
+
+def device(text: str) -> str:
+    return name(text).upper().replace(" ", "")
+
+
+def path(text: str) -> Path:
+    if not text:
+        raise ArgumentTypeError("the path is empty.")
+    if "://" in text:
+        raise ArgumentTypeError("remote storage is not supported. Copy the files to a local folder.")
+    try:
+        return Path(text).expanduser()
+    except RuntimeError:  # no such user, so the tilde is part of a name
+        return Path(text)
+
+
+def comma_list(text: str) -> tuple[str, ...]:
+    return tuple(item.strip() for item in text.split(",") if item.strip())
+
+
+def words(text: str) -> list[str]:
+    try:
+        return shlex.split(text.replace("\\", "\\\\"))  # a backslash belongs to a Windows path
+    except ValueError as error:
+        raise ArgumentTypeError(f"{error}.") from None
+
+
+def properties(text: str) -> dict[str, Any]:
+    try:
+        return parse_plugin_config(text)
+    except ValueError as error:
+        raise ArgumentTypeError(f"{text} is {error}. Did the shell remove its quotes?") from None

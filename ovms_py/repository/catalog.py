@@ -1,0 +1,88 @@
+"""The models that a config.json lists, or that a repository holds."""
+
+import logging
+import os
+from collections.abc import Iterator
+from pathlib import Path
+
+from ovms_py.errors import SetupError
+from ovms_py.repository.config import Entry, read_config
+from ovms_py.repository.files import locate, stays_inside
+from ovms_py.repository.graph import GRAPH_FILE, read_graph
+from ovms_py.repository.model import default_graph, model_settings
+from ovms_py.repository.tasks import WEIGHTS, NotServed
+from ovms_py.settings import Catalog, ModelSettings
+
+logger = logging.getLogger(__name__)
+
+
+class CatalogReader:
+    """Reads config.json and its graphs at every call, and gives each warning once while its cause lasts."""
+
+    def __init__(self, config_path: Path, cache_dir: Path | None = None) -> None:
+        self._config_path, self._cache_dir = config_path, cache_dir
+        self._warned: set[str] = set()
+        self._last_good: dict[Entry, ModelSettings] = {}
+
+    def __call__(self) -> Catalog:
+        models: dict[Entry, ModelSettings] = {}
+        refused: dict[str, str] = {}
+        names: set[str] = set()
+        warnings: list[str] = []
+        for entry in read_config(self._config_path).entries:
+            if entry.name in names:
+                warnings.append(f"{self._config_path} lists {entry.name} more than once. The first entry counts.")
+                continue
+            names.add(entry.name)
+            try:
+                models[entry] = self._read(entry, warnings)
+            except NotServed as error:
+                refused[entry.name] = str(error)
+            except (SetupError, OSError) as error:
+                # A graph that is half edited, or a folder that is being replaced, must not stop a running model.
+                if entry in self._last_good:
+                    models[entry] = self._last_good[entry]
+                    warnings.append(f"{entry.name} keeps its earlier settings: {error}")
+                else:
+                    refused[entry.name] = str(error)
+        for warning in warnings:
+            if warning not in self._warned:
+                logger.warning("%s", warning)
+        self._warned, self._last_good = set(warnings), models
+        return Catalog(list(models.values()), refused)
+
+    def _read(self, entry: Entry, warnings: list[str]) -> ModelSettings:
+        if entry.base_path is None and not stays_inside(entry.name):
+            raise SetupError(f"The name {entry.name} leads out of the repository. Give the model a base_path.")
+        folder = locate(entry.base_path or entry.name, self._config_path.parent)
+        path = locate(entry.graph_path or GRAPH_FILE, folder)
+        if folder.is_file() and folder.suffix == ".gguf":
+            folder, graph = folder.parent, default_graph(folder.parent, "text_generation", folder.name)
+        elif entry.graph_path or path.exists():
+            folder, graph = path.parent, read_graph(path)
+        else:
+            graph = default_graph(folder)
+        settings = model_settings(entry.name, folder, graph, self._cache_dir)
+        warnings += graph.warnings
+        if entry.other_keys:
+            keys = ", ".join(entry.other_keys)
+            warnings.append(f"{self._config_path}: {keys} of {entry.name} has no effect. Settings belong in {path}.")
+        return settings
+
+
+def list_models(repository: Path) -> list[str]:
+    """The folders that hold a graph or OpenVINO weights, relative to the repository."""
+    if not repository.is_dir():
+        raise SetupError(f"The repository {repository} is not a folder. Name one with --model_repository_path.")
+    return sorted(folder.relative_to(repository).as_posix() for folder in _model_folders(repository))
+
+
+def _model_folders(repository: Path) -> Iterator[Path]:
+    for parent, folders, files in os.walk(repository, followlinks=True):
+        folder = Path(parent)
+        if folder != repository and (GRAPH_FILE in files or WEIGHTS in files):
+            yield folder
+            folders.clear()  # a draft model inside belongs to this one
+        # Hidden folders hold unfinished pulls, and a link to a folder above would never end.
+        above = {folder.resolve(), *(path.resolve() for path in folder.parents)}
+        folders[:] = [name for name in folders if not name.startswith(".") and (folder / name).resolve() not in above]

@@ -1,0 +1,110 @@
+"""Converting PyTorch weights with optimum-intel, which runs in a process of its own."""
+
+import errno
+import importlib.util
+import logging
+import os
+import subprocess
+import sys
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from ovms_py.errors import SetupError
+from ovms_py.settings import Task
+
+logger = logging.getLogger(__name__)
+
+_OPTIMUM_TASKS = {
+    "text_generation": "text-generation-with-past",
+    "embeddings": "feature-extraction",
+    "rerank": "text-classification",
+}
+_PRODUCTS = ("openvino_model.xml", "openvino_model.bin", "openvino_tokenizer.xml", "openvino_tokenizer.bin")
+_NPU_FORMATS = ("int4", "nf4")
+_PROGRESS_SECONDS = 15
+
+
+@dataclass(frozen=True)
+class ExportSettings:
+    weight_format: str | None = None
+    extra_arguments: Sequence[str] = ()
+    for_npu: bool = False
+    trust_remote_code: bool = False
+
+
+def require_exporter(name: str) -> None:
+    if not (importlib.util.find_spec("optimum") and importlib.util.find_spec("optimum.intel")):
+        raise SetupError(
+            f"{name} must be converted to OpenVINO's format, which needs the export extra.\n"
+            'Run `pip install "ovms-py[export]"`, or choose a ready model from https://huggingface.co/OpenVINO.'
+        )
+
+
+def optimum_arguments(task: Task, settings: ExportSettings) -> list[str]:
+    extra = list(settings.extra_arguments)
+    for_npu = settings.for_npu and task == "text_generation"
+    weight_format = settings.weight_format or ("int4" if for_npu else "int8")
+    if for_npu and weight_format not in _NPU_FORMATS:
+        raise SetupError(f"An NPU takes int4 or nf4 weights, not {weight_format}. Leave out --weight-format.")
+    arguments = ["--task", _OPTIMUM_TASKS[task], "--library", "transformers"]
+    if settings.weight_format or not any(argument.startswith("--quant-mode") for argument in extra):
+        arguments += ["--weight-format", weight_format]
+    if for_npu:
+        arguments += ["--sym", "--ratio", "1.0", "--group-size", "-1"]
+    elif weight_format == "int8" and not extra:
+        arguments.append("--sym")  # faster than the asymmetric default
+    if settings.trust_remote_code:
+        arguments.append("--trust-remote-code")
+    return arguments + extra
+
+
+def export(name: str, source: Path, output: Path, arguments: Sequence[str]) -> None:
+    """Scratch files go beside `output`: they are as large as the model, and a system's /tmp is often small."""
+    scratch, log = output.with_name("scratch"), output.with_name("export.log")
+    scratch.mkdir()
+    command = [sys.executable, "-P", "-m", "ovms_py.repository.exporter", str(os.getpid())]
+    command += ["export", "openvino", "--model", str(source), *arguments, str(output)]
+    environment = os.environ | {"TMPDIR": str(scratch), "PYTHONUNBUFFERED": "1", "PYTHONUTF8": "1"}
+    logger.info("Converting %s (%s). This takes a few minutes, once.", name, " ".join(arguments))
+    with log.open("wb") as sink:
+        process = subprocess.Popen(command, stdin=subprocess.DEVNULL, stdout=sink, stderr=sink, env=environment)
+    try:
+        _show_progress(process, scratch)
+    finally:
+        process.kill()
+        process.wait()
+    said = log.read_text(encoding="utf-8", errors="replace")
+    logger.debug("optimum-cli said:\n%s", said)
+    if process.returncode:
+        raise _failure(name, process.returncode, said)
+    if missing := [product for product in _PRODUCTS if not (output / product).exists()]:
+        raise SetupError(f"Converting {name} gave no {missing[0]}. --log_level DEBUG shows optimum's output.")
+
+
+def _show_progress(process: subprocess.Popen[bytes], scratch: Path) -> None:
+    started = time.monotonic()
+    while True:
+        try:
+            process.wait(_PROGRESS_SECONDS)
+            return
+        except subprocess.TimeoutExpired:
+            traced = any("openvino_model.xml" in files for _, _, files in os.walk(scratch))
+            stage = "compressing the weights" if traced else "reading and tracing the model"
+            logger.info("Converting: %s (%.0f s)", stage, time.monotonic() - started)
+
+
+def _failure(name: str, status: int, said: str) -> Exception:
+    if "No space left on device" in said or "iostream error" in said:  # the second is how OpenVINO says it
+        return OSError(errno.ENOSPC, "the conversion filled the disk")
+    if "trust_remote_code=True" in said:
+        return SetupError(f"{name} runs code of its own to load. If you trust its authors, add --trust_remote_code.")
+    if status < 0:
+        return SetupError(
+            f"Converting {name} was stopped by signal {-status}, which usually means too little memory.\n"
+            "Free some, or choose a ready model from https://huggingface.co/OpenVINO."
+        )
+    lines = [line for line in said.splitlines() if line.strip()] or [f"exit status {status}"]
+    cause = next((line for line in reversed(lines) if line.partition(":")[0].endswith("Error")), lines[-1])
+    return SetupError(f"Converting {name} failed: {cause.strip()[:400]}\n--log_level DEBUG shows optimum's output.")

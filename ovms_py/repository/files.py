@@ -1,0 +1,55 @@
+"""Text files and paths as people save them, and writes that are whole or absent."""
+
+import json
+import os
+import shutil
+import uuid
+from pathlib import Path, PureWindowsPath
+
+from ovms_py.errors import SetupError
+
+
+def read_text(path: Path) -> str:
+    """Reads UTF-8 or UTF-16, with or without a byte-order mark, and with any line ending."""
+    try:
+        data = path.read_bytes()
+        text = data.decode(json.detect_encoding(data))
+    except OSError as error:
+        raise SetupError(f"Cannot read {path}: {error.strerror}.") from None
+    except UnicodeDecodeError as error:
+        line = error.object.count(b"\n", 0, error.start) + 1
+        raise SetupError(f"{path}:{line}: this is not valid {error.encoding.upper()}. Save it as UTF-8.") from None
+    return text.replace("\r\n", "\n").replace("\r", "\n")
+
+
+def write_atomically(path: Path, text: str) -> None:
+    """Writes plain UTF-8, which is all that OVMS reads. A reader sees the old file or the new one."""
+    target = path.resolve()  # a symbolic link stays one
+    draft = target.with_name(f".{target.name}.{uuid.uuid4().hex}")
+    try:
+        with draft.open("x", encoding="utf-8", errors="backslashreplace", newline="\n") as file:
+            file.write(text)
+            file.flush()
+            os.fsync(file.fileno())
+        if target.exists():
+            shutil.copymode(target, draft)
+        draft.replace(target)
+    except OSError as error:
+        if draft.exists():
+            draft.unlink()
+        raise SetupError(f"Cannot write {path}: {error.strerror}.") from None
+
+
+def locate(written: str, base: Path) -> Path:
+    """Finds a path that a file gives with either kind of slash, absolute or relative to `base`."""
+    if "://" in written:
+        raise SetupError(f"{written} is in remote storage, which is not supported. Copy the model to a local folder.")
+    if not written.isprintable() and any(char < " " or "\ud800" <= char <= "\udfff" for char in written):
+        raise SetupError(f"{written!r} is not a path.")
+    return Path(os.path.normpath(base / written.replace("\\", "/")))
+
+
+def stays_inside(relative: str) -> bool:
+    """Whether a name, joined to a folder, stays in it on every operating system."""
+    path = PureWindowsPath(relative)
+    return not path.anchor and ".." not in path.parts

@@ -1,0 +1,152 @@
+"""graph.pbtxt, in which OVMS keeps one model's settings."""
+
+import difflib
+import json
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import lru_cache
+from pathlib import Path
+from typing import Any
+
+from google.protobuf import text_format
+from google.protobuf.message import Message
+
+from ovms_py.errors import SetupError
+from ovms_py.repository.calculators import CALCULATORS, options_message
+from ovms_py.repository.files import read_text, write_atomically
+from ovms_py.repository.tasks import NotServed
+from ovms_py.repository.textproto import Field, TextError, outline
+from ovms_py.settings import Task
+
+GRAPH_FILE = "graph.pbtxt"
+
+# Keyed by the calculator's field names. The device is always "device", and "plugin_config" is a mapping.
+Options = Mapping[str, Any]
+
+
+@dataclass(frozen=True)
+class Graph:
+    task: Task
+    options: Options
+    warnings: Sequence[str] = ()
+
+
+def read_graph(path: Path) -> Graph:
+    return _parse(path, read_text(path))
+
+
+def write_graph(path: Path, task: Task, options: Options) -> None:
+    """Sets `options` in the file. Its other fields and its comments stay, unless it was for another task."""
+    calculator = CALCULATORS[task]
+    text = read_text(path) if path.exists() and read_graph(path).task == task else calculator.graph
+    for key, value in options.items():
+        name = calculator.device_field if key == "device" else key
+        entry = f"{name}: {_spell(value, calculator.schema[name])}"
+        _, block = _find_options(path, text)
+        if present := block.named(name):
+            text = text[: present[0].start] + entry + text[present[0].end :]
+        else:
+            end = len(text[: block.end - 1].rstrip())
+            line = text[text.rfind("\n", 0, block.start) + 1 : block.start]
+            indent = line.removesuffix(line.lstrip())
+            # The text before may end in a comment, so the entry takes a line of its own.
+            text = f"{text[:end]}\n{indent}  {entry}\n{indent}{text[block.end - 1 :]}"
+    _parse(path, text)
+    write_atomically(path, text)
+
+
+def parse_plugin_config(text: str) -> dict[str, Any]:
+    """Raises ValueError."""
+    try:
+        properties = json.loads(text) if text.strip() else {}
+    except (ValueError, RecursionError) as error:
+        raise ValueError(f"not valid JSON ({error})") from None
+    if not isinstance(properties, dict):
+        raise ValueError('not a JSON object, such as {"KV_CACHE_PRECISION": "u8"}')
+    return properties
+
+
+@lru_cache(maxsize=1024)  # every graph is read again at each look at config.json
+def _parse(path: Path, text: str) -> Graph:
+    try:
+        task, block = _find_options(path, text)
+        calculator, message, warnings = CALCULATORS[task], options_message(task)(), []
+        for field in block.fields:
+            if field.name in calculator.schema:
+                _read_field(text, field, message)
+            else:
+                close = difflib.get_close_matches(field.name, calculator.schema, n=1, cutoff=0.85)
+                hint = f" Did you mean {close[0]}?" if close else ""
+                warnings.append(f"{_place(path, text, field.start)}: {field.name} has no effect here.{hint}")
+        if missing := message.FindInitializationErrors():
+            raise TextError(block.start, f"{', '.join(missing)} must be set")
+        options = _as_mapping(message)
+        if calculator.device_field in options:
+            options["device"] = options.pop(calculator.device_field)
+        for field in block.named("plugin_config"):
+            try:
+                options["plugin_config"] = parse_plugin_config(options["plugin_config"])
+            except ValueError as error:
+                raise TextError(field.start, f"plugin_config is {error}") from None
+    except TextError as error:
+        raise SetupError(f"{_place(path, text, error.position)}: {str(error).rstrip('.')}.") from None
+    return Graph(task, options, warnings)
+
+
+def _find_options(path: Path, text: str) -> tuple[Task, Field]:
+    nodes = outline(text).named("node")
+    names = [token.strip("\"'") for node in nodes for field in node.named("calculator") for token in field.tokens]
+    if not names:
+        raise TextError(0, "the graph has no node with a calculator")
+    for task, calculator in CALCULATORS.items():
+        if names == [calculator.name] and len(nodes) == 1:
+            for holder in nodes[0].named("node_options") + nodes[0].named("options"):
+                for block in holder.fields:
+                    if calculator.options_type in block.name.split(".") and text[block.end - 1] in "}>":
+                        return task, block
+            raise TextError(nodes[0].start, f"the node has no {calculator.options_type}")
+    raise NotServed(f"{path} is a graph of {', '.join(names)}")
+
+
+def _read_field(text: str, field: Field, message: Message) -> None:
+    source = text[field.start : field.end]
+    if field.name.endswith("_path") and len(field.tokens) == 1 and _has_bare_backslashes(field.tokens[0]):
+        source = source.replace("\\\\", "/").replace("\\", "/")
+    try:
+        text_format.Parse(source, message)
+    except text_format.ParseError as error:
+        line = (error.GetLine() or 1) - 1
+        lines = source.split("\n")
+        # protobuf starts its message with a place in the fragment, and often quotes the line.
+        cause = str(error).split(" : ", 1)[-1].removeprefix(f"'{lines[line]}': ")
+        raise TextError(field.start + len("\n".join([*lines[:line], ""])), f"{field.name}: {cause}") from None
+
+
+def _has_bare_backslashes(literal: str) -> bool:
+    """Tells a pasted Windows path, whose backslash-n is no newline, from one with escaped quotes or UTF-8 bytes."""
+    escapes = literal[1:-1].replace("\\\\", "").split("\\")[1:]
+    return any(
+        not (rest.startswith(("'", '"')) or (rest[:3].isdigit() and "200" <= rest[:3] < "400")) for rest in escapes
+    )
+
+
+def _as_mapping(message: Message) -> dict[str, Any]:
+    mapping = {}
+    for field, value in message.ListFields():
+        if field.enum_type is not None:
+            value = field.enum_type.values_by_number[value].name
+        mapping[field.name] = _as_mapping(value) if isinstance(value, Message) else value
+    return mapping
+
+
+def _spell(value: Any, kind: Any) -> str:
+    if kind is not str:
+        return str(value).lower() if kind is bool else str(value)
+    text = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+    quote = "'" if '"' in text else '"'
+    return quote + text.replace("\\", "\\\\").replace(quote, f"\\{quote}").replace("\n", "\\n") + quote
+
+
+def _place(path: Path, text: str, position: int) -> str:
+    line = text.count("\n", 0, position) + 1
+    return f"{path}:{line}"

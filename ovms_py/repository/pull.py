@@ -1,0 +1,196 @@
+"""Bringing a model from a hub into the repository, whole or not at all.
+
+A pull works in a hidden folder beside its destination, under a lock, and ends with a rename.
+"""
+
+import errno
+import logging
+import shutil
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from ovms_py.errors import SetupError
+from ovms_py.repository.export import ExportSettings, export, optimum_arguments, require_exporter
+from ovms_py.repository.files import stays_inside
+from ovms_py.repository.graph import GRAPH_FILE, read_graph, write_graph
+from ovms_py.repository.model import default_graph
+from ovms_py.repository.tasks import WEIGHTS, infer_task, refuse_other_architectures, refuse_other_kinds
+from ovms_py.settings import Task
+
+if TYPE_CHECKING:
+    from ovms_py.repository.hub import Remote
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Source:
+    name: str
+    task: Task | None = None
+    gguf_filename: str | None = None
+    export: ExportSettings = field(default_factory=ExportSettings)
+
+    def __post_init__(self) -> None:
+        parts = self.name.split("/")
+        if len(parts) > 2 or not all(_is_hub_word(part) for part in parts):
+            raise SetupError(f"{self.name!r} is not a hub name such as ORG/NAME. For a local folder, use --model_path.")
+        if self.gguf_filename and not stays_inside(self.gguf_filename):
+            raise SetupError(f"--gguf_filename {self.gguf_filename} must be a file inside {self.name}.")
+
+
+def pull(source: Source, destination: Path, *, overwrite: bool = False) -> None:
+    """A model that is already there needs neither the network nor a writable repository."""
+    if not overwrite and _is_there(source, destination):
+        return
+    destination = destination.resolve()
+    staging = destination.with_name(f".{destination.name}.partial")
+    try:
+        with _locked(destination):
+            _recover(staging, destination)
+            if overwrite or not _is_there(source, destination):
+                _pull(source, staging, destination, overwrite)
+    except OSError as error:
+        if error.errno in (errno.ENOSPC, errno.EDQUOT):
+            raise SetupError(
+                f"No room for {source.name} in {destination.parent}: {error.strerror}.\n"
+                "Free some space, or choose another --model_repository_path."
+            ) from None
+        raise SetupError(f"Cannot pull {source.name} into {destination}: {error.strerror or error}.") from None
+
+
+def _is_hub_word(word: str) -> bool:
+    plain = word.replace("-", "").replace("_", "").replace(".", "")
+    return plain.isascii() and plain.isalnum() and not word.startswith((".", "-"))
+
+
+def _is_there(source: Source, destination: Path) -> bool:
+    if source.gguf_filename:
+        return (destination / source.gguf_filename).is_file()
+    return (destination / WEIGHTS).is_file() or any(destination.rglob("*.gguf"))
+
+
+@contextmanager
+def _locked(destination: Path) -> Iterator[None]:
+    from filelock import FileLock, Timeout  # like the hub's client, too slow to import for a model that is there
+
+    destination.parent.mkdir(parents=True, exist_ok=True)
+    lock = FileLock(destination.with_name(f".{destination.name}.lock"))
+    try:
+        lock.acquire(timeout=0)
+    except Timeout:
+        logger.info("Waiting for another pull into %s", destination)
+        lock.acquire()
+    try:
+        yield
+    finally:
+        lock.release()
+
+
+def _recover(staging: Path, destination: Path) -> None:
+    """Undoes what a pull left unfinished, but keeps its downloads."""
+    if (staging / "replaced").exists() and not destination.exists():
+        (staging / "replaced").rename(destination)
+    for leftover in staging.glob("*"):
+        if leftover.name != "download":
+            shutil.rmtree(leftover, ignore_errors=True)
+
+
+def _pull(source: Source, staging: Path, destination: Path, overwrite: bool) -> None:
+    from ovms_py.repository.hub import Remote
+
+    adding = not overwrite and any(destination.glob("*"))
+    if adding and not source.gguf_filename:
+        refuse_other_kinds(destination, {entry.name for entry in destination.iterdir()})
+        raise SetupError(f"{destination} exists but has no {WEIGHTS}. Add --overwrite_models to replace it.")
+    logger.info("Pulling %s into %s", source.name, destination)
+    remote = Remote(source.name)
+    staging.mkdir(exist_ok=True)
+    try:
+        # A name of its own, since the exporter of a killed pull may take a moment to notice and stop writing.
+        model = Path(tempfile.mkdtemp(dir=staging)) / destination.name
+        _assemble(source, remote, staging / "download", model)
+        if adding:
+            _add_files(model, destination, last=source.gguf_filename)
+        else:
+            if destination.exists():
+                destination.rename(staging / "replaced")
+            model.rename(destination)
+    except BaseException as error:
+        _recover(staging, destination)
+        has_weights = any(path.suffix in (".safetensors", ".bin", ".gguf") for path in staging.rglob("*"))
+        if isinstance(error, OSError) or not has_weights:  # a full disk needs the room more than the next pull does
+            shutil.rmtree(staging, ignore_errors=True)
+        raise
+    shutil.rmtree(staging, ignore_errors=True)
+    logger.info("Pulled %s", source.name)
+
+
+def _assemble(source: Source, remote: "Remote", downloads: Path, model: Path) -> None:
+    task = source.task
+    if source.gguf_filename:
+        task, kept = "text_generation", remote.gguf_parts(source.gguf_filename)
+        remote.download(kept, downloads)
+    elif remote.is_openvino:
+        if source.export.weight_format or source.export.extra_arguments:
+            logger.warning("%s is already in OpenVINO's format, so its weights are taken as they are.", source.name)
+        kept = remote.descriptions() + remote.openvino_weights()
+        remote.download(kept, downloads)
+    else:
+        task = _convert(source, remote, downloads, model)
+        # The export leaves out licences, and the files in which sentence-transformers describes its pooling.
+        wanted = ("LICENSE", "NOTICE", "1_Pooling/", "modules.json", "sentence_bert_config.json")
+        kept = [name for name in remote.descriptions() if name.startswith(wanted)]
+    for name in kept:
+        (model / name).parent.mkdir(parents=True, exist_ok=True)
+        (downloads / name).replace(model / name)
+    _settle_graph(source, model, task)
+
+
+def _convert(source: Source, remote: "Remote", downloads: Path, model: Path) -> Task:
+    refuse_other_kinds(source.name, set(remote.sizes))
+    weights = remote.pytorch_weights()
+    remote.download(remote.descriptions(), downloads)
+    if source.task is None:
+        refuse_other_architectures(source.name, downloads)
+    task = source.task or infer_task(downloads, source.name.rpartition("/")[2])
+    arguments = optimum_arguments(task, source.export)
+    require_exporter(source.name)
+    remote.download(weights + (remote.code() if source.export.trust_remote_code else []), downloads)
+    export(source.name, downloads, model, arguments)
+    return task
+
+
+def _settle_graph(source: Source, model: Path, task: Task | None) -> None:
+    path = model / GRAPH_FILE
+    if path.exists():
+        try:
+            _vet_graph(path, source.export.trust_remote_code)
+            if task in (None, read_graph(path).task):
+                return
+        except SetupError as error:
+            logger.warning("The graph that came with %s is set aside as %s.orig: %s", source.name, GRAPH_FILE, error)
+        path.replace(model / f"{GRAPH_FILE}.orig")
+    graph = default_graph(model, task, source.gguf_filename)
+    write_graph(path, graph.task, graph.options)
+
+
+def _vet_graph(path: Path, trusted: bool) -> None:
+    """A stranger's graph may tune its model, but not point at this machine's files or load a library."""
+    options = read_graph(path).options
+    for key in ("models_path", "draft_models_path"):
+        if not stays_inside(options.get(key, "")):
+            raise SetupError(f"its {key} leads out of the model's folder.")
+    if not trusted and "EXTENSION" in str(options.get("plugin_config")).upper():
+        raise SetupError("its plugin_config loads code, which needs --trust_remote_code.")
+
+
+def _add_files(model: Path, destination: Path, last: str | None) -> None:
+    """Puts one more GGUF model beside others. The file whose presence means "complete" goes last."""
+    names = [path.relative_to(model).as_posix() for path in model.rglob("*.gguf")]
+    for name in sorted(names, key=lambda name: name == last):
+        (destination / name).parent.mkdir(parents=True, exist_ok=True)
+        (model / name).replace(destination / name)

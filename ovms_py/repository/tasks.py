@@ -1,0 +1,69 @@
+"""What kind of model a folder holds."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+from ovms_py.errors import SetupError
+from ovms_py.repository.files import read_text
+from ovms_py.settings import Task
+
+WEIGHTS = "openvino_model.xml"
+
+_OTHER_KINDS = {
+    "openvino_vision_embeddings_model.xml": "a vision-language model",
+    "model_index.json": "an image generation model",
+    "openvino_encoder_model.xml": "a speech or other encoder-decoder model",
+}
+_POOLING = {"pooling_mode_cls_token": "CLS", "pooling_mode_lasttoken": "LAST", "pooling_mode_mean_tokens": "MEAN"}
+
+
+class NotServed(SetupError):
+    """OVMS serves this, and ovms-py does not."""
+
+    def __init__(self, what: str) -> None:
+        super().__init__(f"{what}. Only text generation, embeddings and rerank are served here; keep OVMS for it.")
+
+
+def refuse_other_kinds(label: object, file_names: set[str]) -> None:
+    for marker, kind in _OTHER_KINDS.items():
+        if marker in file_names:
+            raise NotServed(f"{label} is {kind}")
+
+
+def refuse_other_architectures(label: object, folder: Path) -> None:
+    """For a model that is not exported yet, of which only the description says what it is."""
+    config = _description(folder / "config.json")
+    if "vision_config" in config:
+        raise NotServed(f"{label} is a vision-language model")
+    if config.get("is_encoder_decoder"):
+        raise NotServed(f"{label} is a speech or other encoder-decoder model")
+
+
+def infer_task(folder: Path, name: str) -> Task:
+    architectures = _description(folder / "config.json").get("architectures")
+    architecture = str(architectures[0]) if isinstance(architectures, list) and architectures else ""
+    # Rerankers and embedders that were tuned from a language model keep its architecture, so the name counts too.
+    if architecture.endswith("ForSequenceClassification") or "rerank" in name.lower():
+        return "rerank"
+    if (folder / "modules.json").exists() or "embedding" in name.lower():
+        return "embeddings"
+    has_no_head = architecture.endswith(("Model", "ForMaskedLM")) and not architecture.endswith("LMHeadModel")
+    return "embeddings" if has_no_head and not (folder / "generation_config.json").exists() else "text_generation"
+
+
+def trained_pooling(folder: Path) -> str | None:
+    """The pooling that a sentence-transformers model says it was trained with."""
+    config = _description(folder / "1_Pooling" / "config.json")
+    named = {"cls": "CLS", "lasttoken": "LAST", "mean": "MEAN"}.get(str(config.get("pooling_mode")))
+    return named or next((pooling for key, pooling in _POOLING.items() if config.get(key)), None)
+
+
+def _description(path: Path) -> dict[str, Any]:
+    if not path.is_file():
+        return {}
+    try:
+        description = json.loads(read_text(path))
+    except json.JSONDecodeError as error:
+        raise SetupError(f"{path}:{error.lineno}: {error.msg}.") from None
+    return description if isinstance(description, dict) else {}
