@@ -51,6 +51,10 @@ class Request:
     skip_special_tokens: bool = True  # False also turns the parsers off
     stream: bool = False
 
+    @property
+    def prompt_field(self) -> str:
+        return "messages" if isinstance(self.prompt, Conversation) else "prompt"
+
 
 @dataclass(frozen=True)
 class TokenLogprob:

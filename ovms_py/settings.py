@@ -78,5 +78,5 @@ class ServerSettings:
     load_on_demand: bool = False
     idle_unload_seconds: float = 0  # 0 never unloads
     max_queue_size: int = 256  # requests that may wait, for each model
-    hang_seconds: float = 300  # a worker that does no work on its requests for this long is restarted
+    hang_seconds: float = 60  # a worker that is silent and idle for this long is restarted
     drain_seconds: float = 30  # what SIGTERM leaves running requests

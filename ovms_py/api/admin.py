@@ -1,0 +1,103 @@
+"""Routes for probes and operators: health, the state of the models, metrics."""
+
+from importlib.metadata import version
+
+from fastapi import Response
+from fastapi.responses import PlainTextResponse
+from pydantic import BaseModel
+
+from ovms_py import metrics
+from ovms_py.api.errors import Refused
+from ovms_py.api.routing import CurrentRegistry, CurrentSettings, json_router
+from ovms_py.errors import NotFound, SetupError, Unavailable
+from ovms_py.registry import Status
+
+router = json_router()
+
+
+class Health(BaseModel):
+    status: str = "ok"
+
+
+class ServerMetadata(BaseModel):
+    name: str
+    version: str
+
+
+class StatusDetail(BaseModel):
+    error_code: str
+    error_message: str
+
+
+class VersionStatus(BaseModel):
+    version: str = "1"
+    state: str
+    status: StatusDetail
+
+
+class ModelStatus(BaseModel):
+    model_version_status: list[VersionStatus]
+
+
+@router.get("/v2/health/live")
+async def live() -> Health:
+    """Succeeds while the server runs."""
+    return Health()
+
+
+@router.get("/health")
+@router.get("/v2/health/ready")
+async def ready(registry: CurrentRegistry) -> Health:
+    """Succeeds once the models have loaded, except while a worker is down."""
+    if not registry.is_ready:
+        raise Unavailable("The server is not ready. /v1/config has the state of each model.", code="not_ready")
+    return Health()
+
+
+@router.get("/v2/models/{name:path}/ready")
+async def model_ready(name: str, registry: CurrentRegistry) -> Health:
+    """Succeeds if this model can answer."""
+    # This route needs no key, so its errors name neither other models nor causes.
+    status = registry.statuses().get(name) or registry.statuses().get(name.removesuffix("/versions/1"))
+    if status is None:
+        raise NotFound("There is no such model.", code="model_not_found")
+    if status.state != "available":
+        raise Unavailable(f"The model is not ready: {status.state}.", code="not_ready")
+    return Health()
+
+
+@router.get("/v2")
+async def server_metadata() -> ServerMetadata:
+    """The server's name and version."""
+    return ServerMetadata(name="ovms-py", version=version("ovms-py"))
+
+
+@router.get("/v1/config")
+async def config(registry: CurrentRegistry) -> dict[str, ModelStatus]:
+    """The state of each model, and its error if it has one."""
+    return {name: _as_ovms_reports(status) for name, status in registry.statuses().items()}
+
+
+@router.post("/v1/config/reload")
+async def reload(registry: CurrentRegistry) -> dict[str, ModelStatus]:
+    """Read the configuration now, and try again the models that failed to load."""
+    try:
+        await registry.reload()
+    except SetupError as error:
+        raise Refused(412, f"The configuration was not applied: {error}", code="invalid_config") from None
+    return await config(registry)
+
+
+@router.get("/metrics", response_class=PlainTextResponse)
+async def scrape(registry: CurrentRegistry, settings: CurrentSettings) -> Response:
+    """Prometheus metrics."""
+    if not settings.metrics_enable:
+        raise NotFound("Metrics are off. Start the server with --metrics_enable.")
+    engines = {name: model.engine for name, model in registry.loaded().items()}
+    return Response(metrics.exposition(engines, settings.metrics_list), media_type="text/plain; version=0.0.4")
+
+
+def _as_ovms_reports(status: Status) -> ModelStatus:
+    detail = StatusDetail(error_code="UNKNOWN" if status.error else "OK", error_message=status.error or "OK")
+    state = "AVAILABLE" if status.state == "available" else "LOADING"
+    return ModelStatus(model_version_status=[VersionStatus(state=state, status=detail)])

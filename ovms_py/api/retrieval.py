@@ -1,0 +1,148 @@
+"""Embeddings as OpenAI serves them, reranking as Cohere does, and OVMS's tokenize."""
+
+import asyncio
+import base64
+import struct
+from collections.abc import Sequence
+from typing import Annotated, Any, Literal
+
+from fastapi import Response
+from pydantic import BaseModel, Field, field_validator
+
+from ovms_py.api import limits, schemas
+from ovms_py.api.body import RequestModel
+from ovms_py.api.errors import invalid
+from ovms_py.api.fields import Items, Name
+from ovms_py.api.routing import CurrentRegistry, json_router
+from ovms_py.api.wire import Json, JsonResponse, encode
+from ovms_py.dialect import Dialect
+from ovms_py.model import Model
+from ovms_py.retrieval import EmbeddingModel, RerankModel
+
+router = json_router()
+
+MAX_TEXTS = 2048
+Texts = Annotated[Items[str], Field(min_length=1, max_length=MAX_TEXTS)]
+
+
+class EmbeddingsRequest(RequestModel):
+    model: Name
+    input: str | Texts
+    encoding_format: Literal["float", "base64"] = "float"
+    dimensions: int | None = Field(None, description="Accepted only if it is the model's own size.")
+
+    @field_validator("input", mode="before")
+    @classmethod
+    def _no_token_ids(cls, given: Any) -> Any:
+        if isinstance(given, list) and given and isinstance(given[0], int | list):
+            raise ValueError("send text, not token ids. In LangChain, set check_embedding_ctx_length=False")
+        return given
+
+
+class Document(RequestModel):
+    text: str
+
+
+class RerankRequest(RequestModel):
+    model: Name
+    query: str
+    documents: Items[str | Document] = Field(min_length=1, max_length=MAX_TEXTS)
+    top_n: int | None = Field(None, ge=1)
+    return_documents: bool = False
+
+
+class TokenizeRequest(RequestModel):
+    model: Name
+    text: str | Texts
+    add_special_tokens: bool = True
+    max_length: int | None = Field(None, ge=1)
+    pad_to_max_length: bool = False
+    padding_side: Literal["left", "right"] = "right"
+
+
+class Embedding(BaseModel):
+    object: Literal["embedding"]
+    index: int
+    embedding: list[float] | str
+
+
+class InputUsage(BaseModel):
+    prompt_tokens: int
+    total_tokens: int
+
+
+class Embeddings(BaseModel):
+    object: Literal["list"]
+    model: str
+    data: list[Embedding]
+    usage: InputUsage
+
+
+class Ranked(BaseModel):
+    index: int
+    relevance_score: float
+    document: Document | None = None
+
+
+class Ranking(BaseModel):
+    results: list[Ranked]
+
+
+class Tokenized(BaseModel):
+    tokens: list[int] | list[list[int]]
+
+
+@router.post("/embeddings", responses=schemas.replies(Embeddings))
+async def embeddings(body: EmbeddingsRequest, registry: CurrentRegistry) -> Response:
+    """A vector for each text."""
+    async with registry.use(body.model, EmbeddingModel) as model:
+        scored = await model.embed([body.input] if isinstance(body.input, str) else body.input)
+    if body.dimensions not in (None, len(scored.rows[0])):
+        raise invalid("dimensions", f"this model's vectors have {len(scored.rows[0])} and cannot be resized")
+    # Row by row: encoding them all at once would hold the GIL, and so the event loop, for seconds.
+    data = await asyncio.to_thread(
+        lambda: b",".join(_embedding(index, row, body.encoding_format) for index, row in enumerate(scored.rows))
+    )
+    usage = {"prompt_tokens": scored.prompt_tokens, "total_tokens": scored.prompt_tokens}
+    head = encode({"object": "list", "model": body.model, "usage": usage})
+    return JsonResponse(head.removesuffix(b"}") + b',"data":[' + data + b"]}")
+
+
+@router.post("/rerank", responses=schemas.replies(Ranking))
+async def rerank(body: RerankRequest, registry: CurrentRegistry) -> Response:
+    """The documents, most relevant to the query first."""
+    texts = [document if isinstance(document, str) else document.text for document in body.documents]
+    async with registry.use(body.model, RerankModel) as model:
+        scored = await model.rerank(body.query, texts)
+    results: list[Json] = [{"index": index, "relevance_score": row[0]} for index, row in enumerate(scored.rows)]
+    results = sorted(results, key=lambda result: -result["relevance_score"])[: body.top_n]
+    if body.return_documents:
+        results = [result | {"document": {"text": texts[result["index"]]}} for result in results]
+    return JsonResponse({"results": results})
+
+
+@router.post("/tokenize", responses=schemas.replies(Tokenized))
+async def tokenize(body: TokenizeRequest, registry: CurrentRegistry) -> Response:
+    """The token ids of a text, or of each of several."""
+    async with registry.use(body.model, Model) as model:
+        rows = await asyncio.to_thread(_tokenize, body, model.dialect)
+    return JsonResponse({"tokens": rows[0] if isinstance(body.text, str) else rows})
+
+
+def _embedding(index: int, row: Sequence[float], encoding: str) -> bytes:
+    vector = row if encoding == "float" else base64.b64encode(struct.pack(f"<{len(row)}f", *row)).decode()
+    return encode({"object": "embedding", "index": index, "embedding": vector})
+
+
+def _tokenize(body: TokenizeRequest, dialect: Dialect) -> list[list[int]]:
+    texts = [body.text] if isinstance(body.text, str) else body.text
+    rows = [dialect.encode(text, add_special_tokens=body.add_special_tokens)[: body.max_length] for text in texts]
+    if not body.pad_to_max_length:
+        return rows
+    length = body.max_length or max(map(len, rows))
+    if dialect.pad_token is None:
+        raise invalid("pad_to_max_length", "this model has no padding token")
+    if length * len(rows) > limits.JSON_VALUES:
+        raise invalid("max_length", f"padding would give more than {limits.JSON_VALUES} tokens")
+    pads = [[dialect.pad_token] * (length - len(row)) for row in rows]
+    return [pad + row if body.padding_side == "left" else row + pad for row, pad in zip(rows, pads, strict=True)]

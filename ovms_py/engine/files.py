@@ -1,0 +1,33 @@
+"""Name a missing or truncated model file, which OpenVINO would report vaguely or crash on."""
+
+from pathlib import Path
+from xml.etree import ElementTree
+
+from ovms_py.errors import SetupError
+
+_REMEDY = "Pull the model again with --overwrite_models, or export it anew."
+
+
+def check_model_files(path: Path, *, needs_detokenizer: bool) -> None:
+    if not path.exists():
+        raise SetupError(f"{path} does not exist.")
+    if path.is_dir():
+        for part in ("model", "tokenizer", *(["detokenizer"] if needs_detokenizer else [])):
+            _check_pair(path / f"openvino_{part}.xml", path / f"openvino_{part}.bin")
+
+
+def weights_size(path: Path) -> int:
+    return (path / "openvino_model.bin" if path.is_dir() else path).stat().st_size
+
+
+def _check_pair(graph: Path, weights: Path) -> None:
+    for file in (graph, weights):
+        if not file.is_file():
+            raise SetupError(f"{file} is missing. {_REMEDY}")
+    try:
+        constants = ElementTree.parse(graph).iterfind(".//layer[@type='Const']/data")
+    except ElementTree.ParseError as error:
+        raise SetupError(f"{graph} is truncated or damaged ({error}). {_REMEDY}") from None
+    needed = max((int(data.get("offset", 0)) + int(data.get("size", 0)) for data in constants), default=0)
+    if (size := weights.stat().st_size) < needed:
+        raise SetupError(f"{weights} is truncated: it has {size} of {needed} bytes. {_REMEDY}")

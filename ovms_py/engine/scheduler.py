@@ -1,0 +1,134 @@
+"""Which jobs the worker runs now, and which wait.
+
+Left to compete for the KV cache, jobs are dropped by the engine, even in mid-reply. So a job starts only once the
+cache that it can use is reserved. Most requests allow a far longer reply than they get, so a long allowance is
+reserved a stretch at a time: a reply that reaches the end of a stretch goes on as a new prompt, ahead of the queue.
+"""
+
+import itertools
+from collections import deque
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+
+from ovms_py.engine.messages import Cancel, Failure, Generate, Limits, Output, Start, Task, Tokens
+from ovms_py.errors import Overloaded, RequestError
+
+_SLACK = 64  # tokens a sequence: a part-filled cache block, and speculated tokens
+_STRETCHES_IN_CACHE = 32
+
+Delivery = Output | RequestError
+
+
+def reply_room(limits: Limits, prompt_tokens: int, beams: int) -> int | None:
+    """The longest reply that fits the cache when it runs alone, or None if any does."""
+    if limits.cache_tokens is None:
+        return None
+    room = (limits.cache_tokens - prompt_tokens) // beams - _SLACK
+    return None if limits.kept_tokens and limits.kept_tokens <= room else room
+
+
+@dataclass(eq=False)
+class Job:
+    """`deliver` is called for each output, and must not block."""
+
+    task: Task
+    deliver: Callable[[Delivery], None]
+    written: list[int] = field(default_factory=list)
+    number: int = -1  # of its current stretch, as the worker knows it
+    reserved: int = 0
+
+
+class Scheduler:
+    def __init__(self, limits: Limits, max_waiting: int, send: Callable[[Start | Cancel], None]) -> None:
+        self.limits = limits
+        self.waiting: deque[Job] = deque()
+        self.running: dict[int, Job] = {}
+        self._max_waiting = max_waiting
+        self._send = send
+        self._numbers = itertools.count()
+
+    def check_room(self) -> None:
+        """Refuse a request before any work is spent on it, if it could only join a full queue."""
+        if self.waiting and len(self.waiting) >= self._max_waiting:
+            raise self._overloaded()
+
+    def submit(self, *jobs: Job) -> None:
+        """Take all of one request's jobs, or none."""
+        self.check_room()
+        self.waiting.extend(jobs)
+        self._admit()
+        if not self._max_waiting and jobs[0] in self.waiting:
+            self.cancel(*jobs)
+            raise self._overloaded()
+
+    def cancel(self, *jobs: Job) -> None:
+        for job in jobs:
+            if self.running.pop(job.number, None):
+                self._send(Cancel(job.number))
+            elif job in self.waiting:
+                self.waiting.remove(job)
+        self._admit()
+
+    def receive(self, number: int, output: Output) -> None:
+        job = self.running.get(number)
+        if job is None:  # cancelled while this was on its way
+            return
+        ended = True
+        if isinstance(output, Tokens) and isinstance(job.task, Generate):
+            job.written += output.ids
+            ended = output.finish is not None and output.choice == job.task.choices - 1
+            if output.finish == "length" and len(job.written) < job.task.max_tokens and self._can_pause(job.task):
+                output = replace(output, finish=None)
+                self.waiting.appendleft(job)
+        job.deliver(RequestError(output.message, code="engine_error") if isinstance(output, Failure) else output)
+        if ended:
+            del self.running[number]
+            self._admit()
+
+    def fail_all(self, error: RequestError) -> None:
+        for job in (*self.running.values(), *self.waiting):
+            job.deliver(error)
+        self.running.clear()
+        self.waiting.clear()
+
+    def _admit(self) -> None:
+        """In order of arrival, so that small jobs cannot starve a large one."""
+        while self.waiting and len(self.running) < self.limits.max_running:
+            job = self.waiting[0]
+            task, job.reserved = self._next_stretch(job)
+            reserved = job.reserved + sum(other.reserved for other in self.running.values())
+            if self.running and reserved > (self.limits.cache_tokens or 0):
+                return
+            job.number = next(self._numbers)
+            self.running[job.number] = self.waiting.popleft()
+            self._send(Start(job.number, task))
+
+    def _next_stretch(self, job: Job) -> tuple[Task, int]:
+        """What the worker is to do next for `job`, and the cache tokens that this can take."""
+        task, cache = job.task, self.limits.cache_tokens
+        if cache is None or not isinstance(task, Generate):
+            return task, 0
+        if self._can_pause(task):
+            prompt, done = [*task.prompt, *job.written], len(job.written)
+            # At least as long as what precedes it, so that the work stays linear even without prefix caching.
+            stretch = max(cache // _STRETCHES_IN_CACHE, len(prompt))
+            task = replace(
+                task,
+                prompt=prompt,
+                max_tokens=min(stretch, task.max_tokens - done),
+                seed=task.seed + done,
+                sampling=replace(task.sampling, min_tokens=max(0, task.sampling.min_tokens - done)),
+            )
+        kept = min(task.max_tokens, self.limits.kept_tokens or task.max_tokens)
+        return task, len(task.prompt) + task.sampling.best_of * (kept + _SLACK)
+
+    def _can_pause(self, task: Generate) -> bool:
+        """A grammar, beams and these penalties have state that a prompt cannot carry."""
+        sampling, limits = task.sampling, self.limits
+        has_state = task.grammar or sampling.best_of > 1 or sampling.frequency_penalty or sampling.presence_penalty
+        return limits.cache_tokens is not None and not (has_state or limits.max_prompt or limits.kept_tokens)
+
+    def _overloaded(self) -> Overloaded:
+        return Overloaded(
+            f"The model is busy and its queue of {self._max_waiting} is full. Try again shortly.", code="queue_full"
+        )

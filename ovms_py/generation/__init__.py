@@ -1,0 +1,6 @@
+"""The one path from a request to its reply, which every protocol takes, streamed or not."""
+
+from ovms_py.generation.language_model import LanguageModel
+from ovms_py.generation.reply import Event, Generation
+
+__all__ = ["Event", "Generation", "LanguageModel"]

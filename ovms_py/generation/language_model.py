@@ -1,0 +1,89 @@
+"""A loaded model that writes text."""
+
+import asyncio
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from dataclasses import replace
+
+from io_processing.output import TextDecoder
+
+from io_processing import OutputParser
+from io_processing.conversation import Conversation
+from ovms_py.dialect import Dialect, Prompt
+from ovms_py.errors import InvalidRequest
+from ovms_py.generation.choice import Choice, PlainText
+from ovms_py.generation.planning import plan
+from ovms_py.generation.reply import Generation
+from ovms_py.guidance import Guide
+from ovms_py.metrics import RequestMeter
+from ovms_py.model import Model
+from ovms_py.request import NamedTool, Request
+from ovms_py.settings import ModelSettings, ServerSettings
+
+
+class LanguageModel(Model):
+    purpose = "text generation"
+
+    def __init__(self, settings: ModelSettings, dialect: Dialect, server: ServerSettings) -> None:
+        super().__init__(settings, dialect, server)
+        self._guide = Guide(settings, dialect)
+
+    async def aclose(self) -> None:
+        await asyncio.gather(self._guide.aclose(), super().aclose())
+
+    async def count_tokens(self, conversation: Conversation) -> int:
+        return len((await asyncio.to_thread(self.dialect.render, conversation)).ids)
+
+    @asynccontextmanager
+    async def generate(self, request: Request) -> AsyncIterator[Generation]:
+        """Whatever is wrong with the request is raised on entry. Leaving cancels what is still running."""
+        with RequestMeter(self.settings.name, stream=request.stream) as meter:
+            self.engine.available().check_room()
+            request = _apply_tool_choice(request)
+            prompt = await asyncio.to_thread(self._prompt, request)
+            tasks = plan(request, list(prompt.ids), self.settings, self.dialect, self.engine.available().limits)
+            grammar = await self._guide.grammar(request, prompt.ids)
+            if grammar and request.sampling.best_of > 1:
+                raise InvalidRequest("best_of cannot be used with guided generation.", param="best_of")
+            tasks = [replace(task, grammar=grammar) for task in tasks]
+            readers = [self._reader(request, prompt, guided=bool(grammar)) for _ in range(request.n)]
+            choices = [Choice(request, reader, self.dialect.vocabulary) for reader in readers]
+            generation = Generation(prompt, tasks, choices, self.engine.available(), meter)
+            meter.accept(len(prompt.ids))
+            try:
+                yield generation
+            finally:
+                generation.cancel()
+                for reader in readers:
+                    if isinstance(reader, OutputParser):
+                        meter.count_calls(reader.counts.parsed, reader.counts.repaired, reader.counts.broken)
+
+    def _prompt(self, request: Request) -> Prompt:
+        vocabulary = self.dialect.vocabulary
+        if isinstance(request.prompt, Conversation):
+            prompt = self.dialect.render(request.prompt)
+        elif isinstance(request.prompt, str):
+            prompt = Prompt(request.prompt, self.dialect.encode(request.prompt, add_special_tokens=True))
+        elif all(0 <= token < len(vocabulary) for token in request.prompt):
+            prompt = Prompt(vocabulary.text(*request.prompt), list(request.prompt))
+        else:
+            raise InvalidRequest(f"prompt holds an id outside the vocabulary of {len(vocabulary)}.", param="prompt")
+        if not prompt.ids:
+            raise InvalidRequest("The prompt has no tokens.", param=request.prompt_field)
+        return prompt
+
+    def _reader(self, request: Request, prompt: Prompt, *, guided: bool) -> OutputParser | PlainText:
+        given, skip_special = request.prompt, request.skip_special_tokens
+        if isinstance(given, Conversation) and skip_special:
+            return OutputParser(self.dialect.output_format, prompt.ids, given.tools, guided=guided)
+        continues = not isinstance(given, Conversation) or given.prefill
+        return PlainText(TextDecoder(self.dialect.vocabulary, skip_special=skip_special, continues=continues))
+
+
+def _apply_tool_choice(request: Request) -> Request:
+    """Leave the conversation only the tools that the model may call."""
+    choice, conversation = request.tool_choice, request.prompt
+    if not isinstance(conversation, Conversation) or choice in ("auto", "required"):
+        return request
+    tools = [tool for tool in conversation.tools if NamedTool(tool.name) == choice]
+    return replace(request, prompt=replace(conversation, tools=tools))
