@@ -1,0 +1,56 @@
+"""The HTTP application: its routes, and the guards before them."""
+
+from importlib.metadata import version
+
+from fastapi import FastAPI
+from starlette.middleware.cors import CORSMiddleware
+
+from ovms_py.api import admin, chat, completions, models, retrieval, schemas
+from ovms_py.api.errors import handle_errors
+from ovms_py.api.guards import KeyGuard, OriginGuard, RebindingGuard
+from ovms_py.registry import Registry
+from ovms_py.settings import ServerSettings
+
+PREFIXES = ("/v1", "/v3", "/v3/v1")
+_DESCRIPTION = """\
+The routes of models, under /v1 here, also answer under /v3 and /v3/v1.
+In a request, unknown fields are ignored, and a field that is null counts as absent."""
+
+
+def create_app(registry: Registry, settings: ServerSettings) -> FastAPI:
+    # Swagger UI and ReDoc are off, as they load from the network.
+    app = FastAPI(title="ovms-py", version=version("ovms-py"), description=_DESCRIPTION, docs_url=None, redoc_url=None)
+    app.state.registry, app.state.settings = registry, settings
+    handle_errors(app)
+    _add_routes(app)
+    _add_guards(app, settings)
+    return app
+
+
+def _add_routes(app: FastAPI) -> None:
+    failures = schemas.failures(schemas.Error)
+    app.include_router(admin.router, responses=failures)
+    for prefix in PREFIXES:
+        for module in (chat, completions, models, retrieval):
+            app.include_router(module.router, prefix=prefix, responses=failures, include_in_schema=prefix == "/v1")
+
+
+def _add_guards(app: FastAPI, settings: ServerSettings) -> None:
+    """The last one added is the first to run. A preflight carries no key, so CORS comes before the key."""
+    origins = [origin.strip().lower().removesuffix("/") for origin in settings.allowed_origins]
+    if settings.api_key:
+        app.add_middleware(KeyGuard, settings.api_key)
+    if origins:
+        app.add_middleware(
+            CORSMiddleware,
+            allow_origins=origins,
+            allow_methods=[method.upper() for method in settings.allowed_methods],
+            allow_headers=settings.allowed_headers,
+            allow_credentials=settings.allow_credentials,
+            allow_private_network=True,
+            expose_headers=["Retry-After"],
+        )
+    if "*" not in origins:
+        app.add_middleware(OriginGuard, origins)
+        if not settings.api_key:  # which a foreign page does not have
+            app.add_middleware(RebindingGuard, origins)

@@ -1,0 +1,87 @@
+"""From the bytes of a request to its validated model."""
+
+import asyncio
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, TypeVar
+
+from fastapi import Request
+from pydantic import BaseModel, ConfigDict, ValidationError, model_validator
+
+from ovms_py.api import limits
+from ovms_py.api.decoding import decode
+from ovms_py.api.errors import Refused, invalid
+from ovms_py.errors import InvalidRequest
+
+_SMALL_BYTES = 4096  # read in less time than a hop to a thread takes
+_READER = ThreadPoolExecutor(1, "body")  # more threads would only compete with the event loop for the GIL
+_JSON_WORDS = {
+    "model_type": "Input should be an object",
+    "dict_type": "Input should be an object",
+    "model_attributes_type": "Input should be an object",
+}
+
+
+class RequestModel(BaseModel):
+    """Part of a request. Unknown fields are ignored, and null means absent."""
+
+    model_config = ConfigDict(allow_inf_nan=False, protected_namespaces=(), hide_input_in_errors=True)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _drop_nulls(cls, data: Any) -> Any:
+        return {key: value for key, value in data.items() if value is not None} if isinstance(data, dict) else data
+
+
+Model = TypeVar("Model", bound=BaseModel)
+
+
+async def read_body(request: Request, model: type[Model]) -> Model:
+    """The content type is not consulted: `curl -d` calls everything a form."""
+    body = await _receive(request)
+    if len(body) <= _SMALL_BYTES:
+        return parse(body, model)
+    return await asyncio.get_running_loop().run_in_executor(_READER, parse, body, model)
+
+
+def parse(body: bytes, model: type[Model]) -> Model:
+    data = decode(body)
+    if not isinstance(data, dict):
+        raise InvalidRequest("The request body must be a JSON object.", code="invalid_json")
+    try:
+        return model.model_validate(data)
+    except ValidationError as error:
+        # Each branch of a union reports a fault. The one that got furthest is the one that the client meant.
+        faults = [(_field(data, fault["loc"], fault["type"] == "missing"), fault) for fault in error.errors()]
+        field, fault = max(faults, key=lambda found: len(found[0]))
+        problem = _JSON_WORDS.get(fault["type"], fault["msg"].removeprefix("Value error, "))
+        raise invalid("".join(field).removeprefix(".") or "body", problem[:500]) from None
+
+
+async def _receive(request: Request) -> bytes:
+    if request.headers.get("content-encoding", "identity").lower() != "identity":
+        raise Refused(415, "The request body must not be compressed.")
+    too_large = Refused(413, f"The request body is over the limit of {limits.BODY_BYTES} bytes.", code="body_too_large")
+    if int(request.headers.get("content-length", 0)) > limits.BODY_BYTES:
+        raise too_large
+    chunks, size = [], 0
+    async for chunk in request.stream():
+        chunks.append(chunk)
+        size += len(chunk)
+        if size > limits.BODY_BYTES:
+            raise too_large
+    return b"".join(chunks)
+
+
+def _field(data: Any, location: Sequence[str | int], missing: bool) -> list[str]:
+    """The steps of pydantic's location that the client wrote, without the labels of union branches."""
+    steps = []
+    for step in location[:-1] if missing else location:
+        if isinstance(data, dict) and step in data:
+            steps.append(f".{step}")
+        elif isinstance(data, list) and isinstance(step, int) and step < len(data):
+            steps.append(f"[{step}]")
+        else:
+            continue
+        data = data[step]
+    return [*steps, f".{location[-1]}"] if missing else steps

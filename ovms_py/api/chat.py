@@ -1,0 +1,193 @@
+"""OpenAI's chat completions."""
+
+import asyncio
+import json
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Annotated, Any, Literal
+
+from fastapi import Response
+from pydantic import AliasChoices, Field
+
+from io_processing import Content, Reasoning, ToolCall
+from io_processing.conversation import Message, Role
+from ovms_py.api import limits, schemas
+from ovms_py.api.body import RequestModel
+from ovms_py.api.choices import ChoicesReply, StreamOptions
+from ovms_py.api.fields import (
+    ConversationRequest,
+    Count,
+    Effort,
+    Items,
+    Name,
+    Text,
+    ToolChoice,
+    check_tool_choice,
+    enforced,
+    function_tool,
+    joined,
+    refuse,
+    thinking_variables,
+)
+from ovms_py.api.reply import Event, respond
+from ovms_py.api.routing import CurrentRegistry, CurrentSettings, json_router
+from ovms_py.api.wire import Json
+from ovms_py.request import Finished, NamedTool, Request, TokenLogprob
+
+router = json_router()
+
+LegacyFunctions = Annotated[None, refuse("use tools, tool_choice and tool_calls")]
+
+
+class CalledFunction(RequestModel):
+    name: str
+    arguments: str | Json = ""
+
+
+class PastCall(RequestModel):
+    id: str = ""
+    type: Literal["function"] = "function"
+    function: CalledFunction
+
+    def call(self) -> ToolCall:
+        arguments = self.function.arguments
+        text = arguments if isinstance(arguments, str) else json.dumps(arguments, ensure_ascii=False)
+        return ToolCall(self.function.name, text, self.id)
+
+
+class ChatMessage(RequestModel):
+    role: Role
+    content: Text = ""
+    name: str = ""
+    reasoning_content: str = Field("", validation_alias=AliasChoices("reasoning_content", "reasoning"))
+    tool_calls: Items[PastCall] = Field([])
+    tool_call_id: str = ""
+    function_call: LegacyFunctions = None
+    audio: Annotated[None, refuse("this server takes text only")] = None
+    images: Annotated[None, refuse("this server takes text only")] = None
+
+    def message(self) -> Message:
+        calls = [past.call() for past in self.tool_calls]
+        return Message(self.role, joined(self.content), self.reasoning_content, calls, self.tool_call_id, self.name)
+
+
+class Function(RequestModel):
+    name: Name
+    description: str = ""
+    parameters: Json | None = None
+    strict: bool = False
+
+
+class ChatTool(RequestModel):
+    type: Literal["function"] = "function"
+    function: Function
+
+
+class AllowedTools(RequestModel):
+    mode: Literal["auto", "required"] = "auto"
+    tools: Items[ChatTool]
+
+
+class AllowedToolsChoice(RequestModel):
+    type: Literal["allowed_tools"]
+    allowed_tools: AllowedTools
+
+
+class ChatRequest(ConversationRequest):
+    messages: Items[ChatMessage] = Field(min_length=1, max_length=limits.MESSAGES)
+    tools: Items[ChatTool] = Field([], max_length=limits.TOOLS)
+    tool_choice: Literal["auto", "none", "required"] | ChatTool | AllowedToolsChoice = "auto"
+    parallel_tool_calls: bool = True
+    response_format: Json | None = None
+    max_completion_tokens: Count | None = Field(None, description="Wins over max_tokens.")
+    reasoning_effort: Effort | None = None
+    logprobs: bool = False
+    stream_options: StreamOptions = StreamOptions()
+    continue_final_message: bool = Field(False, description="Continue the last message, an assistant's.")
+    add_generation_prompt: bool = Field(True, description="False is the same as continue_final_message.")
+
+    top_logprobs: Annotated[None, refuse("the engine reports only the chosen token, with logprobs: true")] = None
+    modalities: Items[Literal["text"]] = Field([])
+    audio: Annotated[None, refuse("this server gives text only")] = None
+    web_search_options: Annotated[None, refuse("this server runs no tools of its own")] = None
+    functions: LegacyFunctions = None
+    function_call: LegacyFunctions = None
+
+    def translate(self) -> Request:
+        functions = [tool.function for tool in self.tools]
+        choice: ToolChoice
+        match self.tool_choice:
+            case ChatTool(function=named):
+                choice = NamedTool(named.name)
+            case AllowedToolsChoice(allowed_tools=allowed):
+                choice, names = allowed.mode, {tool.function.name for tool in allowed.tools}
+                functions = [function for function in functions if function.name in names]
+            case _:
+                choice = self.tool_choice
+        tools = [function_tool(each.name, each.description, each.parameters, strict=each.strict) for each in functions]
+        conversation = self.conversation(
+            [message.message() for message in self.messages],
+            tools,
+            thinking_variables(self.reasoning_effort),
+            prefill=self.continue_final_message or not self.add_generation_prompt,
+        )
+        limit = self.max_completion_tokens or self.max_tokens
+        return replace(
+            self.request(conversation, max_tokens=limit, logprobs=self.logprobs),
+            tool_choice=check_tool_choice(choice, tools),
+            parallel_tool_calls=self.parallel_tool_calls,
+            response_format=enforced(self.response_format),
+        )
+
+
+class ChatReply(ChoicesReply):
+    id_prefix, whole_object, chunk_object = "chatcmpl-", "chat.completion", "chat.completion.chunk"
+
+    def __init__(self, body: ChatRequest, *, verbose: bool) -> None:
+        super().__init__(body.model, body.stream_options, choices=body.n, logprobs=body.logprobs, verbose=verbose)
+        self._said: dict[int, dict[str, list[Any]]] = {}  # the pieces of each field of each choice's message
+
+    def deltas(self, index: int, event: Event) -> Iterator[Json]:
+        if index not in self._said:  # and no sooner, for benchmarks take the first chunk as the first token
+            self._said[index] = defaultdict(list)
+            yield {"delta": {"role": "assistant", "content": None}}
+        said = self._said[index]
+        match event:
+            case Reasoning() | Content():
+                field = "content" if isinstance(event, Content) else "reasoning_content"
+                said[field].append(event.text)
+                yield {"delta": {field: event.text}}
+            case ToolCall(name, arguments, call_id):
+                call = {"id": call_id, "type": "function", "function": {"name": name, "arguments": arguments}}
+                said["tool_calls"].append(call)
+                yield {"delta": {"tool_calls": [{"index": len(said["tool_calls"]) - 1, **call}]}}
+            case Finished(reason):
+                # Content is null only beside a call.
+                delta = {} if "content" in said or "tool_calls" in said else {"content": ""}
+                yield {"delta": delta, "finish_reason": reason}
+
+    def choice(self, index: int) -> Json:
+        said = self._said[index]
+        message = {"role": "assistant", "content": None if "tool_calls" in said else ""}
+        fields = {field: pieces if field == "tool_calls" else "".join(pieces) for field, pieces in said.items()}
+        return {"message": message | fields}
+
+    def logprobs(self, index: int, tokens: list[TokenLogprob], *, whole: bool) -> Json:
+        content = [
+            {
+                "token": token.piece.decode(errors="replace"),
+                "bytes": list(token.piece),
+                "logprob": token.logprob,
+                "top_logprobs": [],
+            }
+            for token in tokens
+        ]
+        return {"content": content, "refusal": None}
+
+
+@router.post("/chat/completions", responses=schemas.replies(schemas.ChatCompletion, streams=True))
+async def create_chat_completion(body: ChatRequest, registry: CurrentRegistry, settings: CurrentSettings) -> Response:
+    """The next message of a conversation, with the model's reasoning and tool calls set apart from its text."""
+    request = await asyncio.to_thread(body.translate)
+    return await respond(registry, [request], ChatReply(body, verbose=settings.verbose_response))

@@ -1,0 +1,92 @@
+"""What chat completions and text completions share: a reply that is a list of choices."""
+
+import time
+from abc import abstractmethod
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+
+from pydantic import Field
+
+from ovms_py.api.body import RequestModel
+from ovms_py.api.errors import openai_error
+from ovms_py.api.reply import Event, Reply
+from ovms_py.api.wire import Json, new_id
+from ovms_py.errors import RequestError
+from ovms_py.request import TokenLogprob
+
+_LEAST_LOGPROB = -9999.0  # JSON has no minus infinity; this is what OpenAI sends
+
+
+class StreamOptions(RequestModel):
+    include_usage: bool = Field(False, description="End with a chunk that has `usage` and no choices.")
+
+
+class ChoicesReply(Reply):
+    id_prefix: str
+    whole_object: str
+    chunk_object: str
+
+    def __init__(self, model: str, options: StreamOptions, *, choices: int, logprobs: bool, verbose: bool) -> None:
+        super().__init__(model, verbose=verbose)
+        self._head = {"id": new_id(self.id_prefix), "created": int(time.time()), "model": model}
+        self._choices = choices
+        self._include_usage = options.include_usage
+        self._wants_logprobs = logprobs
+        self._logprobs: dict[int, list[TokenLogprob]] = defaultdict(list)
+        self._logprobs_sent: dict[int, int] = defaultdict(int)
+
+    @abstractmethod
+    def deltas(self, index: int, event: Event) -> Iterable[Json]:
+        """What the chunks of this event add to the choice. That of Finished holds the `finish_reason`."""
+
+    @abstractmethod
+    def choice(self, index: int) -> Json:
+        """The deltas of a choice, joined."""
+
+    @abstractmethod
+    def logprobs(self, index: int, tokens: list[TokenLogprob], *, whole: bool) -> Json: ...
+
+    def add(self, index: int, event: Event) -> Iterator[Json]:
+        if isinstance(event, TokenLogprob):
+            self._logprobs[index].append(TokenLogprob(event.piece, max(_LEAST_LOGPROB, event.logprob)))
+        for delta in self.deltas(index, event):
+            # A token's text may be held back or be no text at all, so its logprob goes with the next chunk.
+            unsent = self._logprobs[index][self._logprobs_sent[index] :]
+            self._logprobs_sent[index] += len(unsent)
+            logprobs = self.logprobs(index, unsent, whole=False) if unsent else None
+            choice = {"index": index, **delta, "logprobs": logprobs}
+            finishes = choice.setdefault("finish_reason", None) is not None
+            is_last = finishes and len(self.finished) == self._choices and not self._include_usage
+            yield self._chunk([choice]) | (self.verbose() if is_last else {})
+
+    def end(self) -> Iterator[Json]:
+        if self._include_usage:
+            yield self._chunk([]) | {"usage": self._usage()} | self.verbose()
+
+    def fail(self, error: RequestError) -> Iterator[Json]:
+        yield openai_error(error)
+
+    def whole(self) -> Json:
+        choices = [
+            {
+                "index": index,
+                **self.choice(index),
+                "logprobs": self.logprobs(index, self._logprobs[index], whole=True) if self._wants_logprobs else None,
+                "finish_reason": end.reason,
+            }
+            for index, end in sorted(self.finished.items())
+        ]
+        return {**self._head, "object": self.whole_object, "choices": choices, "usage": self._usage(), **self.verbose()}
+
+    def _chunk(self, choices: list[Json]) -> Json:
+        return {**self._head, "object": self.chunk_object, "choices": choices}
+
+    def _usage(self) -> Json:
+        usage = self.usage()
+        counts = {
+            "prompt_tokens": usage.prompt,
+            "completion_tokens": usage.completion,
+            "total_tokens": usage.prompt + usage.completion,
+            "completion_tokens_details": {"reasoning_tokens": usage.reasoning},
+        }
+        return counts if usage.cached is None else counts | {"prompt_tokens_details": {"cached_tokens": usage.cached}}

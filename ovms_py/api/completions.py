@@ -1,0 +1,101 @@
+"""OpenAI's text completions."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from itertools import accumulate
+from typing import Annotated
+
+from fastapi import Response
+from pydantic import Field
+
+from io_processing import Content
+from io_processing.output import TextDecoder
+from ovms_py.api import limits, schemas
+from ovms_py.api.choices import ChoicesReply, StreamOptions
+from ovms_py.api.errors import invalid
+from ovms_py.api.fields import UINT32_MAX, GenerationRequest, Items, TokenId, enforced, refuse
+from ovms_py.api.reply import Event, respond
+from ovms_py.api.routing import CurrentRegistry, CurrentSettings, json_router
+from ovms_py.api.wire import Json
+from ovms_py.request import Finished, Request, TokenLogprob
+
+router = json_router()
+
+PromptText = Annotated[str, Field(min_length=1)]
+PromptIds = Annotated[Items[TokenId], Field(min_length=1)]
+Prompts = Annotated[Items[PromptText | PromptIds], Field(min_length=1, max_length=limits.CHOICES)]
+
+
+class CompletionRequest(GenerationRequest):
+    prompt: PromptText | PromptIds | Prompts
+    echo: bool = Field(False, description="Begin each choice with its prompt.")
+    max_tokens: int | None = Field(None, ge=0, le=UINT32_MAX, description="0 needs echo.")
+    logprobs: int | None = Field(None, ge=0, le=1, description="Either value reports the chosen tokens only.")
+    response_format: Json | None = None
+    stream_options: StreamOptions = StreamOptions()
+    suffix: Annotated[None, refuse("write the model's own fill-in-the-middle tokens into the prompt")] = None
+
+    @property
+    def prompts(self) -> Sequence[str | list[int]]:
+        is_one = isinstance(self.prompt, str) or isinstance(self.prompt[0], int)
+        return [self.prompt] if is_one else self.prompt  # type: ignore[list-item, return-value]
+
+    def translate(self) -> list[Request]:
+        if self.max_tokens == 0 and not self.echo:
+            raise invalid("max_tokens", "0 is allowed only with echo")
+        if self.echo and self.logprobs is not None:
+            raise invalid("logprobs", "not supported with echo: the engine reports none for the prompt")
+        if len(self.prompts) * self.n > limits.CHOICES:
+            raise invalid("n", f"{len(self.prompts)} prompts would give more than {limits.CHOICES} choices")
+        shared = self.request("", logprobs=self.logprobs is not None)
+        return [replace(shared, prompt=each, response_format=enforced(self.response_format)) for each in self.prompts]
+
+
+class CompletionReply(ChoicesReply):
+    id_prefix, whole_object, chunk_object = "cmpl-", "text_completion", "text_completion"
+
+    def __init__(self, body: CompletionRequest, *, verbose: bool) -> None:
+        choices, logprobs = len(body.prompts) * body.n, body.logprobs is not None
+        super().__init__(body.model, body.stream_options, choices=choices, logprobs=logprobs, verbose=verbose)
+        self._body = body
+        self._texts: dict[int, list[str]] = defaultdict(list)
+        self._offsets: dict[int, int] = defaultdict(int)  # where the next streamed logprob's token starts
+
+    def deltas(self, index: int, event: Event) -> Iterator[Json]:
+        texts = self._texts[index]
+        if self._body.echo and not texts:
+            texts.append(self._prompt_text(index))
+            yield {"text": texts[0]}
+        match event:
+            case Content(text):
+                texts.append(text)
+                yield {"text": text}
+            case Finished(reason):
+                yield {"text": "", "finish_reason": reason}
+
+    def choice(self, index: int) -> Json:
+        return {"text": "".join(self._texts[index])}
+
+    def logprobs(self, index: int, tokens: list[TokenLogprob], *, whole: bool) -> Json:
+        texts = [token.piece.decode(errors="replace") for token in tokens]
+        *offsets, self._offsets[index] = accumulate(map(len, texts), initial=0 if whole else self._offsets[index])
+        return {
+            "tokens": texts,
+            "token_logprobs": [token.logprob for token in tokens],
+            "top_logprobs": [{text: token.logprob} for text, token in zip(texts, tokens, strict=True)],
+            "text_offset": offsets,
+        }
+
+    def _prompt_text(self, index: int) -> str:
+        prompt = self._body.prompts[index // self._body.n]
+        if isinstance(prompt, str):
+            return prompt
+        decoder = TextDecoder(self.vocabulary, skip_special=self._body.skip_special_tokens, continues=False)
+        return decoder.feed(prompt) + decoder.finish()
+
+
+@router.post("/completions", responses=schemas.replies(schemas.Completion, streams=True))
+async def create_completion(body: CompletionRequest, registry: CurrentRegistry, settings: CurrentSettings) -> Response:
+    """The continuation of a text, or of several. No chat template or parser is involved."""
+    return await respond(registry, body.translate(), CompletionReply(body, verbose=settings.verbose_response))

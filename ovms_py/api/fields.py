@@ -1,0 +1,173 @@
+"""The fields that several protocols share, and what they mean."""
+
+from collections.abc import Sequence
+from dataclasses import fields, replace
+from typing import Annotated, Any, Literal, TypeVar, Union, get_args
+
+from pydantic import AliasChoices, BeforeValidator, Discriminator, FailFast, Field, Tag, field_validator
+
+from io_processing.conversation import Conversation, JsonObject, Message, Tool
+from ovms_py.api import limits
+from ovms_py.api.body import RequestModel
+from ovms_py.api.errors import invalid
+from ovms_py.api.wire import Json
+from ovms_py.request import NamedTool, Request, Sampling
+
+UINT32_MAX = 2**32 - 1
+
+T = TypeVar("T")
+Items = Annotated[list[T], FailFast()]
+Name = Annotated[str, Field(min_length=1, max_length=limits.NAME_LENGTH)]
+Count = Annotated[int, Field(ge=1, le=UINT32_MAX)]
+TokenId = Annotated[int, Field(strict=True, ge=0, le=UINT32_MAX)]
+StopString = Annotated[str, Field(max_length=limits.STOP_LENGTH)]
+StopStrings = Annotated[Items[StopString], Field(max_length=limits.STOP_STRINGS)]
+Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
+ToolChoice = Literal["auto", "none", "required"] | NamedTool
+
+
+def refuse(reason: str) -> BeforeValidator:
+    """Marks a known field that cannot be honoured. An empty value asks for nothing, and passes."""
+
+    def check(value: object) -> None:
+        if value:
+            raise ValueError(f"not supported: {reason}")
+
+    described = Annotated[None, Field(description=f"Refused unless empty: {reason}.")]
+    return BeforeValidator(check, json_schema_input_type=described)
+
+
+Unsupported = Annotated[None, refuse("the engine has nothing like it")]
+OtherGuidance = Annotated[None, refuse("use response_format")]
+
+
+def by_type(models: dict[str | None, Any], otherwise: Any) -> Any:
+    """A union of models, chosen by the `type` field. The key None stands for a missing one."""
+
+    def label(value: Any) -> str:
+        kind = value.get("type") if isinstance(value, dict) else None
+        return str(models.get(kind, otherwise).__name__ if isinstance(kind, str | None) else otherwise.__name__)
+
+    branches = tuple(Annotated[model, Tag(model.__name__)] for model in dict.fromkeys([*models.values(), otherwise]))
+    return Annotated[Union[branches], Discriminator(label)]  # noqa: UP007
+
+
+class TextPart(RequestModel):
+    type: Literal["text", "input_text", "output_text", "summary_text", "reasoning_text", "refusal"] = "text"
+    text: str = Field(validation_alias=AliasChoices("text", "refusal"))
+
+    @field_validator("type", mode="before")
+    @classmethod
+    def _only_text(cls, kind: Any) -> Any:
+        if kind not in get_args(cls.model_fields["type"].annotation):
+            raise ValueError(f"not supported: this server takes text only, and this part is of type {kind!r}")
+        return kind
+
+
+Text = str | Items[TextPart]
+
+
+def joined(text: Text) -> str:
+    return text if isinstance(text, str) else "\n".join(part.text for part in text)
+
+
+def function_tool(name: str, description: str, parameters: JsonObject | None, *, strict: bool) -> Tool:
+    tool = Tool(name, description, strict=strict)
+    return replace(tool, parameters=parameters) if parameters else tool
+
+
+def check_tool_choice(choice: ToolChoice, tools: Sequence[Tool]) -> ToolChoice:
+    if isinstance(choice, NamedTool) and all(tool.name != choice.name for tool in tools):
+        raise invalid("tool_choice", f"{choice.name!r} is not among the request's tools")
+    if choice == "required" and not tools:
+        raise invalid("tool_choice", "a call is required, but the request has no tool that the model can call")
+    return choice
+
+
+class GenerationRequest(RequestModel):
+    """How to generate. A field that Sampling also has goes to it under the same name."""
+
+    model: Name
+    stream: bool = False
+    max_tokens: Count | None = None
+    min_tokens: int = Field(0, ge=0, le=UINT32_MAX)
+    temperature: float | None = Field(None, ge=0, le=2)
+    top_p: float | None = Field(None, ge=0, le=1)
+    top_k: int | None = Field(None, ge=-1, le=UINT32_MAX, description="-1 and 0 both mean all tokens.")
+    min_p: float | None = Field(None, ge=0, lt=1)
+    frequency_penalty: float | None = Field(None, ge=-2, le=2)
+    presence_penalty: float | None = Field(None, ge=-2, le=2)
+    repetition_penalty: float | None = Field(None, ge=0.01, le=100)
+    seed: int | None = Field(None, ge=-(2**63), lt=2**64, description="-1 draws a fresh one, as does leaving it out.")
+    ignore_eos: bool = False
+    stop: StopString | StopStrings = Field([])
+    stop_token_ids: Items[TokenId] = Field([], max_length=limits.STOP_TOKENS)
+    include_stop_str_in_output: bool = False
+    skip_special_tokens: bool = True
+    n: int = Field(1, ge=1, le=limits.CHOICES)
+    best_of: int = Field(1, ge=1, le=limits.CHOICES, description="Above 1, the width of a beam search.")
+    length_penalty: float = Field(1.0, ge=-100, le=100)
+    num_assistant_tokens: int | None = Field(None, ge=1, le=1024)
+    assistant_confidence_threshold: float | None = Field(None, gt=0, le=1)
+    max_ngram_size: int | None = Field(None, ge=1, le=1024)
+
+    logit_bias: Unsupported = None
+    # Other servers' ways to constrain a reply. To ignore one would be to break a promise unseen.
+    guided_json: OtherGuidance = None
+    guided_regex: OtherGuidance = None
+    guided_choice: OtherGuidance = None
+    guided_grammar: OtherGuidance = None
+    structured_outputs: OtherGuidance = None
+    grammar: OtherGuidance = None
+
+    def request(self, prompt: Conversation | str | Sequence[int], **sampling: Any) -> Request:
+        """`sampling` holds the values that a protocol spells in its own way."""
+        if self.best_of > 1 and self.stream:
+            raise invalid("best_of", "a beam search cannot be streamed")
+        if self.n > self.best_of > 1:
+            raise invalid("n", f"a beam search of width {self.best_of} (best_of) cannot give {self.n} choices")
+        if self.num_assistant_tokens and self.assistant_confidence_threshold:
+            raise invalid("assistant_confidence_threshold", "cannot be set together with num_assistant_tokens")
+        values = {name: getattr(self, name) for name in _SAME_NAME}
+        values["top_k"] = -1 if self.top_k == 0 else self.top_k
+        values["seed"] = None if self.seed in (None, -1) else values["seed"] & UINT32_MAX
+        stop = [self.stop] if isinstance(self.stop, str) else self.stop
+        return Request(
+            prompt,
+            Sampling(**values | sampling),
+            n=self.n,
+            stop=[text for text in stop if text],
+            include_stop=self.include_stop_str_in_output,
+            skip_special_tokens=self.skip_special_tokens,
+            stream=self.stream,
+        )
+
+
+_SAME_NAME = [field.name for field in fields(Sampling) if field.name in GenerationRequest.model_fields]
+
+
+class ConversationRequest(GenerationRequest):
+    chat_template_kwargs: Json = Field({}, description="Variables for the chat template.")
+    chat_template: Annotated[None, refuse("a template is never taken from a request; see --chat_template")] = None
+
+    def conversation(
+        self, messages: Sequence[Message], tools: Sequence[Tool], thinking: JsonObject, *, prefill: bool = False
+    ) -> Conversation:
+        variables = {**thinking, **self.chat_template_kwargs}
+        prefill |= variables.pop("add_generation_prompt", None) is False
+        if prefill and messages[-1].role != "assistant":
+            raise invalid("messages", "only an assistant's message can be continued, and the last one is not")
+        return Conversation(messages, tools, variables, prefill)
+
+
+def thinking_variables(effort: Effort | None, *, enabled: bool | None = None) -> JsonObject:
+    """Templates differ in the name of the switch, and each ignores the variables that it does not know."""
+    if enabled is None and effort is not None:
+        enabled = effort != "none"
+    variables: Json = {} if enabled is None else {"enable_thinking": enabled, "thinking": enabled}
+    return variables if effort is None else variables | {"reasoning_effort": effort}
+
+
+def enforced(response_format: Json | None) -> Json | None:
+    """Plain text is no constraint."""
+    return None if not response_format or response_format.get("type") == "text" else response_format

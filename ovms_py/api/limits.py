@@ -1,0 +1,16 @@
+"""What one request may hold. Each limit lies well above real use, and docs/api.md states it."""
+
+BODY_BYTES = 16 * 2**20
+JSON_DEPTH = 128
+JSON_VALUES = 500_000
+NUMBER_LENGTH = 400  # characters; the largest double, written out, has 309 digits
+MESSAGES = 10_000
+TOOLS = 1024
+NAME_LENGTH = 512  # of a model or a tool
+STOP_STRINGS = 64
+STOP_LENGTH = 1024
+STOP_TOKENS = 256
+CHOICES = 128  # n, times the number of prompts
+
+STORED_RESPONSES = 1000
+STORED_BYTES = 64 * 2**20
