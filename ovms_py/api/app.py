@@ -1,13 +1,17 @@
 """The HTTP application: its routes, and the guards before them."""
 
+from collections.abc import Callable
+from functools import cache, partial
 from importlib.metadata import version
 
 from fastapi import FastAPI
 from starlette.middleware.cors import CORSMiddleware
 
-from ovms_py.api import admin, chat, completions, models, retrieval, schemas
+from ovms_py.api import admin, chat, completions, messages, models, responses, retrieval, schemas
 from ovms_py.api.errors import handle_errors
-from ovms_py.api.guards import KeyGuard, OriginGuard, RebindingGuard
+from ovms_py.api.guards import KeyGuard, OriginGuard, RebindingGuard, is_open
+from ovms_py.api.responses.store import ResponseStore
+from ovms_py.api.wire import Json
 from ovms_py.registry import Registry
 from ovms_py.settings import ServerSettings
 
@@ -21,17 +25,19 @@ def create_app(registry: Registry, settings: ServerSettings) -> FastAPI:
     # Swagger UI and ReDoc are off, as they load from the network.
     app = FastAPI(title="ovms-py", version=version("ovms-py"), description=_DESCRIPTION, docs_url=None, redoc_url=None)
     app.state.registry, app.state.settings = registry, settings
+    app.state.responses = ResponseStore()
     handle_errors(app)
     _add_routes(app)
     _add_guards(app, settings)
+    app.openapi = cache(partial(_describe, app.openapi, needs_key=bool(settings.api_key)))  # type: ignore[method-assign]
     return app
 
 
 def _add_routes(app: FastAPI) -> None:
-    failures = schemas.failures(schemas.Error)
-    app.include_router(admin.router, responses=failures)
+    app.include_router(admin.router, responses=schemas.failures(schemas.Error))
     for prefix in PREFIXES:
-        for module in (chat, completions, models, retrieval):
+        for module in (chat, completions, responses, messages, models, retrieval):
+            failures = schemas.failures(schemas.MessagesError if module is messages else schemas.Error)
             app.include_router(module.router, prefix=prefix, responses=failures, include_in_schema=prefix == "/v1")
 
 
@@ -54,3 +60,17 @@ def _add_guards(app: FastAPI, settings: ServerSettings) -> None:
         app.add_middleware(OriginGuard, origins)
         if not settings.api_key:  # which a foreign page does not have
             app.add_middleware(RebindingGuard, origins)
+
+
+def _describe(generate: Callable[[], Json], *, needs_key: bool) -> Json:
+    """FastAPI's description, and what the guards add to it."""
+    description = generate()
+    if needs_key:
+        headers = {name: {"type": "apiKey", "in": "header", "name": name} for name in ("x-api-key", "api-key")}
+        schemes = description["components"]["securitySchemes"] = {
+            "bearer": {"type": "http", "scheme": "bearer"}
+        } | headers
+        for path, operations in description["paths"].items():
+            for operation in operations.values():
+                operation["security"] = [] if is_open(path) else [{name: []} for name in schemes]
+    return description

@@ -33,7 +33,7 @@ class _Decoder(json.JSONDecoder):
     def __init__(self) -> None:
         super().__init__(
             strict=False,  # a raw newline in a string has one reading
-            object_pairs_hook=lambda pairs: {_well_formed(key): value for key, value in pairs},
+            object_pairs_hook=lambda pairs: {well_formed(key): value for key, value in pairs},
             parse_int=lambda text: int(_short(text)),
             parse_float=_finite,
             parse_constant=_finite,
@@ -62,10 +62,10 @@ class _Decoder(json.JSONDecoder):
 
 def _string(text: str, start: int, strict: bool) -> tuple[str, int]:
     value, end = json.decoder.scanstring(text, start, strict)  # type: ignore[attr-defined]
-    return _well_formed(value), end
+    return well_formed(value), end
 
 
-def _well_formed(text: str) -> str:
+def well_formed(text: str) -> str:
     """Replace lone surrogates, which JavaScript leaves behind when it cuts a string inside an emoji."""
     return text if text.isascii() else text.encode("utf-16-le", "surrogatepass").decode("utf-16-le", "replace")
 

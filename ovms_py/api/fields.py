@@ -2,9 +2,18 @@
 
 from collections.abc import Sequence
 from dataclasses import fields, replace
-from typing import Annotated, Any, Literal, TypeVar, Union, get_args
+from typing import Annotated, Any, Literal, TypeVar, get_args
 
-from pydantic import AliasChoices, BeforeValidator, Discriminator, FailFast, Field, Tag, field_validator
+from pydantic import (
+    AliasChoices,
+    BeforeValidator,
+    FailFast,
+    Field,
+    GetCoreSchemaHandler,
+    GetJsonSchemaHandler,
+    field_validator,
+)
+from pydantic_core import CoreSchema, core_schema
 
 from io_processing.conversation import Conversation, JsonObject, Message, Tool
 from ovms_py.api import limits
@@ -41,15 +50,26 @@ Unsupported = Annotated[None, refuse("the engine has nothing like it")]
 OtherGuidance = Annotated[None, refuse("use response_format")]
 
 
-def by_type(models: dict[str | None, Any], otherwise: Any) -> Any:
-    """A union of models, chosen by the `type` field. The key None stands for a missing one."""
+class ByType:
+    """Marks a union of models as chosen by the `type` field.
 
-    def label(value: Any) -> str:
-        kind = value.get("type") if isinstance(value, dict) else None
-        return str(models.get(kind, otherwise).__name__ if isinstance(kind, str | None) else otherwise.__name__)
+    The first model is also the one for a missing type. The last is also the one for an unknown type.
+    """
 
-    branches = tuple(Annotated[model, Tag(model.__name__)] for model in dict.fromkeys([*models.values(), otherwise]))
-    return Annotated[Union[branches], Discriminator(label)]  # noqa: UP007
+    def __get_pydantic_core_schema__(self, union: Any, handler: GetCoreSchemaHandler) -> CoreSchema:
+        models = get_args(union)
+        names = {kind: model.__name__ for model in models for kind in get_args(model.model_fields["type"].annotation)}
+
+        def choose(value: Any) -> Any:
+            kind = value.get("type") if isinstance(value, dict) else getattr(value, "type", None)
+            return models[0].__name__ if kind is None else names.get(str(kind), models[-1].__name__)
+
+        return core_schema.tagged_union_schema(
+            {model.__name__: handler.generate_schema(model) for model in models}, choose
+        )
+
+    def __get_pydantic_json_schema__(self, schema: Any, handler: GetJsonSchemaHandler) -> Json:
+        return {"anyOf": [handler(choice) for choice in schema["choices"].values()]}
 
 
 class TextPart(RequestModel):
@@ -171,3 +191,13 @@ def thinking_variables(effort: Effort | None, *, enabled: bool | None = None) ->
 def enforced(response_format: Json | None) -> Json | None:
     """Plain text is no constraint."""
     return None if not response_format or response_format.get("type") == "text" else response_format
+
+
+def assistant_turn(pieces: Sequence[Message]) -> Message:
+    """One turn again, from the reasoning, text and calls that a protocol split it into."""
+    return Message(
+        "assistant",
+        content="".join(piece.content for piece in pieces),
+        reasoning="".join(piece.reasoning for piece in pieces),
+        tool_calls=[call for piece in pieces for call in piece.tool_calls],
+    )

@@ -96,3 +96,63 @@ class ChatCompletion(BaseModel):
     model: str
     choices: list[ChatChoice]
     usage: CompletionUsage
+
+
+class ResponseUsage(BaseModel):
+    input_tokens: int
+    output_tokens: int
+    total_tokens: int
+    input_tokens_details: dict[Literal["cached_tokens", "cache_write_tokens"], int]
+    output_tokens_details: dict[Literal["reasoning_tokens"], int]
+
+
+class OutputItem(BaseModel, extra="allow"):
+    """With the fields that OpenAI gives an item of this type."""
+
+    id: str
+    type: Literal["reasoning", "message", "function_call", "custom_tool_call"]
+
+
+class Response(BaseModel, extra="allow"):
+    """It also repeats the request's settings."""
+
+    id: str
+    object: Literal["response"]
+    created_at: int
+    model: str
+    status: Literal["completed", "incomplete"]
+    incomplete_details: dict[Literal["reason"], Literal["max_output_tokens"]] | None
+    output: list[OutputItem]
+    usage: ResponseUsage
+
+
+class DeletedResponse(BaseModel):
+    id: str
+    object: Literal["response.deleted"]
+    deleted: Literal[True]
+
+
+class MessagesError(BaseModel):
+    type: Literal["error"]
+    error: dict[Literal["type", "message"], str]
+
+
+class ContentBlock(BaseModel, extra="allow"):
+    """With the fields that Anthropic gives a block of this type."""
+
+    type: Literal["thinking", "text", "tool_use"]
+
+
+class Message(BaseModel):
+    id: str
+    type: Literal["message"]
+    role: Literal["assistant"]
+    model: str
+    content: list[ContentBlock]
+    stop_reason: Literal["end_turn", "max_tokens", "stop_sequence", "tool_use"]
+    stop_sequence: str | None
+    usage: dict[Literal["input_tokens", "cache_read_input_tokens", "output_tokens"], int]
+
+
+class TokenCount(BaseModel):
+    input_tokens: int

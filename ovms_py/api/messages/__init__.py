@@ -1,0 +1,30 @@
+"""Anthropic's Messages API."""
+
+import asyncio
+
+from fastapi import Response
+
+from ovms_py.api import schemas
+from ovms_py.api.messages.reply import MessagesReply
+from ovms_py.api.messages.request import MessagesRequest
+from ovms_py.api.reply import respond
+from ovms_py.api.routing import CurrentRegistry, CurrentSettings, json_router
+from ovms_py.api.wire import JsonResponse
+from ovms_py.generation import LanguageModel
+
+router = json_router()
+
+
+@router.post("/messages", responses=schemas.replies(schemas.Message, streams=True))
+async def create_message(body: MessagesRequest, registry: CurrentRegistry, settings: CurrentSettings) -> Response:
+    """The next message of a conversation, as blocks of thinking, text and tool use."""
+    request = await asyncio.to_thread(body.translate)
+    return await respond(registry, [request], MessagesReply(body.model, verbose=settings.verbose_response))
+
+
+@router.post("/messages/count_tokens", responses=schemas.replies(schemas.TokenCount))
+async def count_message_tokens(body: MessagesRequest, registry: CurrentRegistry) -> Response:
+    """How many tokens the prompt of this request has, its tools included."""
+    conversation = await asyncio.to_thread(body.prompt)
+    async with registry.use(body.model, LanguageModel) as model:
+        return JsonResponse({"input_tokens": await model.count_tokens(conversation)})

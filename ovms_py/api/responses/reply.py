@@ -1,0 +1,169 @@
+"""A reply of the Responses API: a list of output items, and the events that build it."""
+
+import itertools
+import time
+from collections.abc import Callable, Iterator
+
+from io_processing import Content, Reasoning, ToolCall
+from ovms_py.api.errors import openai_error
+from ovms_py.api.reply import Event, Reply
+from ovms_py.api.responses.request import ResponsesRequest
+from ovms_py.api.responses.tools import Toolbox
+from ovms_py.api.wire import Json, new_id
+from ovms_py.errors import RequestError
+from ovms_py.request import Finished
+
+
+class _MessageItem:
+    """An item that grows with the text it is given. It has one part."""
+
+    id_prefix, index_field = "msg_", "content_index"
+    part_event, text_event = "content_part", "output_text"
+
+    def __init__(self, output_index: int) -> None:
+        self.id = new_id(self.id_prefix)
+        self.place = {"item_id": self.id, "output_index": output_index, self.index_field: 0}
+        self.texts: list[str] = []
+
+    def item(self, status: str, parts: list[Json]) -> Json:
+        return {"id": self.id, "type": "message", "role": "assistant", "status": status, "content": parts}
+
+    def part(self, text: str) -> Json:
+        return {"type": "output_text", "text": text, "annotations": [], "logprobs": []}
+
+    def text_fields(self) -> Json:
+        return {**self.place, "logprobs": []}
+
+
+class _ReasoningItem(_MessageItem):
+    """The whole reasoning stands in `summary`, where OVMS puts it and where every client looks."""
+
+    id_prefix, index_field = "rs_", "summary_index"
+    part_event, text_event = "reasoning_summary_part", "reasoning_summary_text"
+
+    def item(self, status: str, parts: list[Json]) -> Json:
+        return {"id": self.id, "type": "reasoning", "status": status, "summary": parts}
+
+    def part(self, text: str) -> Json:
+        return {"type": "summary_text", "text": text}
+
+    def text_fields(self) -> Json:
+        return self.place
+
+
+class ResponsesReply(Reply):
+    """`keep` gets the finished response before the client does, so that its id is good at once."""
+
+    def __init__(
+        self,
+        response_id: str,
+        body: ResponsesRequest,
+        toolbox: Toolbox,
+        keep: Callable[[Json], None] | None,
+        *,
+        verbose: bool,
+    ) -> None:
+        super().__init__(body.model, verbose=verbose)
+        self._toolbox, self._keep = toolbox, keep
+        self._sequence = itertools.count()
+        self._output: list[Json] = []
+        self._open: _MessageItem | None = None
+        self._response: Json = {
+            "id": response_id,
+            "object": "response",
+            "created_at": int(time.time()),
+            "model": body.model,
+            "status": "in_progress",
+            "error": None,
+            "incomplete_details": None,
+            "output": self._output,
+            "usage": None,
+            "tools": toolbox.offered(),
+            **body.repeated(),
+        }
+
+    def start(self) -> Iterator[Json]:
+        yield self._event("created", response=self._response)
+        yield self._event("in_progress", response=self._response)
+
+    def add(self, index: int, event: Event) -> Iterator[Json]:
+        match event:
+            case Reasoning(text):
+                yield from self._write(_ReasoningItem, text)
+            case Content(text):
+                yield from self._write(_MessageItem, text)
+            case ToolCall():
+                yield from self._close("completed")
+                yield from self._call(event)
+            case Finished(reason):
+                if reason == "stop" and all(item["type"] == "reasoning" for item in self._output):
+                    yield from self._write(_MessageItem, "")  # agents wait for a message, even an empty one
+                yield from self._close("incomplete" if reason == "length" else "completed")
+
+    def end(self) -> Iterator[Json]:
+        usage = self.usage()
+        self._response["usage"] = {
+            "input_tokens": usage.prompt,
+            "input_tokens_details": {"cached_tokens": usage.cached or 0, "cache_write_tokens": 0},
+            "output_tokens": usage.completion,
+            "output_tokens_details": {"reasoning_tokens": usage.reasoning},
+            "total_tokens": usage.prompt + usage.completion,
+        }
+        if self.finished[0].reason == "length":
+            self._response |= {"status": "incomplete", "incomplete_details": {"reason": "max_output_tokens"}}
+        else:
+            self._response |= {"status": "completed", "completed_at": int(time.time())}
+        if self._keep:
+            self._keep(self._response)
+        yield self._event(self._response["status"], response=self.whole())
+
+    def fail(self, error: RequestError) -> Iterator[Json]:
+        yield from self._close("incomplete")
+        code = {400: "invalid_prompt", 429: "rate_limit_exceeded"}.get(error.status, "server_error")
+        # The typed event is flat, but OpenAI's clients raise only where they find an `error` object.
+        flat = {"code": error.code or code, "message": error.message, "param": error.param}
+        yield {"type": "error", "sequence_number": next(self._sequence), **flat, **openai_error(error)}
+        self._response |= {"status": "failed", "error": {"code": code, "message": error.message}}
+        yield self._event("failed", response=self._response)
+
+    def whole(self) -> Json:
+        return self._response | self.verbose()
+
+    def _write(self, kind: type[_MessageItem], text: str) -> Iterator[Json]:
+        item = self._open
+        if item is None or type(item) is not kind:
+            yield from self._close("completed")
+            item = self._open = kind(len(self._output))
+            yield self._event("output_item.added", output_index=len(self._output), item=item.item("in_progress", []))
+            yield self._event(f"{item.part_event}.added", **item.place, part=item.part(""))
+        if text:
+            item.texts.append(text)
+            yield self._event(f"{item.text_event}.delta", **item.text_fields(), delta=text)
+
+    def _close(self, status: str) -> Iterator[Json]:
+        if item := self._open:
+            self._open, text = None, "".join(item.texts)
+            yield self._event(f"{item.text_event}.done", **item.text_fields(), text=text)
+            yield self._event(f"{item.part_event}.done", **item.place, part=item.part(text))
+            yield self._done(item.item(status, [item.part(text)]))
+
+    def _call(self, call: ToolCall) -> Iterator[Json]:
+        item = self._toolbox.item(call)
+        if item["type"] == "function_call":
+            item |= {"id": new_id("fc_"), "status": "completed"}
+            field, event, opening = "arguments", "function_call_arguments", item | {"status": "in_progress"}
+        else:
+            item["id"] = new_id("ctc_")
+            field, event, opening = "input", "custom_tool_call_input", item
+        place = {"item_id": item["id"], "output_index": len(self._output)}
+        yield self._event("output_item.added", output_index=len(self._output), item=opening | {field: ""})
+        yield self._event(f"{event}.delta", **place, delta=item[field])
+        yield self._event(f"{event}.done", **place, **{field: item[field]})
+        yield self._done(item)
+
+    def _done(self, item: Json) -> Json:
+        self._output.append(item)
+        return self._event("output_item.done", output_index=len(self._output) - 1, item=item)
+
+    def _event(self, kind: str, /, **fields: object) -> Json:
+        return {"type": f"response.{kind}", "sequence_number": next(self._sequence), **fields}

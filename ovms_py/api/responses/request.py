@@ -1,0 +1,124 @@
+"""A request of the Responses API."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Annotated, Literal
+
+from pydantic import Field, field_validator
+
+from io_processing.conversation import Message, Tool
+from ovms_py.api import limits
+from ovms_py.api.body import RequestModel
+from ovms_py.api.errors import invalid
+from ovms_py.api.fields import (
+    ByType,
+    ConversationRequest,
+    Count,
+    Effort,
+    Items,
+    Name,
+    ToolChoice,
+    check_tool_choice,
+    enforced,
+    refuse,
+    thinking_variables,
+)
+from ovms_py.api.responses.items import Item
+from ovms_py.api.responses.tools import AnyTool, Flat, HostedTool, flat_name
+from ovms_py.api.wire import Json
+from ovms_py.request import NamedTool, Request
+
+_NO_LOGPROBS = "only chat/completions and completions report logprobs"
+
+
+class NamedChoice(Flat):
+    type: Literal["function", "custom"] = "function"
+    name: Name
+    namespace: str | None = None
+
+
+class AllowedChoice(RequestModel):
+    type: Literal["allowed_tools"]
+    mode: Literal["auto", "required"] = "auto"
+    tools: Items[Annotated[NamedChoice | HostedTool, ByType()]]
+
+
+class TextOptions(RequestModel):
+    format: Json = Field({"type": "text"})
+
+
+class ReasoningOptions(RequestModel):
+    effort: Effort | None = None
+
+
+class ResponsesRequest(ConversationRequest):
+    input: str | Annotated[Items[Item], Field(max_length=limits.MESSAGES)] = Field([])
+    instructions: str | None = Field(None, description="A system message, which the next response does not inherit.")
+    previous_response_id: str | None = None
+    store: bool = True
+    tools: Items[AnyTool] = Field([], max_length=limits.TOOLS)
+    tool_choice: Literal["auto", "none", "required"] | NamedChoice | AllowedChoice = "auto"
+    parallel_tool_calls: bool = True
+    text: TextOptions = TextOptions()
+    response_format: Json | None = Field(None, description="As in a chat request. text.format wins over it.")
+    reasoning: ReasoningOptions = ReasoningOptions()
+    max_output_tokens: Count | None = None
+    metadata: dict[str, str] = Field({})
+    include: Items[str] = Field([])
+    n: Literal[1] = 1
+
+    top_logprobs: Annotated[None, refuse(_NO_LOGPROBS)] = None
+    logprobs: Annotated[None, refuse(_NO_LOGPROBS)] = None
+    background: Annotated[None, refuse("a response lasts only as long as its request")] = None
+    conversation_id: Annotated[None, refuse("use previous_response_id")] = Field(None, alias="conversation")
+    prompt: Annotated[None, refuse("this server stores no prompts; use instructions and input")] = None
+
+    @field_validator("include")
+    @classmethod
+    def _no_logprobs(cls, include: list[str]) -> list[str]:
+        if "message.output_text.logprobs" in include:
+            raise ValueError(f"not supported: {_NO_LOGPROBS}")
+        return include
+
+    def translate(self, history: Sequence[Message], tools: Sequence[Tool]) -> Request:
+        """`history` holds the input too."""
+        messages = [Message("system", self.instructions), *history] if self.instructions else history
+        if not messages:
+            raise invalid("input", "there is nothing to respond to")
+        if len(messages) > limits.MESSAGES:
+            raise invalid("input", f"the conversation has grown past {limits.MESSAGES} messages")
+        choice: ToolChoice
+        match self.tool_choice:
+            case NamedChoice(name=name, namespace=namespace):
+                choice = NamedTool(flat_name(namespace, name))
+            case AllowedChoice(mode=choice, tools=allowed):
+                names = {flat_name(each.namespace, each.name) for each in allowed if isinstance(each, NamedChoice)}
+                tools = [tool for tool in tools if tool.name in names]
+            case _:
+                choice = self.tool_choice
+        conversation = self.conversation(messages, tools, thinking_variables(self.reasoning.effort))
+        return replace(
+            self.request(conversation, max_tokens=self.max_output_tokens or self.max_tokens),
+            tool_choice=check_tool_choice(choice, tools),
+            parallel_tool_calls=self.parallel_tool_calls,
+            response_format=self._response_format(),
+        )
+
+    def repeated(self) -> Json:
+        """The settings that a response repeats, but for the tools."""
+        names = {
+            "instructions",
+            "previous_response_id",
+            "parallel_tool_calls",
+            "max_output_tokens",
+            "temperature",
+            "top_p",
+        }
+        settings = self.model_dump(include=names | {"text", "reasoning", "metadata"})
+        return settings | self.model_dump(include={"tool_choice"}, exclude_none=True) | {"truncation": "disabled"}
+
+    def _response_format(self) -> Json | None:
+        if self.text.format.get("type") == "json_schema" and "json_schema" not in self.text.format:
+            nested = {key: value for key, value in self.text.format.items() if key != "type"}
+            return {"type": "json_schema", "json_schema": nested}
+        return enforced(self.text.format) or enforced(self.response_format)

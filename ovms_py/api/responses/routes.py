@@ -1,0 +1,89 @@
+"""The routes of the Responses API."""
+
+import asyncio
+import re
+from collections.abc import Sequence
+from functools import partial
+from typing import Annotated, Any
+
+from fastapi import Depends, Header, Request, Response
+from pydantic import TypeAdapter
+
+from io_processing.conversation import Message
+from ovms_py import request as generation
+from ovms_py.api import schemas
+from ovms_py.api.errors import invalid
+from ovms_py.api.fields import ByType
+from ovms_py.api.reply import respond
+from ovms_py.api.responses.items import HostedItem, ItemReference, MessageItem, SpokenItem, to_messages
+from ovms_py.api.responses.reply import ResponsesReply
+from ovms_py.api.responses.request import ResponsesRequest
+from ovms_py.api.responses.store import ResponseStore, StoredResponse, size_of
+from ovms_py.api.responses.tools import Toolbox
+from ovms_py.api.routing import CurrentRegistry, CurrentSettings, json_router
+from ovms_py.api.wire import Json, JsonResponse, encode, new_id
+
+router = json_router()
+
+_REPLICA_NAME = re.compile(r"[A-Za-z0-9-]{1,32}")
+_OUTPUT_ITEM: TypeAdapter[SpokenItem] = TypeAdapter(Annotated[SpokenItem, ByType()])
+
+
+async def _store(request: Request) -> Any:
+    return request.app.state.responses
+
+
+Store = Annotated[ResponseStore, Depends(_store)]
+Replica = Annotated[str, Header(description="A load balancer's name for this server. It goes into the response's id.")]
+
+
+@router.post("/responses", responses=schemas.replies(schemas.Response, streams=True))
+async def create_response(
+    body: ResponsesRequest, registry: CurrentRegistry, settings: CurrentSettings, store: Store, x_replica: Replica = ""
+) -> Response:
+    """The next turn of a conversation, as items of reasoning, text and tool calls."""
+    earlier = store.get(body.previous_response_id, "previous_response_id").history if body.previous_response_id else ()
+    items = _input_items(body, store)
+    response_id = new_id(f"resp_{x_replica}_" if _REPLICA_NAME.fullmatch(x_replica) else "resp_")
+
+    def prepare() -> tuple[generation.Request, ResponsesReply]:
+        history, toolbox = [*earlier, *to_messages(items)], Toolbox(body.tools)
+        keep = partial(_keep, store, history, size_of(history)) if body.store else None
+        reply = ResponsesReply(response_id, body, toolbox, keep, verbose=settings.verbose_response)
+        return body.translate(history, toolbox.functions()), reply
+
+    request, reply = await asyncio.to_thread(prepare)
+    return await respond(registry, [request], reply)
+
+
+@router.get("/responses/{response_id}", responses=schemas.replies(schemas.Response))
+async def get_response(response_id: str, store: Store, stream: bool = False) -> Response:
+    """A stored response. It cannot be streamed again."""
+    if stream:
+        raise invalid("stream", "not supported: a response's events are not stored")
+    return JsonResponse(store.get(response_id).body)
+
+
+@router.delete("/responses/{response_id}", responses=schemas.replies(schemas.DeletedResponse))
+async def delete_response(response_id: str, store: Store) -> Response:
+    """Forget a stored response. Those that followed it keep their own copy of the conversation."""
+    store.delete(response_id)
+    return JsonResponse({"id": response_id, "object": "response.deleted", "deleted": True})
+
+
+def _input_items(body: ResponsesRequest, store: ResponseStore) -> list[SpokenItem]:
+    if isinstance(body.input, str):
+        return [MessageItem(role="user", content=body.input)]
+    items = [item for item in body.input if not isinstance(item, HostedItem)]
+    # Without this, a small request could name one long item thousands of times.
+    references = [item.id for item in items if isinstance(item, ItemReference)]
+    if len(set(references)) < len(references):
+        raise invalid("input", "an item is referred to more than once")
+    return [store.item(item.id) if isinstance(item, ItemReference) else item for item in items]
+
+
+def _keep(store: ResponseStore, history: Sequence[Message], history_size: int, response: Json) -> None:
+    output = {item["id"]: _OUTPUT_ITEM.validate_python(item) for item in response["output"]}
+    turn, body = to_messages(output.values()), encode(response)
+    size = history_size + size_of(turn) + len(body)
+    store.put(response["id"], StoredResponse(body, [*history, *turn], output, size))

@@ -1,0 +1,75 @@
+"""Past responses, kept in memory within bounds."""
+
+import sys
+from collections import OrderedDict
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from io_processing.conversation import Message
+from ovms_py.api import limits
+from ovms_py.api.responses.items import SpokenItem
+from ovms_py.errors import NotFound
+
+_OBJECT_BYTES = 400  # about what a message or a call takes beyond its text
+
+
+@dataclass(frozen=True)
+class StoredResponse:
+    body: bytes  # as it was sent
+    history: Sequence[Message]  # the whole conversation up to its end, less the instructions
+    output: dict[str, SpokenItem]  # by id
+    size: int
+
+
+def size_of(messages: Sequence[Message]) -> int:
+    """In bytes. Responses of one conversation share its text, but each must count it, as any may outlive the rest."""
+    texts = [text for each in messages for text in (each.content, each.reasoning, each.tool_call_id)]
+    calls = [call for each in messages for call in each.tool_calls]
+    texts += [text for call in calls for text in (call.name, call.arguments, call.id)]
+    return sum(map(sys.getsizeof, texts)) + _OBJECT_BYTES * (len(messages) + len(calls))
+
+
+class ResponseStore:
+    """Past either bound, the response that was used longest ago is dropped."""
+
+    def __init__(self, max_count: int = limits.STORED_RESPONSES, max_bytes: int = limits.STORED_BYTES) -> None:
+        self._max_count, self._max_bytes = max_count, max_bytes
+        self._responses: OrderedDict[str, StoredResponse] = OrderedDict()
+        self._owners: dict[str, str] = {}  # the response that each output item is in
+        self._bytes = 0
+
+    def put(self, response_id: str, response: StoredResponse) -> None:
+        if response.size > self._max_bytes:  # it would push out all the others, and then itself
+            return
+        self._responses[response_id] = response
+        self._owners.update(dict.fromkeys(response.output, response_id))
+        self._bytes += response.size
+        while len(self._responses) > self._max_count or self._bytes > self._max_bytes:
+            self.delete(next(iter(self._responses)))
+
+    def get(self, response_id: str, param: str | None = None) -> StoredResponse:
+        if response_id not in self._responses:
+            raise self._gone("response", response_id, param)
+        self._responses.move_to_end(response_id)
+        return self._responses[response_id]
+
+    def item(self, item_id: str) -> SpokenItem:
+        if item_id not in self._owners:
+            raise self._gone("item", item_id, "input")
+        return self.get(self._owners[item_id]).output[item_id]
+
+    def delete(self, response_id: str) -> None:
+        response = self.get(response_id)
+        del self._responses[response_id]
+        self._bytes -= response.size
+        for item_id in response.output:
+            del self._owners[item_id]
+
+    def _gone(self, kind: str, missing: str, param: str | None) -> NotFound:
+        message = (
+            f"No {kind} with the id {missing[:100]!r} is stored. "
+            f"The server keeps the last {self._max_count} responses, up to {self._max_bytes // 2**20} MiB and until it "
+            "restarts, and none made with store: false. Send the whole conversation as input instead."
+        )
+        code = "previous_response_not_found" if param == "previous_response_id" else f"{kind}_not_found"
+        return NotFound(message, param=param, code=code)
