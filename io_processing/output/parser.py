@@ -1,0 +1,56 @@
+"""The one parser that serves streamed and unary replies."""
+
+from collections.abc import Iterable, Sequence
+
+from io_processing.conversation import Tool
+from io_processing.output.cursor import Cursor
+from io_processing.output.events import Event
+from io_processing.output.format import OutputFormat
+from io_processing.output.handover import read_handover
+from io_processing.output.lexer import Lexer
+from io_processing.output.reader import Reader
+from io_processing.output.transcript import Transcript
+
+
+class OutputParser:
+    """Parses one reply: `feed` it the generated ids, in any grouping, then `finish`.
+
+    Calls are looked for only if there are `tools`. Set `guided` if a grammar constrains the reply, because a grammar
+    may force a tag to be spelled out. Set `prefill` if the prompt ends with the start of the assistant's own text.
+    """
+
+    def __init__(
+        self,
+        format: OutputFormat,
+        prompt: Sequence[int],
+        tools: Sequence[Tool] = (),
+        *,
+        guided: bool = False,
+        prefill: bool = False,
+    ) -> None:
+        handover = read_handover(format, prompt)
+        continues = prefill or handover.mid_text
+        self._lexer = Lexer(format.vocabulary, format.tags, format.end_tokens, guided=guided, continues=continues)
+        self._cursor = Cursor(handover.symbols)
+        self._transcript = Transcript(format.new_call_id, expects_calls=bool(tools and format.family))
+        by_name = {tool.name: tool for tool in tools}
+        reader = Reader(format, by_name, self._cursor, self._transcript, guided=guided, resumes=handover.mid_text)
+        self._reading = reader.read()
+        self.counts = self._transcript.counts
+        self.reasoning_tokens = 0
+        next(self._reading, None)
+
+    def feed(self, ids: Iterable[int]) -> list[Event]:
+        for token in ids:  # one by one, so that their grouping cannot matter
+            was_thinking = self._transcript.thinking
+            self._cursor.extend(self._lexer.feed(token))
+            next(self._reading, None)
+            self.reasoning_tokens += was_thinking or self._transcript.thinking
+        return self._transcript.take_events()
+
+    def finish(self, *, cut: bool) -> list[Event]:
+        """Release all that is held. `cut` says that the reply was ended from outside, as by a token limit."""
+        self._cursor.extend(self._lexer.finish())
+        self._cursor.close(cut=cut)
+        next(self._reading, None)
+        return self._transcript.take_events()

@@ -1,0 +1,10 @@
+"""The ways of writing a call, one to a file. A model family is one of these, filled in with its own tags."""
+
+from io_processing.syntaxes.channels import Channels
+from io_processing.syntaxes.gemma_object import GemmaObject
+from io_processing.syntaxes.json_envelope import JsonEnvelope
+from io_processing.syntaxes.name_json import NameJson
+from io_processing.syntaxes.python_call import PythonCall
+from io_processing.syntaxes.xml_parameters import XmlParameters
+
+__all__ = ["Channels", "GemmaObject", "JsonEnvelope", "NameJson", "PythonCall", "XmlParameters"]

@@ -1,0 +1,134 @@
+"""What the syntaxes share: the framing around calls, and the reading of a name."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import ClassVar
+
+from io_processing.conversation import Tool, ToolCall
+from io_processing.output.cursor import Cursor, Reading
+from io_processing.output.lexer import is_blank, is_tag
+
+
+class BrokenCall(Exception):
+    """The text has no reading as a call, or more than one."""
+
+
+class NoCall(BrokenCall):
+    """Nor does the text look as if it was meant to be one."""
+
+
+@dataclass
+class Attempt:
+    """The reading of one call."""
+
+    tools: Mapping[str, Tool]
+    boundaries: frozenset[str]  # tags that end the message or the reasoning around the call
+    bare: bool  # no tag announced the call
+    repaired: bool = False
+
+
+@dataclass(frozen=True)
+class Block:
+    """How a block of calls was in fact opened."""
+
+    is_array: bool
+    holds_several: bool
+    is_empty: bool
+
+
+@dataclass(frozen=True, kw_only=True)
+class Syntax(ABC):
+    """A block is written `start padding [ call separator call ] padding end`, and `gap` stands between blocks.
+
+    The fields give the form that the model was trained on. Reading is more lenient: any whitespace will do, the
+    brackets of an array are optional, and so are end tags.
+    """
+
+    start: str = ""
+    end: str = ""
+    padding: str = ""
+    array: bool = False
+    separator: str | None = None  # None: each call has a block of its own
+    gap: str = ""
+    call_start: str = ""  # tags around each call, inside the block
+    call_end: str = ""
+    other_starts: tuple[str, ...] = ()  # read like `start`
+    bare: bool = False  # at the very start of the answer, a block needs no start tag
+
+    first_characters: ClassVar[str] = ""  # what a call begins with, if not with a tag
+    reads_arrays: ClassVar[bool] = False
+
+    @abstractmethod
+    def read_call(self, cursor: Cursor, attempt: Attempt) -> Reading[ToolCall]:
+        """Read one call, and no further than it takes to know that its arguments are whole. Raises BrokenCall."""
+
+    @property
+    def inner_tags(self) -> tuple[str, ...]:
+        return ()
+
+    @property
+    def tags(self) -> tuple[str, ...]:
+        return tuple(filter(None, (*self.openers, *self.inner_tags, self.call_end, self.end)))
+
+    @property
+    def openers(self) -> tuple[str, ...]:
+        """Models skip the outer tag at times, so `call_start` opens a block too."""
+        return tuple(filter(None, (self.start, *self.other_starts, self.call_start)))
+
+    def open_block(self, cursor: Cursor, *, bare: bool) -> Reading[Block]:
+        """Read up to the first call. Raises NoCall."""
+        opener = "" if bare else (yield from cursor.accept(self.start, *self.other_starts))
+        is_array = self.reads_arrays and bool((yield from cursor.accept("[")))
+        # With no tag, or an everyday word for one, only the exact form counts.
+        announced = not bare and not opener.isalpha()
+        if announced and is_array:
+            return Block(is_array, holds_several=True, is_empty=(yield from cursor.upcoming()) == "]")
+        if (announced or is_array or not self.array) and (yield from self._sees_call(cursor)):
+            return Block(is_array, holds_several=bare or bool(opener), is_empty=False)
+        raise NoCall
+
+    def continue_block(self, cursor: Cursor, block: Block) -> Reading[bool]:
+        """Read what follows a call, and give whether another is next."""
+        yield from cursor.accept(self.call_end)
+        if block.is_array:
+            if (yield from cursor.accept(",")):
+                upcoming = yield from cursor.upcoming()
+                return len(upcoming) == 1 and upcoming != "]"
+        elif not self.array:
+            yield from cursor.accept((self.separator or "").strip())
+        recognizable = bool(self.call_start or self.first_characters)
+        return block.holds_several and recognizable and (yield from self._sees_call(cursor))
+
+    def close_block(self, cursor: Cursor, block: Block) -> Reading[None]:
+        if block.is_array:
+            yield from cursor.accept("]")
+        yield from cursor.accept(self.end)
+
+    def _sees_call(self, cursor: Cursor) -> Reading[bool]:
+        start = cursor.position
+        yield from cursor.take_while(is_blank)
+        seen = yield from cursor.sees([self.call_start] if self.call_start else self.first_characters)
+        cursor.position = start
+        return seen
+
+
+def read_name(cursor: Cursor, attempt: Attempt) -> Reading[str]:
+    """A tool's name that stands without quotes."""
+    yield from cursor.take_while(is_blank)
+    name = yield from cursor.take_while(lambda symbol: len(symbol) == 1 and symbol not in "\n\"'<>()[]{},=")
+    return checked_name(name, attempt)
+
+
+def checked_name(text: str, attempt: Attempt) -> str:
+    """Any one word is passed on as a name. Several words are prose, unless a tool is really called that."""
+    name = text.strip()
+    if name not in attempt.tools and not (name and name.isprintable() and " " not in name):
+        raise NoCall
+    return name
+
+
+def at_end_of_call(cursor: Cursor) -> Reading[bool]:
+    """Skip blanks, and give whether a tag or the model's own end of turn is next."""
+    yield from cursor.take_while(is_blank)
+    return is_tag((yield from cursor.peek())) or cursor.at_stop

@@ -1,0 +1,94 @@
+"""`<|channel|>commentary to=functions.get_weather<|message|>{"city": "Oslo"}<|call|>`
+
+The reply is a row of messages, and the header of each says whether its body is reasoning, content or a call.
+"""
+
+import re
+from dataclasses import dataclass
+
+from io_processing.conversation import ToolCall
+from io_processing.output.cursor import Cursor, Reading
+from io_processing.output.lexer import is_blank
+from io_processing.syntaxes import literals
+from io_processing.syntaxes.base import Attempt, Syntax, checked_name
+
+_RECIPIENT = re.compile(r"(?<!\w)to=([^\s<]+)")
+_PEOPLE = ("user", "assistant")
+
+
+@dataclass(frozen=True)
+class Header:
+    tool: str = ""
+    is_reasoning: bool = False
+
+
+@dataclass(frozen=True, kw_only=True)
+class Channels:
+    """A message is `start assistant HEADER message BODY end`. The prompt has written the first `start assistant`.
+
+    The three headers are given as the model writes them, with {} in place of a tool's name.
+    """
+
+    start: str
+    message: str
+    end: str  # closes a message, and must not stop generation
+    turn_ends: tuple[str, ...]  # close the last message
+    channel: str = ""
+    constrain: str = ""
+    reasoning_header: str
+    content_header: str
+    call_header: str
+    tool_prefix: str = ""
+    body: Syntax | None = None  # None: the recipient is the tool, and the body is its JSON arguments
+
+    @property
+    def ends(self) -> tuple[str, ...]:
+        return self.end, *self.turn_ends
+
+    @property
+    def header_tags(self) -> tuple[str, ...]:
+        return tuple(filter(None, (self.channel, self.constrain, self.message)))
+
+    @property
+    def boundaries(self) -> frozenset[str]:
+        """A new header ends a body too, since models leave out end tags."""
+        return frozenset(filter(None, (self.start, self.channel, *self.ends)))
+
+    @property
+    def tags(self) -> tuple[str, ...]:
+        return self.start, *self.header_tags, *self.ends, *(self.body.tags if self.body else ())
+
+    def read_header(self, cursor: Cursor) -> Reading[Header | None]:
+        """Read up to the body. Gives None if there is no header, and then whatever was read is content."""
+        start = cursor.position
+        yield from cursor.take_while(is_blank)
+        opened = yield from cursor.accept(self.start)
+        if not (opened or (yield from cursor.peek()) in self.header_tags or (yield from cursor.sees("to="))):
+            if (yield from cursor.peek()) in self.ends:
+                return Header()
+            cursor.position = start
+            return None
+        stops = {self.start, self.message, *self.ends}
+        text = yield from cursor.take_while(lambda symbol: symbol not in stops)
+        header = self._route(text)
+        if (yield from cursor.take_exactly([self.message])):
+            return header
+        # A header that breaks off is dropped, unless it holds more than a header's own words.
+        return header if not header.tool and self._is_only_header(text) else None
+
+    def read_call(self, cursor: Cursor, header: Header, attempt: Attempt) -> Reading[ToolCall]:
+        name = checked_name(header.tool, attempt)
+        return ToolCall(name, (yield from literals.read_arguments(cursor, attempt)))
+
+    def _route(self, text: str) -> Header:
+        recipient = found[1] if (found := _RECIPIENT.search(text)) else ""
+        if recipient and f"to={recipient}" == self.reasoning_header.strip():
+            return Header(is_reasoning=True)
+        if recipient and recipient not in _PEOPLE:
+            return Header(tool=recipient.removeprefix(self.tool_prefix) or recipient)
+        return Header(is_reasoning=bool(self.channel) and self.reasoning_header in "".join(text.split()))
+
+    def _is_only_header(self, text: str) -> bool:
+        words = "".join(text.split()).removeprefix("assistant")
+        headers = ("assistant", self.reasoning_header, self.content_header, self.call_header)
+        return any("".join(header.split()).startswith(words) for header in headers)

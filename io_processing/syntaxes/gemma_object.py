@@ -1,0 +1,33 @@
+"""`call:get_weather{city:<|"|>Oslo<|"|>,days:3}`: bare keys, and strings between quote tags with no escapes."""
+
+from dataclasses import dataclass
+
+from io_processing.conversation import ToolCall
+from io_processing.output.cursor import Cursor, Reading
+from io_processing.output.lexer import is_blank
+from io_processing.syntaxes import literals
+from io_processing.syntaxes.base import Attempt, BrokenCall, Syntax, read_name
+
+
+@dataclass(frozen=True, kw_only=True)
+class GemmaObject(Syntax):
+    quote: str
+
+    first_characters = "call:"
+
+    @property
+    def inner_tags(self) -> tuple[str, ...]:
+        return (self.quote,)
+
+    def read_call(self, cursor: Cursor, attempt: Attempt) -> Reading[ToolCall]:
+        yield from cursor.take_while(is_blank)
+        yield from cursor.take_exactly(self.first_characters)
+        name = yield from read_name(cursor, attempt)
+        upcoming = yield from cursor.upcoming()
+        if upcoming and upcoming == self.end:
+            return ToolCall(name, literals.as_arguments(None, attempt))
+        if upcoming != "{":
+            raise BrokenCall
+        notation = literals.Notation(punctuation="{}[],:", bare_keys=True, quote_tag=self.quote)
+        tokens = yield from literals.scan(cursor, notation)
+        return ToolCall(name, literals.to_json(literals.parse(tokens, notation)))

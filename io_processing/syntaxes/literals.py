@@ -1,0 +1,211 @@
+"""Values written as JSON, as Python literals or in Gemma's notation, and their way back to strict JSON.
+
+`scan` finds where a value ends without judging it, so a broken value spoils nothing after it. `parse` then judges
+it once. Nothing is evaluated, and numbers stay text.
+"""
+
+import json
+import re
+from collections import deque
+from dataclasses import dataclass
+from typing import TypeAlias
+
+from io_processing.output.cursor import Cursor, Reading
+from io_processing.output.lexer import is_blank, is_tag
+from io_processing.syntaxes import strings
+from io_processing.syntaxes.base import Attempt, BrokenCall, at_end_of_call
+
+MAX_DEPTH = 100
+"""Deeper arguments would overflow the stack of many a client's JSON reader."""
+
+_CLOSERS = {"{": "}", "[": "]", "(": ")"}
+_WORDS = {"true": True, "false": False, "null": None, "True": True, "False": False, "None": None}
+_NUMBER = re.compile(r"(?:\+|(-))?(?=\.?\d)(0|[1-9]\d*+(?:_\d++)*+)?(\.\d*+)?([eE][+-]?\d++)?", re.ASCII)
+_SURROGATE = re.compile("[\ud800-\udfff]")
+
+
+@dataclass(frozen=True)
+class Number:
+    digits: str
+
+
+Value: TypeAlias = "dict[str, Value] | list[Value] | str | Number | bool | None"
+
+
+@dataclass(frozen=True)
+class Notation:
+    punctuation: str = "{}[](),:="
+    python_escapes: bool = False  # also in double quotes
+    bare_keys: bool = False
+    quote_tag: str = ""  # encloses a string that has no escapes
+
+
+JSON = Notation()
+PYTHON = Notation(python_escapes=True)
+
+
+@dataclass(frozen=True)
+class Quoted:
+    body: str
+    quote: str
+
+
+Token = Quoted | str
+
+
+def scan(cursor: Cursor, notation: Notation = JSON) -> Reading[deque[Token]]:
+    """The tokens of one value. Raises BrokenCall if the reply ends first, or at a tag outside strings."""
+    tokens: deque[Token] = deque()
+    depth = 0
+    while depth > 0 or not tokens:
+        yield from cursor.take_while(is_blank)
+        symbol = yield from cursor.peek()
+        if symbol and symbol in ('"', "'", notation.quote_tag):
+            tokens.append(Quoted((yield from strings.read_body(cursor)), symbol))
+        elif len(symbol) != 1:
+            raise BrokenCall
+        elif symbol in notation.punctuation:
+            tokens.append((yield from cursor.take()))
+            depth += (symbol in _CLOSERS) - (symbol in _CLOSERS.values())
+        else:
+            word = yield from cursor.take_while(
+                lambda symbol: not is_tag(symbol) and symbol not in notation.punctuation
+            )
+            tokens.append(word.rstrip())
+    return tokens
+
+
+def parse(tokens: deque[Token], notation: Notation = JSON) -> Value:
+    return _Parser(tokens, notation).value(depth=0)
+
+
+def parse_keywords(tokens: deque[Token]) -> dict[str, Value]:
+    """`(key=value, ...)`. Keys need not be identifiers."""
+    tokens.popleft()
+    return _Parser(tokens, PYTHON).members("=", ")", bare_keys=True, depth=1)
+
+
+def parse_text(text: str) -> Value:
+    """A text that holds one value and nothing else."""
+    cursor = Cursor(text.strip())
+    cursor.close(cut=False)
+    try:
+        next(scan(cursor))
+    except StopIteration as scanned:  # at once, since a closed cursor never waits
+        if cursor.at_stop:
+            return parse(scanned.value)
+    raise BrokenCall
+
+
+def is_json(text: str) -> bool:
+    """Whether a text that has been parsed was strict JSON."""
+    try:
+        json.loads(text, parse_int=str)
+    except ValueError:
+        return False
+    return True
+
+
+def read_json(cursor: Cursor, attempt: Attempt) -> Reading[Value]:
+    start = cursor.position
+    value = parse((yield from scan(cursor)))
+    attempt.repaired |= not is_json(cursor.text_since(start))
+    return value
+
+
+def read_arguments(cursor: Cursor, attempt: Attempt) -> Reading[str]:
+    """A JSON object, or nothing at all before the next tag."""
+    if (yield from at_end_of_call(cursor)):
+        return as_arguments(None, attempt)
+    if (yield from cursor.peek()) not in ("{", '"'):
+        raise BrokenCall
+    return as_arguments((yield from read_json(cursor, attempt)), attempt)
+
+
+def as_arguments(value: Value, attempt: Attempt) -> str:
+    """The JSON text of an object that may have been left out or encoded twice."""
+    if value is None or isinstance(value, str):
+        attempt.repaired = True
+        value = parse_text(value) if value and not value.isspace() else {}
+    if not isinstance(value, dict):
+        raise BrokenCall
+    return to_json(value)
+
+
+def to_json(value: Value) -> str:
+    match value:
+        case dict():
+            return "{" + ", ".join(f"{to_json(key)}: {to_json(item)}" for key, item in value.items()) + "}"
+        case list():
+            return "[" + ", ".join(map(to_json, value)) + "]"
+        case Number(digits):
+            return digits
+        case _:  # A lone surrogate stays an escape, since UTF-8 cannot carry it.
+            return _SURROGATE.sub(lambda found: f"\\u{ord(found[0]):04x}", json.dumps(value, ensure_ascii=False))
+
+
+class _Parser:
+    def __init__(self, tokens: deque[Token], notation: Notation) -> None:
+        self._tokens = tokens
+        self._notation = notation
+
+    def value(self, depth: int) -> Value:
+        token = self._next()
+        if isinstance(token, Quoted):
+            return self._string(token)
+        if token not in _CLOSERS:
+            return _WORDS[token] if token in _WORDS else _number(token)
+        if depth == MAX_DEPTH:
+            raise BrokenCall
+        if token == "{":
+            return self.members(":", "}", bare_keys=self._notation.bare_keys, depth=depth + 1)
+        items: list[Value] = []
+        while not self._accept(_CLOSERS[token]):
+            items.append(self.value(depth + 1))
+            if token == "(" and len(items) == 1 and self._accept(")"):
+                return items[0]  # only a comma makes a tuple
+            self._end_item(_CLOSERS[token])
+        return items
+
+    def members(self, colon: str, closer: str, *, bare_keys: bool, depth: int) -> dict[str, Value]:
+        members: dict[str, Value] = {}
+        while not self._accept(closer):
+            key = self._key(bare_keys)
+            if not self._accept(colon):
+                raise BrokenCall
+            members[key] = self.value(depth)
+            self._end_item(closer)
+        return members
+
+    def _key(self, bare: bool) -> str:
+        token = self._next()
+        if isinstance(token, Quoted):
+            return self._string(token)
+        return token if bare and token not in self._notation.punctuation else _number(token).digits
+
+    def _string(self, token: Quoted) -> str:
+        if token.quote == self._notation.quote_tag:
+            return token.body
+        return strings.unescape(token.body, python=self._notation.python_escapes or token.quote == "'")
+
+    def _end_item(self, closer: str) -> None:
+        if not self._accept(",") and not (self._tokens and self._tokens[0] == closer):
+            raise BrokenCall
+
+    def _accept(self, punctuation: str) -> bool:
+        if found := bool(self._tokens) and self._tokens[0] == punctuation:
+            self._tokens.popleft()
+        return found
+
+    def _next(self) -> Token:
+        if not self._tokens:
+            raise BrokenCall
+        return self._tokens.popleft()
+
+
+def _number(word: str) -> Number:
+    """Python's `+1`, `.5`, `5.` and `1_000` get JSON's spelling. A JSON number stays as it is."""
+    if not (found := _NUMBER.fullmatch(word)):
+        raise BrokenCall
+    sign, whole, fraction, exponent = found.groups("")
+    return Number(sign + (whole.replace("_", "") or "0") + (".0" if fraction == "." else fraction) + exponent)

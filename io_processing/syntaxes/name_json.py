@@ -1,0 +1,30 @@
+"""`[TOOL_CALLS]get_weather[ARGS]{"city": "Oslo"}`: a name, a tag and a JSON object."""
+
+from dataclasses import dataclass
+
+from io_processing.conversation import ToolCall
+from io_processing.output.cursor import Cursor, Reading
+from io_processing.syntaxes import literals
+from io_processing.syntaxes.base import Attempt, BrokenCall, Syntax, read_name
+
+
+@dataclass(frozen=True, kw_only=True)
+class NameJson(Syntax):
+    """A call is `call_start NAME [id_start ID] arguments_start JSON call_end`."""
+
+    arguments_start: str
+    id_start: str = ""
+
+    @property
+    def inner_tags(self) -> tuple[str, ...]:
+        return self.id_start, self.arguments_start
+
+    def read_call(self, cursor: Cursor, attempt: Attempt) -> Reading[ToolCall]:
+        yield from cursor.accept(self.call_start)
+        name = yield from read_name(cursor, attempt)
+        if (yield from cursor.accept(self.id_start)):
+            # Models repeat their ids, so the call gets a fresh one.
+            yield from cursor.take_while(lambda symbol: len(symbol) == 1 and symbol != "{")
+        if not (yield from cursor.accept(self.arguments_start)):
+            raise BrokenCall
+        return ToolCall(name, (yield from literals.read_arguments(cursor, attempt)))

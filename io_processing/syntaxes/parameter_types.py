@@ -1,0 +1,90 @@
+"""Gives a parameter that was written as raw text the type that its schema asks for."""
+
+import re
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
+from urllib.parse import unquote
+
+from io_processing.conversation import JsonObject
+from io_processing.syntaxes import literals
+from io_processing.syntaxes.base import BrokenCall
+from io_processing.syntaxes.literals import Number, Value
+
+_JSON_TYPES = {"string", "integer", "number", "boolean", "null", "array", "object"}
+_TYPE_NAMES = {str: "string", int: "integer", float: "number", bool: "boolean", list: "array", dict: "object"}
+_WHOLE = re.compile(r"-?\d+(?:\.0+)?(?:[eE]\+?\d+)?")
+
+
+class ParameterTypes:
+    """Schemas come from clients, so any part of one may be missing, malformed or circular."""
+
+    def __init__(self, parameters: JsonObject) -> None:
+        self._root = parameters
+        self._declared: dict[str, list[object]] = {}
+        self._undeclared: list[object] = []
+        for schema in self._branches([parameters]):
+            self._undeclared.append(schema.get("additionalProperties"))
+            if isinstance(properties := schema.get("properties"), Mapping):
+                for key, declaration in properties.items():
+                    self._declared.setdefault(key, []).append(declaration)
+        self.names = self._declared.keys()
+
+    def convert(self, key: str, text: str) -> Value:
+        """Text that does not fit the schema stays a string."""
+        schemas = list(self._branches(self._declared.get(key, self._undeclared)))
+        types = {name for schema in schemas for name in _types(schema)}
+        if types == {"string"} or any(text in _choices(schema) for schema in schemas):
+            return text
+        try:
+            value = literals.parse_text(text)
+        except BrokenCall:
+            return text
+        if not types:
+            return value if literals.is_json(text) else text
+        if not types <= _JSON_TYPES:  # such as "float" or "dict"
+            return text if isinstance(value, str) else value
+        return value if _fits(value, types) else text
+
+    def _branches(self, schemas: Iterable[object]) -> Iterator[JsonObject]:
+        """The schemas, and all that they refer to or combine."""
+        pending, seen = list(schemas), set()
+        while pending:
+            schema = pending.pop()
+            if isinstance(schema, Mapping) and id(schema) not in seen:
+                seen.add(id(schema))
+                yield schema
+                pending.append(self._resolve(schema.get("$ref")))
+                pending += [branch for key in ("anyOf", "oneOf", "allOf") for branch in _listed(schema.get(key))]
+
+    def _resolve(self, reference: object) -> object:
+        if not isinstance(reference, str) or not reference.startswith("#"):
+            return None
+        target: Any = self._root
+        for step in unquote(reference).split("/")[1:]:
+            try:
+                target = target[int(step) if isinstance(target, list) else step.replace("~1", "/").replace("~0", "~")]
+            except (LookupError, TypeError, ValueError):
+                return None
+        return target
+
+
+def _types(schema: JsonObject) -> list[str]:
+    declared = schema.get("type")
+    names = [declared] if isinstance(declared, str) else [name for name in _listed(declared) if isinstance(name, str)]
+    names = names or [_TYPE_NAMES.get(type(choice), "null") for choice in _choices(schema)]
+    return [*names, "null"] if names and schema.get("nullable") is True else names
+
+
+def _choices(schema: JsonObject) -> list[object]:
+    return [schema["const"]] if "const" in schema else _listed(schema.get("enum"))
+
+
+def _listed(value: object) -> list[object]:
+    return list(value) if isinstance(value, list | tuple) else []
+
+
+def _fits(value: Value, types: set[str]) -> bool:
+    """A string never does: it is written without quotes, so any quotes are part of it."""
+    if isinstance(value, Number):
+        return "number" in types or ("integer" in types and bool(_WHOLE.fullmatch(value.digits)))
+    return not isinstance(value, str) and _TYPE_NAMES.get(type(value), "null") in types

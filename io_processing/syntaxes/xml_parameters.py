@@ -1,0 +1,147 @@
+"""`<function=get_weather><parameter=city>Oslo</parameter></function>` and its kin.
+
+This is not XML: nothing is escaped, a value is raw text, and its type comes from the tool's schema.
+"""
+
+import re
+from collections.abc import Collection
+from dataclasses import dataclass
+
+from io_processing.conversation import ToolCall
+from io_processing.output.cursor import END, Cursor, Reading
+from io_processing.output.lexer import is_blank, is_tag
+from io_processing.syntaxes import literals
+from io_processing.syntaxes.base import Attempt, BrokenCall, Syntax, at_end_of_call, checked_name, read_name
+from io_processing.syntaxes.parameter_types import ParameterTypes
+
+
+@dataclass(frozen=True, kw_only=True)
+class XmlParameters(Syntax):
+    """A call is `call_start NAME line_break PARAMETER... call_end`, and each parameter is
+
+        key_start KEY [key_end line_break value_start] margin VALUE margin value_end line_break
+
+    `name_label` and `key_label` show how NAME and KEY are written, with {} in their place.
+    """
+
+    name_label: str = "{}"
+    key_start: str
+    key_label: str = "{}"
+    key_end: str = ""
+    value_start: str = ""
+    value_end: str
+    line_break: str = "\n"
+    margin: str = ""
+    verbatim: bool = False  # otherwise one newline at each end of a value is layout
+    cdata: bool = False  # a value may be wrapped in <![CDATA[...]]>
+
+    @property
+    def inner_tags(self) -> tuple[str, ...]:
+        return self.key_start, self.key_end, self.value_start, self.value_end
+
+    def read_call(self, cursor: Cursor, attempt: Attempt) -> Reading[ToolCall]:
+        name = yield from self._name(cursor, attempt)
+        types = ParameterTypes(attempt.tools[name].parameters if name in attempt.tools else {})
+        arguments: dict[str, literals.Value] = {}
+        while (yield from cursor.upcoming()) == self.key_start:
+            key = yield from self._key(cursor)
+            if not key or (self.value_start and not (yield from cursor.accept(self.value_start))):
+                raise BrokenCall
+            awaited = types.names - arguments.keys() - {key}
+            text = yield from self._value(cursor, attempt, key, awaited)
+            arguments.setdefault(key, types.convert(key, text))
+        if not (yield from cursor.accept(self.call_end)):
+            # A tag and one unknown word, with nothing to close them, are more likely prose.
+            if not (yield from self._at_next_part(cursor, attempt)) or not (arguments or name in attempt.tools):
+                raise BrokenCall
+            attempt.repaired = True
+        return ToolCall(name, literals.to_json(arguments))
+
+    def _name(self, cursor: Cursor, attempt: Attempt) -> Reading[str]:
+        yield from cursor.accept(self.call_start)
+        if self.name_label == "{}":
+            return (yield from read_name(cursor, attempt))
+        name = checked_name((yield from _attribute(cursor, self.call_start)), attempt)
+        half = name[: len(name) // 2]  # Where tools are offered as NAME.*, models write NAME.NAME.
+        return half if name == f"{half}.{half}" and half in attempt.tools and name not in attempt.tools else name
+
+    def _key(self, cursor: Cursor) -> Reading[str]:
+        """The key, or "" if it is malformed."""
+        yield from cursor.accept(self.key_start)
+        if not self.key_end:
+            return (yield from _attribute(cursor, self.key_start))
+        key = yield from cursor.take_while(lambda symbol: not is_tag(symbol))
+        return key.strip() if (yield from cursor.accept(self.key_end)) else ""
+
+    def _value(self, cursor: Cursor, attempt: Attempt, key: str, awaited: Collection[str]) -> Reading[str]:
+        """A value may quote any tag, so a tag ends it only if what follows fits the rest of the call."""
+        if self.cdata and (yield from cursor.upcoming()) == "<" and (text := (yield from self._cdata(cursor))):
+            return text.removesuffix("]]>")
+        start = cursor.position
+        quoted: set[str] = set()
+        while True:
+            run = yield from cursor.take_while(lambda symbol: not is_tag(symbol))
+            end, tag = cursor.position, (yield from cursor.peek())
+            if tag == END or tag in attempt.boundaries:
+                raise BrokenCall
+            if tag == self.value_end:
+                closes = yield from self._closes_value(cursor, attempt)
+            else:
+                in_place = self.call_start not in quoted and run.endswith(self.margin)
+                closes = in_place and (yield from self._shows_missing_end(cursor, attempt, awaited))
+            cursor.position = end
+            if closes:
+                break
+            quoted.add((yield from cursor.take()))
+
+        text = cursor.text_since(start)
+        if not (yield from cursor.accept(self.value_end)):
+            if self.value_end in quoted or (self.verbatim and text[-1:].isspace()):
+                raise BrokenCall  # where the value ended would be a guess
+            attempt.repaired = True
+            text = re.sub(rf"</(?:param\w*|{re.escape(key)})>\s*\Z", "", text)  # a misspelled end tag
+        return text if self.verbatim else text.removeprefix("\n").removesuffix("\n")
+
+    def _cdata(self, cursor: Cursor) -> Reading[str]:
+        """The inside of a CDATA section and its closing brackets, or "" if the value is not one."""
+        start = cursor.position
+        yield from cursor.take_while(is_blank)
+        if not (yield from cursor.take_exactly("<![CDATA[")):
+            cursor.position = start
+            return ""
+        start = cursor.position
+        while True:
+            yield from cursor.take_while(lambda symbol: symbol != "]")
+            if not (yield from cursor.take_exactly("]]>")):
+                if not (yield from cursor.take()):
+                    raise BrokenCall
+            elif (yield from cursor.upcoming()) == self.value_end:
+                text = cursor.text_since(start)
+                yield from cursor.accept(self.value_end)
+                return text
+
+    def _closes_value(self, cursor: Cursor, attempt: Attempt) -> Reading[bool]:
+        yield from cursor.take()
+        if (yield from cursor.upcoming()) in (self.key_start, self.call_end, END):
+            return True
+        return (yield from self._at_next_part(cursor, attempt))
+
+    def _shows_missing_end(self, cursor: Cursor, attempt: Attempt, awaited: Collection[str]) -> Reading[bool]:
+        """Whether the tool's next parameter starts here, or the call ends, though the value has not been closed."""
+        if (yield from cursor.peek()) == self.key_start:
+            return (yield from self._key(cursor)) in awaited
+        return (yield from cursor.take()) == self.call_end and (yield from self._at_next_part(cursor, attempt))
+
+    def _at_next_part(self, cursor: Cursor, attempt: Attempt) -> Reading[bool]:
+        """Whether what comes next can only follow a call."""
+        if not (yield from at_end_of_call(cursor)):
+            return False
+        return cursor.at_stop or (yield from cursor.peek()) in {*self.openers, self.end, *attempt.boundaries}
+
+
+def _attribute(cursor: Cursor, tag: str) -> Reading[str]:
+    """The word in the rest of a tag such as `<parameter=city>` or `<param name="city">`, or "" if there is none."""
+    rest = yield from cursor.take_while(lambda symbol: len(symbol) == 1 and symbol not in "<>\n")
+    if not (yield from cursor.take_exactly(">")):
+        return ""
+    return (tag + rest).partition("=")[2].strip().strip("\"'")

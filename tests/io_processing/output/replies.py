@@ -1,0 +1,87 @@
+"""Plays replies through the parser. In a reply or a prompt, ⟦X⟧ is the single token X and all else is ordinary text."""
+
+import json
+import re
+from dataclasses import dataclass, field
+from itertools import cycle
+from pathlib import Path
+
+from io_processing import Content, OutputFormat, OutputParser, Reasoning, Tool, ToolCall, Vocabulary
+
+FOLDER = Path(__file__).parents[2] / "cases"
+CASES = [json.loads(line) for line in (FOLDER / "replies.jsonl").read_text(encoding="utf-8").splitlines()]
+TAGS = json.loads((FOLDER / "tags.json").read_text(encoding="utf-8"))
+TOOLS = {
+    name: Tool(name, parameters=tool["function"]["parameters"])
+    for name, tool in json.loads((FOLDER / "tools.json").read_text(encoding="utf-8")).items()
+}
+MARKED = re.compile("⟦(.*?)⟧")
+
+
+def spelled(marked):
+    return MARKED.sub(r"\1", marked)
+
+
+@dataclass
+class Reply:
+    reasoning: str = ""
+    content: str = ""
+    calls: list = field(default_factory=list)  # (name, arguments as JSON text)
+
+    @classmethod
+    def of(cls, events):
+        return cls(
+            "".join(event.text for event in events if isinstance(event, Reasoning)),
+            "".join(event.text for event in events if isinstance(event, Content)),
+            [(event.name, event.arguments) for event in events if isinstance(event, ToolCall)],
+        )
+
+    @property
+    def values(self):
+        return [(name, json.loads(arguments)) for name, arguments in self.calls]
+
+
+class Model:
+    """A family's control tokens, and an ordinary token for any run of bytes, so that text can be cut anywhere."""
+
+    def __init__(self, tool_parser, reasoning_parser=None, *, tags=None, **vocabulary_options):
+        names = [name for name in (tool_parser, reasoning_parser) if name]
+        entries = [tags] if tags else [TAGS[name] for name in (names[:1] if names[0] == "nemotron_nano_v2" else names)]
+        special, added = ({tag for entry in entries for tag in entry[kind]} for kind in ("special", "added"))
+        self.control = {tag: token for token, tag in enumerate(sorted(special | added))}
+        self._pieces = [tag.encode() for tag in self.control]
+        self._ordinary = {}
+        self.eos = self.control[entries[0]["eos"]]
+        self.vocabulary = Vocabulary(
+            self._pieces,
+            self.encode,
+            special=[self.control[tag] for tag in special],
+            added=[self.control[tag] for tag in added],
+            **vocabulary_options,
+        )
+        self.format = OutputFormat(self.vocabulary, tool_parser, reasoning_parser, [self.eos])
+
+    def encode(self, marked, sizes=(3,)):
+        """`sizes` are the lengths in bytes of the ordinary tokens, used in turn."""
+        ids, sizes = [], cycle(sizes)
+        for index, part in enumerate(MARKED.split(marked)):
+            if index % 2:
+                ids.append(self.control[part])
+                continue
+            data, start = part.encode(), 0
+            while piece := data[start : start + next(sizes)]:
+                if piece not in self._ordinary:
+                    self._ordinary[piece] = len(self._pieces)
+                    self._pieces.append(piece)
+                ids.append(self._ordinary[piece])
+                start += len(piece)
+        return ids
+
+    def parser(self, prompt="", tools=None, **options):
+        tools = list(TOOLS.values()) if tools is None else tools
+        return OutputParser(self.format, self.encode(prompt), tools, **options)
+
+    def reply(self, output, *, cut=False, sizes=(3,), **options):
+        parser = self.parser(**options)
+        ids = self.encode(output, sizes) + ([] if cut else [self.eos])
+        return Reply.of(parser.feed(ids) + parser.finish(cut=cut))
