@@ -1,0 +1,47 @@
+"""Bare openvino-genai: the pipeline that the server would build, stepped in a plain loop with nothing around it.
+
+This runs as a process of its own, and imports as little as it can, because its memory is measured.
+"""
+
+import itertools
+import json
+import pickle
+import sys
+import time
+from collections.abc import Sequence
+
+from ovms_py.engine import devices, genai
+from ovms_py.engine.batching import Batching
+from ovms_py.engine.messages import Generate
+
+_request_ids = itertools.count(1)
+
+
+def main() -> None:
+    """Reads the settings and then batches of tasks, pickled, and answers each with a line of JSON."""
+    settings, context_length = pickle.load(sys.stdin.buffer)
+    backend = Batching(settings, devices.choose(settings.device), context_length)
+    while True:
+        print(json.dumps(_run(backend, pickle.load(sys.stdin.buffer))), flush=True)
+
+
+def _run(backend: Batching, tasks: Sequence[Generate]) -> list[tuple[float, float, int, int]]:
+    pipeline, started = backend.pipeline, time.perf_counter()
+    handles = [
+        pipeline.add_request(
+            next(_request_ids), genai.input_ids(task.prompt), genai.generation_config(task, backend.limits.speculation)
+        )
+        for task in tasks
+    ]
+    arrivals: list[list[float]] = [[] for _ in tasks]
+    while pipeline.has_non_finished_requests():
+        pipeline.step()
+        now = time.perf_counter() - started
+        for handle, times in zip(handles, arrivals, strict=True):
+            while handle.can_read():
+                times += [now for output in handle.read().values() for _ in output.generated_ids]
+    return [(times[0], times[-1], len(task.prompt), len(times)) for task, times in zip(tasks, arrivals, strict=True)]
+
+
+if __name__ == "__main__":
+    main()

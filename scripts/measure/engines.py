@@ -1,0 +1,158 @@
+"""The three engines, each behind the same call: run these requests at once, and time them."""
+
+import json
+import pickle
+import subprocess
+import sys
+import time
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from typing import Any, Protocol
+
+import httpx
+
+from io_processing.conversation import Conversation, Message, Tool, ToolCall
+from ovms_py.dialect import load_dialect
+from ovms_py.engine.messages import Generate
+from ovms_py.request import Sampling
+from ovms_py.settings import ModelSettings
+from scripts.checkout import ROOT
+from scripts.measure import MeasureError
+from scripts.measure.servers import MODEL_NAME, Server
+from scripts.measure.speed import Timing
+from scripts.measure.workloads import Ask, Json
+
+
+class Engine(Protocol):
+    pid: int
+
+    def run(self, asks: Sequence[Ask]) -> list[Timing]: ...
+
+
+class Prompts:
+    """The token ids that ovms_py makes of a request. The other engines are given these."""
+
+    def __init__(self, settings: ModelSettings) -> None:
+        self.dialect = load_dialect(settings)
+
+    def ids(self, ask: Ask) -> list[int]:
+        tools = [Tool(**tool["function"]) for tool in ask.tools]
+        return list(self.dialect.render(Conversation([_message(turn) for turn in ask.messages], tools)).ids)
+
+
+def _message(turn: Json) -> Message:
+    calls = [ToolCall(**call["function"], id=call["id"]) for call in turn.get("tool_calls", ())]
+    return Message(turn["role"], turn["content"], tool_calls=calls, tool_call_id=turn.get("tool_call_id", ""))
+
+
+class OvmsPy:
+    """The whole way of a request: the chat route, the template, any grammar, the parser."""
+
+    def __init__(self, server: Server) -> None:
+        self.pid, self._client = server.pid, _Client(f"{server.url}/chat/completions")
+
+    def run(self, asks: Sequence[Ask]) -> list[Timing]:
+        return self._client.run([self._body(ask) for ask in asks], self._has_output, self._counts)
+
+    @staticmethod
+    def _body(ask: Ask) -> Json:
+        body = {"model": MODEL_NAME, "messages": ask.messages, "max_tokens": ask.max_tokens, "temperature": 0}
+        body |= {"ignore_eos": ask.ignore_eos, "stream": True, "stream_options": {"include_usage": True}}
+        return body | ({"tools": ask.tools} if ask.tools else {})
+
+    @staticmethod
+    def _has_output(event: Json) -> bool:
+        return any(
+            choice.get("finish_reason") or any(value for key, value in choice["delta"].items() if key != "role")
+            for choice in event.get("choices", ())
+        )
+
+    @staticmethod
+    def _counts(event: Json) -> tuple[int, int]:
+        return event["usage"]["prompt_tokens"], event["usage"]["completion_tokens"]
+
+
+class LlamaCpp:
+    """Its lightest route, which takes token ids and parses nothing."""
+
+    def __init__(self, server: Server, prompts: Prompts) -> None:
+        self.pid, self._prompts = server.pid, prompts
+        self._client = _Client(f"{server.url.removesuffix('/v1')}/completion")
+
+    def run(self, asks: Sequence[Ask]) -> list[Timing]:
+        return self._client.run([self._body(ask) for ask in asks], lambda event: "content" in event, self._counts)
+
+    def _body(self, ask: Ask) -> Json:
+        body = {"prompt": self._prompts.ids(ask), "n_predict": ask.max_tokens, "ignore_eos": ask.ignore_eos}
+        return body | {"temperature": 0, "top_k": 1, "stream": True, "cache_prompt": True, "id_slot": ask.conversation}
+
+    @staticmethod
+    def _counts(event: Json) -> tuple[int, int]:
+        return event["tokens_evaluated"], event["tokens_predicted"]
+
+
+class Bare:
+    """The near end of `bare.py`."""
+
+    def __init__(self, settings: ModelSettings, prompts: Prompts) -> None:
+        command = [sys.executable, "-m", "scripts.measure.bare"]
+        self._process = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, cwd=ROOT)
+        self.pid, self._prompts = self._process.pid, prompts
+        self._send((settings, prompts.dialect.context_length))
+
+    def run(self, asks: Sequence[Ask]) -> list[Timing]:
+        self._send([self._task(ask) for ask in asks])
+        assert self._process.stdout
+        for line in self._process.stdout:
+            if line.startswith((b"[[", b"[]")):  # OpenVINO logs here too
+                return [Timing(*timing) for timing in json.loads(line)]
+        raise MeasureError("The bare pipeline stopped: see its message above.")
+
+    def close(self) -> None:
+        self._process.kill()
+        self._process.wait()
+
+    def _task(self, ask: Ask) -> Generate:
+        end_tokens = () if ask.ignore_eos else tuple(self._prompts.dialect.output_format.end_tokens)
+        sampling = Sampling(temperature=0, stop_token_ids=end_tokens)
+        return Generate(self._prompts.ids(ask), ask.max_tokens, seed=0, sampling=sampling)
+
+    def _send(self, message: object) -> None:
+        assert self._process.stdin
+        with suppress(BrokenPipeError):  # `run` says so
+            pickle.dump(message, self._process.stdin)
+            self._process.stdin.flush()
+
+
+class _Client:
+    """It shares the cores with the engine, so between a stream's first output and its end it parses nothing."""
+
+    def __init__(self, url: str) -> None:
+        self._url, self._http = url, httpx.Client(trust_env=False, timeout=3600)
+
+    def run(
+        self, bodies: Sequence[Json], has_output: Callable[[Json], bool], counts: Callable[[Json], tuple[int, int]]
+    ) -> list[Timing]:
+        def time_one(body: Json) -> Timing:
+            started, first, event = time.perf_counter(), None, "{}"
+            for event in self._events(body):
+                if first is None and has_output(json.loads(event)):
+                    first = time.perf_counter() - started
+            last = time.perf_counter() - started
+            closing: Any = json.loads(event)
+            if first is None or "error" in closing:
+                raise MeasureError(f"{self._url} broke off its reply: {event}")
+            return Timing(first, last, *counts(closing))
+
+        with ThreadPoolExecutor(len(bodies)) as clients:
+            return list(clients.map(time_one, bodies))
+
+    def _events(self, body: Json) -> Iterator[str]:
+        try:
+            with self._http.stream("POST", self._url, json=body) as response:
+                if response.is_error:
+                    raise MeasureError(f"{self._url} answered {response.status_code}: {response.read().decode()}")
+                yield from (line[6:] for line in response.iter_lines() if line.startswith("data: {"))
+        except httpx.TransportError as error:
+            raise MeasureError(f"{self._url} failed: {error}") from error

@@ -1,0 +1,53 @@
+"""The official BFCL harness, in an environment of its own because it pins old packages."""
+
+import json
+import subprocess
+import sys
+import tempfile
+import venv
+from collections.abc import Mapping
+from pathlib import Path
+
+from scripts.checkout import ROOT, python_in
+from scripts.measure import MeasureError
+from scripts.measure.cases import Case
+
+FOLDER = ROOT / ".venv-bfcl"
+PYTHON = python_in(FOLDER)
+HARNESS = "bfcl-eval==2026.3.23"
+# What it needs in order to call an OpenAI-style server. Its full list would bring PyTorch and a dozen vendors' clients.
+REQUIREMENTS = """
+    filelock==3.20.0 httpx mpmath==1.3.0 numpy==1.26.4 openai overrides pandas pydantic python-dotenv requests tabulate
+    tenacity tqdm tree_sitter==0.21.3 tree-sitter-java==0.21.0 tree-sitter-javascript==0.21.4 typer
+""".split()  # noqa: SIM905
+
+
+def load_cases(categories: str) -> list[Case]:
+    names = categories.replace(",", " ").split()
+    if not names:
+        raise MeasureError("Name at least one BFCL category.")
+    with tempfile.TemporaryDirectory() as folder:
+        run_harness({"folder": folder, "categories": names})
+        return [Case(**case) for case in json.loads(Path(folder, "cases.json").read_text(encoding="utf-8"))]
+
+
+def run_harness(job: Mapping[str, object]) -> None:
+    _install()
+    command = [str(PYTHON), "-X", "utf8", "-m", "scripts.measure.harness"]
+    if subprocess.run(command, input=json.dumps(job), text=True, cwd=ROOT).returncode:
+        raise MeasureError("The BFCL harness stopped: see its message above.")
+
+
+def _install() -> None:
+    stamp, wanted = FOLDER / "installed.txt", "\n".join([HARNESS, *REQUIREMENTS])
+    if stamp.exists() and stamp.read_text(encoding="utf-8") == wanted:
+        return
+    if sys.version_info >= (3, 13):
+        raise MeasureError(f"{HARNESS} pins numpy 1.26, which needs Python 3.11 or 3.12.")
+    print(f"Installing {HARNESS} in {FOLDER}", file=sys.stderr)
+    venv.create(FOLDER, with_pip=True)
+    pip = [str(PYTHON), "-m", "pip", "install", "--quiet", "--no-compile", "--no-warn-conflicts"]
+    for packages in (REQUIREMENTS, ["--no-deps", HARNESS]):
+        if subprocess.run([*pip, *packages]).returncode:
+            raise MeasureError(f"pip could not install the BFCL harness in {FOLDER}.")
+    stamp.write_text(wanted, encoding="utf-8")
