@@ -1,10 +1,18 @@
 """What each token id stands for."""
 
+import re
 from collections.abc import Callable, Iterable, Sequence
+from functools import cached_property
+from itertools import groupby
 
 
 class TagError(ValueError):
     """The vocabulary lacks a token that a format cannot do without."""
+
+
+def well_formed(text: str) -> str:
+    """JSON can carry half of a surrogate pair, which no tokenizer takes. It becomes U+FFFD."""
+    return text if text.isascii() else text.encode("utf-16-le", "surrogatepass").decode("utf-16-le", "replace")
 
 
 class Vocabulary:
@@ -13,6 +21,7 @@ class Vocabulary:
     `pieces` holds each id's bytes. A normal decode drops the `special` ids and keeps the `added` ones; both
     kinds are control tokens. `encode` adds no tokens of its own, and turns a spelled control token into its id.
     `strips_leading_space` is true where a decode drops the space before the first word, as SentencePiece does.
+    `encode_ordinary`, if the tokenizer can offer it, is `encode` without the search for control tokens.
     """
 
     def __init__(
@@ -23,12 +32,15 @@ class Vocabulary:
         special: Iterable[int] = (),
         added: Iterable[int] = (),
         strips_leading_space: bool = False,
+        encode_ordinary: Callable[[str], list[int]] | None = None,
     ) -> None:
         self.encode = encode
+        self._encode_ordinary = encode_ordinary or encode
         self.special = frozenset(special)
         self.strips_leading_space = strips_leading_space
         self._pieces = pieces
-        self.control_tokens = {self.text(token): token for token in sorted({*self.special, *added})}
+        self._control_ids = self.special.union(added)
+        self.control_tokens = {self.text(token): token for token in sorted(self._control_ids)}
 
     def __len__(self) -> int:
         return len(self._pieces)
@@ -47,3 +59,58 @@ class Vocabulary:
             return self.control_tokens[tag]
         pieces = [self.text(token) for token in self.encode(tag)]
         raise TagError(f"the tag {tag} must be a single special token, but this tokenizer encodes it as {pieces}")
+
+    def split(self, text: str) -> list[str]:
+        """Text and spelled control tokens in turn, starting and ending with text."""
+        return self._control_pattern.split(text)
+
+    def encode_parts(self, parts: Sequence[str]) -> list[int]:
+        """Encode what `split` returns. Whatever the text parts spell, they become ordinary tokens."""
+        tokens = [self.control_tokens[part] for part in parts[1::2]]
+        ids = self.encode("".join(parts))
+        if [token for token in ids if token in self._control_ids] == tokens:
+            return ids
+        ids = self._encode_text(parts[0])
+        for token, text in zip(tokens, parts[2::2], strict=True):
+            ids += [token, *self._encode_text(text)]
+        return ids
+
+    def _encode_text(self, text: str) -> list[int]:
+        ids = self._continue_with(text) if text else []
+        if self._control_ids.isdisjoint(ids):
+            return ids
+        if len(text) == 1:  # unknown to the tokenizer, or a control token by itself
+            spelled = [self._byte_tokens.get(byte) for byte in text.encode()]
+            return ids if None in spelled else [token for token in spelled if token is not None]
+        # Cut through a look-alike. One that only the tokenizer's normalizer brings out is found by halving.
+        cuts = [match.start() + 1 for match in self._control_pattern.finditer(text)] or [len(text) // 2]
+        cut = min(cuts[len(cuts) // 2], len(text) - 1)
+        return self._encode_text(text[:cut]) + self._encode_text(text[cut:])
+
+    def _continue_with(self, text: str) -> list[int]:
+        """SentencePiece puts a space before the start of a text, so give it another start and take that off again."""
+        if self.strips_leading_space:
+            start, ids = self._encode_ordinary("\n"), self._encode_ordinary("\n" + text)
+            if ids[: len(start)] == start:
+                return ids[len(start) :]
+        return self._encode_ordinary(text)
+
+    @cached_property
+    def _byte_tokens(self) -> dict[int, int]:
+        single = ((piece[0], token) for token, piece in enumerate(self._pieces) if len(piece) == 1)
+        return {byte: token for byte, token in single if token not in self._control_ids}
+
+    @cached_property
+    def _control_pattern(self) -> re.Pattern[str]:
+        return re.compile(f"({_any_of(sorted(filter(None, self.control_tokens))) or '(?!)'})")
+
+
+def _any_of(words: Sequence[str]) -> str:
+    """A pattern for the longest of some sorted words, nested by prefix: vocabularies reserve thousands of tokens."""
+    if len(words) <= 1:
+        return re.escape("".join(words))
+    branches = [
+        re.escape(first) + _any_of([word[1:] for word in group])
+        for first, group in groupby(filter(None, words), lambda word: word[0])
+    ]
+    return f"(?:{'|'.join(branches)}){'' if words[0] else '?'}"

@@ -1,0 +1,111 @@
+"""Choose a model's parsers from its template and vocabulary. The formats' own data is all that it goes by."""
+
+import json
+import re
+from collections.abc import Container, Iterable
+from dataclasses import dataclass
+from os.path import commonprefix
+
+from io_processing.conversation import Conversation, ToolCall
+from io_processing.formats import FAMILIES, REASONING_FORMATS, Family, ThinkTags
+from io_processing.output.format import OutputFormat
+from io_processing.output.parser import OutputParser
+from io_processing.prompt import probe
+from io_processing.prompt.adapt import Habits, render
+from io_processing.prompt.template import ChatTemplate, PromptError
+from io_processing.prompt.tool_prompt import ToolPrompt
+from io_processing.vocabulary import Vocabulary
+
+
+@dataclass(frozen=True)
+class Choice:
+    """With `built_in_tools`, the parser can read calls only if the built-in prompt asks for them."""
+
+    parser: str | None
+    reason: str
+    built_in_tools: bool = False
+
+    def __str__(self) -> str:
+        return f"{self.parser or 'none'} ({self.reason})"
+
+
+def detect_tool_parser(template: ChatTemplate | None, vocabulary: Vocabulary) -> Choice:
+    if template and (habits := probe.probe(template)).calls:
+        if name := _reader_of(_written_call(template, habits)):
+            return Choice(name, "it reads back a call that the template wrote")
+        return Choice("hermes3", "no parser reads the template's calls, so the built-in tool prompt is used", True)
+    if template and (family := _best_fit(FAMILIES.values(), template.source)):
+        return Choice(family.name, f"the template mentions {family.syntax.tags[0]}")
+    # One token may be a leftover of the base model. Several, or one that a format insists on, are a sign.
+    tokens = vocabulary.control_tokens
+    signalled = [family for family in FAMILIES.values() if family.tokens or len(_tags_in(family, tokens)) > 1]
+    if family := _best_fit(signalled, tokens):
+        return Choice(family.name, f"the vocabulary has {family.syntax.tags[0]}")
+    return Choice("hermes3", "the model has no tool format, so the built-in tool prompt is used", True)
+
+
+def detect_reasoning_parser(template: ChatTemplate | None, vocabulary: Vocabulary, tool_parser: str | None) -> Choice:
+    # Several formats share their tags. The one named after the tool parser comes first.
+    formats = sorted(REASONING_FORMATS.values(), key=lambda format: format.name != tool_parser)
+    if formats[0].name == tool_parser and not isinstance(formats[0].syntax, ThinkTags):
+        return Choice(tool_parser, "its channels carry both reasoning and calls")
+    places: dict[str, Container[str]] = {
+        "the template mentions": template.source if template else "",
+        "the vocabulary has": vocabulary.control_tokens,
+    }
+    for finding, place in places.items():
+        for format in formats:
+            if isinstance(format.syntax, ThinkTags) and (tags := [tag for tag in format.syntax.tags if tag in place]):
+                return Choice(format.name, f"{finding} {tags[0]}")
+    return Choice(None, "neither the template nor the vocabulary has reasoning tags")
+
+
+def _tags_in(family: Family, place: Container[str]) -> list[str]:
+    return [tag for tag in dict.fromkeys(family.syntax.tags) if tag in place]
+
+
+def _best_fit(families: Iterable[Family], place: Container[str]) -> Family | None:
+    """Of the families whose opening tag is there: the one with most tags found, and then with fewest missed."""
+    fitting = [family for family in families if all(tag in place for tag in (family.syntax.tags[0], *family.tokens))]
+    return max(fitting, key=lambda family: (len(_tags_in(family, place)), -len(family.syntax.tags)), default=None)
+
+
+def _written_call(template: ChatTemplate, habits: Habits) -> tuple[str, str]:
+    """A prompt, and the reply with a call that the template shows after it."""
+    tool_prompt, tools = ToolPrompt(), [probe.TOOL] if habits.tools else []
+    try:
+        asking = render(template, habits, tool_prompt, Conversation([probe.QUESTION], tools))
+        whole = render(
+            template, habits, tool_prompt, Conversation([probe.QUESTION, probe.CALLING, probe.RESULT], tools)
+        )
+    except PromptError:
+        return "", ""
+    # The text before the question may differ between the two, and so may the end of the assistant's header.
+    header = asking.rpartition(probe.QUESTION.content)[2]
+    before, question, after = whole.rpartition(probe.QUESTION.content)
+    header = re.sub(r"[<\[][^<>\[\]\s]*\Z", "", commonprefix([header, after]))
+    return before + question + header, after[len(header) :].partition(probe.RESULT.content)[0]
+
+
+def _reader_of(written: tuple[str, str]) -> str | None:
+    prompt, reply = written
+    readers = [family for family in FAMILIES.values() if _reads_back(family, prompt, reply)]
+    return max(readers, key=lambda family: len(_tags_in(family, reply))).name if readers else None
+
+
+def _reads_back(family: Family, prompt: str, reply: str) -> bool:
+    """On a made-up vocabulary, so that a model which lacks a token of its own format fails to load, and says why."""
+    tags = _tags_in(family, prompt + reply)
+    if not set(family.tokens) <= set(tags):
+        return False
+    pieces = [bytes([byte]) for byte in range(256)] + [tag.encode() for tag in tags]
+
+    def encode(text: str) -> list[int]:
+        parts = enumerate(vocabulary.split(text))
+        return [id for at, part in parts for id in ([vocabulary.control_tokens[part]] if at % 2 else part.encode())]
+
+    vocabulary = Vocabulary(pieces, encode, special=range(256, len(pieces)))
+    parser = OutputParser(OutputFormat(vocabulary, family.name, None), encode(prompt), [probe.TOOL])
+    events = parser.feed(encode(reply)) + parser.finish(cut=False)
+    calls = [(event.name, json.loads(event.arguments)) for event in events if isinstance(event, ToolCall)]
+    return calls[:1] == [(probe.CALL.name, json.loads(probe.CALL.arguments))]

@@ -1,0 +1,107 @@
+"""One template and one vocabulary, made ready to turn any conversation into a prompt."""
+
+import logging
+from dataclasses import dataclass, replace
+
+from io_processing.conversation import Conversation
+from io_processing.formats import Family
+from io_processing.prompt.adapt import Habits, render
+from io_processing.prompt.guard import Guard
+from io_processing.prompt.history import mend
+from io_processing.prompt.probe import probe
+from io_processing.prompt.template import ChatTemplate, PromptError
+from io_processing.prompt.tool_prompt import ToolPrompt
+from io_processing.vocabulary import Vocabulary, well_formed
+
+logger = logging.getLogger(__name__)
+
+_PREFILL_END = "PREFILL_ENDS_HERE"
+
+
+@dataclass(frozen=True)
+class Prompt:
+    text: str
+    ids: list[int]
+    prefill: bool = False  # it ends with the start of the assistant's own text
+
+
+class PromptBuilder:
+    """Thread-safe. What the template cannot say about tools is said in the format of `family`.
+
+    With `built_in_tools`, the template's own way with tools is not used at all.
+    """
+
+    def __init__(
+        self, template: ChatTemplate, vocabulary: Vocabulary, family: Family | None, *, built_in_tools: bool = False
+    ) -> None:
+        self.template = template
+        self.habits = probe(template).without_tool_support() if built_in_tools else probe(template)
+        self._tool_prompt = ToolPrompt(family, template_lists_tools=self.habits.tools)
+        self._guard = Guard(vocabulary, template)
+
+    def build(self, conversation: Conversation) -> Prompt:
+        """Raises PromptError."""
+        try:
+            return self._build(self._checked(conversation))
+        except RecursionError:
+            raise PromptError("a tool's schema, a call's arguments or a variable is nested too deeply") from None
+
+    def _checked(self, conversation: Conversation) -> Conversation:
+        variables = conversation.template_variables
+        if reserved := sorted(self.template.reserved_names.intersection(variables)):
+            raise PromptError(f"the template variable {reserved[0]!r} is set by the server", "chat_template_kwargs")
+        opens_turn = variables.get("add_generation_prompt", True)
+        if not isinstance(opens_turn, bool):
+            raise PromptError("add_generation_prompt must be true or false", "chat_template_kwargs")
+        messages = mend(conversation.messages)
+        if not messages:
+            raise PromptError("a conversation needs at least one message")
+        can_continue = messages[-1].role == "assistant" and not messages[-1].tool_calls
+        if conversation.prefill and not can_continue:
+            raise PromptError("only an assistant's message without tool calls can be continued")
+        prefill = can_continue and (conversation.prefill or not opens_turn)
+        if prefill:
+            variables = {**variables, "add_generation_prompt": False}
+        return Conversation(messages, conversation.tools, variables, prefill)
+
+    def _build(self, conversation: Conversation) -> Prompt:
+        try:
+            return self._build_with(self.habits, conversation)
+        except PromptError as refusal:
+            # No probe foresees everything: templates also trip over legal schemas and odd orders of turns.
+            for habits in self._humbler_habits():
+                try:
+                    prompt = self._build_with(habits, conversation)
+                except PromptError:
+                    continue
+                logger.warning("Rendered a conversation in a plainer form after this error: %r", str(refusal))
+                return prompt
+            raise
+
+    def _humbler_habits(self) -> list[Habits]:
+        strict_turns = replace(
+            self.habits,
+            empty_turns=False,
+            repeated_roles=False,
+            late_system=False,
+            developer_role=False,
+            any_first_turn=False,
+            stray_results=False,
+            user_after_result=False,
+        )
+        return [strict_turns, replace(self.habits, tools=False), strict_turns.without_tool_support()]
+
+    def _build_with(self, habits: Habits, conversation: Conversation) -> Prompt:
+        text, ids = self._guard.encode(conversation, lambda version: well_formed(self._render(habits, version)))
+        return Prompt(text, ids, conversation.prefill and bool(conversation.messages[-1].content))
+
+    def _render(self, habits: Habits, conversation: Conversation) -> str:
+        if not conversation.prefill:
+            return render(self.template, habits, self._tool_prompt, conversation)
+        # Templates close every turn. Mark where the text ends, and cut there.
+        *earlier, last = conversation.messages
+        marked = replace(conversation, messages=[*earlier, replace(last, content=last.content + _PREFILL_END)])
+        text, found, _ = render(self.template, habits, self._tool_prompt, marked).rpartition(_PREFILL_END)
+        if not found:
+            raise PromptError("the model's chat template drops the message that is to be continued")
+        return text

@@ -1,0 +1,182 @@
+"""Put a model's files and the flags together."""
+
+import logging
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from dataclasses import dataclass
+
+import jinja2
+
+from io_processing import OutputFormat, TagError, Vocabulary
+from io_processing.conversation import Conversation, Message
+from io_processing.detection import Choice, detect_reasoning_parser, detect_tool_parser
+from io_processing.formats import find_family
+from io_processing.prompt import ChatTemplate, Prompt, PromptBuilder, PromptError
+from io_processing.prompt.probe import probe
+from io_processing.prompt.template import packaged
+from ovms_py.dialect.files import read_text
+from ovms_py.dialect.folder import read_folder
+from ovms_py.dialect.gguf import read_gguf
+from ovms_py.dialect.source import Source, TemplateText
+from ovms_py.dialect.tokenizer import Encoder
+from ovms_py.errors import InvalidRequest, SetupError
+from ovms_py.settings import ModelSettings
+
+logger = logging.getLogger(__name__)
+
+_NEMOTRON = "nemotron_nano_v2"
+
+
+@dataclass(frozen=True)
+class Dialect:
+    vocabulary: Vocabulary
+    encode: Encoder
+    output_format: OutputFormat
+    context_length: int | None
+    sampling_defaults: Mapping[str, float]
+    pad_token: int | None
+    tool_parser: Choice
+    reasoning_parser: Choice
+    builders: Mapping[str, PromptBuilder]  # under "default" and "tool_use"; empty without a chat template
+    template_origins: Mapping[str, str]
+
+    def render(self, conversation: Conversation) -> Prompt:
+        """Thread-safe. Raises InvalidRequest."""
+        if not self.builders:
+            raise InvalidRequest(
+                "this model has no chat template, so it serves only completions. "
+                "Put chat_template.jinja in its folder, or start the server with --chat_template",
+                param="messages",
+            )
+        uses_tools = conversation.tools or any(message.tool_calls for message in conversation.messages)
+        try:
+            return self.builders["tool_use" if uses_tools else "default"].build(conversation)
+        except PromptError as error:
+            raise InvalidRequest(str(error), param=error.field) from error
+
+
+def load_dialect(settings: ModelSettings) -> Dialect:
+    """Blocks, loads no weights, and raises SetupError."""
+    source = _read_source(settings)
+    vocabulary = source.tokenizer.vocabulary
+    texts = _template_texts(settings, source) if settings.task == "text_generation" else {}
+    compiled = {text: _compile(text, source) for text in dict.fromkeys(texts.values())}
+    templates = {use: compiled[text] for use, text in texts.items()}
+    tools, reasoning = _choose_parsers(settings, templates.get("tool_use"), vocabulary)
+
+    # The built-in tool prompt follows the parser as resolved, and the end tokens follow the template.
+    family = _output_format(settings, vocabulary, tools, reasoning, []).family
+    builders = {
+        use: PromptBuilder(template, vocabulary, family, built_in_tools=tools.built_in_tools)
+        for use, template in templates.items()
+    }
+    end_tokens = [*source.end_tokens, *_named_token(source, "eos_token")]
+    if builders:
+        end_tokens += _turn_end(builders["default"], vocabulary)
+
+    if settings.task == "text_generation":
+        logger.info("%s: tool parser %s; reasoning parser %s", settings.name, tools, reasoning)
+        if not builders:
+            logger.warning("%s has no chat template, so it serves only completions.", settings.name)
+    return Dialect(
+        vocabulary=vocabulary,
+        encode=source.tokenizer.encode,
+        output_format=_output_format(settings, vocabulary, tools, reasoning, end_tokens),
+        context_length=source.context_length,
+        sampling_defaults=source.sampling_defaults,
+        pad_token=next(_named_token(source, "pad_token"), None),
+        tool_parser=tools,
+        reasoning_parser=reasoning,
+        builders=builders,
+        template_origins={use: text.origin for use, text in texts.items()},
+    )
+
+
+def _read_source(settings: ModelSettings) -> Source:
+    if settings.path.is_dir():
+        return read_folder(settings.path, generates=settings.task == "text_generation")
+    if not settings.path.exists():
+        raise SetupError(f"there is no model at {settings.path}")
+    return read_gguf(settings.path)
+
+
+def _template_texts(settings: ModelSettings, source: Source) -> dict[str, TemplateText]:
+    """Either both the default template and the one for tools, or neither."""
+    found = source.templates
+    if settings.chat_template:
+        found = {"default": TemplateText(read_text(settings.chat_template), str(settings.chat_template))}
+    elif not found and _is_nemotron(settings, source):
+        found = {"default": TemplateText(packaged(_NEMOTRON), f"built in, for {_NEMOTRON}")}
+    if not found:
+        return {}
+    default = found.get("default") or found.get("tool_use") or next(iter(found.values()))
+    return {"default": default, "tool_use": found.get("tool_use", default)}
+
+
+def _is_nemotron(settings: ModelSettings, source: Source) -> bool:
+    family = find_family(_NEMOTRON)
+    ends = {source.special_tokens.get("eos_token"), *map(source.tokenizer.vocabulary.text, source.end_tokens)}
+    return settings.tool_parser in (family.name, *family.aliases) or not ends.isdisjoint(family.end_tokens)
+
+
+def _compile(text: TemplateText, source: Source) -> ChatTemplate:
+    try:
+        template = ChatTemplate(text.text, source.special_tokens)
+        probe(template)
+    except jinja2.TemplateSyntaxError as error:
+        raise SetupError(f"{text.origin}, line {error.lineno} of the chat template: {error.message}") from error
+    except PromptError as error:
+        raise SetupError(
+            f"{text.origin}: the chat template cannot render a user's message: {error.__cause__ or error}. "
+            "Give another with --chat_template"
+        ) from error
+    return template
+
+
+def _choose_parsers(
+    settings: ModelSettings, template: ChatTemplate | None, vocabulary: Vocabulary
+) -> tuple[Choice, Choice]:
+    if settings.task != "text_generation":
+        return Choice(None, "the model writes no text"), Choice(None, "the model writes no text")
+    detected = detect_tool_parser(template, vocabulary)
+    tools = _asked_for(settings.tool_parser) or detected
+    family = detected.parser
+    with suppress(ValueError):  # an unknown name is reported when the format is built
+        family = find_family(tools.parser).name if tools.parser else family
+    return tools, _asked_for(settings.reasoning_parser) or detect_reasoning_parser(template, vocabulary, family)
+
+
+def _asked_for(name: str | None) -> Choice | None:
+    return Choice(None if name == "none" else name, "set by the user") if name else None
+
+
+def _output_format(
+    settings: ModelSettings, vocabulary: Vocabulary, tools: Choice, reasoning: Choice, end_tokens: list[int]
+) -> OutputFormat:
+    try:
+        return OutputFormat(vocabulary, tools.parser, reasoning.parser, end_tokens)
+    except TagError as error:
+        raise SetupError(
+            f"{settings.path}: {error}. The tool parser is {tools}, and the reasoning parser is {reasoning}; "
+            "--tool_parser and --reasoning_parser choose others"
+        ) from error
+    except ValueError as error:
+        raise SetupError(str(error)) from error
+
+
+def _named_token(source: Source, name: str) -> Iterator[int]:
+    if (token := source.tokenizer.vocabulary.control_tokens.get(source.special_tokens.get(name, ""))) is not None:
+        yield token
+
+
+def _turn_end(builder: PromptBuilder, vocabulary: Vocabulary) -> list[int]:
+    """The special token that the template closes an answer with. Fine-tunes often forget to list it as an end."""
+    answer = "probe_answer"
+    turns = [Message("user", "probe_question"), Message("assistant", answer), Message("user", "probe_follow_up")]
+    try:
+        _, found, rest = builder.build(Conversation(turns)).text.partition(answer)
+    except PromptError:
+        return []
+    gap, *tokens = vocabulary.split(rest)
+    closing = [vocabulary.control_tokens[token] for token in tokens[:1] if found and not gap.strip()]
+    return [token for token in closing if token in vocabulary.special]
