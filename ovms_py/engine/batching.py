@@ -4,7 +4,8 @@ import itertools
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from openvino_genai import ContinuousBatchingPipeline, GenerationHandle, GenerationStatus
+from openvino_genai import ContinuousBatchingPipeline, GenerationStatus
+from openvino_genai.py_openvino_genai import GenerationHandle
 
 from ovms_py.engine import cache, devices, genai, tuning
 from ovms_py.engine.link import Link, cause

@@ -1,8 +1,5 @@
 """Embedding and reranking models."""
 
-import json
-from pathlib import Path
-
 from openvino_genai import TextEmbeddingPipeline, TextRerankPipeline
 
 from ovms_py.engine.link import Link, cause
@@ -16,7 +13,7 @@ class Retrieval:
     def __init__(self, model: ModelSettings, device: str, context_length: int | None) -> None:
         length = {"max_length": context_length} if context_length else {}
         if model.task == "embeddings":
-            pooling = getattr(TextEmbeddingPipeline.PoolingType, _POOLING[model.pooling or _own_pooling(model.path)])
+            pooling = getattr(TextEmbeddingPipeline.PoolingType, _POOLING[model.pooling or "CLS"])
             config = TextEmbeddingPipeline.Config(pooling_type=pooling, normalize=model.normalize, **length)
             self._embedder = TextEmbeddingPipeline(model.path, device, config, **model.plugin_config)
             self._score(Embed(["trial"]))
@@ -40,14 +37,3 @@ class Retrieval:
             return Scores(self._embedder.embed_documents(task.texts))
         assert isinstance(task, Rerank)
         return Scores([[score] for _, score in sorted(self._reranker.rerank(task.query, task.documents))])
-
-
-def _own_pooling(folder: Path) -> str:
-    """What a sentence-transformers folder says it was trained with, else OVMS's default."""
-    try:
-        config = json.loads((folder / "1_Pooling" / "config.json").read_bytes())
-    except (OSError, ValueError):
-        return "CLS"
-    if config.get("pooling_mode_mean_tokens") or config.get("pooling_mode") == "mean":
-        return "MEAN"
-    return "LAST" if config.get("pooling_mode_lasttoken") or config.get("pooling_mode") == "lasttoken" else "CLS"

@@ -28,10 +28,12 @@ def main(connection: Connection, model: ModelSettings, context_length: int | Non
 
 def _load(model: ModelSettings, context_length: int | None) -> Backend:
     # Imported here, because the server imports this module and has no use for OpenVINO's memory.
-    from ovms_py.engine import batching, devices, retrieval, stateful
+    from ovms_py.engine import batching, devices, retrieval, stateful, tuning
 
     check_model_files(model.path, needs_detokenizer=model.task == "text_generation")
-    device = devices.choose(model.device)
+    # NPUW_DEVICES has the NPU pipeline run on other devices, so that no NPU need be present.
+    is_emulated = model.device == "NPU" and "NPUW_DEVICES" in tuning.properties(model, "NPU")
+    device = "NPU" if is_emulated else devices.choose(model.device)
     if model.task != "text_generation":
         return retrieval.Retrieval(model, device, context_length)
     if model.pipeline_type == "LM" or (model.pipeline_type == "AUTO" and devices.is_npu(device)):

@@ -75,7 +75,9 @@ class LanguageModel(Model):
     def _reader(self, request: Request, prompt: Prompt, *, guided: bool) -> OutputParser | PlainText:
         given, skip_special = request.prompt, request.skip_special_tokens
         if isinstance(given, Conversation) and skip_special:
-            return OutputParser(self.dialect.output_format, prompt.ids, given.tools, guided=guided)
+            return OutputParser(
+                self.dialect.output_format, prompt.ids, given.tools, guided=guided, prefill=given.prefill
+            )
         continues = not isinstance(given, Conversation) or given.prefill
         return PlainText(TextDecoder(self.dialect.vocabulary, skip_special=skip_special, continues=continues))
 
