@@ -30,9 +30,10 @@ from ovms_py.api.fields import (
     refuse,
     thinking_variables,
 )
-from ovms_py.api.reply import Event, respond
+from ovms_py.api.reply import respond
 from ovms_py.api.routing import CurrentRegistry, CurrentSettings, json_router
 from ovms_py.api.wire import Json
+from ovms_py.generation import Event
 from ovms_py.request import Finished, NamedTool, Request, TokenLogprob
 
 router = json_router()
@@ -105,12 +106,12 @@ class ChatRequest(ConversationRequest):
     logprobs: bool = False
     stream_options: StreamOptions = StreamOptions()
     continue_final_message: bool = Field(False, description="Continue the last message, an assistant's.")
-    add_generation_prompt: bool = Field(True, description="False is the same as continue_final_message.")
+    add_generation_prompt: bool = Field(True, description="False opens no new turn, and so continues an assistant's.")
 
     top_logprobs: Annotated[None, refuse("the engine reports only the chosen token, with logprobs: true")] = None
     modalities: Items[Literal["text"]] = Field([])
     audio: Annotated[None, refuse("this server gives text only")] = None
-    web_search_options: Annotated[None, refuse("this server runs no tools of its own")] = None
+    web_search_options: Annotated[None, refuse("this server runs no tools of its own", even_empty=True)] = None
     functions: LegacyFunctions = None
     function_call: LegacyFunctions = None
 
@@ -126,12 +127,11 @@ class ChatRequest(ConversationRequest):
             case _:
                 choice = self.tool_choice
         tools = [function_tool(each.name, each.description, each.parameters, strict=each.strict) for each in functions]
-        conversation = self.conversation(
-            [message.message() for message in self.messages],
-            tools,
-            thinking_variables(self.reasoning_effort),
-            prefill=self.continue_final_message or not self.add_generation_prompt,
-        )
+        variables = thinking_variables(self.reasoning_effort)
+        if not self.add_generation_prompt:
+            variables["add_generation_prompt"] = False
+        messages = [message.message() for message in self.messages]
+        conversation = self.conversation(messages, tools, variables, prefill=self.continue_final_message)
         limit = self.max_completion_tokens or self.max_tokens
         return replace(
             self.request(conversation, max_tokens=limit, logprobs=self.logprobs),

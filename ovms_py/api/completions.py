@@ -15,9 +15,10 @@ from ovms_py.api import limits, schemas
 from ovms_py.api.choices import ChoicesReply, StreamOptions
 from ovms_py.api.errors import invalid
 from ovms_py.api.fields import UINT32_MAX, GenerationRequest, Items, TokenId, enforced, refuse
-from ovms_py.api.reply import Event, respond
+from ovms_py.api.reply import respond
 from ovms_py.api.routing import CurrentRegistry, CurrentSettings, json_router
 from ovms_py.api.wire import Json
+from ovms_py.generation import Event
 from ovms_py.request import Finished, Request, TokenLogprob
 
 router = json_router()

@@ -35,14 +35,14 @@ Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
 ToolChoice = Literal["auto", "none", "required"] | NamedTool
 
 
-def refuse(reason: str) -> BeforeValidator:
-    """Marks a known field that cannot be honoured. An empty value asks for nothing, and passes."""
+def refuse(reason: str, *, even_empty: bool = False) -> BeforeValidator:
+    """Marks a known field that cannot be honoured. An empty value usually asks for nothing, and passes."""
 
     def check(value: object) -> None:
-        if value:
+        if value or even_empty:
             raise ValueError(f"not supported: {reason}")
 
-    described = Annotated[None, Field(description=f"Refused unless empty: {reason}.")]
+    described = Annotated[None, Field(description=f"Not supported: {reason}.")]
     return BeforeValidator(check, json_schema_input_type=described)
 
 
@@ -127,7 +127,7 @@ class GenerationRequest(RequestModel):
     n: int = Field(1, ge=1, le=limits.CHOICES)
     best_of: int = Field(1, ge=1, le=limits.CHOICES, description="Above 1, the width of a beam search.")
     length_penalty: float = Field(1.0, ge=-100, le=100)
-    num_assistant_tokens: int | None = Field(None, ge=1, le=1024)
+    num_assistant_tokens: Count | None = None
     assistant_confidence_threshold: float | None = Field(None, gt=0, le=1)
     max_ngram_size: int | None = Field(None, ge=1, le=1024)
 
@@ -171,16 +171,12 @@ class ConversationRequest(GenerationRequest):
     chat_template: Annotated[None, refuse("a template is never taken from a request; see --chat_template")] = None
 
     def conversation(
-        self, messages: Sequence[Message], tools: Sequence[Tool], thinking: JsonObject, *, prefill: bool = False
+        self, messages: Sequence[Message], tools: Sequence[Tool], variables: JsonObject, *, prefill: bool = False
     ) -> Conversation:
-        variables = {**thinking, **self.chat_template_kwargs}
-        prefill |= variables.pop("add_generation_prompt", None) is False
-        if prefill and messages[-1].role != "assistant":
-            raise invalid("messages", "only an assistant's message can be continued, and the last one is not")
-        return Conversation(messages, tools, variables, prefill)
+        return Conversation(messages, tools, {**variables, **self.chat_template_kwargs}, prefill)
 
 
-def thinking_variables(effort: Effort | None, *, enabled: bool | None = None) -> JsonObject:
+def thinking_variables(effort: Effort | None, *, enabled: bool | None = None) -> Json:
     """Templates differ in the name of the switch, and each ignores the variables that it does not know."""
     if enabled is None and effort is not None:
         enabled = effort != "none"

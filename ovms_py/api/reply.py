@@ -8,17 +8,14 @@ from dataclasses import dataclass
 
 from fastapi import Response
 
-from io_processing import Content, Reasoning, ToolCall
 from io_processing.vocabulary import Vocabulary
 from ovms_py.api.errors import expected
 from ovms_py.api.sse import DONE, EventStream, frame
 from ovms_py.api.wire import Json, JsonResponse
 from ovms_py.errors import RequestError
-from ovms_py.generation import Generation, LanguageModel
+from ovms_py.generation import Event, Generation, LanguageModel
 from ovms_py.registry import Registry
-from ovms_py.request import Finished, Request, TokenLogprob
-
-Event = Reasoning | Content | ToolCall | TokenLogprob | Finished
+from ovms_py.request import Finished, Request
 
 
 @dataclass(frozen=True)

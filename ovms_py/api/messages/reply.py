@@ -5,9 +5,10 @@ from dataclasses import dataclass, field
 
 from io_processing import Content, Reasoning, ToolCall
 from ovms_py.api.errors import anthropic_error
-from ovms_py.api.reply import Event, Reply
+from ovms_py.api.reply import Reply
 from ovms_py.api.wire import Json, encode, new_id
 from ovms_py.errors import RequestError
+from ovms_py.generation import Event
 
 _STOP_REASONS = {"stop": "end_turn", "length": "max_tokens", "tool_calls": "tool_use"}
 

@@ -6,11 +6,12 @@ from collections.abc import Callable, Iterator
 
 from io_processing import Content, Reasoning, ToolCall
 from ovms_py.api.errors import openai_error
-from ovms_py.api.reply import Event, Reply
+from ovms_py.api.reply import Reply
 from ovms_py.api.responses.request import ResponsesRequest
 from ovms_py.api.responses.tools import Toolbox
 from ovms_py.api.wire import Json, new_id
 from ovms_py.errors import RequestError
+from ovms_py.generation import Event
 from ovms_py.request import Finished
 
 
