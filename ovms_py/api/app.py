@@ -7,7 +7,7 @@ from importlib.metadata import version
 from fastapi import FastAPI
 from starlette.middleware.cors import CORSMiddleware
 
-from ovms_py.api import admin, chat, completions, messages, models, responses, retrieval, schemas
+from ovms_py.api import admin, chat, completions, messages, models, page, responses, retrieval, schemas
 from ovms_py.api.errors import handle_errors
 from ovms_py.api.guards import KeyGuard, OriginGuard, RebindingGuard, is_open
 from ovms_py.api.responses.store import ResponseStore
@@ -34,6 +34,7 @@ def create_app(registry: Registry, settings: ServerSettings) -> FastAPI:
 
 
 def _add_routes(app: FastAPI) -> None:
+    app.include_router(page.router)
     app.include_router(admin.router, responses=schemas.failures(schemas.Error))
     for prefix in PREFIXES:
         for module in (chat, completions, responses, messages, models, retrieval):

@@ -1,0 +1,55 @@
+"""What `inspect: true` adds to a chat completion: the tokens behind it, and what the parser made of them."""
+
+from collections.abc import Iterable, Iterator
+from itertools import groupby
+from typing import Literal
+
+from pydantic import BaseModel, Field
+
+from io_processing import OutputFormat
+from io_processing.vocabulary import Vocabulary
+from ovms_py.api.wire import Json
+from ovms_py.generation import Generation
+from ovms_py.request import Finished
+
+
+class TokenRun(BaseModel):
+    """A control token, ordinary tokens that spell one, or other text."""
+
+    kind: Literal["control", "spelled", "text"]
+    text: str
+    id: int | None = Field(description="Of the control token that it is or spells.")
+
+
+class Inspection(BaseModel):
+    prompt: list[TokenRun]
+    reply: list[TokenRun] = Field(description="All that the model wrote for the first choice.")
+    tool_parser: str | None
+    broken_calls: int = Field(description="Calls of the first choice that were cut or unreadable, and became content.")
+    first_token_seconds: float | None = Field(description="From the start of the request, time in the queue included.")
+    last_token_seconds: float | None
+
+
+def inspection(generation: Generation, end: Finished, vocabulary: Vocabulary, output_format: OutputFormat) -> Json:
+    return Inspection(
+        prompt=list(token_runs(generation.prompt.ids, vocabulary)),
+        reply=list(token_runs(end.tokens, vocabulary)),
+        tool_parser=output_format.tool_parser,
+        broken_calls=end.broken_calls,
+        first_token_seconds=generation.first_token_seconds,
+        last_token_seconds=generation.last_token_seconds,
+    ).model_dump()
+
+
+def token_runs(ids: Iterable[int], vocabulary: Vocabulary) -> Iterator[TokenRun]:
+    control_ids = vocabulary.special.union(vocabulary.control_tokens.values())
+    for is_control, tokens in groupby(ids, control_ids.__contains__):
+        if is_control:
+            yield from (TokenRun(kind="control", text=vocabulary.text(token), id=token) for token in tokens)
+            continue
+        # Decoded together, since a character or a spelling may span tokens.
+        for index, text in enumerate(vocabulary.split(vocabulary.text(*tokens))):
+            if index % 2:
+                yield TokenRun(kind="spelled", text=text, id=vocabulary.control_tokens[text])
+            elif text:
+                yield TokenRun(kind="text", text=text, id=None)

@@ -1,0 +1,37 @@
+// A tool call in the transcript, and the field for its result.
+
+import { element, note, onEnter } from "./dom.js";
+
+export class CallView {
+  #result = element("div", { className: "result", hidden: true });
+
+  constructor({ function: { name, arguments: text } }) {
+    this.field = element("textarea", {
+      rows: 1,
+      placeholder: "What the tool returns, as JSON or plain text",
+      spellcheck: false,
+      ariaLabel: `Result of ${name}`,
+    });
+    const title = element("h3", {}, note("Tool call"), " ", element("code", {}, name));
+    // The arguments stay as they were sent: parsing them here would round long numbers.
+    this.node = element("section", { className: "call" }, title, element("pre", {}, text), this.#result);
+  }
+
+  askForResult(onDone) {
+    onEnter(this.field, onDone);
+    this.#show(element("label", {}, "Result", this.field));
+  }
+
+  showResult(text) {
+    this.#show(note("Result"), element("pre", {}, text));
+  }
+
+  showUnanswered() {
+    this.#show(note("Not answered, so it is left out of the conversation."));
+  }
+
+  #show(...nodes) {
+    this.#result.replaceChildren(...nodes);
+    this.#result.hidden = false;
+  }
+}

@@ -1,0 +1,29 @@
+// Why a reply did or did not give a call, in words. Each finding rests on what the server reported.
+
+import { count } from "./dom.js";
+
+export function findings(reply) {
+  const { broken_calls: broken, reply: runs } = reply.inspection;
+  const spelled = [...new Set(runs.filter((run) => run.kind === "spelled").map((run) => run.text))];
+  const isCut = reply.finishReason === "length";
+  const warnings = [
+    broken &&
+      `${count(broken, "call")} began but ${isCut ? "did not finish" : "could not be read"}, and came back as text.`,
+    isCut && "The token limit cut the reply short.",
+    spelled.length &&
+      `The reply spells ${spelled.join(", ")} in ordinary tokens. ` +
+        "Unless a grammar guides the reply, that is text and not the control token.",
+  ];
+  return [
+    ...(broken && !reply.calls.length ? [] : [{ text: outcome(reply), isWarning: false }]),
+    ...warnings.filter(Boolean).map((text) => ({ text, isWarning: true })),
+  ];
+}
+
+function outcome({ calls, request, inspection: { tool_parser: parser } }) {
+  if (calls.length) return `The ${parser} parser read ${count(calls.length, "call")}.`;
+  if (!request.tools) return "No tools were offered, so no call was looked for.";
+  if (request.tool_choice === "none") return "Tool choice was none, so no call was looked for.";
+  if (!parser) return "This model has no tool parser, so no call was looked for. Name one with --tool_parser.";
+  return `The ${parser} parser found no call.`;
+}

@@ -1,0 +1,95 @@
+// A reply in the transcript: reasoning, text and calls in the order that they came, and the figures below.
+
+import { CallView } from "./call-view.js";
+import { button, count, element } from "./dom.js";
+
+export class ReplyView {
+  #reply;
+  #actions;
+  #parts = element("div", { className: "parts" });
+  #figures = element("span", { className: "note figures" }, "Waiting for the model…");
+  #footer = element("footer", {}, this.#figures);
+  #open = null; // the passage that more text of its kind is added to
+  #calls = [];
+  #sendResults = null; // its row, while results are awaited
+
+  /** `actions` holds the functions `inspect()`, `retry()` and `answer(results)`. */
+  constructor(reply, actions) {
+    this.#reply = reply;
+    this.#actions = actions;
+    const properties = { className: "reply", ariaLabel: "Reply", ariaBusy: "true" };
+    this.node = element("article", properties, this.#parts, this.#footer);
+  }
+
+  add(delta) {
+    this.#figures.textContent = "Writing…";
+    if (delta.reasoning_content) this.#write("reasoning", delta.reasoning_content);
+    if (delta.content) this.#write("text", delta.content);
+    for (const call of delta.tool_calls ?? []) {
+      this.#calls.push(new CallView(call));
+      this.#parts.append(this.#calls.at(-1).node);
+      this.#open = null;
+    }
+  }
+
+  end() {
+    const { error, state } = this.#reply;
+    this.node.ariaBusy = "false";
+    if (error) this.#parts.append(element("p", { className: "problem", role: "alert" }, error));
+    else if (state === "complete" && !this.#parts.hasChildNodes()) {
+      this.#parts.append(element("p", { className: "note" }, "The model wrote no text."));
+    }
+    if (this.#calls.length) this.#askForResults();
+    this.#figures.textContent = figures(this.#reply).join(" · ");
+    if (this.#reply.inspection) this.#footer.append(button("Inspect", "quiet", this.#actions.inspect));
+    this.#footer.append(button("Try again", "quiet retry", this.#actions.retry));
+  }
+
+  /** The first result field that is still blank. */
+  get nextField() {
+    return this.#sendResults && this.#calls.find((call) => !call.field.value)?.field;
+  }
+
+  /** The conversation moves on, with or without results. */
+  close() {
+    if (!this.#sendResults) return;
+    this.#sendResults.remove();
+    this.#sendResults = null;
+    const { results } = this.#reply;
+    this.#calls.forEach((call, index) => (results ? call.showResult(results[index]) : call.showUnanswered()));
+  }
+
+  #write(kind, text) {
+    if (this.#open?.kind !== kind) {
+      const passage = element("p", { dir: "auto" });
+      this.#parts.append(kind === "text" ? Object.assign(passage, { className: "text" }) : reasoning(passage));
+      this.#open = { kind, text: passage.appendChild(new Text()) };
+    }
+    this.#open.text.appendData(text);
+  }
+
+  #askForResults() {
+    const send = () => this.#actions.answer(this.#calls.map((call) => call.field.value));
+    for (const call of this.#calls) call.askForResult(() => (this.nextField ? this.nextField.focus() : send()));
+    const label = this.#calls.length > 1 ? "Send results" : "Send result";
+    this.#sendResults = element("div", { className: "actions" }, button(label, "primary", send));
+    this.#parts.append(this.#sendResults);
+  }
+}
+
+function reasoning(passage) {
+  return element("details", { className: "reasoning", open: true }, element("summary", {}, "Reasoning"), passage);
+}
+
+/** The times are the server's. It holds a call back until the call is whole, so a browser cannot see them. */
+function figures({ state, finishReason, usage, inspection }) {
+  if (state !== "complete") return state === "stopped" ? ["Stopped"] : [];
+  const { first_token_seconds: first, last_token_seconds: last } = inspection;
+  const tokens = usage.completion_tokens;
+  return [
+    first !== null && `First token ${first < 1 ? `${Math.round(first * 1000)} ms` : `${first.toFixed(1)} s`}`,
+    tokens > 1 && last > first && `${((tokens - 1) / (last - first)).toFixed(1)} tokens/s`,
+    count(tokens, "token"),
+    finishReason === "length" && "cut at the token limit",
+  ].filter(Boolean);
+}

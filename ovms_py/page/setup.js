@@ -1,0 +1,34 @@
+// The panel of tools and settings, as the fields of a request.
+
+import { byId } from "./dom.js";
+import { EXAMPLES } from "./examples.js";
+import { lasting } from "./storage.js";
+import { readTools, startTools, toolsText } from "./tools.js";
+
+const form = byId("setup");
+const fields = form.elements;
+
+export function startSetup() {
+  fields.tools.value = toolsText([EXAMPLES[0].tool]);
+  for (const field of form.querySelectorAll("[name]")) field.value = lasting.get(field.name) ?? field.value;
+  form.oninput = ({ target }) => lasting.set(target.name, target.value);
+  form.onsubmit = (event) => event.preventDefault();
+  startTools();
+}
+
+/** Throws if a field cannot be used. */
+export function buildRequest(messages) {
+  const tools = readTools();
+  const system = fields.system.value.trim() ? [{ role: "system", content: fields.system.value }] : [];
+  return {
+    messages: [...system, ...messages],
+    ...(tools.length ? { tools, tool_choice: fields.tool_choice.value } : {}),
+    temperature: number(fields.temperature),
+    max_tokens: number(fields.max_tokens),
+  };
+}
+
+function number(field) {
+  if (!field.validity.valid) throw new Error(`${field.labels[0].textContent.trim()}: ${field.validationMessage}`);
+  return field.value ? field.valueAsNumber : undefined;
+}
