@@ -41,7 +41,7 @@ class Family(_Format):
 
     syntax: Syntax | Channels
     _: KW_ONLY
-    also_reads: tuple[Syntax, ...] = ()
+    also_reads: tuple[Syntax, ...] = ()  # other forms that its models write
     successor: str = ""  # a family that takes this one's place if the vocabulary has its tokens
     nine_character_ids: bool = False
 
@@ -165,7 +165,8 @@ _FAMILIES = (
     ),
     Family(
         "llama3",
-        JsonEnvelope(other_starts=("<|python_tag|>",), bare=True, separator="; ", arguments_key="parameters"),
+        JsonEnvelope(bare=True, separator="; ", arguments_key="parameters"),
+        also_reads=(JsonEnvelope(start="<|python_tag|>", separator="; ", arguments_key="parameters"),),
         aliases=("llama3_json", "llama4_json"),
         end_tokens=("<|eot_id|>", "<|eom_id|>", "<|eot|>", "<|eom|>"),
     ),
@@ -177,7 +178,8 @@ _FAMILIES = (
     ),
     Family(
         "granite",
-        JsonEnvelope(start="<|tool_call|>", other_starts=("<tool_call>",), bare=True, array=True, separator=", "),
+        JsonEnvelope(start="<|tool_call|>", bare=True, array=True, separator=", "),
+        also_reads=(JsonEnvelope(start="<tool_call>", end="</tool_call>", array=True, separator=", "),),
         end_tokens=("<|end_of_text|>",),
     ),
     Family("deepseek", _DEEPSEEK, aliases=("deepseek_v31",), end_tokens=("<｜end▁of▁sentence｜>",)),
@@ -187,7 +189,8 @@ _FAMILIES = (
     Family("lfm2", PythonCall(start="<|tool_call_start|>", end="<|tool_call_end|>"), end_tokens=("<|im_end|>",)),
     Family(
         "pythonic",
-        PythonCall(other_starts=("<|python_start|>",), end="<|python_end|>", bare=True),
+        PythonCall(bare=True),
+        also_reads=(PythonCall(start="<|python_start|>", end="<|python_end|>"),),
         aliases=("llama4_pythonic",),
         end_tokens=("<|eot_id|>", "<|eom_id|>", "<|eot|>", "<|eom|>"),
     ),

@@ -21,12 +21,12 @@ class Handover:
     mid_text: bool = False
 
 
-def read_handover(format: OutputFormat, prompt: Sequence[int]) -> Handover:
+def read_handover(format: OutputFormat, prompt: Sequence[int], *, prefill: bool = False) -> Handover:
     if channels := format.channels:
         return _in_message(channels, _last_turn(format, prompt, channels.header_tags))
     if think := format.think_tags:
         turn = _last_turn(format, prompt, think.tags)
-        return _in_reasoning(think, turn, spelled=format.tags[think.open] is None)
+        return _in_reasoning(think, turn, spelled=format.tags[think.open] is None, prefill=prefill)
     return Handover()
 
 
@@ -47,7 +47,7 @@ def _in_message(channels: Channels, turn: list[str]) -> Handover:
     return Handover([channels.start, *turn] if channels.channel in turn else ())
 
 
-def _in_reasoning(think: ThinkTags, turn: list[str], *, spelled: bool) -> Handover:
+def _in_reasoning(think: ThinkTags, turn: list[str], *, spelled: bool, prefill: bool) -> Handover:
     places = [place for place, symbol in enumerate(turn) if symbol in think.tags]
     if not places:
         return Handover()
@@ -60,6 +60,6 @@ def _in_reasoning(think: ThinkTags, turn: list[str], *, spelled: bool) -> Handov
         if _ROLE_LINE.fullmatch("".join(turn[: places[0]])):
             if any(turn[place] == think.close for place in places):
                 return Handover()
-        elif has_words:
+        elif has_words or prefill:
             return Handover()
     return Handover([tag], mid_text=True) if has_words else Handover([tag, *rest])

@@ -28,7 +28,7 @@ class OutputParser:
         guided: bool = False,
         prefill: bool = False,
     ) -> None:
-        handover = read_handover(format, prompt)
+        handover = read_handover(format, prompt, prefill=prefill)
         continues = prefill or handover.mid_text
         self._lexer = Lexer(format.vocabulary, format.tags, format.end_tokens, guided=guided, continues=continues)
         self._cursor = Cursor(handover.symbols)

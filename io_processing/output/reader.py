@@ -187,6 +187,7 @@ class Reader:
             yield from self._answer(self._syntaxes)
         if (yield from self._cursor.accept(*channels.ends)):
             self._cursor.release()
+            self._transcript.thinking = False
 
     def _call_message(self, channels: Channels, header: Header) -> Reading[None]:
         """The header is still held, so that a call which breaks comes back with its recipient."""

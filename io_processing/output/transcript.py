@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from itertools import groupby
+from operator import itemgetter
 
 from io_processing.conversation import ToolCall
 from io_processing.output.events import Content, Counts, Event, Reasoning
@@ -26,7 +27,7 @@ class Transcript:
         self._reasoning = _Field(Reasoning, holds_blanks=True)
         self._content = _Field(Content, holds_blanks=expects_calls)
         self._drafts: list[Passage] = []  # all that follows a call inside reasoning
-        self._events: list[Event] = []
+        self._sent: list[tuple[_Field | ToolCall, str]] = []
 
     def add(self, passage: Passage) -> None:
         if self.thinking and (self._drafts or passage.call or passage.is_markup):
@@ -45,18 +46,19 @@ class Transcript:
 
     def finish(self) -> None:
         if not self.counts.parsed:
-            self._events += self._field.flush()
+            self._sent.append((self._field, self._field.flush()))
 
     def take_events(self) -> list[Event]:
         """The events since the last time, with neighbouring texts of one kind joined."""
-        events, self._events = self._events, []
-        joined: list[Event] = []
-        for kind, run in groupby(events, type):
-            texts = list(run)
-            if kind is Reasoning or kind is Content:
-                texts = [kind("".join(event.text for event in texts if not isinstance(event, ToolCall)))]
-            joined += texts
-        return joined
+        sent, self._sent = self._sent, []
+        events: list[Event] = []
+        for target, run in groupby(sent, key=itemgetter(0)):
+            text = "".join(text for _, text in run)
+            if isinstance(target, ToolCall):
+                events.append(target)
+            elif text:
+                events.append(target.event(text))
+        return events
 
     @property
     def _field(self) -> "_Field":
@@ -64,20 +66,20 @@ class Transcript:
 
     def _send(self, passage: Passage) -> None:
         if passage.call:
-            self._events.append(replace(passage.call, id=self._new_call_id()))
+            self._sent.append((replace(passage.call, id=self._new_call_id()), ""))
             self.counts.parsed += 1
             self.counts.repaired += passage.repaired
         if passage.call or passage.is_markup:
             self.trim()
         else:
-            self._events += self._field.write(passage.source)
+            self._sent.append((self._field, self._field.write(passage.source)))
 
 
 class _Field:
     """Reasoning or content. Trailing whitespace can be held until more text shows that it belongs."""
 
     def __init__(self, event: type[Reasoning | Content], *, holds_blanks: bool) -> None:
-        self._event = event
+        self.event = event
         self._holds_blanks = holds_blanks
         self._blanks: list[str] = []
         self._begun = False
@@ -86,20 +88,20 @@ class _Field:
     def trim(self) -> None:
         self._trims = not self._begun
 
-    def write(self, text: str) -> list[Event]:
+    def write(self, text: str) -> str:
+        """Gives what is ready to be sent."""
         words = text.rstrip() if self._holds_blanks or (self._trims and text.isspace()) else text
         if not words:
             self._blanks.append(text)
-            return []
+            return ""
         ready, self._blanks = "".join(self._blanks) + words, [text[len(words) :]]
         if self._trims:
             ready = _without_layout(ready)
         self._begun, self._trims = True, False
-        return [self._event(ready)]
+        return ready
 
-    def flush(self) -> list[Event]:
-        blanks = "".join(self._blanks)
-        return [self._event(blanks)] if blanks and not self._trims else []
+    def flush(self) -> str:
+        return "" if self._trims else "".join(self._blanks)
 
 
 def _without_layout(text: str) -> str:

@@ -53,7 +53,6 @@ class Syntax(ABC):
     gap: str = ""
     call_start: str = ""  # tags around each call, inside the block
     call_end: str = ""
-    other_starts: tuple[str, ...] = ()  # read like `start`
     bare: bool = False  # at the very start of the answer, a block needs no start tag
 
     first_characters: ClassVar[str] = ""  # what a call begins with, if not with a tag
@@ -74,11 +73,11 @@ class Syntax(ABC):
     @property
     def openers(self) -> tuple[str, ...]:
         """Models skip the outer tag at times, so `call_start` opens a block too."""
-        return tuple(filter(None, (self.start, *self.other_starts, self.call_start)))
+        return tuple(filter(None, (self.start, self.call_start)))
 
     def open_block(self, cursor: Cursor, *, bare: bool) -> Reading[Block]:
         """Read up to the first call. Raises NoCall."""
-        opener = "" if bare else (yield from cursor.accept(self.start, *self.other_starts))
+        opener = "" if bare else (yield from cursor.accept(self.start))
         is_array = self.reads_arrays and bool((yield from cursor.accept("[")))
         # With no tag, or an everyday word for one, only the exact form counts.
         announced = not bare and not opener.isalpha()

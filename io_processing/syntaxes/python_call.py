@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from io_processing.conversation import ToolCall
 from io_processing.output.cursor import Cursor, Reading
 from io_processing.syntaxes import literals
-from io_processing.syntaxes.base import Attempt, NoCall, Syntax, read_name
+from io_processing.syntaxes.base import Attempt, BrokenCall, NoCall, Syntax, read_name
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -21,5 +21,10 @@ class PythonCall(Syntax):
         name = yield from read_name(cursor, attempt)
         if (yield from cursor.peek()) != "(":
             raise NoCall
-        tokens = yield from literals.scan(cursor, literals.PYTHON)
-        return ToolCall(name, literals.to_json(literals.parse_keywords(tokens)))
+        try:
+            arguments = literals.parse_keywords((yield from literals.scan(cursor, literals.PYTHON)))
+        except BrokenCall:
+            if attempt.bare and name not in attempt.tools:
+                raise NoCall from None  # an answer such as [sin(x), cos(x)]
+            raise
+        return ToolCall(name, literals.to_json(arguments))

@@ -43,11 +43,12 @@ class XmlParameters(Syntax):
         name = yield from self._name(cursor, attempt)
         types = ParameterTypes(attempt.tools[name].parameters if name in attempt.tools else {})
         arguments: dict[str, literals.Value] = {}
+        awaited = set(types.names)
         while (yield from cursor.upcoming()) == self.key_start:
             key = yield from self._key(cursor)
             if not key or (self.value_start and not (yield from cursor.accept(self.value_start))):
                 raise BrokenCall
-            awaited = types.names - arguments.keys() - {key}
+            awaited.discard(key)
             text = yield from self._value(cursor, attempt, key, awaited)
             arguments.setdefault(key, types.convert(key, text))
         if not (yield from cursor.accept(self.call_end)):
@@ -99,7 +100,7 @@ class XmlParameters(Syntax):
             if self.value_end in quoted or (self.verbatim and text[-1:].isspace()):
                 raise BrokenCall  # where the value ended would be a guess
             attempt.repaired = True
-            text = re.sub(rf"</(?:param\w*|{re.escape(key)})>\s*\Z", "", text)  # a misspelled end tag
+            text = _without_misspelled_end(text, key)
         return text if self.verbatim else text.removeprefix("\n").removesuffix("\n")
 
     def _cdata(self, cursor: Cursor) -> Reading[str]:
@@ -137,6 +138,12 @@ class XmlParameters(Syntax):
         if not (yield from at_end_of_call(cursor)):
             return False
         return cursor.at_stop or (yield from cursor.peek()) in {*self.openers, self.end, *attempt.boundaries}
+
+
+def _without_misspelled_end(text: str, key: str) -> str:
+    """Models close a value with `</city>` or `</paramter>` at times."""
+    found = re.search(r"</([\w-]+)>\s*\Z", text)
+    return text[: found.start()] if found and (found[1] == key or found[1].startswith("param")) else text
 
 
 def _attribute(cursor: Cursor, tag: str) -> Reading[str]:

@@ -1,0 +1,46 @@
+"""Work grows linearly, also on replies that never close what they open. It is counted in calls, not in time."""
+
+import sys
+
+import pytest
+
+from tests.io_processing.output.replies import Model
+
+
+def steps(model, output):
+    parser, ids, count = model.parser(), model.encode(output), 0
+
+    def tally(*_):
+        nonlocal count
+        count += 1
+
+    sys.setprofile(tally)
+    try:
+        parser.feed(ids)
+        parser.finish(cut=False)
+    finally:
+        sys.setprofile(None)
+    return count
+
+
+@pytest.mark.parametrize(
+    ("parsers", "start", "repeated"),
+    [
+        (("hermes",), "", "<tool_call>"),
+        (("hermes",), "", '<tool_call>{"a": "'),
+        (("hermes",), "<tool_call>", "[{"),
+        (("hermes",), '<tool_call>{"name": "f"}', " "),
+        (("hermes3", "qwen3"), "", '⟦<think>⟧⟦<tool_call>⟧{"a": "⟦</think>⟧'),
+        (("hermes3", "qwen3"), "⟦<think>⟧", '⟦<tool_call>⟧{"name": "f"} '),
+        (("devstral",), "", "⟦[TOOL_CALLS]⟧f⟦[ARGS]⟧{"),
+        (("qwen3coder",), "", "<function=f><parameter=a>"),
+        (("qwen3coder",), "<function=f><parameter=a>", "</parameter> x\n</function> "),
+        (("minicpm5",), "", '⟦<function⟧ name="f">⟦<param⟧ name="a"><![CDATA[]]> '),
+        (("pythonic",), "[", "f(a=["),
+        (("gemma4",), "", '⟦<|tool_call>⟧call:f{a:⟦<|"|>⟧'),
+        (("gptoss", "gptoss"), "", '⟦<|start|>⟧ to=f⟦<|message|>⟧{"a": "⟦<|end|>⟧'),
+    ],
+)
+def test_ten_times_the_reply_is_ten_times_the_work(parsers, start, repeated):
+    model = Model(*parsers)
+    assert steps(model, start + repeated * 400) < 11 * steps(model, start + repeated * 40)
