@@ -19,7 +19,7 @@ _LEAST_LOGPROB = -9999.0  # JSON has no minus infinity; this is what OpenAI send
 
 
 class StreamOptions(RequestModel):
-    include_usage: bool = Field(False, description="End with a chunk that has `usage` and no choices.")
+    include_usage: bool = Field(default=False, description="End with a chunk that has `usage` and no choices.")
 
 
 class ChoicesReply(Reply):

@@ -2,8 +2,9 @@
 
 from typing import Any, Literal
 
-from pydantic import BaseModel
+from pydantic import BaseModel, Field
 
+from ovms_py.api.inspection import Inspection
 from ovms_py.api.wire import Json
 
 
@@ -96,6 +97,7 @@ class ChatCompletion(BaseModel):
     model: str
     choices: list[ChatChoice]
     usage: CompletionUsage
+    inspection: Inspection | None = Field(None, description="Only with `inspect: true`.")
 
 
 class ResponseUsage(BaseModel):

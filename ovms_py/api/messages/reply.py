@@ -35,8 +35,8 @@ class MessagesReply(Reply):
         self._open: str | None = None  # the type of the last block, until it stops
 
     def start(self) -> Iterator[Json]:
-        message = {**self._head, "content": [], "stop_reason": None, "stop_sequence": None, "usage": self._usage()}
-        yield {"type": "message_start", "message": message}
+        message: Json = {**self._head, "content": [], "stop_reason": None, "stop_sequence": None}
+        yield {"type": "message_start", "message": message | {"usage": self._usage()}}
 
     def add(self, index: int, event: Event) -> Iterator[Json]:
         match event:

@@ -44,7 +44,7 @@ class AllowedChoice(RequestModel):
 
 
 class TextOptions(RequestModel):
-    format: Json = Field({"type": "text"})
+    format: Json = Field(default={"type": "text"})
 
 
 class ReasoningOptions(RequestModel):
