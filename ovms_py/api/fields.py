@@ -7,7 +7,6 @@ from typing import Annotated, Any, Literal, TypeVar, get_args
 from pydantic import (
     AliasChoices,
     BeforeValidator,
-    FailFast,
     Field,
     GetCoreSchemaHandler,
     GetJsonSchemaHandler,
@@ -25,7 +24,7 @@ from ovms_py.request import NamedTool, Request, Sampling
 UINT32_MAX = 2**32 - 1
 
 T = TypeVar("T")
-Items = Annotated[list[T], FailFast()]
+Items = Annotated[list[T], Field(fail_fast=True)]
 Name = Annotated[str, Field(min_length=1, max_length=limits.NAME_LENGTH)]
 Count = Annotated[int, Field(ge=1, le=UINT32_MAX)]
 TokenId = Annotated[int, Field(strict=True, ge=0, le=UINT32_MAX)]
