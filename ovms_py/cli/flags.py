@@ -144,7 +144,7 @@ _GROUPS: dict[str, dict[str, tuple[dict[str, Any], str]]] = {
         "max_queue_size": (_COUNT | {"type": values.integer(0)}, "requests that may wait for a model (default: 256)"),
         "hang_seconds": (
             _SECONDS | {"type": values.positive_seconds},
-            "restart a model stuck this long (default: 300)",
+            "restart a model stuck this long (default: 60)",
         ),
         "drain_seconds": (_SECONDS, "what running requests get to finish at shutdown (default: 30)"),
     },

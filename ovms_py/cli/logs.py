@@ -12,7 +12,10 @@ _CONTROLS = (*range(0x09), *range(0x0B, 0x20), *range(0x7F, 0xA0), 0x2028, 0x202
 _ESCAPES = {code: ascii(chr(code))[1:-1] for code in _CONTROLS} | {ord("\n"): "\n    "}
 
 
-class _Formatter(logging.Formatter):
+class Formatter(logging.Formatter):
+    def __init__(self) -> None:
+        super().__init__("%(asctime)s %(levelname)-7s %(message)s", "%Y-%m-%d %H:%M:%S")
+
     def format(self, record: logging.LogRecord) -> str:
         return super().format(record).translate(_ESCAPES)
 
@@ -27,7 +30,7 @@ def configure(level: str, path: Path | None) -> None:
         except OSError as error:
             raise SetupError(f"Cannot write the log to {path}: {error.strerror}. Choose another --log_path.") from None
     for handler in handlers:
-        handler.setFormatter(_Formatter("%(asctime)s %(levelname)-7s %(message)s", "%Y-%m-%d %H:%M:%S"))
+        handler.setFormatter(Formatter())
     libraries = {"TRACE": "DEBUG", "ERROR": "ERROR"}.get(level, "WARNING")
     logging.basicConfig(level=libraries, handlers=handlers, force=True)
     for package in ("ovms_py", "io_processing"):

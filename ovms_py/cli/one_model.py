@@ -7,6 +7,7 @@ from argparse import Namespace
 from pathlib import Path
 from typing import get_args
 
+from io_processing import formats
 from ovms_py.cli import translate
 from ovms_py.errors import SetupError
 from ovms_py.repository.graph import GRAPH_FILE, Graph, read_graph, write_graph
@@ -45,6 +46,7 @@ def store(given: Namespace) -> Path:
     stored = _stored_graph(folder)
     graph = _fresh_graph(given, folder, weights, stored)
     options = dict(translate.graph_options(given, graph.task))
+    options |= {flag: name for flag, name in _parser_names(given).items() if flag in options}
     kept = stored.options if stored and stored.task == graph.task else {}
     if not kept:
         options = {**graph.options, **options}
@@ -100,6 +102,24 @@ def _check(given: Namespace) -> None:
     if given.chat_template and not given.chat_template.is_file():
         raise SetupError(f"--chat_template {given.chat_template} is not a file.")
     translate.plugin_config(given)
+    _parser_names(given)
+
+
+def _parser_names(given: Namespace) -> dict[str, str]:
+    """The built-in parsers that the flags choose, by their main names: OVMS knows no aliases."""
+    names = {}
+    for flag, find, built_in in (
+        ("tool_parser", formats.find_family, formats.FAMILIES),
+        ("reasoning_parser", formats.find_reasoning, formats.REASONING_FORMATS),
+    ):
+        if getattr(given, flag) not in (None, "none"):
+            try:
+                chosen = find(getattr(given, flag))
+            except ValueError as error:
+                raise SetupError(f"--{flag}: {error}, none.") from None
+            if chosen in built_in.values():
+                names[flag] = chosen.name
+    return names
 
 
 def _stored_graph(folder: Path) -> Graph | None:

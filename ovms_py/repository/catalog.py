@@ -10,7 +10,7 @@ from ovms_py.repository.config import Entry, read_config
 from ovms_py.repository.files import locate, stays_inside
 from ovms_py.repository.graph import GRAPH_FILE, read_graph
 from ovms_py.repository.model import default_graph, model_settings
-from ovms_py.repository.tasks import WEIGHTS, NotServed
+from ovms_py.repository.tasks import WEIGHTS
 from ovms_py.settings import Catalog, ModelSettings
 
 logger = logging.getLogger(__name__)
@@ -22,10 +22,9 @@ class CatalogReader:
     def __init__(self, config_path: Path, cache_dir: Path | None = None) -> None:
         self._config_path, self._cache_dir = config_path, cache_dir
         self._warned: set[str] = set()
-        self._last_good: dict[Entry, ModelSettings] = {}
 
     def __call__(self) -> Catalog:
-        models: dict[Entry, ModelSettings] = {}
+        models: list[ModelSettings] = []
         refused: dict[str, str] = {}
         names: set[str] = set()
         warnings: list[str] = []
@@ -35,21 +34,14 @@ class CatalogReader:
                 continue
             names.add(entry.name)
             try:
-                models[entry] = self._read(entry, warnings)
-            except NotServed as error:
-                refused[entry.name] = str(error)
+                models.append(self._read(entry, warnings))
             except (SetupError, OSError) as error:
-                # A graph that is half edited, or a folder that is being replaced, must not stop a running model.
-                if entry in self._last_good:
-                    models[entry] = self._last_good[entry]
-                    warnings.append(f"{entry.name} keeps its earlier settings: {error}")
-                else:
-                    refused[entry.name] = str(error)
+                refused[entry.name] = str(error)
         for warning in warnings:
             if warning not in self._warned:
                 logger.warning("%s", warning)
-        self._warned, self._last_good = set(warnings), models
-        return Catalog(list(models.values()), refused)
+        self._warned = set(warnings)
+        return Catalog(models, refused)
 
     def _read(self, entry: Entry, warnings: list[str]) -> ModelSettings:
         if entry.base_path is None and not stays_inside(entry.name):

@@ -73,7 +73,7 @@ def _parse(path: Path, text: str) -> Graph:
         calculator, message, warnings = CALCULATORS[task], options_message(task)(), []
         for field in block.fields:
             if field.name in calculator.schema:
-                _read_field(text, field, message)
+                _read_field(text, field, calculator.schema[field.name], message)
             else:
                 close = difflib.get_close_matches(field.name, calculator.schema, n=1, cutoff=0.85)
                 hint = f" Did you mean {close[0]}?" if close else ""
@@ -108,10 +108,12 @@ def _find_options(path: Path, text: str) -> tuple[Task, Field]:
     raise NotServed(f"{path} is a graph of {', '.join(names)}")
 
 
-def _read_field(text: str, field: Field, message: Message) -> None:
+def _read_field(text: str, field: Field, kind: Any, message: Message) -> None:
     source = text[field.start : field.end]
-    if field.name.endswith("_path") and len(field.tokens) == 1 and _has_bare_backslashes(field.tokens[0]):
+    if field.name.endswith("_path") and len(field.tokens) == 1 and _is_pasted_path(field.tokens[0]):
         source = source.replace("\\\\", "/").replace("\\", "/")
+    if isinstance(kind, tuple) and field.tokens and field.tokens[0] not in kind:
+        raise TextError(field.start, f"{field.name} must be one of {', '.join(kind)}, without quotes")
     try:
         text_format.Parse(source, message)
     except text_format.ParseError as error:
@@ -122,12 +124,14 @@ def _read_field(text: str, field: Field, message: Message) -> None:
         raise TextError(field.start + len("\n".join([*lines[:line], ""])), f"{field.name}: {cause}") from None
 
 
-def _has_bare_backslashes(literal: str) -> bool:
-    """Tells a pasted Windows path, whose backslash-n is no newline, from one with escaped quotes or UTF-8 bytes."""
-    escapes = literal[1:-1].replace("\\\\", "").split("\\")[1:]
-    return any(
-        not (rest.startswith(("'", '"')) or (rest[:3].isdigit() and "200" <= rest[:3] < "400")) for rest in escapes
-    )
+def _is_pasted_path(literal: str) -> bool:
+    """Whether the backslashes part folders, as on Windows. Tools escape only quotes and the bytes of non-ASCII text."""
+    try:
+        unescaped = text_format.Tokenizer([literal]).ConsumeString()
+    except text_format.ParseError:
+        return True
+    has_escaped_quote = any(f"\\{quote}" in literal[:-1] for quote in "'\"")
+    return not has_escaped_quote and all(char.isascii() or char in literal for char in unescaped)
 
 
 def _as_mapping(message: Message) -> dict[str, Any]:
@@ -144,7 +148,8 @@ def _spell(value: Any, kind: Any) -> str:
         return str(value).lower() if kind is bool else str(value)
     text = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
     quote = "'" if '"' in text else '"'
-    return quote + text.replace("\\", "\\\\").replace(quote, f"\\{quote}").replace("\n", "\\n") + quote
+    escapes = {code: f"\\{code:03o}" for code in range(0x20)} | {ord(char): f"\\{char}" for char in ("\\", quote)}
+    return quote + text.translate(escapes) + quote
 
 
 def _place(path: Path, text: str, position: int) -> str:

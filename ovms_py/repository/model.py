@@ -47,7 +47,7 @@ def model_settings(name: str, folder: Path, graph: Graph, cache_dir: Path | None
         path=path,
         task=graph.task,
         device=options.get("device") or None,
-        plugin_config=({"CACHE_DIR": str(cache_dir)} if cache_dir else {}) | options.get("plugin_config", {}),
+        plugin_config=({"CACHE_DIR": cache_dir.as_posix()} if cache_dir else {}) | options.get("plugin_config", {}),
         scheduler=scheduler,
         draft=_draft(folder, options, scheduler),
         tool_parser=options.get("tool_parser") or None,

@@ -54,7 +54,7 @@ def pull(source: Source, destination: Path, *, overwrite: bool = False) -> None:
             if overwrite or not _is_there(source, destination):
                 _pull(source, staging, destination, overwrite)
     except OSError as error:
-        if error.errno in (errno.ENOSPC, errno.EDQUOT):
+        if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
             raise SetupError(
                 f"No room for {source.name} in {destination.parent}: {error.strerror}.\n"
                 "Free some space, or choose another --model_repository_path."

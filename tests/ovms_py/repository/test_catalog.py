@@ -1,0 +1,177 @@
+import json
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+from hypothesis import given
+
+from ovms_py.errors import SetupError
+from ovms_py.repository.catalog import CatalogReader, list_models
+from ovms_py.repository.config import add_model, read_config, remove_model
+from ovms_py.repository.graph import write_graph
+from ovms_py.repository.tasks import infer_task
+from tests.support.saved import ENCODINGS, damaged
+
+CONFIG = r"""{
+  "model_config_list": [
+    {"config": {"name": "acme/chat"}},
+    {"config": {"name": "Bücher", "base_path": "acme\\bert"}}
+  ],
+  "mediapipe_config_list": [{"name": "coder", "base_path": "acme/chat", "graph_path": "gpu.pbtxt"}],
+  "monitoring": {"metrics": {"enable": true, "metrics_list": ["ovms_current_graphs"]}}
+}
+"""
+
+
+def make(folder, *names):
+    for name in names:
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).touch()
+
+
+def fill(repository):
+    make(repository, "acme/chat/openvino_model.xml", "acme/bert/openvino_model.xml")
+    write_graph(repository / "acme/chat/graph.pbtxt", "text_generation", {"models_path": "./"})
+    write_graph(repository / "acme/chat/gpu.pbtxt", "text_generation", {"models_path": "./", "device": "GPU"})
+    write_graph(repository / "acme/bert/graph.pbtxt", "rerank", {"models_path": "./"})
+    return repository / "config.json"
+
+
+@pytest.fixture
+def config(tmp_path):
+    return fill(tmp_path)
+
+
+def listing(config, *entries):
+    config.write_text(json.dumps({"model_config_list": [{"config": entry} for entry in entries]}))
+    return CatalogReader(config)
+
+
+@pytest.mark.parametrize("backslash", ["\\\\", "\\", "/../acme\\..\\acme\\"])
+@pytest.mark.parametrize("encode", ENCODINGS.values(), ids=ENCODINGS)
+def test_both_lists_are_read_however_the_file_was_saved(config, encode, backslash):
+    config.write_bytes(encode(CONFIG.replace("\\\\", backslash)))
+    assert [(model.name, model.path, model.task, model.device) for model in CatalogReader(config)().models] == [
+        ("acme/chat", config.parent / "acme/chat", "text_generation", None),
+        ("Bücher", config.parent / "acme/bert", "rerank", None),
+        ("coder", config.parent / "acme/chat", "text_generation", "GPU"),
+    ]
+    assert read_config(config).metrics_list == ["ovms_current_graphs"]
+
+
+@pytest.mark.parametrize(
+    ("data", "said"),
+    [
+        (CONFIG.replace('bert"}}', 'bert"}},').encode(), ':5: JSON allows no comma before "]"'),
+        (CONFIG.replace('chat"}},', 'chat"}}').encode(), ":4: Expecting ',' delimiter"),
+        (CONFIG.replace("  ],", "  ], // old").encode(), ":5: JSON allows no comments"),
+        (CONFIG.encode("cp1252"), ":4: this is not valid UTF-8"),
+        (b"", ":1: the file is empty"),
+        (CONFIG.replace('"Bücher"', "7").encode(), ": model_config_list[1].config.name must be a string"),
+        (CONFIG.replace("Bücher", "a\\nb").encode(), ": model_config_list[1].config.name must be printable"),
+        (CONFIG.replace("mediapipe_", "model_").encode(), ': "model_config_list" is given twice'),
+        (b'{"architectures": []}', " has no model_config_list"),
+        (b"[" * 100_000, ": maximum recursion depth"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_a_broken_config_gets_file_place_and_cause(config, data, said):
+    config.write_bytes(data)
+    with pytest.raises(SetupError) as raised:
+        CatalogReader(config)()
+    assert str(raised.value).startswith(f"{config}{said}")
+
+
+def test_what_is_not_served_is_refused_alone(config):
+    root = config.parent
+    make(root, "resnet/1/model.xml", "vl/openvino_vision_embeddings_model.xml", "raw/model.safetensors", "one/m.gguf")
+    make(root, "draw/graph.pbtxt", "broken/graph.pbtxt", "two/a.gguf", "two/b.gguf")
+    write_graph(root / "vl/graph.pbtxt", "text_generation", {"models_path": "./"})
+    (root / "draw/graph.pbtxt").write_text('node { calculator: "ImageGenCalculator" }')
+    reasons = {
+        "resnet": "classic model",
+        "vl": "vision-language",
+        "draw": "ImageGenCalculator",
+        "raw": "PyTorch weights",
+        "broken": "graph.pbtxt:1",
+        "two": "several GGUF",
+        "absent": "does not exist",
+        "../outside": "leads out of the repository",
+        "C:\\outside": "leads out of the repository",
+        "s3": "remote storage",
+    }
+    entries = [{"name": name} | ({"base_path": "s3://bucket/m"} if name == "s3" else {}) for name in reasons]
+    catalog = listing(config, *entries, {"name": "one"}, {"name": "b", "base_path": "two/b.gguf"})()
+    assert [model.path for model in catalog.models] == [root / "one/m.gguf", root / "two/b.gguf"]
+    assert catalog.refused.keys() == reasons.keys()
+    for name, reason in reasons.items():
+        assert reason in catalog.refused[name]
+
+
+def test_edits_are_seen_and_warnings_are_given_once(config, caplog):
+    read = listing(config, {"name": "acme/chat", "target_device": "NPU"}, {"name": "acme/chat"})
+    assert read() == read()
+    write_graph(config.parent / "acme/chat/graph.pbtxt", "text_generation", {"device": "GPU"})
+    assert [model.device for model in read().models] == ["GPU"]
+    assert len(caplog.messages) == 2
+    assert "target_device of acme/chat has no effect" in caplog.text and "more than once" in caplog.text
+
+
+def test_editing_keeps_the_rest_of_the_file(config):
+    document = json.loads(CONFIG) | {"custom_node_library_config_list": [{"name": "é", "base_path": "C:\\lib.dll"}]}
+    config.write_bytes(ENCODINGS["utf-16"](json.dumps(document)))
+    add_model(config, "new", "some/where")
+    remove_model(config, "coder")
+    document["model_config_list"].append({"config": {"name": "new", "base_path": "some/where"}})
+    assert json.loads(config.read_text(encoding="utf-8")) == document | {"mediapipe_config_list": []}
+
+
+def test_edits_that_race_all_count(config):
+    names = [f"m{number}" for number in range(8)]
+    with ThreadPoolExecutor(8) as pool:
+        list(pool.map(lambda name: add_model(config, name, name), names))
+    assert sorted(entry.name for entry in read_config(config).entries) == names
+
+
+def test_listing_skips_drafts_unfinished_pulls_and_loops(config):
+    root = config.parent
+    make(root, "acme/chat/draft/graph.pbtxt", "acme/.big.partial/x/graph.pbtxt", "plain/openvino_model.xml", "a/b.txt")
+    (root / "a/up").symlink_to(root)
+    assert list_models(root) == ["acme/bert", "acme/chat", "plain"]
+
+
+@pytest.mark.parametrize(
+    ("name", "architecture", "files", "task"),
+    [
+        ("chat", "Qwen3ForCausalLM", [], "text_generation"),
+        ("gpt2", "GPT2LMHeadModel", [], "text_generation"),
+        ("glm", "ChatGLMModel", ["generation_config.json"], "text_generation"),
+        ("bge", "BertModel", [], "embeddings"),
+        ("gte", "Qwen2ForCausalLM", ["modules.json"], "embeddings"),
+        ("Qwen3-Embedding-0.6B-int8-ov", "Qwen3ForCausalLM", [], "embeddings"),
+        ("ms-marco", "BertForSequenceClassification", ["modules.json"], "rerank"),
+        ("Qwen3-Reranker-0.6B", "Qwen3ForCausalLM", [], "rerank"),
+    ],
+)
+def test_the_task_is_inferred(tmp_path, name, architecture, files, task):
+    make(tmp_path, *files)
+    (tmp_path / "config.json").write_text(json.dumps({"architectures": [architecture]}))
+    assert infer_task(tmp_path, name) == task
+
+
+@pytest.fixture(scope="module")
+def shared_config(tmp_path_factory):
+    return fill(tmp_path_factory.mktemp("repository"))
+
+
+@given(damaged(CONFIG))
+def test_a_damaged_config_is_read_or_refused_and_never_crashes(shared_config, data):
+    shared_config.write_bytes(data)
+    try:
+        catalog = CatalogReader(shared_config)()
+    except SetupError as error:
+        assert str(error).startswith(str(shared_config))
+    else:
+        add_model(shared_config, "added", "acme/chat")
+        edited = CatalogReader(shared_config)()
+        assert [model for model in edited.models if model.name != "added"] == catalog.models
+        assert len(edited.models) == len(catalog.models) + 1

@@ -1,0 +1,37 @@
+import pytest
+
+from ovms_py.errors import SetupError
+from ovms_py.repository.export import ExportSettings, optimum_arguments
+from ovms_py.repository.pull import Source
+
+
+@pytest.mark.parametrize(
+    ("settings", "expected"),
+    [
+        ({}, "--weight-format int8 --sym"),
+        ({"weight_format": "fp16"}, "--weight-format fp16"),
+        ({"weight_format": "int4", "extra_arguments": ["--group-size", "64"]}, "--weight-format int4 --group-size 64"),
+        ({"extra_arguments": ["--quant-mode", "int8"]}, "--quant-mode int8"),
+        ({"for_npu": True}, "--weight-format int4 --sym --ratio 1.0 --group-size -1"),
+        ({"trust_remote_code": True}, "--weight-format int8 --sym --trust-remote-code"),
+    ],
+)
+def test_what_optimum_is_asked_for(settings, expected):
+    arguments = " ".join(optimum_arguments("text_generation", ExportSettings(**settings)))
+    assert arguments == f"--task text-generation-with-past --library transformers {expected}"
+
+
+def test_weights_that_an_npu_refuses_are_not_exported_for_it():
+    with pytest.raises(SetupError, match="int4 or nf4"):
+        optimum_arguments("text_generation", ExportSettings("int8", for_npu=True))
+
+
+@pytest.mark.parametrize("name", ["../x", "a/..", "/etc/x", "a/b/c", "C:\\x", "a\\..\\b", "a/.b.partial", "a/", "-x"])
+def test_a_name_cannot_leave_the_repository(name):
+    with pytest.raises(SetupError, match="not a hub name"):
+        Source(name)
+
+
+def test_a_gguf_name_cannot_leave_the_model():
+    with pytest.raises(SetupError, match="must be a file inside"):
+        Source("acme/chat", gguf_filename="../other/model.gguf")

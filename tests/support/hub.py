@@ -1,0 +1,100 @@
+"""A small model hub on loopback, which can refuse or stall a download, and the command that pulls from it."""
+
+import hashlib
+import json
+import os
+import subprocess
+import threading
+from contextlib import contextmanager, suppress
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from urllib.parse import unquote, urlsplit
+
+from tests.support.models import COMMAND
+
+# Enough of a ready repository for a pull, which never opens the weights.
+READY = {
+    "config.json": b'{"architectures": ["LlamaForCausalLM"]}',
+    "openvino_model.xml": b"<net/>",
+    "openvino_model.bin": b"weights" * 10_000,
+    "openvino_tokenizer.xml": b"<net/>",
+    "openvino_tokenizer.bin": b"vocabulary",
+}
+
+
+class Hub(ThreadingHTTPServer):
+    def __init__(self, scratch):
+        super().__init__(("127.0.0.1", 0), _Handler)
+        self.models = {}  # name -> {file name -> bytes}
+        self.gated = {}  # name -> the token that opens it
+        self.claimed_sizes = {}  # file name -> the size that the listing gives
+        self.downloads = []  # file names, in order
+        self.requests = 0
+        self.stall_at = None  # the file whose download stops half way
+        self.stalled, self.go_on = threading.Event(), threading.Event()
+        inherited = {key: value for key, value in os.environ.items() if not key.startswith(("HF_", "OVMS_"))}
+        endpoint = f"http://127.0.0.1:{self.server_port}"
+        self.env = inherited | {"HF_ENDPOINT": endpoint, "HF_HOME": str(scratch), "no_proxy": "127.0.0.1"}
+
+    def start_pull(self, name, repository, *flags, command=COMMAND, **options):
+        argv = [*command, "--pull", "--source_model", name, "--model_repository_path", repository, *flags]
+        pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
+        return subprocess.Popen(argv, text=True, env=self.env, **pipes, **options)
+
+    def pull(self, *arguments, **options):
+        process = self.start_pull(*arguments, **options)
+        stdout, stderr = process.communicate()
+        return subprocess.CompletedProcess(process.args, process.returncode, stdout, stderr)
+
+
+@contextmanager
+def running_hub(scratch):
+    with Hub(scratch) as hub:
+        threading.Thread(target=hub.serve_forever, args=(0.01,), daemon=True).start()
+        try:
+            yield hub
+        finally:
+            hub.go_on.set()
+            hub.shutdown()
+
+
+def files_of(folder):
+    return {path.relative_to(folder).as_posix(): path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+
+
+class _Handler(BaseHTTPRequestHandler):
+    def do_GET(self):
+        hub = self.server
+        hub.requests += 1
+        name, _, rest = unquote(urlsplit(self.path).path).removeprefix("/api/models")[1:].partition("/resolve/")
+        files, file = hub.models.get(name), rest.partition("/")[2]
+        if files is None:
+            return self._send(404, b"", {"X-Error-Code": "RepoNotFound"})
+        commit = hashlib.sha1(repr([(key, hash(data)) for key, data in files.items()]).encode()).hexdigest()
+        if not file:
+            siblings = [{"rfilename": key, "size": hub.claimed_sizes.get(key, len(files[key]))} for key in files]
+            return self._send(200, json.dumps({"id": name, "sha": commit, "siblings": siblings}).encode(), {})
+        if name in hub.gated and self.headers["Authorization"] != f"Bearer {hub.gated[name]}":
+            return self._send(401, b"", {"X-Error-Code": "GatedRepo"})
+        return self._send(200, files[file], {"X-Repo-Commit": commit, "ETag": f'"{hash(files[file]):x}"'}, file)
+
+    do_HEAD = do_GET
+
+    def _send(self, status, body, headers, file=None):
+        hub = self.server
+        self.send_response(status)
+        for key, value in (headers | {"Content-Length": len(body)}).items():
+            self.send_header(key, value)
+        self.end_headers()
+        if self.command == "HEAD":
+            return
+        if file:
+            hub.downloads.append(file)
+        with suppress(ConnectionError):
+            self.wfile.write(body[: len(body) // 2])
+            if file and file == hub.stall_at:
+                hub.stalled.set()
+                hub.go_on.wait()
+            self.wfile.write(body[len(body) // 2 :])
+
+    def log_message(self, *arguments):
+        pass
