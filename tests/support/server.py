@@ -42,7 +42,7 @@ class Server:
         """Every worker process id that the log has named for `model`, oldest first."""
         return [int(pid) for pid in re.findall(rf"Loading {re.escape(model)} in process (\d+)", self.log)]
 
-    def metric(self, name, **labels):
+    def metric(self, name, /, **labels):
         """The sum of the samples of `name` that have `labels`. Needs --metrics_enable."""
         from prometheus_client.parser import text_string_to_metric_families
 
