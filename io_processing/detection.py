@@ -31,7 +31,7 @@ class Choice:
 
 def detect_tool_parser(template: ChatTemplate | None, vocabulary: Vocabulary) -> Choice:
     if template and (habits := probe.probe(template)).calls:
-        if name := _reader_of(_written_call(template, habits)):
+        if name := _reader_of(template, habits):
             return Choice(name, "it reads back a call that the template wrote")
         return Choice("hermes3", "no parser reads the template's calls, so the built-in tool prompt is used", True)
     if template and (family := _best_fit(FAMILIES.values(), template.source)):
@@ -66,7 +66,8 @@ def _tags_in(family: Family, place: Container[str]) -> list[str]:
 
 def _best_fit(families: Iterable[Family], place: Container[str]) -> Family | None:
     """Of the families whose opening tag is there: the one with most tags found, and then with fewest missed."""
-    fitting = [family for family in families if all(tag in place for tag in (family.syntax.tags[0], *family.tokens))]
+    tagged = [family for family in families if family.syntax.tags]
+    fitting = [family for family in tagged if all(tag in place for tag in (family.syntax.tags[0], *family.tokens))]
     return max(fitting, key=lambda family: (len(_tags_in(family, place)), -len(family.syntax.tags)), default=None)
 
 
@@ -83,29 +84,24 @@ def _written_call(template: ChatTemplate, habits: Habits) -> tuple[str, str]:
     # The text before the question may differ between the two, and so may the end of the assistant's header.
     header = asking.rpartition(probe.QUESTION.content)[2]
     before, question, after = whole.rpartition(probe.QUESTION.content)
-    header = re.sub(r"[<\[][^<>\[\]\s]*\Z", "", commonprefix([header, after]))
+    header = re.sub(r"[<\[][^<>\[\]\s]*\Z", "", commonprefix([header, after]))  # noqa: RUF071 (not paths)
     return before + question + header, after[len(header) :].partition(probe.RESULT.content)[0]
 
 
-def _reader_of(written: tuple[str, str]) -> str | None:
-    prompt, reply = written
-    readers = [family for family in FAMILIES.values() if _reads_back(family, prompt, reply)]
+def _reader_of(template: ChatTemplate, habits: Habits) -> str | None:
+    """Readers are lenient, so several may succeed. The one with most tags in the reply is meant."""
+    prompt, reply = _written_call(template, habits)
+    known = template.source + prompt + reply
+    readers = [family for family in FAMILIES.values() if _reads_back(family, _tags_in(family, known), prompt, reply)]
     return max(readers, key=lambda family: len(_tags_in(family, reply))).name if readers else None
 
 
-def _reads_back(family: Family, prompt: str, reply: str) -> bool:
+def _reads_back(family: Family, tags: list[str], prompt: str, reply: str) -> bool:
     """On a made-up vocabulary, so that a model which lacks a token of its own format fails to load, and says why."""
-    tags = _tags_in(family, prompt + reply)
     if not set(family.tokens) <= set(tags):
         return False
-    pieces = [bytes([byte]) for byte in range(256)] + [tag.encode() for tag in tags]
-
-    def encode(text: str) -> list[int]:
-        parts = enumerate(vocabulary.split(text))
-        return [id for at, part in parts for id in ([vocabulary.control_tokens[part]] if at % 2 else part.encode())]
-
-    vocabulary = Vocabulary(pieces, encode, special=range(256, len(pieces)))
-    parser = OutputParser(OutputFormat(vocabulary, family.name, None), encode(prompt), [probe.TOOL])
-    events = parser.feed(encode(reply)) + parser.finish(cut=False)
+    vocabulary = Vocabulary.of_bytes(tags)
+    parser = OutputParser(OutputFormat(vocabulary, family.name, None), vocabulary.encode(prompt), [probe.TOOL])
+    events = parser.feed(vocabulary.encode(reply)) + parser.finish(cut=False)
     calls = [(event.name, json.loads(event.arguments)) for event in events if isinstance(event, ToolCall)]
     return calls[:1] == [(probe.CALL.name, json.loads(probe.CALL.arguments))]

@@ -42,6 +42,20 @@ class Vocabulary:
         self._control_ids = self.special.union(added)
         self.control_tokens = {self.text(token): token for token in sorted(self._control_ids)}
 
+    @classmethod
+    def of_bytes(cls, special: Sequence[str]) -> "Vocabulary":
+        """A made-up vocabulary: one token for each byte, and these special ones."""
+
+        def encode(text: str) -> list[int]:
+            ids: list[int] = []
+            for place, part in enumerate(vocabulary.split(text)):
+                ids += [vocabulary.control_tokens[part]] if place % 2 else part.encode()
+            return ids
+
+        pieces = [bytes([byte]) for byte in range(256)] + [token.encode() for token in special]
+        vocabulary = cls(pieces, encode, special=range(256, len(pieces)))
+        return vocabulary
+
     def __len__(self) -> int:
         return len(self._pieces)
 

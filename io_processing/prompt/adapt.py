@@ -38,6 +38,7 @@ class Habits:
     parallel_calls: bool = False
     any_call_id: bool = False
     reasoning_field: str = "reasoning_content"
+    reasoning_required: bool = False
     reasoning_beside_preamble: bool = False
 
     def without_tool_support(self) -> "Habits":
@@ -138,7 +139,7 @@ def _take_turns(messages: Sequence[Message], habits: Habits) -> list[Message]:
 
 def _message_object(message: Message, habits: Habits) -> JsonObject:
     text, reasoning = message.content, message.reasoning
-    if not (text or message.tool_calls or habits.empty_turns):
+    if message.role in ("user", "assistant") and not (text or message.tool_calls or habits.empty_turns):
         text = "..."
     if text and message.tool_calls and not habits.reasoning_beside_preamble:
         reasoning = ""
@@ -151,7 +152,10 @@ def _message_object(message: Message, habits: Habits) -> JsonObject:
         "tool_calls": [_call_object(call, habits) for call in message.tool_calls],
         "tool_call_id": message.tool_call_id and _call_id(message.tool_call_id, habits),
     }
-    return {"role": message.role, "content": content} | {key: value for key, value in optional.items() if value}
+    required = {"role": message.role, "content": content}
+    if message.role == "assistant" and habits.reasoning_required:
+        required[habits.reasoning_field] = ""
+    return required | {key: value for key, value in optional.items() if value}
 
 
 def _call_object(call: ToolCall, habits: Habits) -> JsonObject:

@@ -76,6 +76,8 @@ def _probe_turns(trial: _Trial) -> None:
     basics: list[dict[str, Any]] = [{}, {"no_tools_as_list": True}, {"content_as_parts": True}]
     if not any(trial.adopt(QUESTION, **changes) for changes in basics):
         trial.render(QUESTION)  # if it fails, the template's own words say why
+    if not trial.adopt(QUESTION, _ANSWER, _FOLLOW_UP):
+        trial.adopt(QUESTION, _ANSWER, _FOLLOW_UP, reasoning_required=True)
     trial.adopt(Message("user"), Message("assistant"), QUESTION, empty_turns=True)
     trial.adopt(QUESTION, _FOLLOW_UP, _ANSWER, Message("assistant", "probe_more"), QUESTION, repeated_roles=True)
     if trial.adopt(_SYSTEM, QUESTION, system_role=True):
@@ -90,19 +92,21 @@ def _probe_turns(trial: _Trial) -> None:
 
 def _probe_tools(trial: _Trial) -> None:
     trial.tools = [TOOL]
-    if TOOL.name in trial.text(_SYSTEM, QUESTION, tools=True):
-        trial.habits = replace(trial.habits, tools=True)
+    if listings := trial.text(_SYSTEM, QUESTION, tools=True).count(TOOL.name):
+        repeats_list = trial.text(_SYSTEM, _SYSTEM, QUESTION, tools=True).count(TOOL.name) > listings
+        trial.habits = replace(trial.habits, tools=True, late_system=trial.habits.late_system and not repeats_list)
     else:
         trial.tools = []
     _probe_calls(trial)
-    if trial.habits.calls or trial.habits.tools:  # else a printed "tool" role would be new to the model
-        trial.adopt(QUESTION, CALLING, RESULT, results=True)
-    trial.adopt(QUESTION, _ANSWER, RESULT, stray_results=True)
-    trial.adopt(QUESTION, CALLING, RESULT, _FOLLOW_UP, user_after_result=True)
-    both = Message("assistant", tool_calls=[CALL, _SECOND_CALL])
-    trial.adopt(QUESTION, both, RESULT, _SECOND_RESULT, parallel_calls=True)
-    calling = Message("assistant", tool_calls=[replace(CALL, id=_LONG_ID)])
-    trial.adopt(QUESTION, calling, replace(RESULT, tool_call_id=_LONG_ID), any_call_id=True)
+    knows_tools = trial.habits.calls or trial.habits.tools  # else a printed "tool" role would be new to the model
+    if knows_tools and trial.adopt(QUESTION, CALLING, RESULT, results=True):
+        trial.adopt(QUESTION, _ANSWER, RESULT, stray_results=True)
+        trial.adopt(QUESTION, CALLING, RESULT, _FOLLOW_UP, user_after_result=True)
+        calling = Message("assistant", tool_calls=[replace(CALL, id=_LONG_ID)])
+        trial.adopt(QUESTION, calling, replace(RESULT, tool_call_id=_LONG_ID), any_call_id=True)
+    if trial.habits.calls:
+        both = Message("assistant", tool_calls=[CALL, _SECOND_CALL])
+        trial.adopt(QUESTION, both, RESULT, _SECOND_RESULT, parallel_calls=True)
 
 
 def _probe_calls(trial: _Trial) -> None:
