@@ -30,6 +30,7 @@ from ovms_py.api.fields import (
     refuse,
     thinking_variables,
 )
+from ovms_py.api.inspection import inspection
 from ovms_py.api.reply import respond
 from ovms_py.api.routing import CurrentRegistry, CurrentSettings, json_router
 from ovms_py.api.wire import Json
@@ -107,6 +108,7 @@ class ChatRequest(ConversationRequest):
     stream_options: StreamOptions = StreamOptions()
     continue_final_message: bool = Field(False, description="Continue the last message, an assistant's.")
     add_generation_prompt: bool = Field(True, description="False opens no new turn, and so continues an assistant's.")
+    inspect: bool = Field(False, description="Add `inspection` to the reply, or to a stream's last chunk.")
 
     top_logprobs: Annotated[None, refuse("the engine reports only the chosen token, with logprobs: true")] = None
     modalities: Items[Literal["text"]] = Field([])
@@ -147,6 +149,13 @@ class ChatReply(ChoicesReply):
     def __init__(self, body: ChatRequest, *, verbose: bool) -> None:
         super().__init__(body.model, body.stream_options, choices=body.n, logprobs=body.logprobs, verbose=verbose)
         self._said: dict[int, dict[str, list[Any]]] = {}  # the pieces of each field of each choice's message
+        self._inspect = body.inspect
+
+    def verbose(self) -> Json:
+        if not self._inspect:
+            return super().verbose()
+        found = inspection(self.generations[0], self.finished[0], self.vocabulary, self.output_format)
+        return super().verbose() | {"inspection": found}
 
     def deltas(self, index: int, event: Event) -> Iterator[Json]:
         if index not in self._said:  # and no sooner, for benchmarks take the first chunk as the first token

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 
 from fastapi import Response
 
+from io_processing import OutputFormat
 from io_processing.vocabulary import Vocabulary
 from ovms_py.api.errors import expected
 from ovms_py.api.sse import DONE, EventStream, frame
@@ -32,6 +33,7 @@ class Reply(ABC):
     ends_with_done = True
     generations: Sequence[Generation]  # one for each prompt; set before `start`
     vocabulary: Vocabulary  # likewise
+    output_format: OutputFormat  # likewise
 
     def __init__(self, model: str, *, verbose: bool) -> None:
         self.model = model
@@ -105,7 +107,7 @@ async def _generating(
 ) -> AsyncIterator[AsyncIterator[Json]]:
     async with AsyncExitStack() as stack:
         model = await stack.enter_async_context(registry.use(reply.model, LanguageModel))
-        reply.vocabulary = model.dialect.vocabulary
+        reply.vocabulary, reply.output_format = model.dialect.vocabulary, model.dialect.output_format
         reply.generations = [await stack.enter_async_context(model.generate(request)) for request in requests]
         events: AsyncIterable[tuple[int, Event]] = reply.generations[0]
         if len(requests) > 1:
