@@ -8,7 +8,7 @@ export class CallView {
   constructor({ function: { name, arguments: text } }) {
     this.field = element("textarea", {
       rows: 1,
-      placeholder: "What the tool returns, as JSON or plain text",
+      placeholder: "What the tool returns",
       spellcheck: false,
       ariaLabel: `Result of ${name}`,
     });

@@ -5,13 +5,12 @@ import { inspect } from "./inspector.js";
 import { chosenModel } from "./models.js";
 import { ReplyView } from "./reply-view.js";
 import { Reply } from "./reply.js";
+import { follow } from "./scrolling.js";
 import { streamChat } from "./server.js";
 import { buildRequest } from "./setup.js";
 import { showView } from "./views.js";
 
 const transcript = byId("transcript");
-const scroller = byId("scroller");
-const NEAR_THE_END = 48; // pixels
 
 let turns = []; // each has messages()
 let view = null; // of the latest reply
@@ -46,7 +45,7 @@ async function generate() {
     for await (const chunk of streamChat(reply.request, controller.signal)) {
       controller.signal.throwIfAborted(); // chunks that were already read still arrive
       reply.add(chunk);
-      following(() => view.add(chunk.choices[0]?.delta ?? {}));
+      view.add(chunk.choices[0]?.delta ?? {});
     }
     reply.state = "complete";
   } catch (error) {
@@ -61,9 +60,9 @@ function begin(reply, controller) {
   view = new ReplyView(reply, actions(reply));
   turns.push(reply);
   transcript.append(view.node);
-  scroller.scrollTop = scroller.scrollHeight;
+  follow();
   setRunning(controller);
-  inspect(reply);
+  showInInspector(reply, view);
   byId("announcer").textContent = "";
   byId("message").focus(); // what had the focus may just have been removed
 }
@@ -72,8 +71,8 @@ function end(reply) {
   const message = byId("message");
   if (document.activeElement === byId("stop")) message.focus();
   setRunning(null);
-  following(() => view.end());
-  inspect(reply);
+  view.end();
+  showInInspector(reply, view);
   // A screen reader gets the reply once, and not token by token.
   const calls = reply.calls.length ? `${count(reply.calls.length, "tool call")} to answer.` : "";
   byId("announcer").textContent = `${reply.content} ${calls}`;
@@ -91,23 +90,21 @@ function actions(reply) {
       view.node.remove();
       generate();
     },
-    inspect() {
-      inspect(reply);
+    inspect(itsView) {
+      showInInspector(reply, itsView);
       showView("inspector");
       byId("inspector").focus();
     },
   };
 }
 
+function showInInspector(reply, itsView) {
+  for (const node of transcript.children) node.ariaCurrent = node === itsView.node ? "true" : null;
+  inspect(reply);
+}
+
 function setRunning(controller) {
   running = controller;
   byId("send").hidden = isRunning();
   byId("stop").hidden = !isRunning();
-}
-
-/** Keeps the end in sight, unless the reader has scrolled away from it. */
-function following(change) {
-  const wasAtEnd = scroller.scrollHeight - scroller.scrollTop - scroller.clientHeight < NEAR_THE_END;
-  change();
-  if (wasAtEnd) scroller.scrollTop = scroller.scrollHeight;
 }

@@ -10,8 +10,8 @@ export const EXAMPLES = [
     "calculate_tip",
     "Calculate the tip for a bill.",
     {
-      bill_total: { type: "number", description: "The amount of the bill." },
-      tip_percentage: { type: "number", description: "The tip, in percent." },
+      bill_total: { type: "number" },
+      tip_percentage: { type: "number" },
     },
     ["bill_total", "tip_percentage"],
     "My bill is $100. How much is an 18% tip?",

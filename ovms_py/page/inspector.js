@@ -17,7 +17,9 @@ export function inspect(reply) {
 
 function report(reply) {
   const { inspection, usage } = reply;
-  const items = findings(reply).map(({ text, isWarning }) => element("li", { className: isWarning ? "warning" : "" }, text));
+  const items = findings(reply).map(({ text, isWarning }) =>
+    element("li", { className: isWarning ? "warning" : "" }, text),
+  );
   const legend = [mark("control", "control token"), mark("spelled", "only spelled")];
   return [
     element("ul", { className: "findings" }, ...items),
@@ -35,7 +37,11 @@ function section(id, title, runs, tokens) {
 
 function show({ kind, text, id }) {
   if (kind === "text") return text;
-  return mark(kind, text, kind === "control" ? `Control token ${id}` : `Ordinary tokens that spell control token ${id}`);
+  return mark(
+    kind,
+    text,
+    kind === "control" ? `Control token ${id}` : `Ordinary tokens that spell control token ${id}`,
+  );
 }
 
 function mark(className, text, title = "") {

@@ -13,7 +13,7 @@ export class ReplyView {
   #calls = [];
   #sendResults = null; // its row, while results are awaited
 
-  /** `actions` holds the functions `inspect()`, `retry()` and `answer(results)`. */
+  /** `actions` holds the functions `inspect(view)`, `retry()` and `answer(results)`. */
   constructor(reply, actions) {
     this.#reply = reply;
     this.#actions = actions;
@@ -41,7 +41,8 @@ export class ReplyView {
     }
     if (this.#calls.length) this.#askForResults();
     this.#figures.textContent = figures(this.#reply).join(" · ");
-    if (this.#reply.inspection) this.#footer.append(button("Inspect", "quiet", this.#actions.inspect));
+    const inspect = () => this.#actions.inspect(this);
+    if (this.#reply.inspection) this.#footer.append(button("Inspect", "quiet inspect", inspect));
     this.#footer.append(button("Try again", "quiet retry", this.#actions.retry));
   }
 
@@ -61,8 +62,8 @@ export class ReplyView {
 
   #write(kind, text) {
     if (this.#open?.kind !== kind) {
-      const passage = element("p", { dir: "auto" });
-      this.#parts.append(kind === "text" ? Object.assign(passage, { className: "text" }) : reasoning(passage));
+      const passage = element("p", { dir: "auto", className: kind === "text" ? "text" : "" });
+      this.#parts.append(kind === "text" ? passage : reasoning(passage));
       this.#open = { kind, text: passage.appendChild(new Text()) };
     }
     this.#open.text.appendData(text);
