@@ -22,10 +22,25 @@ _JSON_WORDS = {
 }
 
 
+def _describe_nulls(schema: dict[str, Any]) -> None:
+    """Tell the OpenAPI description that any optional field may be null."""
+    null = {"type": "null"}
+    for name, field in schema["properties"].items():
+        if (
+            name not in schema.get("required", ())
+            and field.get("type") != "null"
+            and null not in field.get("anyOf", ())
+        ):
+            about = {key: field.pop(key) for key in ("title", "description", "default") if key in field}
+            schema["properties"][name] = {"anyOf": [field, null], **about}
+
+
 class RequestModel(BaseModel):
     """Part of a request. Unknown fields are ignored, and null means absent."""
 
-    model_config = ConfigDict(allow_inf_nan=False, protected_namespaces=(), hide_input_in_errors=True)
+    model_config = ConfigDict(
+        allow_inf_nan=False, protected_namespaces=(), hide_input_in_errors=True, json_schema_extra=_describe_nulls
+    )
 
     @model_validator(mode="before")
     @classmethod
@@ -53,7 +68,7 @@ def parse(body: bytes, model: type[Model]) -> Model:
     except ValidationError as error:
         # Each branch of a union reports a fault. The one that got furthest is the one that the client meant.
         faults = [(_field(data, fault["loc"], fault["type"] == "missing"), fault) for fault in error.errors()]
-        field, fault = max(faults, key=lambda found: len(found[0]))
+        field, fault = max(faults, key=lambda found: (len(found[0]), not found[1]["type"].endswith("_type")))
         problem = _JSON_WORDS.get(fault["type"], fault["msg"].removeprefix("Value error, "))
         raise invalid("".join(field).removeprefix(".") or "body", problem[:500]) from None
 

@@ -1,0 +1,20 @@
+import os
+
+import pytest
+
+from tests.end_to_end.api import script
+from tests.support import playback
+from tests.support.server import serve_model
+
+os.environ |= {"OPENAI_AGENTS_DISABLE_TRACING": "1", "LANGSMITH_TRACING": "false", "LANGCHAIN_TRACING_V2": "false"}
+
+
+@pytest.fixture(scope="session")
+def play():
+    return playback.build(script.REPLIES, "hermes3", template=script.TEMPLATE)
+
+
+@pytest.fixture(scope="session")
+def server(play):
+    with serve_model(play.folder, *script.PARSERS, "--verbose_response", "--metrics_enable") as server:
+        yield server

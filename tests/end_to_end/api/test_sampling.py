@@ -1,0 +1,167 @@
+"""Chat and text completions on a real model, on both back ends."""
+
+import math
+
+import pytest
+
+from tests.end_to_end.api.protocols import (
+    chat,
+    chat_stream,
+    completion,
+    completion_stream,
+    joined_message,
+    message,
+    refusal,
+    response,
+    unary,
+    user,
+)
+from tests.support.server import MODEL
+
+STORY = user("Tell me a story.")
+GREEDY = {"temperature": 0, "max_tokens": 8}
+COUNTING = "1, 2, 3, 4,"
+
+
+def text_of(reply, index=0):
+    choice = reply["choices"][index]
+    return choice["text"] if "text" in choice else choice["message"]["content"]
+
+
+def test_a_stream_joins_to_the_unary_reply_and_ends_with_its_usage(small_server):
+    whole = chat(small_server, messages=STORY, **GREEDY)
+    options = {"include_usage": True, "continuous_usage_stats": True}
+    *chunks, last = chat_stream(small_server, messages=STORY, stream_options=options, **GREEDY)
+    assert joined_message(chunks) == whole["choices"][0]["message"]
+    assert [chunk["choices"][0]["finish_reason"] for chunk in chunks] == [None] * (len(chunks) - 1) + ["length"]
+    assert (last["choices"], last["usage"]) == ([], whole["usage"])
+    assert whole["usage"]["completion_tokens"] == 8
+    assert whole["usage"]["total_tokens"] == whole["usage"]["prompt_tokens"] + 8
+    assert "__verbose" not in whole
+
+
+def test_every_protocol_and_prefix_reaches_the_same_model(small_server):
+    text = text_of(chat(small_server, messages=STORY, **GREEDY))
+    assert (
+        response(small_server, input=STORY, temperature=0, max_output_tokens=8)["output"][0]["content"][0]["text"]
+        == text
+    )
+    assert message(small_server, messages=STORY, **GREEDY)["content"] == [{"type": "text", "text": text}]
+    for prefix in ("/v3", "/v3/v1"):
+        body = {"model": MODEL, "messages": STORY, **GREEDY}
+        assert text_of(small_server.http.post(f"{prefix}/chat/completions", json=body).json()) == text
+
+
+def test_a_seed_repeats_a_reply_and_no_seed_does_not(small_server):
+    def sample(**seed):
+        return text_of(chat(small_server, messages=STORY, temperature=2, top_k=-1, max_tokens=6, **seed))
+
+    assert sample(seed=7) == sample(seed=7) != sample(seed=8)
+    assert sample(seed=2**62 + 1) == sample(seed=2**62 + 1)
+    assert len({sample(), sample(), sample(seed=-1), sample(seed=-1)}) == 4
+
+
+@pytest.mark.parametrize("narrowing", [{"top_k": 1}, {"top_p": 0}, {"top_p": 0.001}, {"min_p": 0.9999}])
+def test_sampling_from_one_token_is_greedy(small_server, narrowing):
+    assert text_of(completion(small_server, prompt=COUNTING, temperature=2, max_tokens=4, **narrowing)) == " 5, "
+
+
+@pytest.mark.parametrize("penalty", ["frequency_penalty", "presence_penalty", "repetition_penalty"])
+def test_a_penalty_breaks_a_repetition(small_server, penalty):
+    body = {"prompt": "a b a b a b", "temperature": 0, "max_tokens": 12}
+    assert text_of(completion(small_server, **body, **{penalty: 2})) != text_of(completion(small_server, **body))
+
+
+def test_n_gives_different_choices_that_stream_as_they_read_whole(small_server):
+    body = {"messages": STORY, "n": 3, "temperature": 2, "seed": 1, "max_tokens": 5}
+    whole, chunks = chat(small_server, **body), chat_stream(small_server, **body)
+    assert [choice["index"] for choice in whole["choices"]] == [0, 1, 2]
+    assert len({text_of(whole, index) for index in range(3)}) == 3
+    assert [joined_message(chunks, index) for index in range(3)] == [choice["message"] for choice in whole["choices"]]
+    assert whole["usage"]["completion_tokens"] == 15
+
+
+def test_a_stop_string_across_tokens_never_reaches_the_client(small_server):
+    body = {"prompt": COUNTING, "temperature": 0, "max_tokens": 20, "stop": ["never", "6, 7"]}
+    whole = completion(small_server, **body)
+    assert (text_of(whole), whole["choices"][0]["finish_reason"]) == (" 5, ", "stop")
+    assert "".join(map(text_of, completion_stream(small_server, **body))) == " 5, "
+    assert text_of(completion(small_server, **body, include_stop_str_in_output=True)) == " 5, 6, 7"
+
+
+def test_the_length_of_a_reply_can_be_steered(small_server):
+    def length(**body):
+        reply = chat(small_server, messages=user("Say hi."), temperature=0, **body)
+        return reply["usage"]["completion_tokens"]
+
+    natural = length()
+    assert length(ignore_eos=True, max_tokens=natural + 2) == natural + 2
+    assert length(min_tokens=natural + 2, max_tokens=natural + 2) == natural + 2
+    assert length(max_tokens=3, max_completion_tokens=1) == 1
+    [comma] = unary(small_server, "tokenize", text=",")["tokens"]
+    assert text_of(completion(small_server, prompt=COUNTING, stop_token_ids=[comma], **GREEDY)) == " 5"
+
+
+def test_a_prompt_may_be_text_ids_or_a_list_of_either(small_server):
+    ids = unary(small_server, "tokenize", text=COUNTING)["tokens"]
+    body = {"temperature": 0, "max_tokens": 2, "echo": True}
+    assert text_of(completion(small_server, prompt=ids, **body)) == COUNTING + " 5"
+    body |= {"prompt": [ids, "10, 11, 12, 13, "], "n": 2}
+    expected = [COUNTING + " 5"] * 2 + ["10, 11, 12, 13, 14"] * 2
+    whole, chunks = completion(small_server, **body), completion_stream(small_server, **body)
+    assert [(choice["index"], choice["text"]) for choice in whole["choices"]] == list(enumerate(expected))
+    assert whole["usage"]["completion_tokens"] == 8
+    streamed = ["".join(text_of(c) for c in chunks if c["choices"][0]["index"] == index) for index in range(4)]
+    assert streamed == expected
+
+
+def test_echo_alone_generates_nothing(small_server):
+    reply = completion(small_server, prompt="Hello", echo=True, max_tokens=0)
+    assert (text_of(reply), reply["usage"]["completion_tokens"]) == ("Hello", 0)
+
+
+def test_a_prefilled_reply_goes_on_where_it_was_left(small_server):
+    body = {
+        "messages": [*user("Count."), {"role": "assistant", "content": COUNTING}],
+        "temperature": 0,
+        "max_tokens": 2,
+    }
+    assert text_of(chat(small_server, **body, continue_final_message=True)) == " 5"
+    assert message(small_server, **body)["content"][0]["text"] == " 5"
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_an_overflow_is_refused_before_any_stream(small_server, stream):
+    error = refusal(small_server, "chat/completions", messages=user("word " * 9000), stream=stream)
+    assert (error["code"], error["param"]) == ("context_length_exceeded", "messages")
+    assert refusal(small_server, "responses", input="word " * 9000, stream=stream)["param"] == "input"
+
+
+def test_chat_logprobs_spell_the_reply_streamed_or_not(batching_server):
+    body = {"messages": STORY, "logprobs": True, "top_logprobs": 0, **GREEDY}
+    whole = chat(batching_server, **body)
+    tokens = whole["choices"][0]["logprobs"]["content"]
+    assert b"".join(bytes(token["bytes"]) for token in tokens).decode() == text_of(whole)
+    assert all(-10 < token["logprob"] <= 0 for token in tokens) and min(token["logprob"] for token in tokens) < -0.1
+    chunks = [chunk["choices"][0] for chunk in chat_stream(batching_server, **body)]
+    streamed = [token for choice in chunks if choice["logprobs"] for token in choice["logprobs"]["content"]]
+    assert [token["token"] for token in streamed] == [token["token"] for token in tokens]
+
+
+def test_completion_logprobs_have_offsets_streamed_or_not(batching_server):
+    body = {"prompt": COUNTING, "logprobs": 1, "temperature": 0, "max_tokens": 3}
+    logprobs = completion(batching_server, **body)["choices"][0]["logprobs"]
+    assert (logprobs["tokens"], logprobs["text_offset"]) == ([" ", "5", ","], [0, 1, 2])
+    assert 0.5 < math.exp(logprobs["token_logprobs"][1]) < 1
+    chunks = [chunk["choices"][0]["logprobs"] for chunk in completion_stream(batching_server, **body)]
+    assert [offset for chunk in chunks if chunk for offset in chunk["text_offset"]] == [0, 1, 2]
+
+
+def test_a_beam_search_gives_its_n_best(batching_server):
+    reply = completion(batching_server, prompt=COUNTING, best_of=3, n=2, max_tokens=3)
+    assert text_of(reply, 0) == " 5," != text_of(reply, 1)
+
+
+@pytest.mark.parametrize("field", [{"logprobs": True}, {"best_of": 2}])
+def test_the_stateful_back_end_refuses_what_it_lacks(stateful_server, field):
+    assert refusal(stateful_server, "chat/completions", messages=STORY, **field)["param"] in field

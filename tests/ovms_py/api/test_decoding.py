@@ -1,0 +1,37 @@
+import json
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from ovms_py.api import limits
+from ovms_py.api.decoding import decode
+from ovms_py.api.wire import encode
+from ovms_py.errors import InvalidRequest
+
+SCALARS = st.none() | st.booleans() | st.integers() | st.floats(allow_nan=False, allow_infinity=False) | st.text()
+VALUES = st.recursive(SCALARS, lambda inner: st.lists(inner) | st.dictionaries(st.text(), inner), max_leaves=15)
+
+
+@given(VALUES)
+def test_what_is_encoded_is_one_line_and_decodes_to_itself(value):
+    assert len(encode(value).decode().splitlines()) == 1
+    assert decode(encode(value)) == decode(json.dumps(value, indent=1).encode()) == value
+
+
+def test_lone_surrogates_are_replaced_in_keys_too():
+    assert decode(rb'{"\udc00a": ["\ud800"]}') == {"\ufffda": ["\ufffd"]}
+
+
+def test_the_depth_limit_is_exact():
+    def nested(depth):
+        return b"[" * depth + b"0" + b"]" * depth
+
+    assert decode(nested(limits.JSON_DEPTH)) == json.loads(nested(limits.JSON_DEPTH))
+    with pytest.raises(InvalidRequest, match="levels deep"):
+        decode(nested(limits.JSON_DEPTH + 1))
+
+
+def test_brackets_and_commas_in_a_string_count_for_nothing():
+    text = "[{," * limits.JSON_VALUES
+    assert decode(json.dumps([text]).encode()) == [text]
