@@ -57,7 +57,7 @@ class Batching:
         if not scheduler.cache_size:
             tokens = cache.cache_tokens(model.path, device, context_length, properties.get("KV_CACHE_PRECISION"))
             scheduler.num_kv_blocks = tokens // block
-        self._pipeline = ContinuousBatchingPipeline(model.path, scheduler, device, properties)
+        self.pipeline = ContinuousBatchingPipeline(tuning.model_path(model, device), scheduler, device, properties)
         self._running: dict[int, _Running] = {}
         self._request_ids = itertools.count()
         self.limits = Limits(
@@ -80,11 +80,11 @@ class Batching:
             # A cancelled job holds its cache for one more step, so new jobs sit that step out.
             if not self._cancel(link):
                 self._start(link)
-            if self._pipeline.has_non_finished_requests():
-                self._pipeline.step()
+            if self.pipeline.has_non_finished_requests():
+                self.pipeline.step()
             outputs = [(job, output) for job, running in self._running.items() for output in running.read()]
             self._running = {job: running for job, running in self._running.items() if not running.ended}
-            link.send(*outputs, cache_use=self._pipeline.get_metrics().cache_usage / 100 if self._running else 0.0)
+            link.send(*outputs, cache_use=self.pipeline.get_metrics().cache_usage / 100 if self._running else 0.0)
 
     def _cancel(self, link: Link) -> bool:
         jobs = link.cancelled & self._running.keys()
@@ -104,11 +104,11 @@ class Batching:
 
     def _add(self, task: Generate) -> GenerationHandle:
         config = genai.generation_config(task, self._speculation)
-        return self._pipeline.add_request(next(self._request_ids), genai.input_ids(task.prompt), config)
+        return self.pipeline.add_request(next(self._request_ids), genai.input_ids(task.prompt), config)
 
     def _count_blocks(self) -> int:
         """The engine tells only the share of its cache in use, so see what share one block is."""
         trial = self._add(genai.TRIAL)
         while trial.get_status() == GenerationStatus.RUNNING:
-            self._pipeline.step()
-        return round(100 / self._pipeline.get_metrics().max_cache_usage)
+            self.pipeline.step()
+        return round(100 / self.pipeline.get_metrics().max_cache_usage)

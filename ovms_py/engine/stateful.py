@@ -44,7 +44,7 @@ class Stateful:
             max_prompt = int(properties.pop("MAX_PROMPT_LEN", 0)) or None
             if not self._speculation:
                 properties.setdefault("ATTENTION_BACKEND", "SDPA")  # or LLMPipeline batches behind the scenes
-        self._pipeline = LLMPipeline(model.path, device, **properties)
+        self._pipeline = LLMPipeline(tuning.model_path(model, device), device, **properties)
         self._generate(genai.TRIAL, None)
         self.limits = Limits(
             device,

@@ -1,0 +1,141 @@
+"""Rewrite a model with 8-bit weights so that its linear layers multiply in integers.
+
+On a CPU without VNNI, OpenVINO widens 8-bit weights to floats for every matrix product. Its 1x1 convolution does have
+an integer kernel there, about three times as fast, so each linear layer becomes such a convolution.
+
+Activations are scaled to 8 bits token by token. A few huge channels would drown the others, so both activations and
+weights are first turned by the same Hadamard matrix. That spreads the outliers, leaves the product as it was, and needs
+no calibration data.
+"""
+
+from functools import cache
+
+import numpy as np
+import openvino as ov
+import openvino.opset13 as ops
+from numpy.typing import NDArray
+
+Floats = NDArray[np.float32]
+
+BLOCK = 64  # channels turned together: more would spread outliers further, but the turning is done in floats
+# Unsigned, with zero at 127. For signed input the kernel would halve the weights and lose their last bit.
+_RANGE = np.float32(-1), np.float32(128 / 127)
+_CHANNELS_FIRST, _CHANNELS_LAST = [0, 3, 1, 2], [0, 2, 3, 1]
+
+
+def suits_this_cpu() -> bool:
+    """Asks OpenVINO which kernels it would pick, which follows the CPU on every operating system."""
+    source = ops.parameter([-1, -1, BLOCK], np.float32)
+    weights = _quantize_weights(np.eye(BLOCK, dtype=np.float32))
+    image, _ = _quantize_activations(source.output(0))
+    rows = ops.fake_quantize(source, *_RANGE, *_RANGE, 256)
+    matrix = ops.multiply(ops.convert(np.eye(BLOCK, dtype=np.int8), np.float32), np.float32(0.5))
+    probe = ov.Model([_convolve(image, weights), ops.matmul(rows, matrix, False, True)], [source])
+    compiled = ov.Core().compile_model(probe, "CPU", {"INFERENCE_NUM_THREADS": 1})
+    compiled(np.ones((1, 1, BLOCK), np.float32))
+    kernels = {
+        node.get_rt_info()["primitiveType"].astype(str).lower() for node in compiled.get_runtime_model().get_ops()
+    }
+    # With VNNI, the product gets a direct kernel instead of this fallback, and OpenVINO quantises activations itself.
+    return {"jit_avx2_1x1_i8", "jit_gemm_i8"} <= kernels
+
+
+def suits(model: ov.Model) -> bool:
+    """Not if most of its weights are narrower or wider than 8 bits: their width is the user's choice."""
+    products = _products(model)
+    return sum(map(_is_8_bit_linear, products)) > len(products) * 3 / 4
+
+
+def rewrite(model: ov.Model) -> None:
+    quantized: dict[ov.Output, tuple[ov.Node, ov.Node]] = {}  # query, key and value share one input
+    for layer in filter(_is_8_bit_linear, _products(model)):
+        source = layer.input_value(0)
+        if source not in quantized:
+            quantized[source] = _quantize_activations(source)
+        activations, token_scales = quantized[source]
+        kernel = _quantize_weights(_evaluate(layer.input_value(1).get_node()))
+        product = _convolve(activations, kernel)
+        result = ops.multiply(ops.squeeze(ops.transpose(product, _CHANNELS_LAST), 0), token_scales)
+        layer.output(0).replace(result.output(0))
+    model.validate_nodes_and_infer_types()
+
+
+def _products(model: ov.Model) -> list[ov.Node]:
+    """All but the last, which gives the logits: GenAI looks for that one, to run it on the sampled tokens only."""
+    return [node for node in model.get_ordered_ops() if node.get_type_name() == "MatMul"][:-1]
+
+
+def _convolve(image: ov.Node, kernel: ov.Node) -> ov.Node:
+    return ops.convolution(image, kernel, strides=[1, 1], pads_begin=[0, 0], pads_end=[0, 0], dilations=[1, 1])
+
+
+def _is_8_bit_linear(product: ov.Node) -> bool:
+    source, weights = product.input_value(0), product.input_value(1)
+    return (
+        product.get_attributes() == {"transpose_a": False, "transpose_b": True}
+        and source.get_element_type() == ov.Type.f32
+        and source.get_partial_shape().rank == 3
+        and weights.get_partial_shape().is_static
+        and len(weights.get_shape()) == 2
+        and weights.get_shape()[1] % BLOCK == 0
+        and _stored_type(weights.get_node()) in (ov.Type.i8, ov.Type.u8)
+    )
+
+
+def _stored_type(node: ov.Node) -> ov.Type | None:
+    """The type of the constant that `node` decompresses, or None if it computes anything else."""
+    if node.get_type_name() == "Constant":
+        return node.get_element_type()
+    if node.get_type_name() not in ("Convert", "Subtract", "Multiply", "Reshape"):
+        return None
+    types = [_stored_type(value.get_node()) for value in node.input_values()]
+    return None if any(stored is None for stored in types) else types[0]
+
+
+def _evaluate(node: ov.Node) -> Floats:
+    if node.get_type_name() == "Constant":
+        # numpy has no bfloat16, so only OpenVINO can widen that.
+        is_bfloat = node.get_element_type() == ov.Type.bf16
+        return np.asarray(node.get_data(dtype=np.float32, copy=True) if is_bfloat else node.data, np.float32)
+    first, *others = (_evaluate(value.get_node()) for value in node.input_values())
+    match node.get_type_name():
+        case "Subtract":
+            return first - others[0]
+        case "Multiply":
+            return first * others[0]
+        case _:
+            return first.reshape(tuple(node.get_output_shape(0)))
+
+
+@cache
+def _hadamard() -> Floats:
+    """Orthonormal and symmetric, so it is its own inverse."""
+    matrix = np.ones((1, 1))
+    while len(matrix) < BLOCK:
+        matrix = np.block([[matrix, matrix], [matrix, -matrix]])
+    return (matrix / np.sqrt(BLOCK)).astype(np.float32)
+
+
+def _quantize_activations(source: ov.Output) -> tuple[ov.Node, ov.Node]:
+    """Turn [batch, tokens, channels] into an 8-bit image with a pixel for each token, and each token's scale."""
+    channels = source.get_partial_shape()[2].get_length()
+    blocks = ops.reshape(source, [0, 0, channels // BLOCK, BLOCK], special_zero=True)
+    turned = ops.reshape(ops.matmul(blocks, _hadamard(), False, True), [0, 0, channels], special_zero=True)
+    scales = ops.maximum(ops.reduce_max(ops.abs(turned), [2], keep_dims=True), np.float32(1e-12))
+    image = ops.transpose(ops.unsqueeze(ops.divide(turned, scales), 0), _CHANNELS_FIRST)
+    return ops.fake_quantize(image, *_RANGE, *_RANGE, 256), scales
+
+
+def _quantize_weights(weights: Floats) -> ov.Node:
+    turned = (weights.reshape(-1, BLOCK) @ _hadamard()).reshape(*weights.shape, 1, 1)
+    # AVX2 adds neighbouring products in 16 bits, and clips. With activations up to 255, two weights may add up to 128.
+    pairs = turned[:, 0::2] + turned[:, 1::2]
+    scales = np.maximum(_peaks(turned), _peaks(pairs)) / np.float32(127)
+    turned /= scales
+    integers = np.rint(turned, out=turned).astype(np.int8)
+    return ops.multiply(ops.convert(ops.constant(integers), np.float32), scales)
+
+
+def _peaks(rows: Floats) -> Floats:
+    peaks: Floats = np.abs(rows).max(axis=1, keepdims=True, initial=1e-12)
+    return peaks
