@@ -15,9 +15,7 @@ def draw(measured: Measurements) -> str:
         for row, engines in measured.rows.items()
     }
     groups["Peak resident memory"] = ({engine: peak / 1e9 for engine, peak in measured.peak_bytes.items()}, "GB")
-    shapes = [
-        '<text x="12" y="24" font-weight="bold">Time to the finished reply, and memory. Shorter is better.</text>'
-    ]
+    shapes = ['<text x="12" y="24" font-weight="bold">Time to the finished reply, and memory: less is better</text>']
     y = 44
     for title, (values, unit) in groups.items():
         shapes.append(f'<text x="12" y="{y + 12}">{escape(title)}</text>')

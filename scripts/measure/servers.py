@@ -69,9 +69,8 @@ def _serve(command_up_to_port: Sequence[str], ready: str) -> Iterator[Server]:
             while not _answers(origin + ready):
                 if process.poll() is not None:
                     log.seek(0)
-                    raise MeasureError(
-                        f"The server stopped as it started:\n{log.read()[-2000:].decode(errors='replace')}"
-                    )
+                    last_words = log.read()[-2000:].decode(errors="replace")
+                    raise MeasureError(f"The server stopped as it started:\n{last_words}")
                 time.sleep(0.5)
             yield Server(f"{origin}/v1", process.pid)
         finally:

@@ -1,0 +1,124 @@
+import json
+from collections import Counter
+
+import pytest
+
+from scripts.measure import MeasureError, accuracy, card, results
+from scripts.measure.cases import Case, sample
+
+CASES = [
+    Case(f"{name}_{n}", name, [], []) for name, size in [("big", 300), ("mid", 100), ("few", 4)] for n in range(size)
+]
+SETTINGS = {"model": "m", "max_tokens": 512}
+
+
+def ids(cases):
+    return [case.id for case in cases]
+
+
+def test_a_sample_depends_only_on_its_seed():
+    assert sample(CASES, 30, seed=1) == sample(reversed(CASES), 30, seed=1)
+    assert set(ids(sample(CASES, 30, seed=1))) != set(ids(sample(CASES, 30, seed=2)))
+
+
+def test_a_sample_is_spread_evenly_as_far_as_categories_last():
+    assert Counter(case.category for case in sample(CASES, 30, seed=0)) == {"big": 13, "mid": 13, "few": 4}
+    assert sorted(ids(sample(CASES, 9999, seed=0))) == sorted(ids(CASES))
+
+
+def test_a_larger_sample_extends_a_smaller_one():
+    assert sample(CASES, 50, seed=3)[:20] == sample(CASES, 20, seed=3)
+
+
+def test_no_seed_puts_a_tuning_case_among_the_held_out():
+    tuning, held_out = set(ids(sample(CASES, None, 1, "tuning"))), set(ids(sample(CASES, None, 2, "held-out")))
+    assert not tuning & held_out
+    assert tuning | held_out == set(ids(CASES))
+    assert 60 < len(tuning) < 100
+
+
+def write(folder, kind, category, *rows, tail=""):
+    path = folder / kind / results.REGISTRY_NAME / "group" / f"BFCL_v4_{category}_{kind}.json"
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_text("".join(json.dumps(row) + "\n" for row in rows) + tail)
+    return path
+
+
+def answer(case_id, latency=1.0):
+    return {"id": case_id, "result": "No.", "latency": latency}
+
+
+def refusal(case_id, message="Error during inference: Error code: 500"):
+    return {"id": case_id, "result": message, "traceback": "..."}
+
+
+def test_resuming_keeps_answers_and_drops_failed_requests_and_half_lines(tmp_path):
+    assert results.resume(tmp_path, SETTINGS) == set()
+    path = write(tmp_path, "result", "multiple", answer("a"), refusal("b"), tail='{"id": "c", "res')
+    stale_score = write(tmp_path, "score", "multiple", {"accuracy": 1})
+    assert results.resume(tmp_path, SETTINGS) == {"a"}
+    assert [json.loads(line) for line in path.read_text().splitlines()] == [answer("a")]
+    assert not stale_score.exists()
+
+
+def test_answers_under_other_settings_are_neither_mixed_in_nor_lost(tmp_path):
+    results.resume(tmp_path, SETTINGS)
+    write(tmp_path, "result", "multiple", answer("a"))
+    with pytest.raises(MeasureError, match="another max_tokens"):
+        results.resume(tmp_path, SETTINGS | {"max_tokens": 8})
+    assert results.resume(tmp_path, SETTINGS) == {"a"}
+
+
+def test_a_failed_request_is_wrong_though_the_harness_scores_it_right(tmp_path):
+    overflow = refusal("c", "Error code: 400 - {'code': 'context_length_exceeded'}")
+    write(tmp_path, "result", "live_irrelevance", answer("a"), refusal("b"), overflow)
+    write(tmp_path, "score", "live_irrelevance", {"accuracy": 1.0})
+    outcomes = results.read_outcomes(tmp_path, [Case(name, "live_irrelevance", [], []) for name in "abc"])
+    assert [outcome.failure for outcome in outcomes] == [None, results.REQUEST_ERROR, results.CONTEXT_OVERFLOW]
+    total = [cell.strip() for cell in accuracy.report(outcomes).splitlines()[-1].strip("|").split("|")]
+    assert total == ["all", "1 of 3", "33% (6% to 79%)", "1.00", "1", "1"]
+
+
+def test_each_failure_is_explained(tmp_path):
+    write(tmp_path, "result", "parallel", answer("a"))
+    write(tmp_path, "score", "parallel", {}, {"id": "a", "error": ["Too few calls."], "error_type": "wrong_count"})
+    write(tmp_path, "result", "multi_turn_base", answer("b", latency=[[1, 2], [3]]))
+    write(
+        tmp_path, "score", "multi_turn_base", {}, {"id": "b", "error": {"error_message": "Odd.", "error_type": "state"}}
+    )
+    outcomes = results.read_outcomes(tmp_path, [Case("a", "parallel", [], []), Case("b", "multi_turn_base", [], [])])
+    assert outcomes[1].seconds == [1, 2, 3]
+    assert '- a (wrong_count): Too few calls. Reply: "No."\n- b (state): Odd.' in accuracy.report(outcomes)
+
+
+def test_an_answer_that_was_never_scored_is_not_right(tmp_path):
+    write(tmp_path, "result", "parallel", answer("a"))
+    with pytest.raises(MeasureError, match="no score yet"):
+        results.read_outcomes(tmp_path, [Case("a", "parallel", [], [])])
+
+
+@pytest.mark.parametrize(("right", "total", "interval"), [(50, 100, (0.4038, 0.5962)), (0, 10, (0, 0.2775))])
+def test_wilson_interval(right, total, interval):
+    assert accuracy.wilson_interval(right, total) == pytest.approx(interval, abs=1e-4)
+
+
+def test_the_card_prompt_takes_the_tools_and_the_callers_system_message():
+    prompt = card.find_prompt('text\nsystem_prompt = Template("""Use\n{{ tools }}.""")\nmore """text""")')
+    messages = [{"role": "system", "content": "Be brief."}, {"role": "user", "content": "Hi"}]
+    assert card.with_tools(prompt, messages, [{"a": 1}]) == [
+        {"role": "system", "content": 'Use\n[{"a": 1}].\n\nBe brief.'},
+        {"role": "user", "content": "Hi"},
+    ]
+
+
+@pytest.mark.parametrize(
+    ("reply", "calls"),
+    [
+        ('<tool_call>[{"name": "f", "arguments": {"x": 1}}]</tool_call>', [("f", '{"x": 1}')]),
+        ("<tool_call>[]</tool_call>", []),
+        ('<tool_call>[{"name": "f"</tool_call>', []),
+        ("No tool fits.", []),
+    ],
+)
+def test_calls_are_read_as_the_card_reads_them(reply, calls):
+    assert card.read_calls(reply) == calls
