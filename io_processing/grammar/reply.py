@@ -1,0 +1,208 @@
+"""The grammar of a whole reply: reasoning first, and then calls, prose or a response format."""
+
+import json
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, field
+from functools import cache
+
+from io_processing.conversation import JsonObject, Tool
+from io_processing.formats import ThinkTags
+from io_processing.grammar import calls
+from io_processing.grammar.budget import Budget
+from io_processing.grammar.characters import CONTROL, Characters
+from io_processing.grammar.notation import JSON, Notation, gap
+from io_processing.grammar.response_format import ResponseFormat
+from io_processing.grammar.rules import EMPTY, MAX_RULES, NEVER, Row, Rules, TooManyRules, literal
+from io_processing.grammar.schema import Fault, Schema, Unenforceable
+from io_processing.grammar.values import Values
+from io_processing.output.format import OutputFormat
+from io_processing.output.handover import read_handover
+from io_processing.syntaxes.base import Syntax
+from io_processing.syntaxes.channels import Channels
+
+ALLOWANCES = (100, 0, None)
+"""What a constraint of a tool that is not strict may cost, from the first try to the last. None frees its arguments."""
+
+
+@dataclass(frozen=True)
+class Markup:
+    """An output format without its vocabulary, and how far into it the prompt has written."""
+
+    syntaxes: Sequence[Syntax] = ()  # the last is the model's own
+    channels: Channels | None = None
+    calls_in_channels: bool = False
+    think: ThinkTags | None = None
+    written: Sequence[str] = ()
+
+    @classmethod
+    def of(cls, format: OutputFormat, prompt: Sequence[int], *, prefill: bool = False) -> "Markup":
+        written = tuple(read_handover(format, prompt, prefill=prefill).symbols)
+        calls_in_channels = bool(format.family and format.family.syntax is format.channels)
+        return cls(format.syntaxes, format.channels, calls_in_channels, format.think_tags, written)
+
+    @property
+    def is_reasoning(self) -> bool:
+        if self.channels:
+            return self.channels.reasoning_header in "".join(self.written)
+        return bool(self.think and self.think.open in self.written[:1])
+
+
+@dataclass(frozen=True)
+class Demand:
+    """What a reply must be like."""
+
+    markup: Markup = field(default_factory=Markup)
+    tools: Sequence[Tool] = ()
+    must_call: bool = False
+    several_calls: bool = True
+    response_format: JsonObject | None = None
+
+
+@dataclass(frozen=True)
+class Grammar:
+    text: str  # a structural tag
+    loosened: Sequence[Fault]
+    cost: int  # of compiling it, roughly, in walks of the vocabulary
+    costliest: Fault | None  # the constraint to blame if that takes too long
+
+
+def build(demand: Demand, allowance: int | None = ALLOWANCES[0]) -> Grammar:
+    """Raises Unenforceable. The work has no bound, so leave it to a process that can be killed."""
+    reply = _Reply(demand, allowance)
+    try:
+        ebnf = reply.rules.ebnf(reply.root())
+    except (TooManyRules, RecursionError):
+        param = "response_format" if demand.response_format and not reply.has_reached_tools else "tools"
+        reason = f"the grammar would be too intricate; the limit is {MAX_RULES} rules"
+        raise Unenforceable(Fault(param, param, (), reason)) from None
+    text = json.dumps({"type": "structural_tag", "format": {"type": "grammar", "grammar": ebnf}}, ensure_ascii=False)
+    loosened = [fault for schema in reply.schemas.values() for fault in schema.loosened.values()]
+    return Grammar(text, loosened, reply.budget.spent + len(reply.rules) // 100, reply.budget.costliest)
+
+
+class _Reply:
+    def __init__(self, demand: Demand, allowance: int | None) -> None:
+        self.rules = Rules()
+        self.budget = Budget(allowance or 0)
+        self.schemas = {
+            tool.name: Schema(tool.parameters, "tools", f"The parameters of the tool {tool.name!r}", tool.strict)
+            for tool in demand.tools
+        }
+        self.has_reached_tools = False
+        self._demand, self._markup, self._frees_arguments = demand, demand.markup, allowance is None
+        self._arguments = cache(self._compile_arguments)
+        self._formatted = NEVER
+
+    def root(self) -> Row:
+        if self._demand.response_format:
+            formatted = ResponseFormat(self.rules, self.budget, self._demand.response_format).row()
+            self._formatted = NEVER if self._demand.must_call else formatted
+        self.has_reached_tools = bool(self._demand.tools)
+        if channels := self._markup.channels:
+            return self._messages(channels)
+        if not (think := self._markup.think):
+            return self._answer(())
+        # Prose that seemed to hold the reasoning would hide where the answer starts, and with it a bare call.
+        hides_calls = any(syntax.bare for syntax in self._markup.syntaxes)
+        answer = self.rules.named(self._answer(think.tags if hides_calls else ()))
+        thoughts = self.rules.text_without([think.close]) + literal(think.close) + gap(self.rules)
+        if self._markup.is_reasoning:
+            return thoughts + answer
+        if self._markup.written:
+            return gap(self.rules) + answer
+        return self.rules.optional(gap(self.rules) + literal(think.open) + thoughts) + answer
+
+    @property
+    def _allows_prose(self) -> bool:
+        return not self._demand.must_call and not self._demand.response_format
+
+    def _answer(self, stops: Collection[str]) -> Row:
+        rules, demand = self.rules, self._demand
+        syntaxes = self._markup.syntaxes if demand.tools else ()
+        stops = [*stops, *(stop for syntax in syntaxes for stop in _triggers(syntax))]
+        text = rules.text_without(stops) if self._allows_prose else NEVER
+        if demand.must_call:
+            syntaxes = [syntax for syntax in syntaxes if syntax.start or syntax.call_start][-1:] + [*syntaxes[-1:]]
+
+        # Text right after a call that nothing closes would be read as one more call.
+        closed, unclosed, bare = [], [], []
+        for syntax in syntaxes:
+            if syntax.openers:
+                (closed if syntax.end or syntax.array or syntax.call_start else unclosed).append(self._block(syntax))
+            if syntax.bare and not (demand.must_call and syntax.start):
+                bare.append(self._block(syntax, bare=True))
+        if not demand.several_calls:
+            blocks = rules.choice(*closed, *unclosed)
+        elif self._allows_prose:
+            block = rules.choice(*closed)
+            blocks = rules.choice(block + text + rules.loop(block + text), *unclosed)
+        else:
+            blocks = rules.choice(rules.separated(rules.choice(*closed), gap(rules)), *unclosed)
+        if not self._allows_prose:
+            return rules.choice(self._formatted, gap(rules) + rules.choice(blocks, *bare))
+        prose = next((self._opening_prose(syntax, stops) for syntax in syntaxes if syntax.bare), text)
+        return rules.choice(prose + rules.optional(blocks), gap(rules) + rules.choice(*bare))
+
+    def _opening_prose(self, syntax: Syntax, stops: Collection[str]) -> Row:
+        """Prose that the reader will not take for a call without a tag."""
+        first = ~(CONTROL | Characters.of(" [{<") | Characters.of(stop[0] for stop in stops if stop[0].isascii()))
+        harmless = gap(self.rules) + first.row + self.rules.text_without(stops)
+        return self.rules.choice(harmless, calls.unlike_bare_call(syntax, self.rules, stops))
+
+    def _block(self, syntax: Syntax, *, bare: bool = False, only: str | None = None) -> Row:
+        rules, demand = self.rules, self._demand
+        names = self.schemas if only is None else [only]
+        rows = (calls.call_rule(syntax, rules, name, self._arguments(name, calls.notation(syntax))) for name in names)
+        call = rules.named(rules.choice(*rows))
+        forced = not self._allows_prose
+        return rules.named(
+            calls.block_rule(syntax, rules, call, several=demand.several_calls, forced=forced, bare=bare)
+        )
+
+    def _compile_arguments(self, name: str, notation: Notation) -> Row:
+        schema = self.schemas[name]
+        values = Values(self.rules, schema, self.budget, any_order=True)
+        if self._frees_arguments and not schema.strict:
+            schema.give_up((), "together, the tools are too costly to enforce")
+            return values.any_arguments(notation)
+        return values.arguments(notation)
+
+    def _messages(self, channels: Channels) -> Row:
+        rules, written = self.rules, "".join(self._markup.written)
+        message, text = literal(channels.message), rules.text_without(channels.boundaries)
+        assistant = literal(channels.start + "assistant")
+        onward = literal(channels.end) + assistant
+        answer = self._answer(channels.boundaries)
+        call = self._call_message(channels)
+        if self._demand.several_calls:
+            call = rules.separated(call, rules.one_of(channels.ends) + assistant)
+
+        content = rules.one_of(calls.content_headers(channels)) + message
+        preamble = rules.optional(content + text + onward) if self._allows_prose else EMPTY
+        thoughts = literal(channels.reasoning_header) + message + text + onward
+        rest = rules.optional(thoughts) + preamble + rules.choice(content + answer, call)
+        if self._markup.is_reasoning:
+            rest = (EMPTY if channels.message in written else message) + text + onward + rest
+        elif written:
+            body = rules.choice(answer, (text if self._allows_prose else EMPTY) + onward + call)
+            rest = (EMPTY if channels.message in written else message) + body
+        # An end tag that does not stop this model's generation is text to the grammar.
+        return rest + rules.optional(rules.one_of(channels.turn_ends))
+
+    def _call_message(self, channels: Channels) -> Row:
+        rules = self.rules
+
+        def body(name: str) -> Row:
+            return self._block(channels.body, only=name) if channels.body else self._arguments(name, JSON)
+
+        names = self.schemas if self._markup.calls_in_channels else ()
+        return rules.choice(
+            *(calls.call_headers(channels, rules, name) + literal(channels.message) + body(name) for name in names)
+        )
+
+
+def _triggers(syntax: Syntax) -> list[str]:
+    """What starts a call in prose. An everyday word does so only before a bracket."""
+    if syntax.start.isalpha():
+        return [syntax.start + blank + "[" for blank in ("", " ", "\n")]
+    return list(syntax.openers)

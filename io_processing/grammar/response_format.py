@@ -1,0 +1,132 @@
+"""A request's `response_format` as rules: JSON, or one of the structural-tag formats that OVMS takes from XGrammar."""
+
+from collections.abc import Callable, Collection, Mapping
+from typing import Any, NoReturn
+
+from io_processing.formats import FAMILIES
+from io_processing.grammar import calls
+from io_processing.grammar.budget import Budget
+from io_processing.grammar.notation import JSON, Notation
+from io_processing.grammar.patterns import Pattern
+from io_processing.grammar.rules import EMPTY, NEVER, Row, Rules, literal
+from io_processing.grammar.schema import MAX_DEPTH, Path, Schema, Unenforceable
+from io_processing.grammar.strings import UNQUOTED
+from io_processing.grammar.values import Values
+
+_FOREIGN_COST = 100  # a guess, since a client's own grammar is not looked into
+_KINDS = {str: "a string", list: "a list", bool: "true or false"}
+_REQUIRED: Any = object()
+
+
+class ResponseFormat:
+    """Raises Unenforceable."""
+
+    def __init__(self, rules: Rules, budget: Budget, response_format: Mapping[str, Any]) -> None:
+        self._rules, self._budget = rules, budget
+        self._whole = Schema(response_format, "response_format", "response_format")
+
+    def row(self) -> Row:
+        row = self._format(self._whole.root, (), ())
+        return row if self._rules.is_possible(row) else self._refuse((), "no text has this format")
+
+    def _format(self, format: Any, path: Path, ends: Collection[str]) -> Row:
+        """`ends` are the closing tags around the format, which its free text must not hold."""
+        rules = self._rules
+        if not isinstance(format, Mapping):
+            self._refuse(path, "it must be an object")
+        if len(path) > MAX_DEPTH:
+            self._refuse(path, f"it is nested more than {MAX_DEPTH} levels deep")
+
+        def field(name: str, kind: type = object, default: Any = _REQUIRED) -> Any:
+            value = default if format.get(name) is None else format[name]
+            if value is _REQUIRED or not isinstance(value, kind):
+                self._refuse((*path, name), "it is missing" if value is _REQUIRED else f"it must be {_KINDS[kind]}")
+            return value
+
+        def strings(name: str, default: Any = _REQUIRED) -> list[str]:
+            if not all(isinstance(item, str) and item for item in field(name, list, default)):
+                self._refuse((*path, name), "it must be a list of strings that are not empty")
+            return list(field(name, list, default))
+
+        def each(name: str, ends: Collection[str] = ()) -> list[Row]:
+            return [self._format(item, (*path, name, index), ends) for index, item in enumerate(field(name, list))]
+
+        match format.get("type", "tag" if "begin" in format else None):
+            case "json_object":
+                return self._json(format.get("schema") or {"type": "object"}, (*path, "schema"))
+            case "json_schema" if not path and _is_openai_wrapper(field("json_schema")):
+                return self._json(format["json_schema"].get("schema", {"type": "object"}), ("json_schema", "schema"))
+            case "json_schema":
+                return self._json(field("json_schema"), (*path, "json_schema"))
+            case "qwen_xml_parameter":
+                notation = calls.notation(FAMILIES["qwen3coder"].syntax)
+                return self._values(field("json_schema"), (*path, "json_schema")).arguments(notation)
+            case "structural_tag" if "structures" in format:
+                return self._triggered(each("structures"), strings("triggers") + list(ends), False, False)
+            case "structural_tag":
+                return self._format(field("format"), (*path, "format"), ends)
+            case "const_string":
+                return literal(field("value", str))
+            case "any_text":
+                return rules.text_without([*ends, *strings("excludes", [])])
+            case "regex":
+                return self._or_refuse((*path, "pattern"), self._regex, field("pattern", str))
+            case "grammar":
+                return self._or_refuse((*path, "grammar"), self._ebnf, field("grammar", str))
+            case "sequence":
+                return rules.named(sum(each("elements", ends), EMPTY))
+            case "or":
+                return rules.choice(*each("elements", ends))
+            case "tag":
+                closers = strings("end") if isinstance(format.get("end"), list) else [field("end", str)]
+                if "schema" in format:
+                    content = self._json(field("schema"), (*path, "schema"))
+                else:
+                    content = self._format(field("content"), (*path, "content"), closers)
+                return literal(field("begin", str)) + content + rules.one_of(closers)
+            case "triggered_tags":
+                stops = [*strings("triggers"), *strings("excludes", []), *ends]
+                options = field("at_least_one", bool, False), field("stop_after_first", bool, False)
+                return self._triggered(each("tags"), stops, *options)
+            case "tags_with_separator":
+                most = 1 if field("stop_after_first", bool, False) else None
+                tags = rules.separated(rules.choice(*each("tags")), literal(field("separator", str)), most)
+                return rules.choice(tags, NEVER if field("at_least_one", bool, False) else EMPTY)
+        self._refuse((*path, "type"), "it must be text, json_object, json_schema or a structural-tag format")
+
+    def _triggered(self, tags: list[Row], stops: Collection[str], at_least_one: bool, only_one: bool) -> Row:
+        rules = self._rules
+        tag, text = rules.named(rules.choice(*tags)), rules.text_without(stops)
+        if only_one:
+            return tag if at_least_one else text + rules.optional(tag)
+        return (tag if at_least_one else EMPTY) + text + rules.loop(tag + text)
+
+    def _json(self, schema: object, path: Path, notation: Notation = JSON) -> Row:
+        return self._values(schema, path).document(notation)
+
+    def _values(self, schema: object, path: Path) -> Values:
+        subject = ".".join(map(str, ("response_format", *path)))
+        return Values(self._rules, Schema(schema, "response_format", subject), self._budget)
+
+    def _regex(self, source: str, path: Path) -> Row:
+        pattern = Pattern(source, whole=True)
+        self._budget.affords(self._whole, path, pattern.cost)
+        return pattern.row(self._rules, UNQUOTED)
+
+    def _ebnf(self, source: str, path: Path) -> Row:
+        self._budget.affords(self._whole, path, _FOREIGN_COST)
+        return self._rules.foreign(source)
+
+    def _or_refuse(self, path: Path, compile: Callable[[str, Path], Row], source: str) -> Row:
+        try:
+            return compile(source, path)
+        except ValueError as error:
+            self._refuse(path, str(error))
+
+    def _refuse(self, path: Path, reason: str) -> NoReturn:
+        raise Unenforceable(self._whole.fault(path, reason))
+
+
+def _is_openai_wrapper(value: object) -> bool:
+    """XGrammar's format has the schema itself where OpenAI's has {name, schema, strict}."""
+    return isinstance(value, Mapping) and ("schema" in value or isinstance(value.get("name"), str))

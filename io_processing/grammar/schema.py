@@ -1,0 +1,232 @@
+"""Reads a JSON schema that came from a client, so that any part of it may be malformed, circular or beyond us."""
+
+import json
+import math
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+from urllib.parse import unquote
+
+MAX_CHARACTERS = 200_000
+MAX_DEPTH = 32
+
+TYPES = ("object", "array", "string", "number", "integer", "boolean", "null")
+
+Path = tuple[str | int, ...]
+OURS: Path = (-1,)  # stands for constraints that are in no schema
+
+
+@dataclass(frozen=True)
+class Fault:
+    """`param` is the request's field, `subject` names the schema in it, and `path` leads to the keyword."""
+
+    param: str
+    subject: str
+    path: Path
+    reason: str
+
+    def __str__(self) -> str:
+        pointer = "".join("/" + str(step).replace("~", "~0").replace("/", "~1") for step in self.path)
+        return f"{self.subject} at #{pointer}: {self.reason}"
+
+
+class Unenforceable(Exception):
+    def __init__(self, fault: Fault) -> None:
+        super().__init__(fault)
+        self.fault = fault
+
+
+def _is_number(value: object) -> bool:
+    return type(value) is int or (type(value) is float and math.isfinite(value))
+
+
+def _is_schema(value: object) -> bool:
+    return isinstance(value, Mapping | bool)
+
+
+def _is_list_of(kind: type) -> Callable[[Any], bool]:
+    return lambda value: isinstance(value, list) and all(isinstance(item, kind) for item in value)
+
+
+def _is_type(value: Any) -> bool:
+    return value in TYPES or (isinstance(value, list) and bool(value) and all(name in TYPES for name in value))
+
+
+_Shape = tuple[str, Callable[[Any], bool]]
+_COUNT: _Shape = "a whole number, not below 0", lambda value: _is_number(value) and value >= 0 and value % 1 == 0
+_NUMBER: _Shape = "a number", _is_number
+_BOUND: _Shape = "a number", lambda value: _is_number(value) or isinstance(value, bool)
+_STRING: _Shape = "a string", lambda value: isinstance(value, str)
+_SCHEMA: _Shape = "a schema", _is_schema
+_FILLED: _Shape = "a list that is not empty", lambda value: isinstance(value, list) and bool(value)
+_OBJECT: _Shape = "an object", lambda value: isinstance(value, Mapping)
+_BOOLEAN: _Shape = "true or false", lambda value: isinstance(value, bool)
+
+_SHAPES: Mapping[str, Mapping[str, _Shape]] = {
+    "any": {
+        "type": (f"one of {', '.join(TYPES)}, or a list of them", _is_type),
+        "const": ("", lambda value: True),
+        "$ref": _STRING,
+        **dict.fromkeys(("enum", "allOf", "anyOf", "oneOf"), _FILLED),
+    },
+    "object": {
+        "required": ("a list of names", _is_list_of(str)),
+        **dict.fromkeys(("properties", "patternProperties"), _OBJECT),
+        **dict.fromkeys(("additionalProperties", "unevaluatedProperties", "propertyNames"), _SCHEMA),
+        **dict.fromkeys(("minProperties", "maxProperties"), _COUNT),
+    },
+    "array": {
+        "items": ("a schema", lambda value: _is_schema(value) or isinstance(value, list)),
+        "prefixItems": ("a list", _is_list_of(object)),
+        "uniqueItems": _BOOLEAN,
+        **dict.fromkeys(("additionalItems", "unevaluatedItems"), _SCHEMA),
+        **dict.fromkeys(("minItems", "maxItems"), _COUNT),
+    },
+    "string": {"pattern": _STRING, "format": _STRING, "minLength": _COUNT, "maxLength": _COUNT},
+    "number": {
+        "multipleOf": ("a number above 0", lambda value: _is_number(value) and value > 0),
+        **dict.fromkeys(("minimum", "maximum"), _NUMBER),
+        **dict.fromkeys(("exclusiveMinimum", "exclusiveMaximum"), _BOUND),
+    },
+}
+_KEYWORDS = {keyword: shape for shapes in _SHAPES.values() for keyword, shape in shapes.items()}
+_BEYOND_A_GRAMMAR = {"not", "if", "contains", "dependencies", "dependentRequired", "dependentSchemas"}
+_BEYOND_A_GRAMMAR |= {"$dynamicRef", "$recursiveRef"}
+
+
+@dataclass(frozen=True)
+class Part:
+    """One schema object, reduced to its well-formed constraints."""
+
+    path: Path
+    keywords: Mapping[str, Any]
+
+    def without(self, *keywords: str) -> "Part":
+        return Part(self.path, {key: value for key, value in self.keywords.items() if key not in keywords})
+
+
+@dataclass(frozen=True)
+class Constraints:
+    """All that one value must satisfy: a schema, and the ones that it refers to or is combined with."""
+
+    parts: Sequence[Part] = ()
+
+    def __add__(self, other: "Constraints") -> "Constraints":
+        known = {part.path for part in self.parts}
+        return Constraints([*self.parts, *(part for part in other.parts if part.path not in known)])
+
+    @property
+    def is_combined(self) -> bool:
+        return sum(part.path != OURS for part in self.parts) > 1
+
+    @property
+    def identity(self) -> frozenset[tuple[Path, tuple[str, ...]]]:
+        return frozenset((part.path, tuple(part.keywords)) for part in self.parts)
+
+    def having(self, *keywords: str) -> list[Part]:
+        return [part for part in self.parts if any(keyword in part.keywords for keyword in keywords)]
+
+    def all(self, keyword: str) -> list[Any]:
+        return [part.keywords[keyword] for part in self.having(keyword)]
+
+    def without(self, *keywords: str, of: Part | None = None) -> "Constraints":
+        return Constraints([part.without(*keywords) if of in (None, part) else part for part in self.parts])
+
+    def counts(self, what: str) -> tuple[int, int | None]:
+        """The bounds of `minLength` and `maxLength`, and their like."""
+        return max(map(int, self.all(f"min{what}")), default=0), min(map(int, self.all(f"max{what}")), default=None)
+
+    def constrains(self, kind: str) -> bool:
+        return bool(self.having(*_SHAPES.get(kind, ())))
+
+    @property
+    def types(self) -> list[str]:
+        """The types that are allowed. A `number` may be an `integer`, so both are listed."""
+        allowed = set(TYPES)
+        for declared in self.all("type"):
+            names = {declared} if isinstance(declared, str) else set(declared)
+            allowed &= names | ({"integer"} if "number" in names else set())
+        return [name for name in TYPES if name in allowed]
+
+    @property
+    def required(self) -> list[str]:
+        return list(dict.fromkeys(name for names in self.all("required") for name in names))
+
+    @property
+    def properties(self) -> list[str]:
+        return list(dict.fromkeys(name for properties in self.all("properties") for name in properties))
+
+
+@dataclass
+class Schema:
+    """What cannot be enforced raises Unenforceable. If the schema is not `strict`, it is left out and noted instead."""
+
+    root: object
+    param: str
+    subject: str
+    strict: bool = True
+    loosened: dict[Path, Fault] = field(default_factory=dict)
+
+    def fault(self, path: Path, reason: str) -> Fault:
+        return Fault(self.param, self.subject, path, reason)
+
+    def give_up(self, path: Path, reason: str) -> None:
+        if self.strict:
+            raise Unenforceable(self.fault(path, reason))
+        self.loosened.setdefault(path, self.fault(path, reason))
+
+    def read(self) -> Constraints:
+        if (size := len(json.dumps(self.root, ensure_ascii=False, separators=(",", ":")))) > MAX_CHARACTERS:
+            self.give_up((), f"the schema has {size} characters, and the limit is {MAX_CHARACTERS}")
+            return Constraints()
+        return self.at([()])
+
+    def at(self, paths: Iterable[Path]) -> Constraints:
+        """The schemas at all of the paths, together."""
+        parts, pending, seen = [], list(paths), set()
+        for path in pending:
+            if path not in seen:
+                seen.add(path)
+                part = Part(path, dict(self._keywords(path)))
+                pending += [(*path, "allOf", index) for index in range(len(part.keywords.get("allOf", ())))]
+                pending += self._referred(part)
+                parts.append(part.without("allOf", "$ref"))
+        return Constraints([part for part in parts if part.keywords])
+
+    def _keywords(self, path: Path) -> Iterator[tuple[str, object]]:
+        schema: Any = self.root
+        for step in path:
+            schema = schema[step]
+        if not _is_schema(schema):
+            self.give_up(path, "a schema must be an object, true or false")
+        elif schema is False or (schema is not True and schema.get("not") in ({}, True)):
+            yield "type", []
+        elif schema is not True:
+            for keyword, value in schema.items():
+                if keyword in _BEYOND_A_GRAMMAR:
+                    self.give_up((*path, keyword), "this keyword is not supported")
+                elif keyword not in _KEYWORDS or (value is None and keyword != "const"):
+                    continue  # an annotation, or an option that the client's library left empty
+                elif not _KEYWORDS[keyword][1](value):
+                    self.give_up((*path, keyword), f"it must be {_KEYWORDS[keyword][0]}")
+                elif keyword == "type" and schema.get("nullable") is True and not self.strict:  # OpenAPI's way
+                    yield keyword, [*([value] if isinstance(value, str) else value), "null"]
+                else:
+                    yield keyword, value
+
+    def _referred(self, part: Part) -> list[Path]:
+        if (reference := part.keywords.get("$ref")) is None:
+            return []
+        if reference != "#" and not reference.startswith("#/"):
+            self.give_up((*part.path, "$ref"), "only a pointer into the same schema, such as #/$defs/name, is followed")
+            return []
+        target: Any = self.root
+        path: list[str | int] = []
+        try:
+            for step in unquote(reference).split("/")[1:]:
+                path.append(int(step) if isinstance(target, list) else step.replace("~1", "/").replace("~0", "~"))
+                target = target[path[-1]]
+        except (LookupError, TypeError, ValueError):
+            self.give_up((*part.path, "$ref"), f"there is nothing at {reference}")
+            return []
+        return [tuple(path)]

@@ -1,0 +1,166 @@
+"""A JSON schema as rules. They may allow less than the schema does, such as no unlisted key, but never more."""
+
+from itertools import combinations
+
+from io_processing.grammar import scalars
+from io_processing.grammar.budget import Budget
+from io_processing.grammar.notation import Notation
+from io_processing.grammar.objects import Objects, property_of
+from io_processing.grammar.rules import EMPTY, NEVER, Row, Rules
+from io_processing.grammar.scalars import Scalars, place_of
+from io_processing.grammar.schema import MAX_DEPTH, OURS, Constraints, Part, Path, Schema
+
+_UNIONS = "anyOf", "oneOf"
+_AN_OBJECT = Constraints([Part(OURS, {"type": "object"})])
+_LISTED_KEYS_ONLY = Constraints([Part(OURS, {"type": "object", "unevaluatedProperties": False})])
+
+
+class Values:
+    """With `any_order`, the keys of an object need not follow the order of the schema."""
+
+    def __init__(self, rules: Rules, schema: Schema, budget: Budget, *, any_order: bool = False) -> None:
+        self._rules, self._schema = rules, schema
+        self._scalars = Scalars(rules, schema, budget)
+        self._objects = Objects(rules, schema, self._scalars, self._row, any_order=any_order)
+        self._depth = 0
+
+    def document(self, notation: Notation) -> Row:
+        row = self._row(self._schema.read(), notation)
+        if not self._rules.is_possible(row):
+            self._schema.give_up((), "no value of finite size satisfies the schema")
+        return row
+
+    def arguments(self, notation: Notation) -> Row:
+        constraints = self._schema.read()
+        # Deeper down, an object with an empty list of properties is free. Here it is a tool without parameters.
+        is_closed = constraints.having("properties") and not constraints.having("additionalProperties")
+        row = self._row(constraints + (_LISTED_KEYS_ONLY if is_closed else _AN_OBJECT), notation)
+        if self._rules.is_possible(row):
+            return row
+        self._schema.give_up((), "no object of finite size satisfies the schema")
+        return self.any_arguments(notation)
+
+    def any_arguments(self, notation: Notation) -> Row:
+        return self._row(_AN_OBJECT, notation)
+
+    def _row(self, constraints: Constraints, notation: Notation) -> Row:
+        def build() -> Row:
+            if constraints.parts and self._depth >= MAX_DEPTH:
+                self._schema.give_up(constraints.parts[0].path, f"it is nested more than {MAX_DEPTH} levels deep")
+                return self._row(Constraints(), notation)
+            self._depth += 1
+            row = self._alternatives(constraints, notation)
+            self._depth -= 1
+            return row
+
+        owner = self if constraints.parts else None  # all schemas share the rules of a free value
+        return self._rules.recursive((owner, constraints.identity, notation), build)
+
+    def _alternatives(self, constraints: Constraints, notation: Notation) -> Row:
+        for keyword in _UNIONS:
+            for part in constraints.having(keyword):
+                return self._union(constraints.without(keyword, of=part), (*part.path, keyword), part, notation)
+        if (row := self._listed(constraints, notation)) is not None:
+            return row
+        constraints = constraints.without("enum", "const")
+        types = constraints.types
+        if "number" in types:
+            types.remove("integer")
+        if not constraints.having("type"):  # the keywords show what was meant
+            types = [kind for kind in types if constraints.without("format").constrains(kind)] or types
+        return self._rules.choice(*(self._of_type(kind, constraints, notation) for kind in types))
+
+    def _union(self, common: Constraints, path: Path, part: Part, notation: Notation) -> Row:
+        count = len(part.keywords[str(path[-1])])
+        branches = [common + self._schema.at([(*path, index)]) for index in range(count)]
+        if path[-1] == "oneOf" and not all(self._are_apart(*pair, 0) for pair in combinations(branches, 2)):
+            self._schema.give_up(path, "a value could fit several branches; use anyOf, or give each a const property")
+        return self._rules.choice(*(self._row(branch, notation) for branch in branches))
+
+    def _listed(self, constraints: Constraints, notation: Notation) -> Row | None:
+        values = scalars.choices(constraints)
+        if values is None:
+            return None
+        kinds = {"array" if isinstance(value, list) else "object" for value in values if isinstance(value, list | dict)}
+        if any(constraints.without("unevaluatedProperties").constrains(kind) for kind in kinds):
+            self._schema.give_up(place_of(constraints, "enum", "const"), "it cannot go with items or properties")
+            return None
+        if not values and self._scalars.contradiction(
+            constraints, ("enum", "const"), "no value fits the other keywords"
+        ):
+            return None
+        return self._rules.choice(*(notation.constant(self._rules, value) for value in values))
+
+    def _of_type(self, kind: str, constraints: Constraints, notation: Notation) -> Row:
+        match kind:
+            case "object":
+                return self._objects.row(constraints, notation)
+            case "array":
+                return self._array(constraints, notation)
+            case "string":
+                row = self._scalars.string(constraints, notation.quotings[0])
+                return notation.string(self._rules) if row is None else row
+            case "number" | "integer":
+                return self._scalars.number(constraints, notation, whole=kind == "integer")
+        values = [None] if kind == "null" else [True, False]
+        return self._rules.choice(*(notation.constant(self._rules, value) for value in values))
+
+    def _array(self, constraints: Constraints, notation: Notation) -> Row:
+        rules, comma = self._rules, notation.comma(self._rules)
+        least, most = constraints.counts("Items")
+        if most is not None and least > most:
+            if not self._scalars.contradiction(constraints, ("maxItems",), "it is below minItems"):
+                return NEVER
+            least, most = 0, None
+        if most == 0:
+            return notation.array(rules, EMPTY)
+        if most != 1 and any(constraints.all("uniqueItems")):
+            self._schema.give_up(place_of(constraints, "uniqueItems"), "this keyword is not supported")
+
+        def item(index: int) -> Row:
+            paths = [path for part in constraints.parts if (path := _item_path(part, index))]
+            return self._row(self._schema.at(paths), notation.inner)
+
+        tuples = [items for items in constraints.all("prefixItems") + constraints.all("items") if type(items) is list]
+        spelled_out = max([1, *map(len, tuples)])
+        spelled_out = min(spelled_out, most or spelled_out)
+        rest = EMPTY
+        if most != spelled_out:
+            rest = rules.repeat(comma + item(spelled_out), max(least - spelled_out, 0), most and most - spelled_out)
+        for index in reversed(range(1, spelled_out)):
+            rest = rules.choice(comma + item(index) + rest, EMPTY if index >= least else NEVER)
+        return notation.array(rules, item(0) + rest or NEVER, or_empty=least == 0)
+
+    def _are_apart(self, first: Constraints, second: Constraints, depth: int) -> bool:
+        """Whether it is certain that nothing written for the one would satisfy the other."""
+        shared = set(first.types) & set(second.types)
+        listed = scalars.choices(first), scalars.choices(second)
+        if listed[0] is not None and listed[1] is not None:
+            return not scalars.shares_a_value(listed[0], listed[1])
+        for values, other in zip(listed, (second, first), strict=True):
+            if values is not None:
+                return not any(scalars.admits(other, value) for value in values)
+        if "object" not in shared or depth > 2:
+            return not shared
+        if shared != {"object"} and (first.having("type") or second.having("type")):
+            return False
+        for name in set(first.required) & set(second.required):
+            if self._are_apart(*(property_of(self._schema, branch, name) for branch in (first, second)), depth + 1):
+                return True
+        return _lacks_a_required_key(first, second) and _lacks_a_required_key(second, first)
+
+
+def _lacks_a_required_key(written: Constraints, other: Constraints) -> bool:
+    is_closed = bool(written.properties) and not any(
+        value is not False for value in written.all("additionalProperties")
+    )
+    can_write = {*written.properties, *written.required}
+    return is_closed and not written.having(*_UNIONS) and not can_write.issuperset(other.required)
+
+
+def _item_path(part: Part, index: int) -> Path | None:
+    is_old_tuple = isinstance(part.keywords.get("items"), list)
+    first, rest = ("items", "additionalItems") if is_old_tuple else ("prefixItems", "items")
+    if index < len(part.keywords.get(first, ())):
+        return *part.path, first, index
+    return next(((*part.path, keyword) for keyword in (rest, "unevaluatedItems") if keyword in part.keywords), None)

@@ -1,0 +1,50 @@
+"""The engine's own XGrammar, which Python can reach only by generating."""
+
+import tempfile
+from pathlib import Path
+
+import numpy
+import openvino
+import openvino.opset13 as op
+import openvino_genai as genai
+
+_TRIAL_TOKENS = 32  # Some grammars compile at once, and then take seconds for each token.
+
+
+class BlankModel:
+    """A pipeline with a real model's vocabulary, on which a grammar's cost depends, and no weights."""
+
+    def __init__(self, model: Path) -> None:
+        tokenizer = genai.Tokenizer(model)
+        size = max(tokenizer.get_vocab().values()) + 1
+        with tempfile.TemporaryDirectory() as folder:
+            file = Path(folder, "blank.xml")
+            openvino.save_model(_graph(size), file, compress_to_fp16=False)
+            xml, weights = file.read_text(encoding="utf-8"), numpy.fromfile(file.with_suffix(".bin"), numpy.uint8)
+        self._weights = openvino.Tensor(weights)
+        options = {"ATTENTION_BACKEND": "SDPA", "INFERENCE_NUM_THREADS": 1}
+        self._pipeline = genai.LLMPipeline(xml, self._weights, tokenizer, "CPU", **options)
+        self._end_token = size - 1  # of tokens that tie, the last is the last to be chosen
+        self.follow('{"type": "structural_tag", "format": {"type": "any_text"}}')  # sorts the vocabulary
+
+    def follow(self, grammar: str) -> None:
+        """Raises RuntimeError."""
+        config = genai.GenerationConfig(
+            max_new_tokens=_TRIAL_TOKENS,
+            eos_token_id=self._end_token,
+            stop_token_ids={self._end_token},
+            structured_output_config=genai.StructuredOutputConfig(structural_tags_config=grammar),
+        )
+        self._pipeline.generate(openvino.Tensor(numpy.zeros((1, 1), numpy.int64)), config)
+
+
+def _graph(size: int) -> openvino.Model:
+    inputs = [
+        op.parameter([-1, -1], numpy.int64, name=name) for name in ("input_ids", "attention_mask", "position_ids")
+    ]
+    inputs.append(op.parameter([-1], numpy.int32, name="beam_idx"))
+    for node in inputs:
+        node.output(0).set_names({node.friendly_name})
+    logits = op.broadcast(numpy.float32(0), op.concat([op.shape_of(inputs[0]), numpy.array([size])], 0))
+    logits.output(0).set_names({"logits"})
+    return openvino.Model([op.result(logits)], inputs)
