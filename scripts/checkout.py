@@ -28,7 +28,7 @@ def prepare(*extras: str) -> Path:
     print(f"Installing into {folder}. The first time, this takes a few minutes.", file=sys.stderr, flush=True)
     if not python.with_name("pip" + python.suffix).exists():
         venv.create(folder, with_pip=True, symlinks=os.name != "nt")
-    install = [str(python), "-m", "pip", "install", "--no-compile", "--editable", f".[{','.join(extras)}]"]
+    install = [str(python), "-m", "pip", "install", "--editable", f".[{','.join(extras)}]"]
     if subprocess.run(install, cwd=ROOT, stdout=sys.stderr).returncode:
         sys.exit("The installation failed. pip gives the cause above.")
     for stamp in stamps:

@@ -51,18 +51,22 @@ def build(replies, *families, template=TEMPLATE, after_cue="\nassistant:\n", tok
     if isinstance(after_cue, str):
         after_cue = dict.fromkeys(replies, after_cue)
     recipe = (replies, [TAGS[family] for family in families], template, after_cue, context)
-    digest = hashlib.sha256(repr(recipe).encode())
-    for source in (*Path(__file__).parent.glob("playback*.py"), tokenizer / "tokenizer.json"):
-        digest.update(source.read_bytes())
-    folder = REPOSITORY / ".playback" / digest.hexdigest()[:16]
+    sources = [file.read_bytes() for file in sorted(Path(__file__).parent.glob("playback*.py"))]
+    key = (recipe, sources, (tokenizer / "tokenizer.json").read_bytes())
+    folder = _cached(key, lambda folder: _write(folder, tokenizer, *recipe))
+    return Playback(folder, **json.loads((folder / "playback.json").read_text()))
+
+
+def _cached(key, write):
+    folder = REPOSITORY / ".playback" / hashlib.sha256(repr(key).encode()).hexdigest()[:16]
     if not folder.exists():
         folder.parent.mkdir(exist_ok=True)
         staging = Path(tempfile.mkdtemp(dir=folder.parent))
-        _write(staging, tokenizer, *recipe)
+        write(staging)
         with suppress(OSError):  # another run was quicker
             staging.rename(folder)
         shutil.rmtree(staging, ignore_errors=True)
-    return Playback(folder, **json.loads((folder / "playback.json").read_text()))
+    return folder
 
 
 def _write(folder, base, replies, families, template, after_cue, context):
@@ -75,8 +79,8 @@ def _write(folder, base, replies, families, template, after_cue, context):
     from tests.support import playback_graph
 
     tokenizer = AutoTokenizer.from_pretrained(base)
-    layout = json.loads(tokenizer.backend_tokenizer.to_str())
-    ordinary = Tokenizer.from_str(json.dumps(layout | {"added_tokens": []}))
+    layout = tokenizer.backend_tokenizer.to_str()
+    ordinary = Tokenizer.from_str(json.dumps(json.loads(layout) | {"added_tokens": []}))
     for tags in families:
         for kind, special in (("special", True), ("added", False)):
             tokenizer.add_tokens([AddedToken(tag, special=special, normalized=False) for tag in tags[kind]], special)
@@ -98,11 +102,17 @@ def _write(folder, base, replies, families, template, after_cue, context):
         scripts.append(playback_graph.Script(cue, lead, ids))
         cues[name] = word
 
-    tokenizer.save_pretrained(folder)
-    encoder, decoder = convert_tokenizer(tokenizer, with_detokenizer=True, clean_up_tokenization_spaces=False)
+    def save_tokenizer(folder):
+        tokenizer.save_pretrained(folder)
+        graphs = convert_tokenizer(tokenizer, with_detokenizer=True, clean_up_tokenization_spaces=False)
+        for name, graph in zip(("tokenizer", "detokenizer"), graphs, strict=True):
+            openvino.save_model(graph, folder / f"openvino_{name}.xml")
+
+    # Converting a tokenizer is the slow part, and many models share one.
+    converted = _cached((layout, families, template, openvino.__version__), save_tokenizer)
+    shutil.copytree(converted, folder, dirs_exist_ok=True)
     model = playback_graph.build(len(tokenizer), tokenizer.eos_token_id, scripts)
-    for name, graph in (("tokenizer", encoder), ("detokenizer", decoder), ("model", model)):
-        openvino.save_model(graph, folder / f"openvino_{name}.xml", compress_to_fp16=False)
+    openvino.save_model(model, folder / "openvino_model.xml", compress_to_fp16=False)
     ends = {"eos_token_id": tokenizer.eos_token_id}
     config = {"architectures": ["LlamaForCausalLM"], "model_type": "llama", "max_position_embeddings": context}
     shape = {"vocab_size": len(tokenizer), "num_hidden_layers": 1, "num_attention_heads": 1, "hidden_size": 32}

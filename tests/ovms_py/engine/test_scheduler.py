@@ -1,0 +1,70 @@
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from ovms_py.engine.messages import Cancel, Failure, Generate, Limits, Start, Tokens
+from ovms_py.engine.scheduler import Job, Scheduler, reply_room
+from ovms_py.errors import Overloaded
+from ovms_py.request import Sampling
+
+LIMITS = Limits("CPU", "batching", max_running=4, cache_tokens=1024)
+
+
+def job(prompt=10, max_tokens=10, grammar=None, outputs=None):
+    task = Generate(list(range(prompt)), max_tokens, 0, Sampling(), grammar)
+    return Job(task, ([] if outputs is None else outputs).append)
+
+
+def test_a_job_waits_for_cache_and_small_ones_do_not_overtake_it():
+    sent = []
+    scheduler = Scheduler(LIMITS, 8, sent.append)
+    first, large, small = job(500), job(500), job(1)
+    for each in (first, large, small):
+        scheduler.submit(each)
+    assert list(scheduler.waiting) == [large, small]
+    scheduler.cancel(first)
+    assert [type(message) for message in sent] == [Start, Cancel, Start, Start]
+
+
+@pytest.mark.parametrize("max_waiting", [0, 1, 3])
+def test_the_queue_is_bounded(max_waiting):
+    scheduler = Scheduler(LIMITS, max_waiting, lambda message: None)
+    for _ in range(LIMITS.max_running + max_waiting):
+        scheduler.submit(job())
+    with pytest.raises(Overloaded):
+        scheduler.submit(job())
+    assert len(scheduler.waiting) == max_waiting
+
+
+def test_a_reply_under_a_grammar_is_never_paused():
+    sent = []
+    scheduler = Scheduler(LIMITS, 8, sent.append)
+    scheduler.submit(job(max_tokens=900, grammar="{}"))
+    assert sent[0].task.max_tokens == 900
+
+
+def test_a_failure_ends_its_own_job_alone():
+    outputs, scheduler = [], Scheduler(LIMITS, 8, lambda message: None)
+    failing, other = job(outputs=outputs), job()
+    scheduler.submit(failing, other)
+    scheduler.receive(failing.number, Failure("no"))
+    assert [error.message for error in outputs] == ["no"]
+    assert list(scheduler.running.values()) == [other]
+
+
+@given(st.lists(st.tuples(st.integers(1, 900), st.integers(1, 2000), st.sampled_from([None, "{}"])), max_size=8))
+def test_every_job_gets_its_whole_reply_and_the_cache_is_never_overdrawn(requests):
+    started, replies = [], []
+    scheduler = Scheduler(LIMITS, 99, started.append)
+    for prompt, wanted, grammar in requests:
+        length, outputs = min(wanted, reply_room(LIMITS, prompt, 1)), []
+        replies.append((list(range(prompt, prompt + length)), outputs))
+        scheduler.submit(job(prompt, length, grammar, outputs))
+    while started:
+        assert sum(len(start.task.prompt) + start.task.max_tokens for start in started) <= LIMITS.cache_tokens
+        start = started.pop(0)
+        following = start.task.prompt[-1] + 1  # a model that counts on
+        scheduler.receive(start.job, Tokens(range(following, following + start.task.max_tokens), finish="length"))
+    for expected, outputs in replies:
+        assert [token for output in outputs for token in output.ids] == expected
+        assert [output.finish for output in outputs] == [None] * (len(outputs) - 1) + ["length"]
