@@ -1,5 +1,6 @@
 """The `ovms-py` command."""
 
+import io
 import sys
 from collections.abc import Sequence
 
@@ -7,6 +8,8 @@ from ovms_py.errors import SetupError
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # a name or tag may not fit the console's encoding
     try:
         # Imported here because each spawned worker imports this module again, and needs none of them.
         from ovms_py.cli import flags, logs, modes

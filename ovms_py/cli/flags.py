@@ -1,6 +1,7 @@
 """The flags, spelled as OVMS spells them. One that is not given is None, so defaults live with the settings."""
 
 import argparse
+import itertools
 from collections.abc import Sequence
 from typing import Any, NoReturn
 
@@ -174,7 +175,7 @@ def parse(arguments: Sequence[str]) -> argparse.Namespace:
     given, unknown = parser.parse_known_args(arguments)
     if unknown:
         word = unknown[0].partition("=")[0]
-        known = [f"--{name}" for names in (_MODES, *_GROUPS.values()) for name in names]
+        known = [f"--{name}" for name in itertools.chain(_MODES, *_GROUPS.values())]
         hint = values.suggestion(f"--{word.lstrip('-')}", known) or " --help lists the flags."
         parser.error(f"{word} is not a flag.{hint}")
     return given

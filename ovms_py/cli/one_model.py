@@ -52,7 +52,7 @@ def store(given: Namespace) -> Path:
         options = {**graph.options, **options}
     elif weights:
         options["models_path"] = weights
-    properties = options.get("plugin_config", kept.get("plugin_config", {}))
+    properties = options.pop("plugin_config", {})
     if given.plugin_config is None:
         properties = kept.get("plugin_config", {}) | properties
     if given.cache_dir:

@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
+from ovms_py.repository.files import is_plain_text
 from ovms_py.repository.graph import parse_plugin_config
 
 
@@ -57,7 +58,7 @@ def positive_seconds(text: str) -> float:
 
 
 def name(text: str) -> str:
-    if not text.strip() or not text.isprintable():
+    if not is_plain_text(text):
         raise ArgumentTypeError(f"{text!r} is not printable text.")
     return text
 

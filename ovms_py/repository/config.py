@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from ovms_py.errors import SetupError
-from ovms_py.repository.files import read_text, write_atomically
+from ovms_py.repository.files import is_plain_text, read_text, write_atomically
 
 CONFIG_FILE = "config.json"
 
@@ -118,7 +118,7 @@ def _interpret(path: Path, document: Any) -> Config:
 
     def entry(item: Any, where: str) -> Entry:
         name = check(check(item, dict, where).get("name"), str, f"{where}.name")
-        if not name.strip() or not name.isprintable():
+        if not is_plain_text(name):
             raise SetupError(f"{path}: {where}.name must be printable text, not {name!r}.")
         base_path, graph_path = (optional(item, key, str, f"{where}.") or None for key in ("base_path", "graph_path"))
         other_keys = tuple(key for key in item if key not in ("name", "base_path", "graph_path"))

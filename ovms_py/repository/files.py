@@ -3,6 +3,7 @@
 import json
 import os
 import shutil
+import unicodedata
 import uuid
 from pathlib import Path, PureWindowsPath
 
@@ -44,9 +45,14 @@ def locate(written: str, base: Path) -> Path:
     """Finds a path that a file gives with either kind of slash, absolute or relative to `base`."""
     if "://" in written:
         raise SetupError(f"{written} is in remote storage, which is not supported. Copy the model to a local folder.")
-    if not written.isprintable() and any(char < " " or "\ud800" <= char <= "\udfff" for char in written):
+    if written and not is_plain_text(written):
         raise SetupError(f"{written!r} is not a path.")
     return Path(os.path.normpath(base / written.replace("\\", "/")))
+
+
+def is_plain_text(text: str) -> bool:
+    """Whether text could be a name: it is not blank, and has no control character or lone surrogate."""
+    return bool(text.strip()) and not any(unicodedata.category(char) in ("Cc", "Cs") for char in text)
 
 
 def stays_inside(relative: str) -> bool:

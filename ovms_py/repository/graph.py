@@ -78,7 +78,7 @@ def _parse(path: Path, text: str) -> Graph:
                 close = difflib.get_close_matches(field.name, calculator.schema, n=1, cutoff=0.85)
                 hint = f" Did you mean {close[0]}?" if close else ""
                 warnings.append(f"{_place(path, text, field.start)}: {field.name} has no effect here.{hint}")
-        if missing := message.FindInitializationErrors():
+        if missing := message.FindInitializationErrors():  # type: ignore[attr-defined]  # absent from the stubs
             raise TextError(block.start, f"{', '.join(missing)} must be set")
         options = _as_mapping(message)
         if calculator.device_field in options:

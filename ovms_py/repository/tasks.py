@@ -2,7 +2,7 @@
 
 import json
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 from ovms_py.errors import SetupError
 from ovms_py.repository.files import read_text
@@ -15,7 +15,13 @@ _OTHER_KINDS = {
     "model_index.json": "an image generation model",
     "openvino_encoder_model.xml": "a speech or other encoder-decoder model",
 }
-_POOLING = {"pooling_mode_cls_token": "CLS", "pooling_mode_lasttoken": "LAST", "pooling_mode_mean_tokens": "MEAN"}
+Pooling = Literal["CLS", "LAST", "MEAN"]
+# sentence-transformers once had a switch for each mode, and now names the mode.
+_POOLING: dict[Pooling, tuple[str, str]] = {
+    "CLS": ("pooling_mode_cls_token", "cls"),
+    "LAST": ("pooling_mode_lasttoken", "lasttoken"),
+    "MEAN": ("pooling_mode_mean_tokens", "mean"),
+}
 
 
 class NotServed(SetupError):
@@ -52,11 +58,13 @@ def infer_task(folder: Path, name: str) -> Task:
     return "embeddings" if has_no_head and not (folder / "generation_config.json").exists() else "text_generation"
 
 
-def trained_pooling(folder: Path) -> str | None:
+def trained_pooling(folder: Path) -> Pooling | None:
     """The pooling that a sentence-transformers model says it was trained with."""
     config = _description(folder / "1_Pooling" / "config.json")
-    named = {"cls": "CLS", "lasttoken": "LAST", "mean": "MEAN"}.get(str(config.get("pooling_mode")))
-    return named or next((pooling for key, pooling in _POOLING.items() if config.get(key)), None)
+    for pooling, (switch, name) in _POOLING.items():
+        if config.get(switch) or config.get("pooling_mode") == name:
+            return pooling
+    return None
 
 
 def _description(path: Path) -> dict[str, Any]:

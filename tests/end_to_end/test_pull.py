@@ -1,0 +1,248 @@
+"""--pull against a hub on loopback, with faults injected into the real process."""
+
+import json
+import signal
+import sys
+
+import numpy
+import psutil
+import pytest
+import safetensors.numpy
+
+from ovms_py.repository.catalog import list_models
+from ovms_py.repository.graph import read_graph, write_graph
+from tests.support.hub import READY, files_of, running_hub
+from tests.support.server import is_running, serve, wait_until
+
+NAME = "acme/chat"
+PYTORCH = {"config.json": READY["config.json"], "model.safetensors": b"weights"}
+posix_only = pytest.mark.skipif(sys.platform == "win32", reason="needs POSIX signals and limits")
+
+
+@pytest.fixture
+def hub(tmp_path):
+    with running_hub(tmp_path / "hub-home") as hub:
+        hub.models[NAME] = dict(READY)
+        yield hub
+
+
+@pytest.fixture
+def repository(tmp_path):
+    return tmp_path / "my models"
+
+
+def complaint(result):
+    """What a failed pull says besides its log: one or two lines."""
+    assert result.returncode == 1
+    assert "Traceback" not in result.stderr
+    text = result.stderr.partition("ovms-py: ")[2].strip()
+    assert 1 <= len(text.splitlines()) <= 2, result.stderr
+    return text
+
+
+def graph_text(tmp_path, **options):
+    write_graph(tmp_path / "made.pbtxt", "text_generation", {"models_path": "./", **options})
+    return b"# Tuned by its publisher\n" + (tmp_path / "made.pbtxt").read_bytes()
+
+
+def test_a_ready_model_is_taken_as_it_is_and_then_needs_no_hub(hub, repository):
+    unneeded = ("model.safetensors", "modeling.py", "onnx/model.onnx", "openvino/config.json", "../escape.json")
+    hub.models[NAME] |= dict.fromkeys(unneeded, b"x")
+    assert hub.pull(NAME, repository, "--target_device", "GPU").returncode == 0
+    pulled = files_of(repository / NAME)
+    assert pulled == READY | {"graph.pbtxt": pulled["graph.pbtxt"]}
+    assert sorted(hub.downloads) == sorted(READY)
+    assert not list(repository.rglob("*.partial"))
+
+    requests = hub.requests
+    assert hub.pull(NAME, repository, "--max_num_seqs", "4").returncode == 0
+    assert hub.requests == requests
+    expected = {"models_path": "./", "enable_prefix_caching": True, "device": "GPU", "max_num_seqs": 4}
+    assert read_graph(repository / NAME / "graph.pbtxt").options == expected
+
+
+def test_a_publishers_graph_is_kept(hub, repository, tmp_path):
+    hub.models[NAME]["graph.pbtxt"] = graph_text(tmp_path, tool_parser="hermes3")
+    assert hub.pull(NAME, repository).returncode == 0
+    assert files_of(repository / NAME) == hub.models[NAME]
+
+
+@pytest.mark.parametrize("options", [{"models_path": "../../other"}, {"plugin_config": {"EXTENSIONS": ["a.bin"]}}])
+def test_a_graph_that_leaves_its_folder_or_loads_code_is_set_aside(hub, repository, tmp_path, options):
+    hub.models[NAME]["graph.pbtxt"] = graph_text(tmp_path, **options)
+    assert "set aside" in hub.pull(NAME, repository).stderr
+    assert read_graph(repository / NAME / "graph.pbtxt").options == {"models_path": "./", "enable_prefix_caching": True}
+    assert (repository / NAME / "graph.pbtxt.orig").read_bytes() == hub.models[NAME]["graph.pbtxt"]
+
+
+def test_a_draft_model_goes_inside_the_main_one(hub, repository):
+    hub.models["acme/tiny"] = READY | {"openvino_model.bin": b"small"}
+    assert hub.pull(NAME, repository, "--draft_source_model", "acme/tiny").returncode == 0
+    assert (repository / NAME / "acme-tiny/openvino_model.bin").read_bytes() == b"small"
+    assert read_graph(repository / NAME / "graph.pbtxt").options["draft_models_path"] == "acme-tiny"
+    assert list_models(repository) == [NAME]
+
+
+def test_only_the_named_gguf_and_its_parts_are_fetched(hub, repository):
+    parts = ["q8/m-00001-of-00002.gguf", "q8/m-00002-of-00002.gguf"]
+    hub.models[NAME] = {name: name.encode() for name in ["m-q4.gguf", "m-q5.gguf", *parts]}
+    assert "--gguf_filename: m-q4.gguf, m-q5.gguf" in complaint(hub.pull(NAME, repository))
+    assert parts[0] in complaint(hub.pull(NAME, repository, "--gguf_filename", parts[1]))
+    for name in (parts[0], "m-q4.gguf"):
+        assert hub.pull(NAME, repository, "--gguf_filename", name).returncode == 0
+        assert read_graph(repository / NAME / "graph.pbtxt").options["models_path"] == name
+    assert hub.downloads == [*parts, "m-q4.gguf"]
+    assert set(files_of(repository / NAME)) == {*parts, "m-q4.gguf", "graph.pbtxt"}
+
+
+def test_a_gated_model_needs_the_token(hub, repository):
+    hub.gated[NAME] = "made-up-token"
+    assert "set HF_TOKEN" in complaint(hub.pull(NAME, repository))
+    hub.env["HF_TOKEN"] = "made-up-token"
+    assert hub.pull(NAME, repository).returncode == 0
+
+
+@pytest.mark.parametrize(
+    ("files", "said"),
+    [
+        (None, "Check the spelling"),
+        ({"README.md": b"Soon."}, "holds no OpenVINO, GGUF or PyTorch weights"),
+        ({"openvino_language_model.xml": b"", "openvino_vision_embeddings_model.xml": b""}, "vision-language"),
+        (PYTORCH | {"config.json": b'{"is_encoder_decoder": true}'}, "speech"),
+    ],
+)
+def test_what_cannot_be_served_is_refused_before_its_weights_are_fetched(hub, repository, files, said):
+    hub.models[NAME] = files
+    assert said in complaint(hub.pull(NAME, repository))
+    assert set(hub.downloads) <= {"config.json"}
+    assert not list(repository.rglob("*.partial"))
+    assert not (repository / NAME).exists()
+
+
+def test_a_hub_that_is_down_is_named(hub, repository):
+    hub.shutdown()
+    hub.server_close()
+    assert hub.env["HF_ENDPOINT"] in complaint(hub.pull(NAME, repository))
+
+
+def test_without_the_export_extra_the_error_says_what_to_install(hub, repository):
+    hub.models[NAME] = PYTORCH
+    lean = [sys.executable, "-c", "import sys; sys.modules['optimum'] = None; import ovms_py.cli as c; c.main()"]
+    assert 'pip install "ovms-py[export]"' in complaint(hub.pull(NAME, repository, command=lean))
+    assert "model.safetensors" not in hub.downloads
+
+
+@posix_only
+@pytest.mark.parametrize("signal_name", ["SIGKILL", "SIGINT"])
+def test_a_killed_pull_leaves_no_model_and_the_next_goes_on(hub, repository, signal_name):
+    hub.stall_at = "openvino_tokenizer.bin"
+    process = hub.start_pull(NAME, repository, preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL))
+    assert hub.stalled.wait(120)
+    process.send_signal(getattr(signal, signal_name))
+    assert "Traceback" not in process.communicate()[1]
+    assert list_models(repository) == []
+    assert not (repository / NAME).exists()
+
+    hub.go_on.set()
+    assert hub.pull(NAME, repository).returncode == 0
+    assert READY.items() <= files_of(repository / NAME).items()
+    assert hub.downloads.count("openvino_model.bin") == 1
+
+
+def test_racing_pulls_fetch_once(hub, repository):
+    hub.stall_at = "openvino_model.bin"
+    first = hub.start_pull(NAME, repository)
+    assert hub.stalled.wait(120)
+    second = hub.start_pull(NAME, repository)
+    assert "Waiting for another pull" in second.stderr.readline()
+    hub.go_on.set()
+    for process in (first, second):
+        process.communicate()
+        assert process.returncode == 0
+    assert sorted(hub.downloads) == sorted(READY)
+    assert READY.items() <= files_of(repository / NAME).items()
+
+
+@posix_only
+def test_a_full_disk_keeps_the_old_model_and_frees_what_was_fetched(hub, repository):
+    import resource
+
+    assert hub.pull(NAME, repository).returncode == 0
+    before = files_of(repository / NAME)
+    hub.models[NAME]["openvino_model.bin"] = b"newer" * 10_000
+
+    def limit_writes():
+        resource.setrlimit(resource.RLIMIT_FSIZE, (20_000, 20_000))
+
+    assert "No room" in complaint(hub.pull(NAME, repository, "--overwrite_models", preexec_fn=limit_writes))
+    hub.claimed_sizes["openvino_model.bin"] = 10**18
+    assert "GB are free" in complaint(hub.pull(NAME, repository, "--overwrite_models"))
+    assert files_of(repository / NAME) == before
+    assert not list(repository.rglob("*.partial"))
+
+    hub.claimed_sizes.clear()
+    assert hub.pull(NAME, repository, "--overwrite_models").returncode == 0
+    assert (repository / NAME / "openvino_model.bin").read_bytes() == b"newer" * 10_000
+
+
+def test_a_pull_killed_between_its_two_renames_gets_the_old_model_back(hub, repository):
+    assert hub.pull(NAME, repository).returncode == 0
+    (repository / "acme/.chat.partial").mkdir()
+    (repository / NAME).rename(repository / "acme/.chat.partial/replaced")
+    hub.models.clear()
+    assert hub.pull(NAME, repository).returncode == 0
+    assert READY.items() <= files_of(repository / NAME).items()
+
+
+def test_a_folder_with_other_files_is_not_replaced_unasked(hub, repository):
+    (repository / NAME).mkdir(parents=True)
+    (repository / NAME / "notes.txt").write_text("mine")
+    assert "--overwrite_models" in complaint(hub.pull(NAME, repository))
+    assert files_of(repository / NAME) == {"notes.txt": b"mine"}
+
+
+def tiny_llama(tokenizer_folder, marker):
+    """A PyTorch repository of one random layer, which also offers code that would write `marker`."""
+    width, vocabulary = 32, json.loads((tokenizer_folder / "config.json").read_bytes())["vocab_size"]
+    config = {"architectures": ["LlamaForCausalLM"], "model_type": "llama", "tie_word_embeddings": True}
+    config |= {"hidden_size": width, "intermediate_size": width, "num_hidden_layers": 1, "num_attention_heads": 1}
+    config |= {"vocab_size": vocabulary, "auto_map": {"AutoModelForCausalLM": "custom.Model"}}
+    layer = {f"self_attn.{name}_proj": (width, width) for name in "qkvo"}
+    layer |= {f"mlp.{name}_proj": (width, width) for name in ("gate", "up", "down")}
+    layer |= {"input_layernorm": (width,), "post_attention_layernorm": (width,)}
+    shapes = {"embed_tokens": (vocabulary, width), "norm": (width,)} | {f"layers.0.{k}": v for k, v in layer.items()}
+    random = numpy.random.default_rng(0)
+    weights = {f"model.{name}.weight": random.standard_normal(shape, numpy.float32) for name, shape in shapes.items()}
+    tokenizer = ("tokenizer.json", "tokenizer_config.json", "chat_template.jinja")
+    return {name: (tokenizer_folder / name).read_bytes() for name in tokenizer} | {
+        "config.json": json.dumps(config).encode(),
+        "model.safetensors": safetensors.numpy.save(weights, {"format": "pt"}),
+        "pytorch_model.bin": b"the same weights again",
+        "custom.py": f"open({str(marker)!r}, 'w')".encode(),
+        "LICENSE": b"Free for all.",
+    }
+
+
+def test_a_pytorch_model_is_converted_and_served_even_after_a_killed_attempt(hub, repository, small_model, tmp_path):
+    hub.models[NAME] = tiny_llama(small_model, marker=tmp_path / "code ran")
+    killed = hub.start_pull(NAME, repository)
+    while "Converting" not in (line := killed.stderr.readline()):
+        assert line, "the pull ended early"
+    exporter = wait_until(psutil.Process(killed.pid).children)[0]
+    killed.kill()
+    killed.communicate()
+    wait_until(lambda: not is_running(exporter.pid))
+    assert list_models(repository) == []
+    assert not list(repository.rglob("openvino_model.xml")), "the exporter ran to its end"
+
+    with serve("--source_model", NAME, "--model_repository_path", repository, env=hub.env) as server:
+        reply = server.openai.completions.create(model=NAME, prompt="Hi", max_tokens=3, extra_body={"ignore_eos": True})
+        assert reply.usage.completion_tokens == 3
+        assert "Warning" not in server.log and "nncf" not in server.log
+    assert hub.downloads.count("model.safetensors") == 1
+    assert not {"custom.py", "pytorch_model.bin"} & set(hub.downloads)
+    assert not (tmp_path / "code ran").exists()
+    pulled = files_of(repository / NAME)
+    assert b'element_type="i8"' in pulled["openvino_model.xml"], "symmetric int8 weights are signed"
+    assert "LICENSE" in pulled and "model.safetensors" not in pulled
+    assert not list(repository.rglob("*.partial"))
