@@ -56,7 +56,11 @@ class Characters:
         def spelled(code: int) -> str:
             return chr(code) if code < 0x80 and chr(code).isalnum() else escaped(code)
 
-        return "".join(spelled(first) + f"-{spelled(last)}" * (first < last) for first, last in self.ranges)
+        # XGrammar prints a class and reads it again. So no hex digit may follow an escape, and no caret come first.
+        ranges = sorted(self.ranges, key=lambda span: not 0x20 <= span[0] < 0x7F)
+        if ranges[0][0] == ord("^") and (others := self - Characters.of("^")):
+            ranges.insert(0, (others.ranges[0][0],) * 2)
+        return "".join(spelled(first) + f"-{spelled(last)}" * (first < last) for first, last in ranges)
 
 
 def between(first: str, last: str) -> Characters:

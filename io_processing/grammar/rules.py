@@ -20,7 +20,8 @@ class TooManyRules(Exception):
 
 
 def literal(text: str) -> Row:
-    return (_quoted(text),) if text else EMPTY
+    # XGrammar prints a grammar and reads it again, and then takes a hex digit after \xe9 for part of the escape.
+    return tuple(_quoted(piece) for piece in re.split(r"(?<=[^ -~])(?=[0-9A-Fa-f])", text) if piece)
 
 
 def escaped(code: int) -> str:

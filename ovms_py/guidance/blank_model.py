@@ -8,15 +8,15 @@ import openvino
 import openvino.opset13 as op
 import openvino_genai as genai
 
+KEPT_GRAMMARS = 64
 _TRIAL_TOKENS = 32  # Some grammars compile at once, and then take seconds for each token.
 
 
 class BlankModel:
     """A pipeline with a real model's vocabulary, on which a grammar's cost depends, and no weights."""
 
-    def __init__(self, model: Path) -> None:
-        tokenizer = genai.Tokenizer(model)
-        size = max(tokenizer.get_vocab().values()) + 1
+    def __init__(self, tokenizer: genai.Tokenizer, *, padding: int = 0) -> None:
+        size = max(tokenizer.get_vocab().values()) + 1 + padding
         with tempfile.TemporaryDirectory() as folder:
             file = Path(folder, "blank.xml")
             openvino.save_model(_graph(size), file, compress_to_fp16=False)
@@ -36,6 +36,25 @@ class BlankModel:
             structured_output_config=genai.StructuredOutputConfig(structural_tags_config=grammar),
         )
         self._pipeline.generate(openvino.Tensor(numpy.zeros((1, 1), numpy.int64)), config)
+
+
+class CompiledGrammars:
+    """Bounds the engine's cache, which keeps every grammar that it has compiled, at about 1 MB each."""
+
+    def __init__(self, tokenizer: genai.Tokenizer) -> None:
+        """`tokenizer` is the serving pipeline's own."""
+        self._tokenizer = tokenizer
+        self._hashes: set[int] = set()
+
+    def make_room(self, grammar: str | None) -> None:
+        """Call it before the pipeline gets `grammar`. Running requests keep theirs."""
+        if not grammar or hash(grammar) in self._hashes:
+            return
+        if len(self._hashes) >= KEPT_GRAMMARS:
+            # The cache belongs to the tokenizer, which starts a new one for a model with another number of logits.
+            BlankModel(self._tokenizer, padding=1)
+            self._hashes.clear()
+        self._hashes.add(hash(grammar))
 
 
 def _graph(size: int) -> openvino.Model:

@@ -24,7 +24,8 @@ _log = logging.getLogger(__name__)
 class Guide:
     def __init__(self, settings: ModelSettings, dialect: "Dialect") -> None:
         chosen = settings.enable_tool_guided_generation
-        self._guides_tools = GUIDES_TOOLS_BY_DEFAULT if chosen is None else chosen
+        # With a draft model, a guided reply is decoded greedily, which is too much to impose unasked.
+        self._guides_tools = GUIDES_TOOLS_BY_DEFAULT and not settings.draft if chosen is None else chosen
         self._format = dialect.output_format
         self._preflight = Preflight(settings.path)
 

@@ -22,10 +22,13 @@ class Failure:
 
 def run_trials(connection: Connection, model: Path) -> None:
     """Answers a Build with a Grammar or a Fault, and its start and a grammar's text with None or a Failure."""
-    from ovms_py.guidance.blank_model import BlankModel  # the HTTP process is not to load OpenVINO for this
+    # The HTTP process is not to load OpenVINO for this.
+    from openvino_genai import Tokenizer
+
+    from ovms_py.guidance.blank_model import BlankModel
 
     try:
-        blank = BlankModel(model)
+        blank = BlankModel(Tokenizer(model))
     except RuntimeError as error:
         connection.send(Failure(_gist(error)))
         return
