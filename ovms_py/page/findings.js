@@ -12,7 +12,9 @@ export function findings(reply) {
     isCut && "The token limit cut the reply short.",
     spelled.length &&
       `The reply spells ${spelled.join(", ")} in ordinary tokens. ` +
-        "Unless a grammar guides the reply, that is text and not the control token.",
+        (reply.calls.length
+          ? "Only under a grammar does that count as the token."
+          : "To the parser that is just text."),
   ];
   return [
     ...(broken && !reply.calls.length ? [] : [{ text: outcome(reply), isWarning: false }]),

@@ -20,7 +20,7 @@ function report(reply) {
   const items = findings(reply).map(({ text, isWarning }) =>
     element("li", { className: isWarning ? "warning" : "" }, text),
   );
-  const legend = [mark("control", "control token"), mark("spelled", "only spelled")];
+  const legend = [note("Legend"), mark("control", "control token"), mark("spelled", "only spelled")];
   return [
     element("ul", { className: "findings" }, ...items),
     element("p", { className: "legend" }, ...legend),

@@ -35,7 +35,9 @@ byId("composer").onsubmit = (event) => {
   event.preventDefault();
   send();
 };
-byId("stop").onclick = chat.stop;
+byId("stop").onclick = (event) => {
+  if (event.detail < 2) chat.stop(); // the second half of a double click on Send lands here
+};
 byId("new-chat").onclick = newChat;
 byId("suggestions").append(...EXAMPLES.map(suggestion));
 document.addEventListener("keydown", (event) => {

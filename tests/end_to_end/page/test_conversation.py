@@ -93,6 +93,21 @@ def test_stopping_a_stream_ends_the_generation(tab, model, server, way):
     expect(tab.reply.locator(".text")).to_have_text("The tip is $18.")
 
 
+def test_the_view_follows_a_stream_until_the_reader_scrolls_back(visit, server, model):
+    tab = visit(server, viewport={"width": 320, "height": 320})
+    question, text = tab.page.locator(".user"), tab.reply.locator(".text")
+    tab.message.fill(model.cue("long"))
+    tab.button("Send").dblclick()
+    expect(question).not_to_be_in_viewport()
+    expect(tab.reply.get_by_text("Writing…")).to_be_in_viewport()
+    tab.page.mouse.move(160, 160)
+    tab.page.mouse.wheel(0, -100_000)
+    expect(question).to_be_in_viewport()
+    length = len(text.inner_text())
+    wait_until(lambda: len(text.inner_text()) > length + 200)
+    expect(question).to_be_in_viewport()
+
+
 def test_markup_stays_text_wherever_it_comes_from(tab, model):
     tab.page.get_by_label("Tools as JSON").fill(json.dumps({"name": MARKUP}))
     tab.say(f"{MARKUP} {model.cue('markup')}")
