@@ -13,8 +13,10 @@ from ovms_py.api.decoding import decode
 from ovms_py.api.errors import Refused, invalid
 from ovms_py.errors import InvalidRequest
 
-_SMALL_BYTES = 4096  # read in less time than a hop to a thread takes
-_READER = ThreadPoolExecutor(1, "body")  # more threads would only compete with the event loop for the GIL
+_SMALL_BYTES = 2**12  # read in about the time that a hop to a thread takes
+_LARGE_BYTES = 2**18
+# Large bodies take turns, so that they neither hold up the others nor crowd the event loop out of the GIL.
+_LARGE_READER = ThreadPoolExecutor(1, "large-body")
 _JSON_WORDS = {
     "model_type": "Input should be an object",
     "dict_type": "Input should be an object",
@@ -56,7 +58,8 @@ async def read_body(request: Request, model: type[Model]) -> Model:
     body = await _receive(request)
     if len(body) <= _SMALL_BYTES:
         return parse(body, model)
-    return await asyncio.get_running_loop().run_in_executor(_READER, parse, body, model)
+    reader = _LARGE_READER if len(body) > _LARGE_BYTES else None
+    return await asyncio.get_running_loop().run_in_executor(reader, parse, body, model)
 
 
 def parse(body: bytes, model: type[Model]) -> Model:

@@ -4,6 +4,7 @@ import json
 import json.decoder
 import json.scanner
 import math
+import re
 from collections.abc import Callable
 from functools import partial
 from typing import Any, NoReturn
@@ -12,6 +13,8 @@ from ovms_py.api import limits
 from ovms_py.errors import InvalidRequest
 
 _Scan = Callable[[str, int], tuple[Any, int]]
+_SURROGATE = re.compile("[\ud800-\udfff]")
+_SLICE = 2**14  # characters; the GIL can change hands only between slices
 
 
 def decode(body: bytes) -> Any:
@@ -67,7 +70,9 @@ def _string(text: str, start: int, strict: bool) -> tuple[str, int]:
 
 def well_formed(text: str) -> str:
     """Replace lone surrogates, which JavaScript leaves behind when it cuts a string inside an emoji."""
-    return text if text.isascii() else text.encode("utf-16-le", "surrogatepass").decode("utf-16-le", "replace")
+    if text.isascii():
+        return text
+    return "".join(_SURROGATE.sub("\ufffd", text[at : at + _SLICE]) for at in range(0, len(text), _SLICE))
 
 
 def _short(number: str) -> str:
