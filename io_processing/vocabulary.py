@@ -3,7 +3,9 @@
 import re
 from collections.abc import Callable, Iterable, Sequence
 from functools import cached_property
-from itertools import groupby
+from itertools import accumulate, groupby
+
+_SLICE = 500_000  # characters that are cheap enough to encode at once
 
 
 class TagError(ValueError):
@@ -73,6 +75,13 @@ class Vocabulary:
             return self.control_tokens[tag]
         pieces = [self.text(token) for token in self.encode(tag)]
         raise TagError(f"the tag {tag} must be a single special token, but this tokenizer encodes it as {pieces}")
+
+    def surely_exceeds(self, text: str, tokens: int) -> bool:
+        """Encoding takes some hundred times a text's size in memory, so a huge one is counted in slices first."""
+        if len(text) <= _SLICE:
+            return False
+        counts = (len(self.encode(text[start : start + _SLICE])) for start in range(0, len(text), _SLICE))
+        return any(total > tokens * 1.1 for total in accumulate(counts))  # the margin is for tokens that were cut
 
     def split(self, text: str) -> list[str]:
         """Text and spelled control tokens in turn, starting and ending with text."""

@@ -108,14 +108,15 @@ def compare(builder: PromptBuilder) -> str:
     if not (habits.tools and habits.calls and habits.results and habits.system_role) or habits.content_as_parts:
         return "adapted"
     function = {"name": WEATHER.name, "description": WEATHER.description, "parameters": CITY}
-    [expected], _ = render_jinja_template(
+    variables: dict[str, Any] = dict(SPECIAL_TOKENS)
+    expected, _ = render_jinja_template(
         [[as_openai(message, habits) for message in ORDINARY]],
         tools=[{"type": "function", "function": function}],
         chat_template=builder.template.source,
         add_generation_prompt=True,
-        **SPECIAL_TOKENS,
+        **variables,
     )
-    return "same" if builder.build(Conversation(ORDINARY, [WEATHER])).text == expected else "DIFFERS"
+    return "same" if builder.build(Conversation(ORDINARY, [WEATHER])).text == expected[0] else "DIFFERS"
 
 
 def awkward_faults(builder: PromptBuilder) -> Iterator[str]:

@@ -1,6 +1,7 @@
 """One template and one vocabulary, made ready to turn any conversation into a prompt."""
 
 import logging
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 from io_processing.conversation import Conversation
@@ -37,14 +38,21 @@ class PromptBuilder:
         self.template = template
         self.habits = probe(template).without_tool_support() if built_in_tools else probe(template)
         self._tool_prompt = ToolPrompt(family, template_lists_tools=self.habits.tools)
+        self._vocabulary = vocabulary
         self._guard = Guard(vocabulary, template)
 
-    def build(self, conversation: Conversation) -> Prompt:
-        """Raises PromptError."""
+    def build(self, conversation: Conversation, check_text: Callable[[str], None] | None = None) -> Prompt:
+        """Raises PromptError. `check_text` may refuse the text before the cost of encoding it is spent."""
         try:
-            return self._build(self._checked(conversation))
+            conversation = self._checked(conversation)
+            parts = self._parts(conversation)
         except RecursionError:
             raise PromptError("a tool's schema, a call's arguments or a variable is nested too deeply") from None
+        text = "".join(parts)
+        if check_text:
+            check_text(text)
+        prefill = conversation.prefill and bool(conversation.messages[-1].content)
+        return Prompt(text, self._vocabulary.encode_parts(parts), prefill)
 
     def _checked(self, conversation: Conversation) -> Conversation:
         variables = conversation.template_variables
@@ -64,18 +72,18 @@ class PromptBuilder:
             variables = {**variables, "add_generation_prompt": False}
         return Conversation(messages, conversation.tools, variables, prefill)
 
-    def _build(self, conversation: Conversation) -> Prompt:
+    def _parts(self, conversation: Conversation) -> list[str]:
         try:
-            return self._build_with(self.habits, conversation)
+            return self._parts_with(self.habits, conversation)
         except PromptError as refusal:
             # No probe foresees everything: templates also trip over legal schemas and odd orders of turns.
             for habits in self._humbler_habits():
                 try:
-                    prompt = self._build_with(habits, conversation)
+                    parts = self._parts_with(habits, conversation)
                 except PromptError:
                     continue
                 logger.warning("Rendered a conversation in a plainer form after this error: %r", str(refusal))
-                return prompt
+                return parts
             raise
 
     def _humbler_habits(self) -> list[Habits]:
@@ -91,9 +99,8 @@ class PromptBuilder:
         )
         return [strict_turns, replace(self.habits, tools=False), strict_turns.without_tool_support()]
 
-    def _build_with(self, habits: Habits, conversation: Conversation) -> Prompt:
-        text, ids = self._guard.encode(conversation, lambda version: well_formed(self._render(habits, version)))
-        return Prompt(text, ids, conversation.prefill and bool(conversation.messages[-1].content))
+    def _parts_with(self, habits: Habits, conversation: Conversation) -> list[str]:
+        return self._guard.separate(conversation, lambda version: well_formed(self._render(habits, version)))
 
     def _render(self, habits: Habits, conversation: Conversation) -> str:
         if not conversation.prefill:

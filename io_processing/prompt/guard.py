@@ -30,20 +30,22 @@ class Guard:
         self._insides = {inside.lower() for token in tokens for inside in _insides(token)}
         self._is_keyword = template.quotes
 
-    def encode(self, conversation: Conversation, render: Callable[[Conversation], str]) -> tuple[str, list[int]]:
-        """The prompt's text and ids. Without a look-alike, they are exactly what the template and tokenizer give."""
+    def separate(self, conversation: Conversation, render: Callable[[Conversation], str]) -> list[str]:
+        """The prompt, split at the template's own control tokens. Without a look-alike, it is the plain rendering."""
         try:
             text: str | None = render(conversation)
         except PromptError:
             text = None  # some templates refuse a look-alike, and have no quarrel with its stand-in
+        plain = [] if text is None else self._vocabulary.split(text)
         stand_ins = _StandIns(text or repr(conversation))
         masked = _rewrite(conversation, lambda piece: self._mask(piece, stand_ins))
-        parts = self._vocabulary.split(text if text is not None and not stand_ins else render(masked))
-        if text is None or self._vocabulary.split(text)[1::2] != parts[1::2]:
-            parts[::2] = map(stand_ins.restore, parts[::2])
-        else:
-            parts = self._vocabulary.split(text)
-        return "".join(parts), self._vocabulary.encode_parts(parts)
+        if plain and not stand_ins:
+            return plain
+        parts = self._vocabulary.split(render(masked))
+        if plain and plain[1::2] == parts[1::2]:
+            return plain
+        parts[::2] = map(stand_ins.restore, parts[::2])
+        return parts
 
     def _mask(self, text: str, stand_ins: "_StandIns") -> str:
         word = text.strip()

@@ -44,15 +44,30 @@ class Dialect:
         """Thread-safe. Raises InvalidRequest."""
         if not self.builders:
             raise InvalidRequest(
-                "this model has no chat template, so it serves only completions. "
-                "Put chat_template.jinja in its folder, or start the server with --chat_template",
+                "This model has no chat template, so it serves only completions. "
+                "Put chat_template.jinja in its folder, or start the server with --chat_template.",
                 param="messages",
             )
         uses_tools = conversation.tools or any(message.tool_calls for message in conversation.messages)
+        builder = self.builders["tool_use" if uses_tools else "default"]
         try:
-            return self.builders["tool_use" if uses_tools else "default"].build(conversation)
+            return builder.build(conversation, lambda text: self._refuse_if_huge(text, "messages"))
         except PromptError as error:
             raise InvalidRequest(str(error), param=error.field) from error
+
+    def render_text(self, text: str) -> Prompt:
+        """The prompt of a completion, whose author may spell control tokens. Raises InvalidRequest."""
+        self._refuse_if_huge(text, "prompt")
+        return Prompt(text, self.encode(text, add_special_tokens=True))
+
+    def _refuse_if_huge(self, text: str, param: str) -> None:
+        if self.context_length and self.vocabulary.surely_exceeds(text, self.context_length):
+            raise InvalidRequest(
+                f"The prompt has {len(text)} characters, and does not fit: "
+                f"this model's maximum context length is {self.context_length} tokens.",
+                param=param,
+                code="context_length_exceeded",
+            )
 
 
 def load_dialect(settings: ModelSettings) -> Dialect:
@@ -120,6 +135,8 @@ def _is_nemotron(settings: ModelSettings, source: Source) -> bool:
 
 
 def _compile(text: TemplateText, source: Source) -> ChatTemplate:
+    if not text.text.strip():
+        raise SetupError(f"{text.origin}: the chat template is empty")
     try:
         template = ChatTemplate(text.text, source.special_tokens)
         probe(template)

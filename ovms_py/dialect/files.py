@@ -25,6 +25,8 @@ def read_json(path: Path) -> dict[str, Any]:
         content = json.loads(read_text(path))
     except json.JSONDecodeError as error:
         raise SetupError(f"{path}, line {error.lineno}: not valid JSON: {error.msg}") from error
+    except (ValueError, RecursionError) as error:
+        raise SetupError(f"{path}: not usable JSON: {error}") from error
     if not isinstance(content, dict):
         raise SetupError(f"{path} must hold a JSON object")
     return content

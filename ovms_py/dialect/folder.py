@@ -31,7 +31,10 @@ def read_folder(folder: Path, *, generates: bool) -> Source:
     notes = _notes(folder)
 
     special_tokens = dict(_special_tokens(settings))
-    tokenizer = _load_tokenizer(folder, settings, special_tokens)
+    if (folder / "tokenizer.json").exists():
+        tokenizer = _load_tokenizer(folder, settings, special_tokens)
+    else:
+        tokenizer = openvino_tokenizer.load(folder, decodes=generates)
     for name in ("bos_token", "eos_token", "pad_token"):
         if (token := notes.get(f"{name}_id", "")).isdecimal():
             special_tokens.setdefault(name, tokenizer.vocabulary.text(int(token)))
@@ -39,8 +42,8 @@ def read_folder(folder: Path, *, generates: bool) -> Source:
     context_length = next((config[key] for key in _CONTEXT_KEYS if _is_count(config.get(key))), None)
     if not generates:
         # RoBERTa's table of positions has two more rows than a text may have tokens.
-        if context_length and _is_count(limit := settings.get("model_max_length")):
-            context_length = min(context_length, limit)
+        if context_length and _is_count(settings.get("model_max_length")):
+            context_length = min(context_length, settings["model_max_length"])
         return Source(tokenizer, special_tokens, [], context_length, {}, {})
 
     generation_path = folder / "generation_config.json"
@@ -88,8 +91,7 @@ def _special_tokens(settings: dict[str, Any]) -> Iterator[tuple[str, str]]:
 
 
 def _load_tokenizer(folder: Path, settings: dict[str, Any], special_tokens: dict[str, str]) -> Tokenizer:
-    if not (path := folder / "tokenizer.json").exists():
-        return openvino_tokenizer.load(folder)
+    path = folder / "tokenizer.json"
     text = read_text(path)
     try:
         tokenizer = tokenizers.Tokenizer.from_str(text)

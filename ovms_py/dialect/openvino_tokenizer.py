@@ -9,7 +9,7 @@ from io_processing.vocabulary import Vocabulary, well_formed
 from ovms_py.dialect.tokenizer import Tokenizer, markup_among, sentence_piece, strips_leading_space
 from ovms_py.errors import SetupError
 
-FILES = [f"openvino_{part}.{ending}" for part in ("tokenizer", "detokenizer") for ending in ("xml", "bin")]
+_ENCODER, _DECODER = "openvino_tokenizer", "openvino_detokenizer"
 
 
 class Graph:
@@ -43,12 +43,15 @@ class Graph:
         return constants
 
 
-def load(folder: Path) -> Tokenizer:
+def load(folder: Path, *, decodes: bool) -> Tokenizer:
+    """A model that never `decodes` needs no detokenizer, and without one its vocabulary is empty."""
+    decodes = decodes or (folder / f"{_DECODER}.xml").exists()
+    needed = [f"{part}.{ending}" for part in (_ENCODER, _DECODER)[: 1 + decodes] for ending in ("xml", "bin")]
+    if missing := [name for name in needed if not (folder / name).is_file()]:
+        raise SetupError(f"{folder} has no whole tokenizer: it holds neither tokenizer.json nor {', '.join(missing)}")
+
     import openvino_genai  # about 100 MB, which a folder with tokenizer.json spares the HTTP process
 
-    if missing := [name for name in FILES if not (folder / name).is_file()]:
-        raise SetupError(f"{folder} has no tokenizer: it holds neither tokenizer.json nor {', '.join(missing)}")
-    encoder, decoder = Graph(folder / FILES[0]), Graph(folder / FILES[2])
     try:
         tokenizer = openvino_genai.Tokenizer(folder)
     except RuntimeError as error:
@@ -58,6 +61,9 @@ def load(folder: Path) -> Tokenizer:
         encoded = tokenizer.encode(well_formed(text), add_special_tokens=add_special_tokens)
         return list(encoded.input_ids.data[0].tolist())
 
+    if not decodes:
+        return Tokenizer(Vocabulary([], encode), encode)
+    encoder, decoder = Graph(folder / f"{_ENCODER}.xml"), Graph(folder / f"{_DECODER}.xml")
     pieces, special = _read_table(decoder)
     texts = [piece.decode(errors="replace") for piece in pieces]
     patterns = [re.compile(pattern.decode()) for pattern in encoder.constants("SpecialTokensSplit")[-1:]]
