@@ -1,11 +1,10 @@
 #!/usr/bin/env python3
 """Parse a 100 kB and a 1 MB argument in each syntax, and compare their CPU times. Linear work gives a ratio of 10."""
 
-import argparse
 import json
 import re
 import time
-from collections.abc import Sequence
+from statistics import fmean
 
 from io_processing import OutputFormat, OutputParser, Tool, ToolCall, Vocabulary
 
@@ -50,13 +49,13 @@ def measure(family: str, size: int) -> tuple[float, int]:
     return seconds, len(ids)
 
 
-def main(arguments: Sequence[str] | None = None) -> None:
-    options = argparse.ArgumentParser(description=__doc__)
-    options.add_argument("--runs", type=int, default=3, help="the best of this many runs counts (default: 3)")
-    runs = options.parse_args(arguments).runs
+def main() -> None:
     print("| Family | 100 kB | 1 MB | Ratio | Per token |\n|---|---|---|---|---|")
     for family in CALLS:
-        (small, _), (large, tokens) = (min(measure(family, size) for _ in range(runs)) for size in (SMALL, LARGE))
+        # Ten small runs last as long as the large one and surround it, so other load weighs on both alike.
+        runs = [measure(family, size) for size in [SMALL] * 5 + [LARGE] + [SMALL] * 5]
+        large, tokens = runs.pop(5)
+        small = fmean(seconds for seconds, _ in runs)
         print(f"| `{family}` | {small:.2f} s | {large:.2f} s | {large / small:.1f} | {large / tokens * 1e6:.1f} µs |")
 
 

@@ -88,8 +88,9 @@ class XmlParameters(Syntax):
             if tag == self.value_end:
                 closes = yield from self._closes_value(cursor, attempt)
             else:
-                in_place = self.call_start not in quoted and run.endswith(self.margin)
-                closes = in_place and (yield from self._shows_missing_end(cursor, attempt, awaited))
+                is_example = self.call_start in quoted
+                in_place = run.endswith(self.margin) or self.value_end in quoted
+                closes = in_place and not is_example and (yield from self._shows_missing_end(cursor, attempt, awaited))
             cursor.position = end
             if closes:
                 break
@@ -149,6 +150,7 @@ def _without_misspelled_end(text: str, key: str) -> str:
 def _attribute(cursor: Cursor, tag: str) -> Reading[str]:
     """The word in the rest of a tag such as `<parameter=city>` or `<param name="city">`, or "" if there is none."""
     rest = yield from cursor.take_while(lambda symbol: len(symbol) == 1 and symbol not in "<>\n")
-    if not (yield from cursor.take_exactly(">")):
+    label, _, word = (tag + rest).partition("=")
+    if label.split()[1:] not in ([], ["name"]) or "=" in word or not (yield from cursor.take_exactly(">")):
         return ""
-    return (tag + rest).partition("=")[2].strip().strip("\"'")
+    return word.strip().strip("\"'")

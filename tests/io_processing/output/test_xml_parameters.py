@@ -98,6 +98,9 @@ def test_a_value_may_quote_the_tags(value):
     ("family", "output"),
     [
         ("qwen3coder", qwen("<parameter=city>\nOslo\n</parameter> and\n<parameter=days>\n3\n</parameter>")),
+        ("qwen3coder", qwen("<parameter=city>Oslo</parameter>, <parameter=days>3</parameter>")),
+        ("qwen3coder", qwen('<parameter type="string" name="city">Oslo</parameter>')),
+        ("qwen3coder", qwen('<parameter name="city" type="string">Oslo</parameter>')),
         ("qwen3coder", qwen("Oslo")),
         ("qwen3coder", "#include <functional>, <function=f"),
         ("glm45", "Calls go in ⟦<tool_call>⟧ tags"),
