@@ -8,7 +8,6 @@ from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path, PurePosixPath
 
-import httpx
 import huggingface_hub
 from huggingface_hub import constants, errors
 from huggingface_hub.utils.tqdm import disable_progress_bars
@@ -120,7 +119,7 @@ class Remote:
                     "Check the spelling; for a private model, set HF_TOKEN."
                 ) from None
             raise SetupError(f"{hub} answered HTTP {status} for {self.name}. Pull again later to go on.") from None
-        except (httpx.HTTPError, httpx.InvalidURL, OSError, RuntimeError, ValueError) as error:
+        except Exception as error:  # which HTTP library raises it depends on the version of huggingface_hub
             if isinstance(error, OSError) and error.errno:
                 raise  # the disk's fault, not the hub's
             cause = str(error.__cause__ or error).partition("\n")[0]
