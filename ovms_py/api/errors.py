@@ -14,6 +14,7 @@ from ovms_py.errors import InvalidRequest, RequestError
 log = logging.getLogger(__name__)
 
 RETRY_AFTER_SECONDS = 1
+_BUG = "The server failed on this request. Its log has the cause."
 _MESSAGES_PATH = re.compile(r"(/v[13])+/messages(/|$)")
 _OPENAI_TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
 _ANTHROPIC_TYPES = _OPENAI_TYPES | {404: "not_found_error", 413: "request_too_large", 503: "overloaded_error"}
@@ -35,11 +36,11 @@ def invalid(param: str, problem: str) -> InvalidRequest:
 
 
 def expected(error: Exception) -> RequestError:
-    """What to tell the client. The cause of a bug goes to the log instead."""
+    """What to tell a client in mid-stream. The cause of a bug goes to the log instead."""
     if isinstance(error, RequestError):
         return error
     log.error("A request failed unexpectedly", exc_info=error)
-    return RequestError("The server failed on this request. Its log has the cause.")
+    return RequestError(_BUG)
 
 
 def openai_error(error: RequestError) -> Json:
@@ -79,5 +80,7 @@ async def _answer(request: Request, error: Any) -> Response:
         case RequestValidationError():
             first = error.errors()[0]
             return error_response(path, invalid(str(first["loc"][-1]), first["msg"]))
-        case _:
-            return error_response(path, expected(error))
+        case RequestError():
+            return error_response(path, error)
+        case _:  # Starlette raises it again, and the server logs it then
+            return error_response(path, RequestError(_BUG))

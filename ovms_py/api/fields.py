@@ -68,7 +68,7 @@ class ByType:
         )
 
     def __get_pydantic_json_schema__(self, schema: Any, handler: GetJsonSchemaHandler) -> Json:
-        return {"anyOf": [handler(choice) for choice in schema["choices"].values()]}
+        return {"anyOf": handler(schema)["oneOf"]}  # by their schemas alone, the models overlap
 
 
 class TextPart(RequestModel):
