@@ -63,7 +63,7 @@ class RequestMeter:
                 _rejected.labels(*self._labels).inc()
                 return
             _accepted.labels(*self._labels).inc()  # as OVMS counts an invalid request
-        microseconds = (time.perf_counter() - self._started) * 1e6
+        microseconds = self.seconds * 1e6
         _processing.labels(self._model, self._method).observe(microseconds)
         is_whole = not (error or self.failed)
         _responses.labels(*self._labels).inc(self.responses if self._method == "Stream" else is_whole)
@@ -71,6 +71,10 @@ class RequestMeter:
             _latency.labels(self._model, self._method).observe(microseconds)
         elif self.failed or isinstance(error, RequestError):
             _errors.labels(*self._labels).inc()
+
+    @property
+    def seconds(self) -> float:
+        return time.perf_counter() - self._started
 
     def accept(self, prompt_tokens: int) -> None:
         self._is_accepted = True
@@ -80,7 +84,7 @@ class RequestMeter:
     def count_output(self, tokens: int) -> None:
         if not self._has_output:
             self._has_output = True
-            _first_token.labels(self._model).observe(time.perf_counter() - self._started)
+            _first_token.labels(self._model).observe(self.seconds)
         self._generated.inc(tokens)
 
     def count_calls(self, parsed: int, repaired: int, broken: int) -> None:

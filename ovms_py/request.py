@@ -71,3 +71,4 @@ class Finished:
     reasoning_tokens: int
     stop_string: str | None
     tokens: Sequence[int]  # all that the model wrote
+    broken_calls: int = 0  # cut or unreadable, and so sent as content

@@ -10,6 +10,7 @@ from openvino_genai.py_openvino_genai import GenerationHandle
 from ovms_py.engine import cache, devices, genai, tuning
 from ovms_py.engine.link import Link, cause
 from ovms_py.engine.messages import Failure, Generate, Limits, Output, Tokens
+from ovms_py.guidance.blank_model import CompiledGrammars
 from ovms_py.settings import ModelSettings
 
 _CPU_BLOCK, _GPU_BLOCK = 32, 16  # tokens in a cache block
@@ -58,6 +59,7 @@ class Batching:
             tokens = cache.cache_tokens(model.path, device, context_length, properties.get("KV_CACHE_PRECISION"))
             scheduler.num_kv_blocks = tokens // block
         self.pipeline = ContinuousBatchingPipeline(tuning.model_path(model, device), scheduler, device, properties)
+        self._grammars = CompiledGrammars(self.pipeline.get_tokenizer())
         self._running: dict[int, _Running] = {}
         self._request_ids = itertools.count()
         self.limits = Limits(
@@ -103,6 +105,7 @@ class Batching:
                 link.send((job, Failure(f"The engine refused this request: {cause(error)}")))
 
     def _add(self, task: Generate) -> GenerationHandle:
+        self._grammars.make_room(task.grammar)
         config = genai.generation_config(task, self._speculation)
         return self.pipeline.add_request(next(self._request_ids), genai.input_ids(task.prompt), config)
 

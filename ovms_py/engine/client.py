@@ -16,7 +16,7 @@ logger = logging.getLogger(__name__)
 
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.5, 60.0  # seconds before a restart
 _BUSY_PATIENCE = 20  # times hang_seconds: a prefill that is not split gives no sign of life but CPU time
-_BUSY_SHARE = 0.05  # of one core
+_BUSY_SHARE = 0.01  # of one core
 
 
 class Engine:

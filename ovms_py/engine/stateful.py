@@ -7,6 +7,7 @@ from openvino_genai import LLMPipeline, StreamerBase, StreamingStatus
 from ovms_py.engine import devices, genai, tuning
 from ovms_py.engine.link import Link, cause
 from ovms_py.engine.messages import Failure, Generate, Limits, Tokens
+from ovms_py.guidance.blank_model import CompiledGrammars
 from ovms_py.settings import ModelSettings
 
 _NPU_PROMPT, _NPU_RESPONSE = 1024, 128  # the pipeline's defaults for MAX_PROMPT_LEN and MIN_RESPONSE_LEN
@@ -45,6 +46,7 @@ class Stateful:
             if not self._speculation:
                 properties.setdefault("ATTENTION_BACKEND", "SDPA")  # or LLMPipeline batches behind the scenes
         self._pipeline = LLMPipeline(tuning.model_path(model, device), device, **properties)
+        self._grammars = CompiledGrammars(self._pipeline.get_tokenizer())
         self._generate(genai.TRIAL, None)
         self.limits = Limits(
             device,
@@ -70,4 +72,5 @@ class Stateful:
                 link.send((job, Tokens((), finish=genai.finish_reason(task, len(relay.ids), relay.ids))))
 
     def _generate(self, task: Generate, relay: _Relay | None) -> None:
+        self._grammars.make_room(task.grammar)
         self._pipeline.generate(genai.input_ids(task.prompt), genai.generation_config(task, self._speculation), relay)

@@ -79,6 +79,7 @@ class Choice:
             reasoning_tokens=self.reader.reasoning_tokens,
             stop_string=self._stops.found,
             tokens=self.tokens,
+            broken_calls=self.reader.counts.broken if isinstance(self.reader, OutputParser) else 0,
         )
 
 

@@ -41,11 +41,8 @@ class LanguageModel(Model):
             self.engine.available().check_room()
             request = _apply_tool_choice(request)
             prompt = await asyncio.to_thread(self._prompt, request)
-            tasks = plan(request, list(prompt.ids), self.settings, self.dialect, self.engine.available().limits)
             grammar = await self._guide.grammar(request, prompt.ids)
-            if grammar and request.sampling.best_of > 1:
-                raise InvalidRequest("best_of cannot be used with guided generation.", param="best_of")
-            tasks = [replace(task, grammar=grammar) for task in tasks]
+            tasks = plan(request, prompt.ids, grammar, self.settings, self.dialect, self.engine.available().limits)
             readers = [self._reader(request, prompt, guided=bool(grammar)) for _ in range(request.n)]
             choices = [Choice(request, reader, self.dialect.vocabulary) for reader in readers]
             generation = Generation(prompt, tasks, choices, self.engine.available(), meter)
@@ -63,7 +60,7 @@ class LanguageModel(Model):
         if isinstance(request.prompt, Conversation):
             prompt = self.dialect.render(request.prompt)
         elif isinstance(request.prompt, str):
-            prompt = Prompt(request.prompt, self.dialect.encode(request.prompt, add_special_tokens=True))
+            prompt = self.dialect.render_text(request.prompt)
         elif all(0 <= token < len(vocabulary) for token in request.prompt):
             prompt = Prompt(vocabulary.text(*request.prompt), list(request.prompt))
         else:
@@ -76,9 +73,9 @@ class LanguageModel(Model):
         given, skip_special = request.prompt, request.skip_special_tokens
         if isinstance(given, Conversation) and skip_special:
             return OutputParser(
-                self.dialect.output_format, prompt.ids, given.tools, guided=guided, prefill=given.prefill
+                self.dialect.output_format, prompt.ids, given.tools, guided=guided, prefill=prompt.prefill
             )
-        continues = not isinstance(given, Conversation) or given.prefill
+        continues = not isinstance(given, Conversation) or prompt.prefill
         return PlainText(TextDecoder(self.dialect.vocabulary, skip_special=skip_special, continues=continues))
 
 

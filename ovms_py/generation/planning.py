@@ -1,6 +1,7 @@
 """A request's parameters as tasks for the engine: defaults filled in, and what cannot be honoured refused."""
 
 import secrets
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any, NoReturn
 
@@ -17,24 +18,28 @@ _MAX_ASSISTANT_TOKENS = 32  # what the scheduler's slack has room for
 _UNKNOWN_CONTEXT = 32768
 
 
-def plan(request: Request, prompt: list[int], model: ModelSettings, dialect: Dialect, limits: Limits) -> list[Generate]:
+def plan(
+    request: Request, prompt: Sequence[int], grammar: str | None, model: ModelSettings, dialect: Dialect, limits: Limits
+) -> list[Generate]:
     """A task for each choice, or one for all in a beam search."""
     _check_supported(request.sampling, model, dialect, limits)
-    sampling = _with_defaults(request.sampling, model, dialect)
+    sampling = _with_defaults(request.sampling, dialect)
+    # The engine samples past a grammar when it checks a draft's tokens, and EAGLE3 cannot sample at all.
+    if model.draft and (grammar or model.draft.eagle3_mode):
+        sampling = replace(sampling, temperature=0)
     max_tokens = _reply_length(request, len(prompt), model, dialect, limits)
     seed = secrets.randbits(32) if sampling.seed is None else sampling.seed
-    task = Generate(prompt, max_tokens, seed, sampling)
+    task = Generate(prompt, max_tokens, seed, sampling, grammar)
     if sampling.best_of > 1:
         return [replace(task, choices=request.n)]
     # Far apart, so that the choices of neighbouring seeds do not coincide.
     return [replace(task, seed=seed + index * 0x9E3779B9) for index in range(request.n)]
 
 
-def _with_defaults(sampling: Sampling, model: ModelSettings, dialect: Dialect) -> Sampling:
+def _with_defaults(sampling: Sampling, dialect: Dialect) -> Sampling:
     defaults: dict[str, Any] = {**_DEFAULTS, **dialect.sampling_defaults}
     sampling = replace(sampling, **{name: value for name, value in defaults.items() if getattr(sampling, name) is None})
-    needs_greedy = model.draft is not None and model.draft.eagle3_mode
-    if needs_greedy or (sampling.temperature or 0) < _GREEDY_BELOW or (sampling.top_p or 0) < _GREEDY_BELOW:
+    if (sampling.temperature or 0) < _GREEDY_BELOW or (sampling.top_p or 0) < _GREEDY_BELOW:
         sampling = replace(sampling, temperature=0)
     end_tokens = () if sampling.ignore_eos else sorted(dialect.output_format.end_tokens)
     return replace(sampling, stop_token_ids=(*end_tokens, *sampling.stop_token_ids))

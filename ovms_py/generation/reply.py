@@ -18,6 +18,8 @@ class Generation:
     """Yields (choice index, event). Ids wait here until they are read, so a slow reader holds up nobody."""
 
     cached_tokens: int | None = None  # the engine does not tell how much of a prompt it found in its cache
+    first_token_seconds: float | None = None  # since the request began
+    last_token_seconds: float | None = None
 
     def __init__(
         self,
@@ -63,4 +65,7 @@ class Generation:
     def _deliver(self, job: int, output: Delivery) -> None:
         if isinstance(output, Tokens):
             self._meter.count_output(len(output.ids))
+            if output.ids:
+                self.last_token_seconds = self._meter.seconds
+                self.first_token_seconds = self.first_token_seconds or self.last_token_seconds
         self._outputs.put_nowait((job, output))
