@@ -45,6 +45,8 @@ class Source:
 def pull(source: Source, destination: Path, *, overwrite: bool = False) -> None:
     """A model that is already there needs neither the network nor a writable repository."""
     if not overwrite and _is_there(source, destination):
+        if source.export != ExportSettings():
+            logger.info("%s is used as it was pulled before. --overwrite_models converts it anew.", source.name)
         return
     destination = destination.resolve()
     staging = destination.with_name(f".{destination.name}.partial")
@@ -184,8 +186,9 @@ def _vet_graph(path: Path, trusted: bool) -> None:
     for key in ("models_path", "draft_models_path"):
         if not stays_inside(options.get(key, "")):
             raise SetupError(f"its {key} leads out of the model's folder.")
-    if not trusted and "EXTENSION" in str(options.get("plugin_config")).upper():
-        raise SetupError("its plugin_config loads code, which needs --trust_remote_code.")
+    properties = str(options.get("plugin_config")).upper()
+    if not trusted and any(word in properties for word in ("EXTENSION", "_DIR", "_PATH")):
+        raise SetupError("its plugin_config names files or code on this machine, which needs --trust_remote_code.")
 
 
 def _add_files(model: Path, destination: Path, last: str | None) -> None:

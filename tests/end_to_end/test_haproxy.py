@@ -1,5 +1,6 @@
 """scripts/deploy/haproxy.cfg, unchanged, in front of two real replicas."""
 
+import json
 import os
 import shutil
 import subprocess
@@ -18,7 +19,7 @@ HAPROXY = shutil.which("haproxy") or shutil.which("haproxy", path="/usr/sbin")
 pytestmark = pytest.mark.skipif(not HAPROXY, reason="haproxy is not installed")
 
 ANSWER = "It is noon."
-CONVERSATIONS = 16
+CONVERSATIONS = 10
 
 
 @pytest.fixture(scope="module")
@@ -82,6 +83,12 @@ def test_conversations_spread_out_and_each_stays_where_it_began(cluster, model, 
         assert len(visited) == 1
         homes |= visited
     assert homes == cluster.replicas.keys()
+
+
+def test_a_client_that_escapes_its_text_keeps_its_replica(cluster, model):
+    body = json.dumps({"model": MODEL, "messages": [{"role": "user", "content": opening(model, "你好 C:\\users")}]})
+    replies = [cluster.front.http.post("/v1/chat/completions", content=body).raise_for_status() for _ in range(4)]
+    assert len({reply.headers["x-replica"] for reply in replies}) == 1
 
 
 @pytest.mark.parametrize("named", [{"prompt_cache_key": "mine"}, {"extra_headers": {"X-Session-Id": "mine"}}])

@@ -236,8 +236,8 @@ def test_a_pytorch_model_is_converted_and_served_even_after_a_killed_attempt(hub
     assert not list(repository.rglob("openvino_model.xml")), "the exporter ran to its end"
 
     with serve("--source_model", NAME, "--model_repository_path", repository, env=hub.env) as server:
-        reply = server.openai.completions.create(model=NAME, prompt="Hi", max_tokens=3, extra_body={"ignore_eos": True})
-        assert reply.usage.completion_tokens == 3
+        request = {"model": NAME, "prompt": "Hi", "max_tokens": 3, "ignore_eos": True}
+        assert server.http.post("/v1/completions", json=request).json()["usage"]["completion_tokens"] == 3
         assert "Warning" not in server.log and "nncf" not in server.log
     assert hub.downloads.count("model.safetensors") == 1
     assert not {"custom.py", "pytorch_model.bin"} & set(hub.downloads)

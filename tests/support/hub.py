@@ -58,7 +58,9 @@ def running_hub(scratch):
 
 
 def files_of(folder):
-    return {path.relative_to(folder).as_posix(): path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+    """Without what the engine derives into hidden folders."""
+    names = (path.relative_to(folder).as_posix() for path in folder.rglob("*") if path.is_file())
+    return {name: (folder / name).read_bytes() for name in names if not name.startswith(".")}
 
 
 class _Handler(BaseHTTPRequestHandler):

@@ -1,0 +1,147 @@
+"""From flags to settings. tests/end_to_end/test_command_line.py runs the command itself."""
+
+import logging
+import re
+
+import pytest
+
+from ovms_py.cli import flags, logs, one_model, translate
+from ovms_py.errors import SetupError
+from ovms_py.repository.graph import read_graph
+from ovms_py.settings import ModelSettings, SchedulerSettings, ServerSettings
+from tests.support.models import ROOT
+from tests.support.saved import ENCODINGS
+
+
+@pytest.fixture
+def folder(tmp_path, monkeypatch):
+    monkeypatch.delenv("API_KEY", raising=False)
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "chat").mkdir()
+    (tmp_path / "chat/openvino_model.xml").touch()
+    return tmp_path / "chat"
+
+
+def parse(line):
+    return flags.parse(line.split())
+
+
+def test_every_server_flag_reaches_its_setting(folder):
+    assert translate.server_settings(parse(""), None) == ServerSettings()
+    line = """--rest_port 1 --rest_port=9000 --rest_bind_address 127.0.0.1,::1 --allowed_origins http://a,http://b
+        --allowed_methods GET --allowed_headers X-A --allow_credentials --metrics_enable --metrics_list a,b
+        --verbose_response --file_system_poll_wait_seconds 0 --load_on_demand true --idle_unload_seconds 2.5
+        --max_queue_size 0 --hang_seconds 7 --drain_seconds 8"""
+    assert translate.server_settings(parse(line), None) == ServerSettings(
+        addresses=("127.0.0.1", "::1"),
+        port=9000,
+        allowed_origins=("http://a", "http://b"),
+        allowed_methods=("GET",),
+        allowed_headers=("X-A",),
+        allow_credentials=True,
+        metrics_enable=True,
+        metrics_list=("a", "b"),
+        verbose_response=True,
+        poll_seconds=0,
+        load_on_demand=True,
+        idle_unload_seconds=2.5,
+        max_queue_size=0,
+        hang_seconds=7,
+        drain_seconds=8,
+    )
+
+
+def test_every_model_flag_reaches_its_setting_directly_and_through_a_graph(folder):
+    line = """--model_path chat --target_device npu --pipeline_type lm --max_num_seqs 2 --max_num_batched_tokens 3
+        --cache_size 4 --enable_prefix_caching true --dynamic_split_fuse False --cache_interval_multiplier 5
+        --kv_cache_precision u8 --max_prompt_len 2048 --model_distribution_policy TENSOR_PARALLEL --cache_dir cache
+        --plugin_config {"A":1} --tool_parser hermes3 --reasoning_parser none --enable_tool_guided_generation true"""
+    expected = ModelSettings(
+        name="chat",
+        path=folder,
+        device="NPU",
+        plugin_config={
+            "A": 1,
+            "CACHE_DIR": (folder.parent / "cache").as_posix(),
+            "KV_CACHE_PRECISION": "u8",
+            "MAX_PROMPT_LEN": 2048,
+            "MODEL_DISTRIBUTION_POLICY": "TENSOR_PARALLEL",
+            "DEVICE_PROPERTIES": {"NPU": {"NPUW_LLM_ENABLE_PREFIX_CACHING": True}},
+        },
+        pipeline_type="LM",
+        scheduler=SchedulerSettings(2, 3, 4, True, False, 5),
+        tool_parser="hermes3",
+        reasoning_parser="none",
+        enable_tool_guided_generation=True,
+    )
+    assert one_model.settings(parse(line)) == expected
+    assert not (folder / "graph.pbtxt").exists()
+    one_model.store(parse(line))
+    assert one_model.settings(parse("--model_path chat")) == expected
+
+
+def test_embedding_flags(folder, caplog):
+    line = "--model_path chat --task embeddings --pooling mean --normalize false --truncate true --cache_size 1"
+    model = one_model.settings(parse(line))
+    assert (model.task, model.pooling, model.normalize, model.truncate) == ("embeddings", "MEAN", False, True)
+    assert caplog.messages == ["--cache_size has no effect on a model for embeddings."]
+
+
+def test_model_flags_replace_the_graph_as_in_ovms_and_say_so(folder, caplog):
+    one_model.store(parse("--model_path chat --target_device GPU"))
+    model = one_model.settings(parse("--model_path chat --max_num_seqs 2"))
+    assert (model.device, model.scheduler.max_num_seqs, model.scheduler.enable_prefix_caching) == (None, 2, True)
+    assert "its device will not apply" in caplog.text
+
+
+def test_configuring_again_keeps_earlier_settings_and_writes_names_that_ovms_knows(folder):
+    one_model.store(parse("--model_path chat --kv_cache_precision u8 --enable_prefix_caching false"))
+    one_model.store(parse("--model_path chat --max_prompt_len 9 --tool_parser hermes"))
+    assert read_graph(folder / "graph.pbtxt").options == {
+        "models_path": "./",
+        "enable_prefix_caching": False,
+        "plugin_config": {"KV_CACHE_PRECISION": "u8", "MAX_PROMPT_LEN": 9},
+        "tool_parser": "hermes3",
+    }
+    one_model.store(parse("--model_path chat --plugin_config {}"))
+    assert read_graph(folder / "graph.pbtxt").options["plugin_config"] == {}
+
+
+def test_a_gguf_file_is_served_under_its_name(folder):
+    (folder / "m-q4.gguf").touch()
+    model = one_model.settings(parse("--model_path chat/m-q4.gguf"))
+    assert (model.name, model.path) == ("m-q4", folder / "m-q4.gguf")
+
+
+@pytest.mark.parametrize("value", ["--sym", "--sym --group-size 128"])
+def test_quantization_parameters_may_look_like_flags(value):
+    assert flags.parse(["--extra_quantization_params", value]).extra_quantization_params == value.split()
+
+
+@pytest.mark.parametrize("encode", ENCODINGS.values(), ids=ENCODINGS)
+def test_the_key_is_the_first_line_of_its_file_before_the_environment(folder, monkeypatch, encode):
+    monkeypatch.setenv("API_KEY", "from-environment")
+    assert translate.server_settings(parse(""), None).api_key == "from-environment"
+    (folder / "key").write_bytes(encode("s3cret \nsecond line\n"))
+    assert translate.server_settings(parse("--api_key_file chat/key"), None).api_key == "s3cret"
+    (folder / "key").write_bytes(encode("\ns3cret"))
+    with pytest.raises(SetupError, match="is empty"):
+        translate.server_settings(parse("--api_key_file chat/key"), None)
+
+
+def test_text_inside_a_log_record_cannot_pass_for_a_record():
+    record = logging.makeLogRecord({"msg": "name\n2026-01-01 00:00:00 ERROR forged\r\x1b[2K\u2028"})
+    assert logs.Formatter().format(record).endswith("name\n    2026-01-01 00:00:00 ERROR forged\\r\\x1b[2K\\u2028")
+
+
+def test_help_and_manual_name_every_flag_and_the_real_defaults(capsys):
+    with pytest.raises(SystemExit):
+        parse("--help")
+    text = capsys.readouterr().out
+    manual = (ROOT / "docs/configuration.md").read_text(encoding="utf-8")
+    assert [flag for flag in re.findall(r"^  (--[\w-]+)", text, re.MULTILINE) if f"`{flag}" not in manual] == []
+    defaults = vars(ServerSettings()) | vars(SchedulerSettings())
+    stated = dict(re.findall(r"^  --(\w+)(?:(?!\n  --).)*?default:\s+(\d+)", text, re.MULTILINE | re.DOTALL))
+    compared = stated.keys() & defaults.keys()
+    assert "hang_seconds" in compared
+    assert {name: float(stated[name]) for name in compared} == {name: defaults[name] for name in compared}
