@@ -8,9 +8,9 @@ from openvino_genai import ContinuousBatchingPipeline, GenerationStatus
 from openvino_genai.py_openvino_genai import GenerationHandle
 
 from ovms_py.engine import cache, devices, genai, tuning
+from ovms_py.engine.blank_model import CompiledGrammars
 from ovms_py.engine.link import Link, cause
 from ovms_py.engine.messages import Failure, Generate, Limits, Output, Tokens
-from ovms_py.guidance.blank_model import CompiledGrammars
 from ovms_py.settings import ModelSettings
 
 _CPU_BLOCK, _GPU_BLOCK = 32, 16  # tokens in a cache block

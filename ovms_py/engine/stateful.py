@@ -5,9 +5,9 @@ from collections.abc import Sequence
 from openvino_genai import LLMPipeline, StreamerBase, StreamingStatus
 
 from ovms_py.engine import devices, genai, tuning
+from ovms_py.engine.blank_model import CompiledGrammars
 from ovms_py.engine.link import Link, cause
 from ovms_py.engine.messages import Failure, Generate, Limits, Tokens
-from ovms_py.guidance.blank_model import CompiledGrammars
 from ovms_py.settings import ModelSettings
 
 _NPU_PROMPT, _NPU_RESPONSE = 1024, 128  # the pipeline's defaults for MAX_PROMPT_LEN and MIN_RESPONSE_LEN

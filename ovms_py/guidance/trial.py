@@ -25,7 +25,7 @@ def run_trials(connection: Connection, model: Path) -> None:
     # The HTTP process is not to load OpenVINO for this.
     from openvino_genai import Tokenizer
 
-    from ovms_py.guidance.blank_model import BlankModel
+    from ovms_py.engine.blank_model import BlankModel
 
     try:
         blank = BlankModel(Tokenizer(model))
