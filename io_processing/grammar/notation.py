@@ -26,7 +26,7 @@ def gap(rules: Rules) -> Row:
 
 @dataclass(frozen=True, kw_only=True)
 class Notation:
-    quotings: tuple[Quoting, ...] = (DOUBLE_QUOTES,)  # a string with constraints has the first
+    quotings: tuple[Quoting, ...] = (DOUBLE_QUOTES,)
     python_words: bool = False  # True, False and None will do too
     bare_keys: bool = False
     brackets: str = "{}"

@@ -98,7 +98,7 @@ class Objects:
             self._schema.give_up(place_of(names, "anyOf", "oneOf"), "it is not supported for the names of properties")
         if (listed := scalars.choices(names)) is not None:
             return self._rules.choice(*(notation.key(self._rules, name) for name in listed if isinstance(name, str)))
-        return self._scalars.string(names, notation.key_quoting) if "string" in names.types else NEVER
+        return self._scalars.string(names, [notation.key_quoting]) if "string" in names.types else NEVER
 
     def _in_order(self, members: Mapping[str, Row], required: Collection[str], other: Row, comma: Row) -> Row:
         rules = self._rules

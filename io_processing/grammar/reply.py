@@ -2,12 +2,11 @@
 
 import json
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cache
 
 from io_processing.conversation import JsonObject, Tool
 from io_processing.formats import ThinkTags
-from io_processing.grammar import calls
 from io_processing.grammar.budget import Budget
 from io_processing.grammar.characters import CONTROL, Characters
 from io_processing.grammar.notation import JSON, Notation, gap
@@ -117,47 +116,41 @@ class _Reply:
         return not self._demand.must_call and not self._demand.response_format
 
     def _answer(self, stops: Collection[str]) -> Row:
+        """What follows the reasoning. Its prose holds none of `stops`."""
         rules, demand = self.rules, self._demand
         syntaxes = self._markup.syntaxes if demand.tools else ()
-        stops = [*stops, *(stop for syntax in syntaxes for stop in _triggers(syntax))]
-        text = rules.text_without(stops) if self._allows_prose else NEVER
-        if demand.must_call:
-            syntaxes = [syntax for syntax in syntaxes if syntax.start or syntax.call_start][-1:] + [*syntaxes[-1:]]
+        stops = [*stops, *(trigger for syntax in syntaxes for trigger in syntax.triggers)]
+        between = rules.text_without(stops) if self._allows_prose else gap(rules)
+        if demand.must_call and syntaxes and syntaxes[-1].openers:  # only the form that the model was taught
+            syntaxes = [replace(syntaxes[-1], bare=False)]
 
-        # Text right after a call that nothing closes would be read as one more call.
-        closed, unclosed, bare = [], [], []
+        # Whatever follows a block that nothing closes could be read as one more call of it, so it ends the reply.
+        closed, last = [], []
         for syntax in syntaxes:
             if syntax.openers:
-                (closed if syntax.end or syntax.array or syntax.call_start else unclosed).append(self._block(syntax))
-            if syntax.bare and not (demand.must_call and syntax.start):
-                bare.append(self._block(syntax, bare=True))
-        if not demand.several_calls:
-            blocks = rules.choice(*closed, *unclosed)
-        elif self._allows_prose:
-            block = rules.choice(*closed)
-            blocks = rules.choice(block + text + rules.loop(block + text), *unclosed)
-        else:
-            blocks = rules.choice(rules.separated(rules.choice(*closed), gap(rules)), *unclosed)
+                (closed if syntax.end or syntax.array or syntax.call_start else last).append(self._block(syntax))
+        block = rules.choice(*closed)
+        if demand.several_calls:
+            block = rules.separated(block, between) + (between if self._allows_prose else EMPTY)
+        tagged = rules.choice(block, *last)
+        bare = rules.choice(*(self._block(syntax, bare=True) for syntax in syntaxes if syntax.bare))
         if not self._allows_prose:
-            return rules.choice(self._formatted, gap(rules) + rules.choice(blocks, *bare))
-        prose = next((self._opening_prose(syntax, stops) for syntax in syntaxes if syntax.bare), text)
-        return rules.choice(prose + rules.optional(blocks), gap(rules) + rules.choice(*bare))
+            return rules.choice(self._formatted, gap(rules) + rules.choice(tagged, bare))
+        prose = next((self._opening_prose(syntax, stops) for syntax in syntaxes if syntax.bare), between)
+        return rules.choice(prose + rules.optional(tagged), gap(rules) + bare)
 
     def _opening_prose(self, syntax: Syntax, stops: Collection[str]) -> Row:
         """Prose that the reader will not take for a call without a tag."""
-        first = ~(CONTROL | Characters.of(" [{<") | Characters.of(stop[0] for stop in stops if stop[0].isascii()))
+        first = ~(CONTROL | Characters.of(" [{<") | Characters.of(stop[0] for stop in stops))
         harmless = gap(self.rules) + first.row + self.rules.text_without(stops)
-        return self.rules.choice(harmless, calls.unlike_bare_call(syntax, self.rules, stops))
+        return self.rules.choice(harmless, syntax.lookalike_rule(self.rules, stops))
 
     def _block(self, syntax: Syntax, *, bare: bool = False, only: str | None = None) -> Row:
-        rules, demand = self.rules, self._demand
+        rules, several = self.rules, self._demand.several_calls
         names = self.schemas if only is None else [only]
-        rows = (calls.call_rule(syntax, rules, name, self._arguments(name, calls.notation(syntax))) for name in names)
-        call = rules.named(rules.choice(*rows))
-        forced = not self._allows_prose
-        return rules.named(
-            calls.block_rule(syntax, rules, call, several=demand.several_calls, forced=forced, bare=bare)
-        )
+        calls = (syntax.call_rule(rules, name, self._arguments(name, syntax.notation)) for name in names)
+        call = rules.named(rules.choice(*calls))
+        return rules.named(syntax.block_rule(rules, call, several=several, forced=not self._allows_prose, bare=bare))
 
     def _compile_arguments(self, name: str, notation: Notation) -> Row:
         schema = self.schemas[name]
@@ -177,7 +170,7 @@ class _Reply:
         if self._demand.several_calls:
             call = rules.separated(call, rules.one_of(channels.ends) + assistant)
 
-        content = rules.one_of(calls.content_headers(channels)) + message
+        content = channels.content_header_rule(rules)
         preamble = rules.optional(content + text + onward) if self._allows_prose else EMPTY
         thoughts = literal(channels.reasoning_header) + message + text + onward
         rest = rules.optional(thoughts) + preamble + rules.choice(content + answer, call)
@@ -196,13 +189,4 @@ class _Reply:
             return self._block(channels.body, only=name) if channels.body else self._arguments(name, JSON)
 
         names = self.schemas if self._markup.calls_in_channels else ()
-        return rules.choice(
-            *(calls.call_headers(channels, rules, name) + literal(channels.message) + body(name) for name in names)
-        )
-
-
-def _triggers(syntax: Syntax) -> list[str]:
-    """What starts a call in prose. An everyday word does so only before a bracket."""
-    if syntax.start.isalpha():
-        return [syntax.start + blank + "[" for blank in ("", " ", "\n")]
-    return list(syntax.openers)
+        return rules.choice(*(channels.call_header_rule(rules, name) + body(name) for name in names))

@@ -1,17 +1,17 @@
 """A request's `response_format` as rules: JSON, or one of the structural-tag formats that OVMS takes from XGrammar."""
 
 from collections.abc import Callable, Collection, Mapping
-from typing import Any, NoReturn
+from typing import Any, NoReturn, cast
 
 from io_processing.formats import FAMILIES
-from io_processing.grammar import calls
 from io_processing.grammar.budget import Budget
-from io_processing.grammar.notation import JSON, Notation
+from io_processing.grammar.notation import JSON
 from io_processing.grammar.patterns import Pattern
 from io_processing.grammar.rules import EMPTY, NEVER, Row, Rules, literal
 from io_processing.grammar.schema import MAX_DEPTH, Path, Schema, Unenforceable
 from io_processing.grammar.strings import UNQUOTED
 from io_processing.grammar.values import Values
+from io_processing.syntaxes.base import Syntax
 
 _FOREIGN_COST = 100  # a guess, since a client's own grammar is not looked into
 _KINDS = {str: "a string", list: "a list", bool: "true or false"}
@@ -59,7 +59,7 @@ class ResponseFormat:
             case "json_schema":
                 return self._json(field("json_schema"), (*path, "json_schema"))
             case "qwen_xml_parameter":
-                notation = calls.notation(FAMILIES["qwen3coder"].syntax)
+                notation = cast(Syntax, FAMILIES["qwen3coder"].syntax).notation
                 return self._values(field("json_schema"), (*path, "json_schema")).arguments(notation)
             case "structural_tag" if "structures" in format:
                 return self._triggered(each("structures"), strings("triggers") + list(ends), False, False)
@@ -101,8 +101,8 @@ class ResponseFormat:
             return tag if at_least_one else text + rules.optional(tag)
         return (tag if at_least_one else EMPTY) + text + rules.loop(tag + text)
 
-    def _json(self, schema: object, path: Path, notation: Notation = JSON) -> Row:
-        return self._values(schema, path).document(notation)
+    def _json(self, schema: object, path: Path) -> Row:
+        return self._values(schema, path).document(JSON)
 
     def _values(self, schema: object, path: Path) -> Values:
         subject = ".".join(map(str, ("response_format", *path)))

@@ -2,6 +2,7 @@
 
 import json
 import math
+from collections.abc import Sequence
 from fractions import Fraction
 from typing import Any
 
@@ -30,10 +31,10 @@ class Scalars:
         self._schema.give_up(place_of(constraints, *keywords), reason)
         return True
 
-    def string(self, constraints: Constraints, quoting: Quoting) -> Row | None:
+    def string(self, constraints: Constraints, quotings: Sequence[Quoting]) -> Row | None:
         """None stands for any string."""
+        rules, lengths = self._rules, ("maxLength", "minLength")
         least, most = constraints.counts("Length")
-        lengths = "maxLength", "minLength"
         if most is not None and least > most:
             return None if self.contradiction(constraints, lengths, "it is below minLength") else NEVER
         if patterns := self._patterns(constraints):
@@ -45,15 +46,17 @@ class Scalars:
                 pattern.limit_length(least, most)
             except ValueError as error:
                 self._schema.give_up(place_of(constraints, *lengths), str(error))
-            if self._budget.affords(self._schema, path, pattern.cost):
-                return pattern.row(self._rules, quoting)
+            if self._budget.affords(self._schema, path, pattern.cost * len(quotings)):
+                return rules.choice(*(pattern.row(rules, quoting) for quoting in quotings))
         if most is not None and most > _LONGEST_COUNTED and not self._schema.strict:
             self._schema.give_up(place_of(constraints, "maxLength"), f"above {_LONGEST_COUNTED}, it needs strict")
             most = None
-        if cost := length_cost(least, most):
-            affordable = self._budget.affords(self._schema, place_of(constraints, *lengths), cost)
-            return quoting.of_length(self._rules, least, most) if affordable else None
-        return None if most is None else quoting.exactly("")
+        if not least and most is None:
+            return None
+        cost = length_cost(least, most) * len(quotings)
+        if not self._budget.affords(self._schema, place_of(constraints, *lengths), cost):
+            return None
+        return rules.choice(*(quoting.of_length(rules, least, most) for quoting in quotings))
 
     def number(self, constraints: Constraints, notation: Notation, *, whole: bool) -> Row:
         least, most = _bounds(constraints, whole=whole)

@@ -35,8 +35,6 @@ class Quoting:
         return quote + self._rest(rules) if self.has_escapes else quote + rules.text_without(self.stops) + quote
 
     def of_length(self, rules: Rules, least: int, most: int | None) -> Row:
-        if not least and most is None:
-            return self.anything(rules)
         block, quote = self._run(rules, _BLOCK, EMPTY), literal(self.quote)
         if most is None and not self.has_escapes:
             # Markup often comes first. So one character may be any, if what would complete a stop is kept out.

@@ -98,7 +98,7 @@ class Values:
             case "array":
                 return self._array(constraints, notation)
             case "string":
-                row = self._scalars.string(constraints, notation.quotings[0])
+                row = self._scalars.string(constraints, notation.quotings)
                 return notation.string(self._rules) if row is None else row
             case "number" | "integer":
                 return self._scalars.number(constraints, notation, whole=kind == "integer")

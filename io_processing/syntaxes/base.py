@@ -1,11 +1,13 @@
 """What the syntaxes share: the framing around calls, and the reading of a name."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from typing import ClassVar
 
 from io_processing.conversation import Tool, ToolCall
+from io_processing.grammar.notation import JSON, Notation, gap
+from io_processing.grammar.rules import EMPTY, NEVER, Row, Rules, literal
 from io_processing.output.cursor import Cursor, Reading
 from io_processing.output.lexer import is_blank, is_tag
 
@@ -62,6 +64,15 @@ class Syntax(ABC):
     def read_call(self, cursor: Cursor, attempt: Attempt) -> Reading[ToolCall]:
         """Read one call, and no further than it takes to know that its arguments are whole. Raises BrokenCall."""
 
+    @abstractmethod
+    def call_rule(self, rules: Rules, name: str, arguments: Row) -> Row:
+        """The grammar of one call, given that of its arguments."""
+
+    @property
+    def notation(self) -> Notation:
+        """How a grammar is to spell the arguments."""
+        return JSON
+
     @property
     def inner_tags(self) -> tuple[str, ...]:
         return ()
@@ -103,6 +114,34 @@ class Syntax(ABC):
         if block.is_array:
             yield from cursor.accept("]")
         yield from cursor.accept(self.end)
+
+    def block_rule(self, rules: Rules, call: Row, *, several: bool, forced: bool, bare: bool) -> Row:
+        """With `forced`, the block holds a call and has its start tag."""
+        most = None if several else 1
+        array = row = NEVER
+        if self.array or (self.reads_arrays and self.end):
+            may_be_empty = not (forced or bare or self.start.isalpha())
+            array = JSON.array(rules, rules.separated(call, JSON.comma(rules), most), or_empty=may_be_empty)
+        if not self.array:
+            separator = literal((self.separator or "").strip()) + gap(rules)
+            row = rules.separated(call, separator, 1 if self.separator is None else most)
+        inside = rules.choice(array, row)
+        if bare or not self.start:
+            return inside
+        end = gap(rules) + literal(self.end) if self.end else EMPTY
+        block = literal(self.start) + gap(rules) + inside + end
+        return rules.choice(block, inside + rules.optional(end)) if self.call_start and not forced else block
+
+    def lookalike_rule(self, rules: Rules, stops: Collection[str]) -> Row:
+        """Text without `stops` that may begin as a bare call does, but will not be read as one."""
+        return NEVER
+
+    @property
+    def triggers(self) -> tuple[str, ...]:
+        """What starts a call in the middle of prose."""
+        if self.start.isalpha():
+            return tuple(self.start + blank + "[" for blank in ("", " ", "\n"))
+        return self.openers
 
     def _sees_call(self, cursor: Cursor) -> Reading[bool]:
         start = cursor.position

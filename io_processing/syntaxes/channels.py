@@ -7,6 +7,7 @@ import re
 from dataclasses import dataclass
 
 from io_processing.conversation import ToolCall
+from io_processing.grammar.rules import Row, Rules, literal
 from io_processing.output.cursor import Cursor, Reading
 from io_processing.output.lexer import is_blank
 from io_processing.syntaxes import literals
@@ -79,6 +80,18 @@ class Channels:
     def read_call(self, cursor: Cursor, header: Header, attempt: Attempt) -> Reading[ToolCall]:
         name = checked_name(header.tool, attempt)
         return ToolCall(name, (yield from literals.read_arguments(cursor, attempt)))
+
+    def call_header_rule(self, rules: Rules, name: str) -> Row:
+        """Up to the body. The recipient may stand on either side of the channel, and the content type is optional."""
+        before, _, content_type = self.call_header.partition("{}")
+        channel, to, prefix = before.partition(" to=")
+        route = rules.one_of([before + name, to + prefix + name + channel])
+        content_types = content_type, content_type.replace(self.constrain, ""), ""
+        return route + rules.one_of(content_types) + literal(self.message)
+
+    def content_header_rule(self, rules: Rules) -> Row:
+        """Up to the body. A call's header without its recipient opens content too."""
+        return rules.one_of([self.content_header, self.call_header.partition(" to=")[0]]) + literal(self.message)
 
     def _route(self, text: str) -> Header:
         recipient = found[1] if (found := _RECIPIENT.search(text)) else ""

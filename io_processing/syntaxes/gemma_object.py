@@ -3,6 +3,9 @@
 from dataclasses import dataclass
 
 from io_processing.conversation import ToolCall
+from io_processing.grammar.notation import Notation
+from io_processing.grammar.rules import Row, Rules, literal
+from io_processing.grammar.strings import Quoting
 from io_processing.output.cursor import Cursor, Reading
 from io_processing.output.lexer import is_blank
 from io_processing.syntaxes import literals
@@ -31,3 +34,10 @@ class GemmaObject(Syntax):
         notation = literals.Notation(punctuation="{}[],:", bare_keys=True, quote_tag=self.quote)
         tokens = yield from literals.scan(cursor, notation)
         return ToolCall(name, literals.to_json(literals.parse(tokens, notation)))
+
+    @property
+    def notation(self) -> Notation:
+        return Notation(quotings=(Quoting(self.quote, stops=(self.quote,), has_escapes=False),), bare_keys=True)
+
+    def call_rule(self, rules: Rules, name: str, arguments: Row) -> Row:
+        return literal(self.first_characters + name) + arguments

@@ -1,8 +1,11 @@
 """`{"name": "get_weather", "arguments": {"city": "Oslo"}}`, alone or in an array."""
 
+from collections.abc import Collection
 from dataclasses import dataclass
 
 from io_processing.conversation import ToolCall
+from io_processing.grammar.notation import JSON
+from io_processing.grammar.rules import Row, Rules
 from io_processing.output.cursor import Cursor, Reading
 from io_processing.syntaxes import literals
 from io_processing.syntaxes.base import Attempt, BrokenCall, NoCall, Syntax
@@ -25,6 +28,18 @@ class JsonEnvelope(Syntax):
             if attempt.bare:
                 raise NoCall from None  # an answer that happens to be JSON
             raise
+
+    def call_rule(self, rules: Rules, name: str, arguments: Row) -> Row:
+        def member(key: str, value: Row) -> Row:
+            return JSON.member(rules, JSON.key(rules, key), value)
+
+        comma = JSON.comma(rules)
+        label = rules.optional(member("type", JSON.constant(rules, "function")) + comma)
+        members = member("name", JSON.constant(rules, name)) + comma + member(self.arguments_key, arguments)
+        return JSON.object(rules, label + members)
+
+    def lookalike_rule(self, rules: Rules, stops: Collection[str]) -> Row:
+        return rules.text_without([*stops, *(quote + key + quote for key in _ARGUMENT_KEYS for quote in "\"'")])
 
     def _open(self, envelope: literals.Value, attempt: Attempt) -> ToolCall:
         if not isinstance(envelope, dict):

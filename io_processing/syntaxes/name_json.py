@@ -3,9 +3,14 @@
 from dataclasses import dataclass
 
 from io_processing.conversation import ToolCall
+from io_processing.grammar.characters import WORD
+from io_processing.grammar.notation import space
+from io_processing.grammar.rules import NEVER, Row, Rules, literal
 from io_processing.output.cursor import Cursor, Reading
 from io_processing.syntaxes import literals
 from io_processing.syntaxes.base import Attempt, BrokenCall, Syntax, read_name
+
+_LONGEST_ID = 32
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -28,3 +33,8 @@ class NameJson(Syntax):
         if not (yield from cursor.accept(self.arguments_start)):
             raise BrokenCall
         return ToolCall(name, (yield from literals.read_arguments(cursor, attempt)))
+
+    def call_rule(self, rules: Rules, name: str, arguments: Row) -> Row:
+        call_id = literal(self.id_start) + rules.repeat(WORD.row, 1, _LONGEST_ID) if self.id_start else NEVER
+        head = literal(self.call_start + name) + rules.optional(call_id) + literal(self.arguments_start)
+        return head + space(rules) + arguments + literal(self.call_end)

@@ -8,6 +8,9 @@ from collections.abc import Collection
 from dataclasses import dataclass
 
 from io_processing.conversation import ToolCall
+from io_processing.grammar.notation import JSON, Notation, gap
+from io_processing.grammar.rules import EMPTY, NEVER, Row, Rules, literal
+from io_processing.grammar.strings import Quoting
 from io_processing.output.cursor import END, Cursor, Reading
 from io_processing.output.lexer import is_blank, is_tag
 from io_processing.syntaxes import literals
@@ -57,6 +60,16 @@ class XmlParameters(Syntax):
                 raise BrokenCall
             attempt.repaired = True
         return ToolCall(name, literals.to_json(arguments))
+
+    @property
+    def notation(self) -> Notation:
+        # Either of the last two would tell the reader that the value's end tag is missing.
+        stops = self.value_end, self.key_start + self.key_label.partition("{}")[0], self.call_end
+        values = Notation(quotings=(Quoting("", stops, has_escapes=False),), python_words=True, members=JSON)
+        return _Parameters(tags=self, bare_keys=True, members=values)
+
+    def call_rule(self, rules: Rules, name: str, arguments: Row) -> Row:
+        return literal(self.call_start + self.name_label.format(name)) + arguments + literal(self.call_end)
 
     def _name(self, cursor: Cursor, attempt: Attempt) -> Reading[str]:
         yield from cursor.accept(self.call_start)
@@ -139,6 +152,27 @@ class XmlParameters(Syntax):
         if not (yield from at_end_of_call(cursor)):
             return False
         return cursor.at_stop or (yield from cursor.peek()) in {*self.openers, self.end, *attempt.boundaries}
+
+
+@dataclass(frozen=True, kw_only=True)
+class _Parameters(Notation):
+    tags: XmlParameters
+
+    def comma(self, rules: Rules) -> Row:
+        return gap(rules)
+
+    def object(self, rules: Rules, members: Row, *, or_empty: bool = False) -> Row:
+        return gap(rules) + rules.choice(members + gap(rules), EMPTY if or_empty else NEVER)
+
+    def key(self, rules: Rules, name: str) -> Row:
+        return literal(name)
+
+    def member(self, rules: Rules, key: Row, value: Row) -> Row:
+        tags = self.tags
+        before, _, after = tags.key_label.partition("{}")
+        head = literal(tags.key_start + before) + key + literal(after + tags.key_end)
+        head += gap(rules) + literal(tags.value_start) if tags.value_start else EMPTY
+        return head + literal(tags.margin) + value + literal(tags.margin + tags.value_end)
 
 
 def _without_misspelled_end(text: str, key: str) -> str:
