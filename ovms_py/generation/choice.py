@@ -3,9 +3,8 @@
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Literal
 
-from io_processing.output import TextDecoder
-
 from io_processing import Content, OutputParser, Reasoning, ToolCall
+from io_processing.output import TextDecoder
 from io_processing.vocabulary import Vocabulary
 from ovms_py.engine.messages import Tokens
 from ovms_py.generation.stop_strings import StopStrings

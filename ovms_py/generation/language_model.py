@@ -5,10 +5,9 @@ from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from dataclasses import replace
 
-from io_processing.output import TextDecoder
-
 from io_processing import OutputParser
 from io_processing.conversation import Conversation
+from io_processing.output import TextDecoder
 from ovms_py.dialect import Dialect, Prompt
 from ovms_py.errors import InvalidRequest
 from ovms_py.generation.choice import Choice, PlainText
