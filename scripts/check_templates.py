@@ -109,14 +109,14 @@ def compare(builder: PromptBuilder) -> str:
         return "adapted"
     function = {"name": WEATHER.name, "description": WEATHER.description, "parameters": CITY}
     variables: dict[str, Any] = dict(SPECIAL_TOKENS)
-    expected, _ = render_jinja_template(
+    expected = render_jinja_template(
         [[as_openai(message, habits) for message in ORDINARY]],
         tools=[{"type": "function", "function": function}],
         chat_template=builder.template.source,
         add_generation_prompt=True,
         **variables,
     )
-    return "same" if builder.build(Conversation(ORDINARY, [WEATHER])).text == expected[0] else "DIFFERS"
+    return "same" if builder.build(Conversation(ORDINARY, [WEATHER])).text == expected[0][0] else "DIFFERS"
 
 
 def awkward_faults(builder: PromptBuilder) -> Iterator[str]:

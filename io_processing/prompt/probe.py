@@ -45,6 +45,15 @@ def probe(template: ChatTemplate) -> Habits:
     return trial.habits
 
 
+def after_answer(template: ChatTemplate) -> str:
+    """What the template writes after a final answer. Earlier answers may be closed by a token that ends no turn."""
+    conversation = Conversation([QUESTION, _ANSWER], template_variables={"add_generation_prompt": False})
+    try:
+        return render(template, probe(template), _TOOL_PROMPT, conversation).partition(_ANSWER.content)[2]
+    except PromptError:
+        return ""
+
+
 class _Trial:
     """Starts from the habits that ask least, and keeps each change that the template turns out to take."""
 

@@ -8,11 +8,11 @@ from dataclasses import dataclass
 import jinja2
 
 from io_processing import OutputFormat, TagError, Vocabulary
-from io_processing.conversation import Conversation, Message
+from io_processing.conversation import Conversation
 from io_processing.detection import Choice, detect_reasoning_parser, detect_tool_parser
 from io_processing.formats import find_family
 from io_processing.prompt import ChatTemplate, Prompt, PromptBuilder, PromptError
-from io_processing.prompt.probe import probe
+from io_processing.prompt.probe import after_answer, probe
 from io_processing.prompt.template import packaged
 from ovms_py.dialect.files import read_text
 from ovms_py.dialect.folder import read_folder
@@ -86,8 +86,8 @@ def load_dialect(settings: ModelSettings) -> Dialect:
         for use, template in templates.items()
     }
     end_tokens = [*source.end_tokens, *_named_token(source, "eos_token")]
-    if builders:
-        end_tokens += _turn_end(builders["default"], vocabulary)
+    if templates:
+        end_tokens += _turn_end(templates["default"], vocabulary)
 
     if settings.task == "text_generation":
         logger.info("%s: tool parser %s; reasoning parser %s", settings.name, tools, reasoning)
@@ -186,14 +186,8 @@ def _named_token(source: Source, name: str) -> Iterator[int]:
         yield token
 
 
-def _turn_end(builder: PromptBuilder, vocabulary: Vocabulary) -> list[int]:
+def _turn_end(template: ChatTemplate, vocabulary: Vocabulary) -> list[int]:
     """The special token that the template closes an answer with. Fine-tunes often forget to list it as an end."""
-    answer = "probe_answer"
-    turns = [Message("user", "probe_question"), Message("assistant", answer), Message("user", "probe_follow_up")]
-    try:
-        _, found, rest = builder.build(Conversation(turns)).text.partition(answer)
-    except PromptError:
-        return []
-    gap, *tokens = vocabulary.split(rest)
-    closing = [vocabulary.control_tokens[token] for token in tokens[:1] if found and not gap.strip()]
-    return [token for token in closing if token in vocabulary.special]
+    gap, *parts = vocabulary.split(after_answer(template))
+    closing = vocabulary.control_tokens[parts[0]] if parts and not gap.strip() else -1
+    return [closing] if closing in vocabulary.special else []

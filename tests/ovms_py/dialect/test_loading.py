@@ -98,6 +98,7 @@ def test_a_refusal_names_the_field(load):
         ({"config.json": {"eos_token_id": END}}, {END}),
         ({"tokenizer_config.json": {"eos_token": "<end>"}}, {END}),
         ({"config.json": {"eos_token_id": END}, "chat_template.jinja": PLAIN}, {END, TURN_END}),
+        ({"chat_template.jinja": PLAIN.replace("<|end|>", "{{ '<end>' if loop.last else '<|end|>' }}")}, {END}),
     ],
 )
 def test_end_tokens(load, files, ends):
