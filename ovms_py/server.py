@@ -2,6 +2,7 @@
 
 import asyncio
 import errno
+import gc
 import ipaddress
 import logging
 import signal
@@ -31,6 +32,7 @@ def serve(settings: ServerSettings, read_catalog: Callable[[], Catalog]) -> None
         logger.warning("Listening on %s with no API key: anyone who reaches it can use it", ", ".join(exposed))
     # Threads render large prompts, and health checks should not wait long for them.
     sys.setswitchinterval(0.001)
+    gc.freeze()  # or each full collection would pause them to walk all that was imported
     asyncio.run(_run(settings, Registry(settings, read_catalog), listeners))
 
 

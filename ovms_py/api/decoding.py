@@ -14,7 +14,10 @@ from ovms_py.errors import InvalidRequest
 
 _Scan = Callable[[str, int], tuple[Any, int]]
 _SURROGATE = re.compile("[\ud800-\udfff]")
-_SLICE = 2**14  # characters; the GIL can change hands only between slices
+# A long string is read in slices, as the GIL can change hands only between them. None ends inside an escape or a pair.
+_SLICE = 2**14
+_HIGH_HALF = r"\\u[dD][89abAB][0-9a-fA-F]{2}(?=\\u[dD][c-fC-F])"
+_STRING_SLICE = re.compile(r'(?:[^"\\]{1,256}|\\["\\/bfnrt]|(?:' + _HIGH_HALF + r")?\\u[0-9a-fA-F]{4}){1,512}")
 
 
 def decode(body: bytes) -> Any:
@@ -64,8 +67,15 @@ class _Decoder(json.JSONDecoder):
 
 
 def _string(text: str, start: int, strict: bool) -> tuple[str, int]:
-    value, end = json.decoder.scanstring(text, start, strict)  # type: ignore[attr-defined]
-    return well_formed(value), end
+    pieces, at = [], start
+    while not text.startswith('"', at):
+        if not (piece := _STRING_SLICE.match(text, at)):
+            problem = ("Invalid escape", at) if text.startswith("\\", at) else ("Unterminated string", start - 1)
+            raise json.JSONDecodeError(problem[0], text, problem[1])
+        value, _ = json.decoder.scanstring(piece[0] + '"', 0, strict)  # type: ignore[attr-defined]
+        pieces.append(well_formed(value))
+        at = piece.end()
+    return "".join(pieces), at + 1
 
 
 def well_formed(text: str) -> str:

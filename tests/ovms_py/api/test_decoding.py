@@ -35,3 +35,22 @@ def test_the_depth_limit_is_exact():
 def test_brackets_and_commas_in_a_string_count_for_nothing():
     text = "[{," * limits.JSON_VALUES
     assert decode(json.dumps([text]).encode()) == [text]
+
+
+@pytest.mark.parametrize("unit", ["😀", "a😀", '\\"', "é\n", "x" * 300])
+@pytest.mark.parametrize("escaped", [False, True])
+def test_a_string_of_many_slices_is_read_whole(unit, escaped):
+    assert decode(json.dumps(unit * 3000, ensure_ascii=escaped).encode()) == unit * 3000
+
+
+@pytest.mark.parametrize(
+    ("body", "cause"),
+    [
+        (rb'["C:\Users"]', "Invalid escape .line 1, column 5"),
+        (rb'["\u12"]', "Invalid escape"),
+        (b'["ab', "Unterminated"),
+    ],
+)
+def test_a_broken_string_is_placed(body, cause):
+    with pytest.raises(InvalidRequest, match=cause):
+        decode(body)
