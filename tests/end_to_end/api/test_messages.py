@@ -82,8 +82,8 @@ def test_thinking_becomes_template_variables(server, fields, line):
         ("everything", {"type": "auto"}, 2),
         ("everything", {"type": "auto", "disable_parallel_tool_use": True}, 1),
         ("everything", {"type": "none"}, 0),
-        ("text", {"type": "any", "disable_parallel_tool_use": True}, 1),
-        ("text", {"type": "tool", "name": "get_time", "disable_parallel_tool_use": True}, 1),
+        ("answer", {"type": "any", "disable_parallel_tool_use": True}, 1),
+        ("answer", {"type": "tool", "name": "get_time", "disable_parallel_tool_use": True}, 1),
     ],
 )
 def test_tool_choice(server, play, reply, choice, calls):
@@ -96,7 +96,7 @@ def test_tool_choice(server, play, reply, choice, calls):
 def test_an_output_format_is_enforced(server, play):
     schema = {"type": "object", "properties": {"a": {"const": 1}}, "required": ["a"], "additionalProperties": False}
     config = {"format": {"type": "json_schema", "schema": schema}}
-    [block] = message(server, messages=play.messages("text"), output_config=config)["content"]
+    _, block = message(server, messages=play.messages("answer"), output_config=config)["content"]
     assert "".join(block["text"].split()) == '{"a":1}'
 
 

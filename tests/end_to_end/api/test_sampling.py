@@ -66,10 +66,15 @@ def test_sampling_from_one_token_is_greedy(small_server, narrowing):
     assert text_of(completion(small_server, prompt=COUNTING, temperature=2, max_tokens=4, **narrowing)) == " 5, "
 
 
-@pytest.mark.parametrize("penalty", ["frequency_penalty", "presence_penalty", "repetition_penalty"])
-def test_a_penalty_breaks_a_repetition(small_server, penalty):
-    body = {"prompt": "a b a b a b", "temperature": 0, "max_tokens": 12}
-    assert text_of(completion(small_server, **body, **{penalty: 2})) != text_of(completion(small_server, **body))
+@pytest.mark.parametrize(
+    ("penalty", "least"), [("frequency_penalty", -2), ("presence_penalty", -2), ("repetition_penalty", 0.5)]
+)
+def test_a_higher_penalty_gives_more_different_words(small_server, penalty, least):
+    def different_words(value):
+        reply = completion(small_server, prompt="Once upon a time", temperature=0, max_tokens=16, **{penalty: value})
+        return len(set(text_of(reply).split()))
+
+    assert different_words(least) < different_words(2)
 
 
 def test_n_gives_different_choices_that_stream_as_they_read_whole(small_server):
