@@ -46,7 +46,7 @@ def _install() -> None:
         raise MeasureError(f"{HARNESS} pins numpy 1.26, which needs Python 3.11 or 3.12.")
     print(f"Installing {HARNESS} in {FOLDER}", file=sys.stderr)
     venv.create(FOLDER, with_pip=True)
-    pip = [str(PYTHON), "-m", "pip", "install", "--quiet", "--no-compile", "--no-warn-conflicts"]
+    pip = [str(PYTHON), "-m", "pip", "install", "--quiet", "--no-warn-conflicts"]
     for packages in (REQUIREMENTS, ["--no-deps", HARNESS]):
         if subprocess.run([*pip, *packages]).returncode:
             raise MeasureError(f"pip could not install the BFCL harness in {FOLDER}.")
