@@ -58,7 +58,7 @@ def remove_model(path: Path, name: str) -> None:
 
 @contextmanager
 def _editing(path: Path) -> Iterator[tuple[dict[str, Any], list[str]]]:
-    from filelock import FileLock  # slow to import, and serving never needs it
+    from filelock import FileLock  # slow to import, and reading needs no lock
 
     path.parent.mkdir(parents=True, exist_ok=True)
     with FileLock(path.with_name(f".{path.name}.lock")):

@@ -78,33 +78,33 @@ def export(name: str, source: Path, output: Path, arguments: Sequence[str]) -> N
     said = log.read_text(encoding="utf-8", errors="replace")
     logger.debug("optimum-cli said:\n%s", said)
     if process.returncode:
-        raise _failure(name, process.returncode, said)
+        raise explain_failure(name, process.returncode, said)
     if missing := [product for product in _PRODUCTS if not (output / product).exists()]:
         raise SetupError(f"Converting {name} gave no {missing[0]}. --log_level DEBUG shows optimum's output.")
 
 
 def _show_progress(process: subprocess.Popen[bytes], scratch: Path) -> None:
-    started = time.monotonic()
+    started, traced = time.monotonic(), False
     while True:
         try:
             process.wait(_PROGRESS_SECONDS)
             return
         except subprocess.TimeoutExpired:
-            traced = any("openvino_model.xml" in files for _, _, files in os.walk(scratch))
+            traced = traced or any("openvino_model.xml" in files for _, _, files in os.walk(scratch))
             stage = "compressing the weights" if traced else "reading and tracing the model"
             logger.info("Converting: %s (%.0f s)", stage, time.monotonic() - started)
 
 
-def _failure(name: str, status: int, said: str) -> Exception:
+def explain_failure(name: str, status: int, said: str) -> Exception:
     if "No space left on device" in said or "iostream error" in said:  # the second is how OpenVINO says it
         return OSError(errno.ENOSPC, "the conversion filled the disk")
-    if "trust_remote_code=True" in said:
+    lines = [line for line in said.splitlines() if line.strip()] or [f"exit status {status}"]
+    start = next((i for i in reversed(range(len(lines))) if lines[i].partition(":")[0].endswith("Error")), -1)
+    if any("trust_remote_code=True" in line for line in lines[start:]):
         return SetupError(f"{name} runs code of its own to load. If you trust its authors, add --trust_remote_code.")
     if status < 0:
         return SetupError(
             f"Converting {name} was stopped by signal {-status}, which usually means too little memory.\n"
             "Free some, or choose a ready model from https://huggingface.co/OpenVINO."
         )
-    lines = [line for line in said.splitlines() if line.strip()] or [f"exit status {status}"]
-    cause = next((line for line in reversed(lines) if line.partition(":")[0].endswith("Error")), lines[-1])
-    return SetupError(f"Converting {name} failed: {cause.strip()[:400]}\n--log_level DEBUG shows optimum's output.")
+    return SetupError(f"Converting {name} failed: {lines[start][:400]}\n--log_level DEBUG shows optimum's output.")

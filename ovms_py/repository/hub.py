@@ -29,6 +29,7 @@ class Remote:
 
     def __init__(self, name: str) -> None:
         self.name = name
+        logging.getLogger("huggingface_hub").handlers.clear()  # or each of its warnings would show twice
         if not sys.stderr.isatty():
             disable_progress_bars()
         with self._explained():

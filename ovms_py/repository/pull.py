@@ -5,6 +5,7 @@ A pull works in a hidden folder beside its destination, under a lock, and ends w
 
 import errno
 import logging
+import os
 import shutil
 import tempfile
 from collections.abc import Iterator
@@ -115,6 +116,7 @@ def _pull(source: Source, staging: Path, destination: Path, overwrite: bool) -> 
         # A name of its own, since the exporter of a killed pull may take a moment to notice and stop writing.
         model = Path(tempfile.mkdtemp(dir=staging)) / destination.name
         _assemble(source, remote, staging / "download", model)
+        _flush(model)
         if adding:
             _add_files(model, destination, last=source.gguf_filename)
         else:
@@ -161,6 +163,8 @@ def _convert(source: Source, remote: "Remote", downloads: Path, model: Path) -> 
     task = source.task or infer_task(downloads, source.name.rpartition("/")[2])
     arguments = optimum_arguments(task, source.export)
     require_exporter(source.name)
+    if task == "embeddings" and any("_Dense/" in name for name in remote.sizes):
+        logger.warning("%s ends in a Dense layer, which is not converted: its vectors will differ.", source.name)
     remote.download(weights + (remote.code() if source.export.trust_remote_code else []), downloads)
     export(source.name, downloads, model, arguments)
     return task
@@ -189,6 +193,13 @@ def _vet_graph(path: Path, trusted: bool) -> None:
     properties = str(options.get("plugin_config")).upper()
     if not trusted and any(word in properties for word in ("EXTENSION", "_DIR", "_PATH")):
         raise SetupError("its plugin_config names files or code on this machine, which needs --trust_remote_code.")
+
+
+def _flush(model: Path) -> None:
+    """After a power cut, the rename must not have reached the disk before the files did."""
+    for path in filter(Path.is_file, model.rglob("*")):
+        with path.open("rb+") as file:
+            os.fsync(file.fileno())
 
 
 def _add_files(model: Path, destination: Path, last: str | None) -> None:

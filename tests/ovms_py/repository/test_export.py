@@ -1,7 +1,7 @@
 import pytest
 
 from ovms_py.errors import SetupError
-from ovms_py.repository.export import ExportSettings, optimum_arguments
+from ovms_py.repository.export import ExportSettings, explain_failure, optimum_arguments
 from ovms_py.repository.pull import Source
 
 
@@ -24,6 +24,24 @@ def test_what_optimum_is_asked_for(settings, expected):
 def test_weights_that_an_npu_refuses_are_not_exported_for_it():
     with pytest.raises(SetupError, match="int4 or nf4"):
         optimum_arguments("text_generation", ExportSettings("int8", for_npu=True))
+
+
+@pytest.mark.parametrize(
+    ("status", "output", "said"),
+    [
+        (1, "ValueError: It has custom code.\nPlease pass `trust_remote_code=True`.", "add --trust_remote_code"),
+        (
+            1,
+            "Hint: trust_remote_code=True\nKeyError: 'a'\nValueError: Unknown type.\nBye",
+            "failed: ValueError: Unknown",
+        ),
+        (2, "usage: optimum-cli\nerror: unrecognized arguments: --x", "failed: error: unrecognized arguments: --x"),
+        (1, "RuntimeError: basic_ios::clear: iostream error", "filled the disk"),
+        (-9, "", "too little memory"),
+    ],
+)
+def test_a_failed_conversion_is_told_by_its_cause(status, output, said):
+    assert said in str(explain_failure("acme/chat", status, output))
 
 
 @pytest.mark.parametrize("name", ["../x", "a/..", "/etc/x", "a/b/c", "C:\\x", "a\\..\\b", "a/.b.partial", "a/", "-x"])
