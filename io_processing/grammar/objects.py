@@ -104,7 +104,7 @@ class Objects:
         rules = self._rules
         rest = EMPTY if other == NEVER else rules.loop(comma + other)
         first = other + rest
-        for name, member in reversed(members.items()):
+        for name, member in reversed(list(members.items())):
             may_skip = name not in required
             first = rules.choice(member + rest, first if may_skip else NEVER)
             rest = rules.named(rules.choice(comma + member + rest, rest if may_skip else NEVER))

@@ -78,8 +78,10 @@ class Pattern:
         if least <= shortest and longest <= most:
             return
         varying = [place for place, node in enumerate(self._nodes) if len(set(_width([node]))) > 1]
-        kind, value = self._nodes[varying[0]] if len(varying) == 1 else (None, None)
-        if str(kind) not in _REPEATS or _width(value[2]) != (1, 1):
+        if not varying:
+            raise ValueError("no string of that length matches the pattern")
+        kind, value = self._nodes[varying[0]]
+        if len(varying) > 1 or str(kind) not in _REPEATS or _width(value[2]) != (1, 1):
             raise ValueError("it cannot be enforced together with this pattern or format")
         fixed = shortest - value[0]
         bounds = max(value[0], least - fixed), value[1] if most == _parser.MAXREPEAT else min(value[1], most - fixed)

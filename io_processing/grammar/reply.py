@@ -19,7 +19,7 @@ from io_processing.output.handover import read_handover
 from io_processing.syntaxes.base import Syntax
 from io_processing.syntaxes.channels import Channels
 
-ALLOWANCES = (100, 0, None)
+ALLOWANCES = (128, 0, None)
 """What a constraint of a tool that is not strict may cost, from the first try to the last. None frees its arguments."""
 
 
@@ -74,7 +74,7 @@ def build(demand: Demand, allowance: int | None = ALLOWANCES[0]) -> Grammar:
         param = "response_format" if demand.response_format and not reply.has_reached_tools else "tools"
         reason = f"the grammar would be too intricate; the limit is {MAX_RULES} rules"
         raise Unenforceable(Fault(param, param, (), reason)) from None
-    text = json.dumps({"type": "structural_tag", "format": {"type": "grammar", "grammar": ebnf}}, ensure_ascii=False)
+    text = json.dumps({"type": "structural_tag", "format": {"type": "grammar", "grammar": ebnf}})
     loosened = [fault for schema in reply.schemas.values() for fault in schema.loosened.values()]
     return Grammar(text, loosened, reply.budget.spent + len(reply.rules) // 100, reply.budget.costliest)
 
@@ -125,7 +125,7 @@ class _Reply:
             syntaxes = [replace(syntaxes[-1], bare=False)]
 
         # Whatever follows a block that nothing closes could be read as one more call of it, so it ends the reply.
-        closed, last = [], []
+        closed, last = list[Row](), list[Row]()
         for syntax in syntaxes:
             if syntax.openers:
                 (closed if syntax.end or syntax.array or syntax.call_start else last).append(self._block(syntax))

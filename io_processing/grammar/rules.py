@@ -29,7 +29,8 @@ def escaped(code: int) -> str:
 
 
 def _quoted(text: str) -> str:
-    return '"' + re.sub(r"[^ !#-\[\]-~]", lambda found: escaped(ord(found[0])), text) + '"'
+    text = text.replace("\\", "\\\\").replace('"', '\\"')
+    return '"' + re.sub("[^ -~]", lambda found: escaped(ord(found[0])), text) + '"'
 
 
 class Rules:

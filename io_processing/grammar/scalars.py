@@ -127,8 +127,9 @@ def unreadable(source: str) -> str:
     return ""
 
 
-def shares_a_value(first: list[object], second: list[object]) -> bool:
-    return not set(map(_canonical, first)).isdisjoint(map(_canonical, second))
+def share_a_value(lists: Sequence[list[object]]) -> bool:
+    sets = [set(map(_canonical, values)) for values in lists]
+    return len(set[str]().union(*sets)) < sum(map(len, sets))
 
 
 def _canonical(value: object) -> str:

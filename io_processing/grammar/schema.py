@@ -13,7 +13,7 @@ MAX_DEPTH = 32
 TYPES = ("object", "array", "string", "number", "integer", "boolean", "null")
 
 Path = tuple[str | int, ...]
-OURS: Path = (-1,)  # stands for constraints that are in no schema
+OURS: Path = (-1,)  # begins the path of constraints that are in no schema
 
 
 @dataclass(frozen=True)
@@ -117,7 +117,7 @@ class Constraints:
 
     @property
     def is_combined(self) -> bool:
-        return sum(part.path != OURS for part in self.parts) > 1
+        return sum(part.path[:1] != OURS for part in self.parts if part.keywords) > 1
 
     @property
     def identity(self) -> frozenset[tuple[Path, tuple[str, ...]]]:

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from io_processing.grammar.characters import ANY, CONTROL, DIGIT, Characters, between
 from io_processing.grammar.rules import EMPTY, NEVER, Row, Rules, literal
 
-_BLOCK = 32
+_BLOCK, _LONGEST_SPELLED_OUT = 32, 100
 _SHORT_ESCAPES = {"\b": "b", "\f": "f", "\n": "n", "\r": "r", "\t": "t", "\\": "\\"}
 _HEX = DIGIT | between("a", "f") | between("A", "F")
 
@@ -45,7 +45,7 @@ class Quoting:
         elif most is None:
             rest = self._rest(rules)
         else:
-            blocks, odd = divmod(most - least, _BLOCK)
+            blocks, odd = _in_blocks(most - least)
             rest = rules.repeat(block, blocks, blocks) + self._rest_within(rules, odd)
             if blocks:
                 rest = rules.choice(rules.repeat(block, 0, blocks - 1) + self._rest_within(rules, _BLOCK - 1), rest)
@@ -87,8 +87,12 @@ class Quoting:
 
 def length_cost(least: int, most: int | None) -> int:
     """How many walks of the vocabulary `of_length` takes."""
-    spread = 0 if most is None else most - least
-    return least % _BLOCK + min(spread, _BLOCK) + _BLOCK * (max(least, spread) >= _BLOCK)
+    blocks, odd = _in_blocks(0 if most is None else most - least)
+    return least % _BLOCK + (_BLOCK if blocks else odd) + (_BLOCK if blocks or least >= _BLOCK else 0)
+
+
+def _in_blocks(count: int) -> tuple[int, int]:
+    return divmod(count, _BLOCK) if count > _LONGEST_SPELLED_OUT else (0, count)
 
 
 def _rare_escape(rules: Rules) -> Row:

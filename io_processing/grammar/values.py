@@ -73,9 +73,27 @@ class Values:
     def _union(self, common: Constraints, path: Path, part: Part, notation: Notation) -> Row:
         count = len(part.keywords[str(path[-1])])
         branches = [common + self._schema.at([(*path, index)]) for index in range(count)]
-        if path[-1] == "oneOf" and not all(self._are_apart(*pair, 0) for pair in combinations(branches, 2)):
-            self._schema.give_up(path, "a value could fit several branches; use anyOf, or give each a const property")
+        if path[-1] == "oneOf":
+            branches = self._made_exclusive(branches, path)
         return self._rules.choice(*(self._row(branch, notation) for branch in branches))
+
+    def _made_exclusive(self, branches: list[Constraints], path: Path) -> list[Constraints]:
+        """If only an optional property tells the branches apart, it is required."""
+        if self._all_apart(branches):
+            return branches
+        for name in next((branch.properties for branch in branches if branch.properties), ()):
+            demand = Constraints([Part((*OURS, name), {"required": [name]})])
+            stricter = [branch + demand if name in branch.properties else branch for branch in branches]
+            if self._all_apart(stricter):
+                return stricter
+        self._schema.give_up(path, "a value could fit several branches; use anyOf, or give each a const property")
+        return branches
+
+    def _all_apart(self, branches: list[Constraints]) -> bool:
+        listed = [values for values in map(scalars.choices, branches) if values is not None]
+        if len(listed) == len(branches):
+            return not scalars.share_a_value(listed)
+        return all(self._are_apart(*pair, 0) for pair in combinations(branches, 2))
 
     def _listed(self, constraints: Constraints, notation: Notation) -> Row | None:
         values = scalars.choices(constraints)
@@ -136,7 +154,7 @@ class Values:
         shared = set(first.types) & set(second.types)
         listed = scalars.choices(first), scalars.choices(second)
         if listed[0] is not None and listed[1] is not None:
-            return not scalars.shares_a_value(listed[0], listed[1])
+            return not scalars.share_a_value([listed[0], listed[1]])
         for values, other in zip(listed, (second, first), strict=True):
             if values is not None:
                 return not any(scalars.admits(other, value) for value in values)
@@ -145,7 +163,8 @@ class Values:
         if shared != {"object"} and (first.having("type") or second.having("type")):
             return False
         for name in set(first.required) & set(second.required):
-            if self._are_apart(*(property_of(self._schema, branch, name) for branch in (first, second)), depth + 1):
+            one, another = (property_of(self._schema, branch, name) for branch in (first, second))
+            if self._are_apart(one, another, depth + 1):
                 return True
         return _lacks_a_required_key(first, second) and _lacks_a_required_key(second, first)
 

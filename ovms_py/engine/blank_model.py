@@ -8,8 +8,7 @@ import openvino
 import openvino.opset13 as op
 import openvino_genai as genai
 
-KEPT_GRAMMARS = 64
-_TRIAL_TOKENS = 32  # Some grammars compile at once, and then take seconds for each token.
+_TRIAL_TOKENS = 16  # Some grammars compile at once, and then take seconds for each token.
 
 
 class BlankModel:
@@ -41,16 +40,16 @@ class BlankModel:
 class CompiledGrammars:
     """Bounds the engine's cache, which keeps every grammar that it has compiled, at about 1 MB each."""
 
-    def __init__(self, tokenizer: genai.Tokenizer) -> None:
-        """`tokenizer` is the serving pipeline's own."""
-        self._tokenizer = tokenizer
+    def __init__(self, tokenizer: genai.Tokenizer, *, keep: int = 64) -> None:
+        """`tokenizer` is the pipeline's own."""
+        self._tokenizer, self._keep = tokenizer, keep
         self._hashes: set[int] = set()
 
     def make_room(self, grammar: str | None) -> None:
         """Call it before the pipeline gets `grammar`. Running requests keep theirs."""
         if not grammar or hash(grammar) in self._hashes:
             return
-        if len(self._hashes) >= KEPT_GRAMMARS:
+        if len(self._hashes) >= self._keep:
             # The cache belongs to the tokenizer, which starts a new one for a model with another number of logits.
             BlankModel(self._tokenizer, padding=1)
             self._hashes.clear()

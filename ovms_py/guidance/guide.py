@@ -9,7 +9,8 @@ from io_processing.conversation import Conversation
 from io_processing.grammar.reply import ALLOWANCES, Demand, Grammar, Markup
 from io_processing.grammar.schema import Fault
 from ovms_py.errors import InvalidRequest
-from ovms_py.guidance.preflight import Failure, Preflight
+from ovms_py.guidance.preflight import Preflight
+from ovms_py.guidance.trial import Failure
 from ovms_py.request import Request
 from ovms_py.settings import ModelSettings
 
@@ -26,6 +27,8 @@ class Guide:
         chosen = settings.enable_tool_guided_generation
         # With a draft model, a guided reply is decoded greedily, which is too much to impose unasked.
         self._guides_tools = GUIDES_TOOLS_BY_DEFAULT and not settings.draft if chosen is None else chosen
+        devices = (settings.device, settings.draft.device) if settings.draft else ()
+        self._drafts_on_npu = any(device.startswith("NPU") for device in devices if device)
         self._format = dialect.output_format
         self._preflight = Preflight(settings.path)
 
@@ -41,6 +44,9 @@ class Guide:
         if isinstance(request.prompt, Conversation):
             demand = replace(demand, markup=Markup.of(self._format, prompt, prefill=request.prompt.prefill))
         try:
+            if self._drafts_on_npu:  # that pipeline picks its tokens without the sampler, which applies grammars
+                message = "Guided generation cannot be used with a draft model on an NPU."
+                raise InvalidRequest(message, param="response_format" if demand.response_format else "tools")
             _check_compatible(request, demand)
             return (await checked(self._preflight, demand)).text
         except InvalidRequest as error:
@@ -71,15 +77,15 @@ async def checked(preflight: Preflight, demand: Demand) -> Grammar:
         if isinstance(outcome, Grammar):
             if (failure := await preflight.compile(outcome)) is None:
                 return outcome
-            outcome = _blame(demand, failure, outcome)
-        elif isinstance(outcome, Failure):
-            outcome = _blame(demand, outcome, None)
-    raise InvalidRequest(f"{outcome}.", param=outcome.param)
+            fault = _blame(demand, failure, outcome.costliest)
+        else:
+            fault = _blame(demand, outcome, None) if isinstance(outcome, Failure) else outcome
+    raise InvalidRequest(f"{fault}.", param=fault.param)
 
 
-def _blame(demand: Demand, failure: Failure, grammar: Grammar | None) -> Fault:
-    if grammar and grammar.costliest:
-        return replace(grammar.costliest, reason=failure.reason)
+def _blame(demand: Demand, failure: Failure, costliest: Fault | None) -> Fault:
+    if costliest:
+        return replace(costliest, reason=failure.reason)
     param = "response_format" if demand.response_format else "tools"
     return Fault(param, param, (), failure.reason)
 

@@ -11,6 +11,7 @@ import json
 import logging
 import time
 from collections import OrderedDict
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -29,10 +30,11 @@ IDLE_SECONDS = 120.0
 MAX_WAITING = 256
 CACHE_BYTES = 16 * 2**20
 _GROWTH_BYTES = 256 * 2**20  # what one grammar may add to the process
-_KEPT_BYTES = 64 * 2**20  # XGrammar keeps all that it has compiled, so the process is replaced when that comes to this
+_KEPT_BYTES = 64 * 2**20  # a process that has grown by this much is replaced
 _STUCK_SECONDS = 120.0
 _POLL_SECONDS = 0.1
 _ENTRY_BYTES = 1000
+_MOST_REPORTED = 20
 
 _log = logging.getLogger(__name__)
 
@@ -113,8 +115,7 @@ class Preflight:
         try:
             if job.key not in self._cache and not job.outcome.done():
                 self._cache.put(job.key, tried := await self._try(job.task))
-                for fault in tried.loosened if isinstance(tried, Grammar) else ():
-                    _log.warning("%s. That constraint is not enforced.", ascii(str(fault))[1:-1])
+                _report(tried.loosened if isinstance(tried, Grammar) else ())
             outcome = self._cache.get(job.key)
         except Exception as error:
             outcome = error
@@ -193,9 +194,21 @@ class _Cache:
         self._bytes += size
 
 
+def _report(loosened: Sequence[Fault]) -> None:
+    for fault in loosened[:_MOST_REPORTED]:
+        printable = "".join(character if character.isprintable() else "?" for character in str(fault))
+        _log.warning("%s. That constraint is not enforced.", printable)
+    if len(loosened) > _MOST_REPORTED:
+        _log.warning("Nor are %d more.", len(loosened) - _MOST_REPORTED)
+
+
 def _settle(future: asyncio.Future[Any], outcome: object) -> None:
-    if not future.done():
-        future.set_exception(outcome) if isinstance(outcome, Exception) else future.set_result(outcome)
+    if future.done():
+        return
+    if isinstance(outcome, Exception):
+        future.set_exception(outcome)
+    else:
+        future.set_result(outcome)
 
 
 def _memory(child: ChildProcess) -> int:

@@ -25,10 +25,11 @@ def run_trials(connection: Connection, model: Path) -> None:
     # The HTTP process is not to load OpenVINO for this.
     from openvino_genai import Tokenizer
 
-    from ovms_py.engine.blank_model import BlankModel
+    from ovms_py.engine.blank_model import BlankModel, CompiledGrammars
 
     try:
-        blank = BlankModel(Tokenizer(model))
+        tokenizer = Tokenizer(model)
+        blank, compiled = BlankModel(tokenizer), CompiledGrammars(tokenizer, keep=32)
     except RuntimeError as error:
         connection.send(Failure(_gist(error)))
         return
@@ -36,7 +37,12 @@ def run_trials(connection: Connection, model: Path) -> None:
     while True:
         task = connection.recv()
         try:
-            connection.send(build(task.demand, task.allowance) if isinstance(task, Build) else blank.follow(task))
+            if isinstance(task, Build):
+                connection.send(build(task.demand, task.allowance))
+            else:
+                compiled.make_room(task)
+                blank.follow(task)
+                connection.send(None)
         except Unenforceable as error:
             connection.send(error.fault)
         except (RuntimeError, ValueError) as error:
