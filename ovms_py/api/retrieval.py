@@ -14,7 +14,7 @@ from ovms_py.api.body import RequestModel
 from ovms_py.api.errors import invalid
 from ovms_py.api.fields import Items, Name
 from ovms_py.api.routing import CurrentRegistry, json_router
-from ovms_py.api.wire import Json, JsonResponse, encode
+from ovms_py.api.wire import Json, JsonResponse, encode, encode_with
 from ovms_py.dialect import Dialect
 from ovms_py.model import Model
 from ovms_py.retrieval import EmbeddingModel, RerankModel
@@ -104,8 +104,7 @@ async def embeddings(body: EmbeddingsRequest, registry: CurrentRegistry) -> Resp
         lambda: b",".join(_embedding(index, row, body.encoding_format) for index, row in enumerate(scored.rows))
     )
     usage = {"prompt_tokens": scored.prompt_tokens, "total_tokens": scored.prompt_tokens}
-    head = encode({"object": "list", "model": body.model, "usage": usage})
-    return JsonResponse(head.removesuffix(b"}") + b',"data":[' + data + b"]}")
+    return JsonResponse(encode_with({"object": "list", "model": body.model, "usage": usage}, "data", b"[%b]" % data))
 
 
 @router.post("/rerank", responses=schemas.replies(Ranking))

@@ -22,6 +22,11 @@ def encode(value: object) -> bytes:
     return text.encode(errors="backslashreplace")
 
 
+def encode_with(fields: Json, name: str, value: bytes) -> bytes:
+    """The object, with one more field that is JSON already."""
+    return b'%b,"%b":%b}' % (encode(fields)[:-1], name.encode(), value)
+
+
 def new_id(prefix: str) -> str:
     return prefix + secrets.token_hex(16)
 

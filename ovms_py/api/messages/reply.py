@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from io_processing import Content, Reasoning, ToolCall
 from ovms_py.api.errors import anthropic_error
 from ovms_py.api.reply import Reply
-from ovms_py.api.wire import Json, encode, new_id
+from ovms_py.api.wire import Json, encode, encode_with, new_id
 from ovms_py.errors import RequestError
 from ovms_py.generation import Event
 
@@ -21,7 +21,7 @@ class _Block:
     def encoded(self) -> bytes:
         kind, text = self.empty["type"], "".join(self.pieces)
         if kind == "tool_use":  # as the model wrote it: decoding and encoding again would change its digits
-            return _with_json({key: self.empty[key] for key in ("type", "id", "name")}, "input", text.encode())
+            return encode_with({key: self.empty[key] for key in ("type", "id", "name")}, "input", text.encode())
         return encode(self.empty | {kind: text})
 
 
@@ -58,7 +58,7 @@ class MessagesReply(Reply):
 
     def whole(self) -> bytes:
         content = b"[%b]" % b",".join(block.encoded() for block in self._blocks)
-        return _with_json({**self._head, **self._stop(), "usage": self._usage(), **self.verbose()}, "content", content)
+        return encode_with({**self._head, **self._stop(), "usage": self._usage(), **self.verbose()}, "content", content)
 
     def _write(self, empty: Json, text: str) -> Iterator[Json]:
         kind = empty["type"]
@@ -92,8 +92,3 @@ class MessagesReply(Reply):
         usage = self.usage()
         counts = {"input_tokens": usage.prompt - (usage.cached or 0), "output_tokens": usage.completion}
         return counts if usage.cached is None else counts | {"cache_read_input_tokens": usage.cached}
-
-
-def _with_json(fields: Json, name: str, value: bytes) -> bytes:
-    """The object, with one more field that is JSON already."""
-    return b'%b,"%b":%b}' % (encode(fields)[:-1], name.encode(), value)

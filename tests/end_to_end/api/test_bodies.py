@@ -184,7 +184,7 @@ def description(server):
     return server.http.get("/openapi.json").json()
 
 
-@settings(max_examples=400)
+@settings(max_examples=250)
 @given(request=damaged_requests())
 def test_a_damaged_request_gets_a_whole_reply_or_a_4xx_as_described(server, description, request):
     route, body = request

@@ -99,6 +99,7 @@ def test_silence_is_filled_with_comments_and_no_early_chunk(server, play):
         assert read_events(lines)[-2]["choices"][0]["finish_reason"] == "stop"
 
 
+@pytest.mark.filterwarnings("ignore:deprecated")  # as the SDK calls text completions
 def test_a_worker_that_dies_ends_each_stream_with_an_error_event(play):
     extra = {"model": MODEL, "stream": True, "extra_body": ENDLESS}
     with serve_model(play.folder) as server, sent(server, "responses", stream=True) as raw:
