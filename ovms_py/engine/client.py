@@ -85,6 +85,9 @@ class Engine:
         try:
             done, _ = await asyncio.wait(watchers, return_when=asyncio.FIRST_COMPLETED)
             return done.pop().result()
+        except Exception:  # a bug of ours must not leave a dead engine behind a green health check
+            logger.exception("Lost track of the worker of %s", self._model.name)
+            return "the server lost track of its worker"
         finally:
             for watcher in watchers:
                 watcher.cancel()

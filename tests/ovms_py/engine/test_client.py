@@ -12,7 +12,7 @@ from tests.support import playback
 POISON = json.dumps({"type": "structural_tag", "format": {"type": "json_schema", "json_schema": {"type": "dict"}}})
 
 
-def test_a_worker_that_throws_fails_its_jobs_and_is_replaced():
+def test_an_exception_on_either_side_of_the_pipe_fails_the_jobs_and_replaces_the_worker():
     async def first_output(engine, grammar):
         outputs = asyncio.Queue()
         engine.available().submit(Job(Generate([5], 1, 0, Sampling(), grammar), outputs.put_nowait))
@@ -27,6 +27,11 @@ def test_a_worker_that_throws_fails_its_jobs_and_is_replaced():
                 await asyncio.sleep(0.1)
             assert (await first_output(engine, None)).finish == "length"
             assert engine.restarts == 1
+
+            outputs = asyncio.Queue()
+            faulty = Job(Generate([5], 1, 0, Sampling()), lambda output: outputs.put_nowait(output.message))
+            engine.available().submit(faulty)
+            assert "lost track of its worker" in await outputs.get()
         finally:
             await engine.aclose()
 
