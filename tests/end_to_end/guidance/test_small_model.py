@@ -32,7 +32,6 @@ QUESTION = "Plan a trip to Oslo."
 class Stop(BaseModel):
     on: date
     nights: int = Field(ge=1, le=3)
-    then: "Stop | None"
 
 
 class Tour(BaseModel):
@@ -64,10 +63,10 @@ def test_every_sampled_choice_is_valid(batching_server):
     assert any(trip != trips[0] for trip in trips)
 
 
-def test_the_openai_client_parses_a_recursive_pydantic_model(batching_server):
-    messages = [{"role": "user", "content": "Plan a tour with one stop, and then null."}]
+def test_the_openai_client_parses_a_pydantic_model(batching_server):
+    messages = [{"role": "user", "content": "Plan a tour with one stop."}]
     completion = batching_server.openai.chat.completions.parse(
-        model=MODEL, messages=messages, response_format=Tour, temperature=0, max_tokens=200
+        model=MODEL, messages=messages, response_format=Tour, temperature=0, max_tokens=100
     )
     assert isinstance(completion.choices[0].message.parsed.stops[0].on, date)
 

@@ -5,6 +5,7 @@ from types import SimpleNamespace
 
 import jsonschema
 import pytest
+from pydantic import BaseModel, Field
 
 from io_processing.formats import FAMILIES
 from tests.io_processing.output.writers import write_calls
@@ -28,6 +29,11 @@ THINKERS = {
 }
 
 
+class Tree(BaseModel):
+    size: int = Field(ge=0, le=5)
+    twig: "Tree | None"
+
+
 def tools(**options):
     return [{"type": "function", "function": {"name": "plan", "parameters": TRIP, **options}}]
 
@@ -39,6 +45,7 @@ def ask(request):
     speaker = SimpleNamespace(control={*tags["special"], *tags["added"]}, format=SimpleNamespace(family=family))
     replies = {name: write_calls(speaker, [("plan", value)]) for name, value in (("good", GOOD), ("bad", BAD))}
     replies["prose"] = ("⟦<|channel|>⟧final⟦<|message|>⟧" if family.name == "gptoss" else "") + PROSE
+    replies["tree"] = replies["prose"].replace(PROSE, '{"size": 1, "twig": {"size": 7, "twig": null}}')
     reasoning_parser, thoughts = THINKERS.get(family.name, ("none", ""))
     model = playback.build({name: thoughts + reply for name, reply in replies.items()}, family.name)
     flags = ["--tool_parser", family.name, "--reasoning_parser", reasoning_parser]
@@ -93,3 +100,10 @@ def test_the_flag_decides_for_a_tool_that_is_not_strict(ask, request):
 def test_a_response_format_is_forced_on_a_model_that_wants_to_talk(ask):
     reply = ask("prose", response_format={"type": "json_schema", "json_schema": {"name": "trip", "schema": TRIP}})
     jsonschema.validate(json.loads(reply.content), TRIP)
+
+
+def test_a_recursive_schema_holds_at_every_depth(ask):
+    wrapper = {"name": "tree", "schema": Tree.model_json_schema()}
+    assert Tree.model_validate_json(
+        ask("tree", response_format={"type": "json_schema", "json_schema": wrapper}).content
+    ).twig

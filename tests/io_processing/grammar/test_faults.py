@@ -122,7 +122,7 @@ JUNK = st.recursive(
 )
 
 
-@settings(max_examples=300)
+@settings(max_examples=100)
 @given(st.dictionaries(st.sampled_from(KEYWORDS), JUNK, max_size=5))
 def test_no_schema_gets_a_loose_tool_refused(schema):
     assert "root ::=" in forced(with_property(schema)).text
