@@ -34,6 +34,7 @@ class Registry:
         self._draining: set[asyncio.Task[None]] = set()
         self._reloading = asyncio.Lock()
         self._has_started = False
+        self.is_closed = False
 
     def names(self) -> list[str]:
         return list(self._slots)
@@ -79,12 +80,13 @@ class Registry:
             try:
                 await self.reload(retry_failed=False)
                 complaint = None
-            except SetupError as error:
+            except Exception as error:  # whatever a file holds, the models that run go on
                 if str(error) != complaint:
-                    complaint = str(error)
-                    logger.error("The configuration was not applied: %s", complaint)
+                    complaint, is_bug = str(error), not isinstance(error, SetupError)
+                    logger.error("The configuration was not applied: %s", complaint, exc_info=is_bug)
 
     async def aclose(self) -> None:
+        self.is_closed = True
         for task in self._draining:
             task.cancel()
         closing = [slot.aclose() for slot in self._slots.values()]
@@ -102,7 +104,8 @@ class Registry:
             self._slots.setdefault(model.name, Slot(model, self._settings))
         # One after another, so that each sizes its cache from the memory that is really left.
         for model in catalog.models:
-            await self._update(model)
+            if not self.is_closed:
+                await self._update(model)
 
     async def _update(self, settings: ModelSettings) -> None:
         """A changed model is loaded beside the old one and then takes its place, so that no request fails."""
@@ -113,9 +116,12 @@ class Registry:
             await new.load()
         if new.error and self._settings.config_path:
             logger.error("%s did not load: %s", settings.name, new.error)
-        if new.error and old.has_loaded and new is not old:
+        if new is old:
+            return
+        if new.error and old.has_loaded:
             self._failed_changes[settings.name] = new.error
-        elif new is not old:
+            await new.aclose()
+        else:
             self._slots[settings.name] = new
             self._retire(old)
 

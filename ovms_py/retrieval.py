@@ -23,18 +23,18 @@ class _RetrievalModel(Model):
     ) -> Scored:
         with RequestMeter(self.settings.name, stream=False) as meter:
             self.engine.available().check_room()
-            tokens = await asyncio.to_thread(self._count_tokens, texts, param, beside)
+            tokens = await self.tokenizing(lambda: self._count_tokens(texts, param, beside))
             meter.accept(tokens)
             rows: list[Sequence[float]] = []
             # One batch at a time, so that other requests get their turn in between.
             for start in range(0, len(texts), BATCH):
-                rows += await self._run(task(texts[start : start + BATCH]))
+                rows += await self._run(task(texts[start : start + BATCH]), is_first=not start)
             return Scored(rows, tokens)
 
-    async def _run(self, task: Task) -> Sequence[Sequence[float]]:
+    async def _run(self, task: Task, *, is_first: bool) -> Sequence[Sequence[float]]:
         outputs: asyncio.Queue[Delivery] = asyncio.Queue()
         scheduler, job = self.engine.available(), Job(task, outputs.put_nowait)
-        scheduler.submit(job)
+        (scheduler.submit if is_first else scheduler.enqueue)(job)
         try:
             output = await outputs.get()
         finally:

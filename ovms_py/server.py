@@ -14,6 +14,7 @@ import uvicorn
 
 from ovms_py.api.app import create_app
 from ovms_py.banner import banner
+from ovms_py.engine.process import STOP_SIGNALS
 from ovms_py.errors import SetupError
 from ovms_py.registry import Registry
 from ovms_py.settings import Catalog, ServerSettings
@@ -77,7 +78,7 @@ class _DrainingServer(uvicorn.Server):
 
 async def _run(settings: ServerSettings, registry: Registry, listeners: list[socket.socket]) -> None:
     server = _DrainingServer(settings, registry)
-    for stop_signal in (signal.SIGINT, signal.SIGTERM):
+    for stop_signal in STOP_SIGNALS:
         # uvicorn raises the signal again when it has drained, which would make a clean stop look like a crash.
         signal.signal(stop_signal, lambda *_: setattr(server, "should_exit", True))
     models = asyncio.create_task(_keep_models(settings, registry, listeners[0]))
@@ -95,6 +96,8 @@ async def _run(settings: ServerSettings, registry: Registry, listeners: list[soc
 
 async def _keep_models(settings: ServerSettings, registry: Registry, listener: socket.socket) -> None:
     await registry.reload()
+    if registry.is_closed:
+        return
     if settings.config_path is None:
         for name, status in registry.statuses().items():
             if status.state == "failed":

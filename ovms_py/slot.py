@@ -20,7 +20,7 @@ _KINDS: dict[Task, type[Model]] = {
     "embeddings": EmbeddingModel,
     "rerank": RerankModel,
 }
-_RETRY_SECONDS = 10  # after a failed load, requests get its error for this long before one tries again
+_FIRST_RETRY, _LONGEST_RETRY = 10, 600  # seconds; a load can fail for a passing reason, such as a late driver
 
 
 class Slot:
@@ -32,19 +32,18 @@ class Slot:
         self.error: str | None = None  # why the last load failed
         self.has_loaded = False  # ever
         self._server = server
-        self._failed_at = 0.0
+        self._retry_seconds = _FIRST_RETRY
         self._users = 0
         self._unused = asyncio.Event()
         self._unused.set()
         self._loading: asyncio.Task[None] | None = None
         self._idling: asyncio.Task[None] | None = None
+        self._retry: asyncio.TimerHandle | None = None
 
     async def load(self) -> None:
         """Sets `model` or `error`. Callers share one load, and one that gives up does not cancel it."""
         if self.model is None:
-            if self._loading is None or self._loading.done():
-                self._loading = asyncio.create_task(self._load())
-            await asyncio.wait([self._loading])
+            await asyncio.wait([self._start_loading()])
 
     @asynccontextmanager
     async def use(self) -> AsyncIterator[Model]:
@@ -52,7 +51,7 @@ class Slot:
         self._unused.clear()
         self._stop_idling()
         try:
-            if not self.error or time.monotonic() - self._failed_at > _RETRY_SECONDS:
+            if not self.error:
                 await self.load()
             if self.model is None:
                 raise Unavailable(f"The model {self.settings.name} did not load: {self.error}", code="model_not_loaded")
@@ -72,10 +71,21 @@ class Slot:
 
     async def aclose(self) -> None:
         self._stop_idling()
+        self._stop_retrying()
         if self._loading:
             self._loading.cancel()
             await asyncio.wait([self._loading])
         await self._unload()
+
+    def _start_loading(self) -> asyncio.Task[None]:
+        self._stop_retrying()
+        if self._loading is None or self._loading.done():
+            self._loading = asyncio.create_task(self._load())
+        return self._loading
+
+    def _stop_retrying(self) -> None:
+        if self._retry:
+            self._retry.cancel()
 
     async def _load(self) -> None:
         started = time.monotonic()
@@ -85,9 +95,11 @@ class Slot:
         except Exception as error:  # whatever one model's files do, the other models go on
             logger.debug("Loading %s failed", self.settings.name, exc_info=True)
             self.error = str(error) if isinstance(error, SetupError) else f"{type(error).__name__}: {error}"
-            self._failed_at = time.monotonic()
+            self._retry = asyncio.get_running_loop().call_later(self._retry_seconds, self._start_loading)
+            self._retry_seconds = min(2 * self._retry_seconds, _LONGEST_RETRY)
             return
         self.model, self.error, self.has_loaded = model, None, True
+        self._retry_seconds = _FIRST_RETRY
         logger.info("Loaded %s in %.1f s", self.settings.name, time.monotonic() - started)
         self._start_idling()
 

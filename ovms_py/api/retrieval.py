@@ -124,7 +124,7 @@ async def rerank(body: RerankRequest, registry: CurrentRegistry) -> Response:
 async def tokenize(body: TokenizeRequest, registry: CurrentRegistry) -> Response:
     """The token ids of a text, or of each of several."""
     async with registry.use(body.model, Model) as model:
-        rows = await asyncio.to_thread(_tokenize, body, model.dialect)
+        rows = await model.tokenizing(lambda: _tokenize(body, model.dialect))
     return JsonResponse({"tokens": rows[0] if isinstance(body.text, str) else rows})
 
 

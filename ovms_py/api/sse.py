@@ -13,6 +13,7 @@ from ovms_py.api.routing import while_connected
 from ovms_py.api.wire import Json, encode
 
 KEEP_ALIVE_SECONDS = 3.0
+STALL_SECONDS = 60.0
 DONE = b"data: [DONE]\n\n"
 
 
@@ -34,7 +35,7 @@ class EventStream(Response):
         self._last_sent = 0.0
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        with suppress(ClientDisconnect):
+        with suppress(ClientDisconnect, TimeoutError):
             await while_connected(receive, self._stream(send))
             await send({"type": "http.response.body", "body": b""})
 
@@ -45,7 +46,9 @@ class EventStream(Response):
             keeping_alive = asyncio.create_task(self._keep_alive(send))
             try:
                 async for data in frames:
-                    await self._send(send, data)
+                    # A client that has stopped reading would hold its reply, and its model, in memory for ever.
+                    async with asyncio.timeout(STALL_SECONDS):
+                        await self._send(send, data)
             finally:
                 keeping_alive.cancel()
 

@@ -9,6 +9,7 @@ from openvino_genai.py_openvino_genai import GenerationHandle
 
 from ovms_py.engine import cache, devices, genai, tuning
 from ovms_py.engine.blank_model import CompiledGrammars
+from ovms_py.engine.files import model_shape
 from ovms_py.engine.link import Link, cause
 from ovms_py.engine.messages import Failure, Generate, Limits, Output, Tokens
 from ovms_py.settings import ModelSettings
@@ -65,6 +66,7 @@ class Batching:
         self.limits = Limits(
             device,
             "batching",
+            vocabulary_size=model_shape(model.path).get("vocab_size"),
             max_running=scheduler.max_num_seqs,
             cache_tokens=self._count_blocks() * block,
             kept_tokens=scheduler.cache_eviction_config.get_max_cache_size() if scheduler.use_cache_eviction else None,
@@ -114,4 +116,4 @@ class Batching:
         trial = self._add(genai.TRIAL)
         while trial.get_status() == GenerationStatus.RUNNING:
             self.pipeline.step()
-        return round(100 / self.pipeline.get_metrics().max_cache_usage)
+        return round(100 / float(self.pipeline.get_metrics().max_cache_usage))

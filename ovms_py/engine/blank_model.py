@@ -1,6 +1,7 @@
 """The engine's own XGrammar, which Python can reach only by generating."""
 
 import tempfile
+import time
 from pathlib import Path
 
 import numpy
@@ -9,6 +10,7 @@ import openvino.opset13 as op
 import openvino_genai as genai
 
 _TRIAL_TOKENS = 16  # Some grammars compile at once, and then take seconds for each token.
+_BEARABLE_SECONDS = 1e-6  # for one token, times the size of the vocabulary
 
 
 class BlankModel:
@@ -23,11 +25,17 @@ class BlankModel:
         self._weights = openvino.Tensor(weights)
         options = {"ATTENTION_BACKEND": "SDPA", "INFERENCE_NUM_THREADS": 1}
         self._pipeline = genai.LLMPipeline(xml, self._weights, tokenizer, "CPU", **options)
+        self._bearable_seconds = _TRIAL_TOKENS * _BEARABLE_SECONDS * size
         self._end_token = size - 1  # of tokens that tie, the last is the last to be chosen
         self.follow('{"type": "structural_tag", "format": {"type": "any_text"}}')  # sorts the vocabulary
 
-    def follow(self, grammar: str) -> None:
-        """Raises RuntimeError."""
+    def follows_quickly(self, grammar: str) -> bool:
+        """Whether a shared step can bear its cost for each token. Only the first run includes the compiling."""
+        return any(self.follow(grammar) < self._bearable_seconds for _ in range(2))
+
+    def follow(self, grammar: str) -> float:
+        """The CPU time that it took. Raises RuntimeError."""
+        started = time.process_time()
         config = genai.GenerationConfig(
             max_new_tokens=_TRIAL_TOKENS,
             eos_token_id=self._end_token,
@@ -35,6 +43,7 @@ class BlankModel:
             structured_output_config=genai.StructuredOutputConfig(structural_tags_config=grammar),
         )
         self._pipeline.generate(openvino.Tensor(numpy.zeros((1, 1), numpy.int64)), config)
+        return time.process_time() - started
 
 
 class CompiledGrammars:

@@ -1,13 +1,12 @@
 """The size of the KV cache. A cache that grows on demand forgets a conversation as soon as another one runs."""
 
-import json
 from contextlib import suppress
 from pathlib import Path
 
 import psutil
 
 from ovms_py.engine import devices
-from ovms_py.engine.files import weights_size
+from ovms_py.engine.files import model_shape, weights_size
 
 _CONTEXTS = 4  # full-length conversations that the cache holds, memory allowing
 _SHARE_OF_MEMORY = 0.5  # of what is free once the weights are in
@@ -25,13 +24,12 @@ def cache_tokens(path: Path, device: str, context_length: int | None, precision:
 
 
 def _values_per_token(path: Path) -> int:
+    config = model_shape(path)
     try:
-        config = json.loads((path / "config.json").read_bytes())
-        config = config.get("text_config") or config
         heads = config["num_attention_heads"]
         head_size = config.get("head_dim") or config["hidden_size"] // heads
         return int(2 * config["num_hidden_layers"] * (config.get("num_key_value_heads") or heads) * head_size)
-    except (OSError, ValueError, KeyError, TypeError):
+    except (KeyError, TypeError):
         # GGUF, or a layout with other names. This is about right for 8-bit weights with no shared heads.
         return max(1, weights_size(path) // 16384)
 

@@ -26,6 +26,7 @@ class Engine:
         self.restarts = 0
         self._model, self._context_length, self._server = model, context_length, server
         self._heard = asyncio.Event()
+        self._period = max(server.hang_seconds, 2 * HEARTBEAT_SECONDS)
 
     async def start(self) -> None:
         """Return once the model has answered a trial request, or raise SetupError."""
@@ -46,16 +47,28 @@ class Engine:
         self._worker = ChildProcess(worker.main, self._model, self._context_length)
         logger.info("Loading %s in process %s", self._model.name, self._worker.pid)
         try:
-            report: Limits | LoadFailure = await self._worker.receive()
+            report = await self._wait_for_load()
             if isinstance(report, LoadFailure):
                 raise SetupError(report.message)
-        except ChildExited as ending:
-            raise SetupError(f"the worker {ending} while loading. The machine may lack memory for it.") from None
         except BaseException:
             await self._worker.kill()
             raise
         self.scheduler = Scheduler(report, self._server.max_queue_size, self._worker.send)
         self.fault = None
+
+    async def _wait_for_load(self) -> Limits | LoadFailure:
+        """Compiling may take any time, but a worker that uses no CPU at all is stuck, as in a driver."""
+        while True:
+            cpu_before = self._worker.cpu_seconds()
+            try:
+                async with asyncio.timeout(self._period):
+                    report: Limits | LoadFailure = await self._worker.receive()
+                    return report
+            except ChildExited as ending:
+                return LoadFailure(f"the worker {ending} while loading. The machine may lack memory for it.")
+            except TimeoutError:
+                if self._worker.cpu_seconds() == cpu_before:
+                    return LoadFailure(f"the worker made no progress for {self._period:g} s while loading.")
 
     async def _stop(self, fault: str) -> None:
         self.fault, self.cache_use = fault, 0.0
@@ -105,16 +118,15 @@ class Engine:
 
     async def _wait_for_hang(self) -> str:
         """A worker hangs if it is silent and idle for one period, or silent though busy for many."""
-        period = max(self._server.hang_seconds, 2 * HEARTBEAT_SECONDS)
         silent_periods = 0
         while True:
             self._heard.clear()
             cpu_before = self._worker.cpu_seconds()
-            await asyncio.sleep(period)
+            await asyncio.sleep(self._period)
             silent_periods = 0 if self._heard.is_set() else silent_periods + 1
-            is_busy = self._worker.cpu_seconds() - cpu_before > _BUSY_SHARE * period
+            is_busy = self._worker.cpu_seconds() - cpu_before > _BUSY_SHARE * self._period
             if silent_periods >= (_BUSY_PATIENCE if is_busy else 1):
-                return f"its worker made no progress for {silent_periods * period:g} s"
+                return f"its worker made no progress for {silent_periods * self._period:g} s"
 
     def _unavailable(self) -> Unavailable:
         return Unavailable(f"The model {self._model.name} cannot answer: {self.fault}.", code="model_unavailable")

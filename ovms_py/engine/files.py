@@ -1,6 +1,8 @@
 """Name a missing or truncated model file, which OpenVINO would report vaguely or crash on."""
 
+import json
 from pathlib import Path
+from typing import Any
 from xml.etree import ElementTree
 
 from ovms_py.errors import SetupError
@@ -18,6 +20,15 @@ def check_model_files(path: Path, *, needs_detokenizer: bool) -> None:
 
 def weights_size(path: Path) -> int:
     return (path / "openvino_model.bin" if path.is_dir() else path).stat().st_size
+
+
+def model_shape(path: Path) -> dict[str, Any]:
+    """The language model's part of config.json. It is empty for a GGUF file, or if there is none to read."""
+    try:
+        config = json.loads((path / "config.json").read_bytes())
+    except (OSError, ValueError):
+        return {}
+    return dict(config.get("text_config") or config)
 
 
 def _check_pair(graph: Path, weights: Path) -> None:

@@ -113,7 +113,7 @@ def _hadamard() -> Floats:
     matrix = np.ones((1, 1))
     while len(matrix) < BLOCK:
         matrix = np.block([[matrix, matrix], [matrix, -matrix]])
-    return (matrix / np.sqrt(BLOCK)).astype(np.float32)
+    return np.asarray(matrix / np.sqrt(BLOCK), np.float32)
 
 
 def _quantize_activations(source: ov.Output) -> tuple[ov.Node, ov.Node]:

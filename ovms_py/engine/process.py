@@ -16,6 +16,7 @@ from typing import Any
 
 import psutil
 
+STOP_SIGNALS = [getattr(signal, name) for name in ("SIGINT", "SIGTERM", "SIGBREAK") if hasattr(signal, name)]
 _PR_SET_PDEATHSIG = 1
 
 
@@ -85,8 +86,8 @@ class ChildProcess:
 
 def _run(target: Callable[..., None], connection: Connection, *args: object) -> None:
     # Ctrl-C and service managers signal the whole group, but the parent must drain its requests first.
-    signal.signal(signal.SIGINT, signal.SIG_IGN)
-    signal.signal(signal.SIGTERM, signal.SIG_IGN)
+    for stop_signal in STOP_SIGNALS:
+        signal.signal(stop_signal, signal.SIG_IGN)
     if sys.platform == "linux":  # this works even while the GIL is held, which the thread below does not
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
     threading.Thread(target=_exit_with_parent, daemon=True).start()

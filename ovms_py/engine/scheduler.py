@@ -27,6 +27,13 @@ def reply_room(limits: Limits, prompt_tokens: int, beams: int) -> int | None:
     return None if limits.kept_tokens and limits.kept_tokens <= room else room
 
 
+def can_pause(task: Generate, limits: Limits) -> bool:
+    """A grammar, beams and these penalties have state that a prompt cannot carry."""
+    sampling = task.sampling
+    has_state = task.grammar or sampling.best_of > 1 or sampling.frequency_penalty or sampling.presence_penalty
+    return limits.cache_tokens is not None and not (has_state or limits.max_prompt or limits.kept_tokens)
+
+
 @dataclass(eq=False)
 class Job:
     """`deliver` is called for each output, and must not block."""
@@ -55,11 +62,15 @@ class Scheduler:
     def submit(self, *jobs: Job) -> None:
         """Take all of one request's jobs, or none."""
         self.check_room()
-        self.waiting.extend(jobs)
-        self._admit()
+        self.enqueue(*jobs)
         if not self._max_waiting and jobs[0] in self.waiting:
             self.cancel(*jobs)
             raise self._overloaded()
+
+    def enqueue(self, *jobs: Job) -> None:
+        """Take more jobs of a request that is under way, however long the queue."""
+        self.waiting.extend(jobs)
+        self._admit()
 
     def cancel(self, *jobs: Job) -> None:
         for job in jobs:
@@ -77,7 +88,11 @@ class Scheduler:
         if isinstance(output, Tokens) and isinstance(job.task, Generate):
             job.written += output.ids
             ended = output.finish is not None and output.choice == job.task.choices - 1
-            if output.finish == "length" and len(job.written) < job.task.max_tokens and self._can_pause(job.task):
+            if (
+                output.finish == "length"
+                and len(job.written) < job.task.max_tokens
+                and can_pause(job.task, self.limits)
+            ):
                 output = replace(output, finish=None)
                 self.waiting.appendleft(job)
         job.deliver(RequestError(output.message, code="engine_error") if isinstance(output, Failure) else output)
@@ -108,7 +123,7 @@ class Scheduler:
         task, cache = job.task, self.limits.cache_tokens
         if cache is None or not isinstance(task, Generate):
             return task, 0
-        if self._can_pause(task):
+        if can_pause(task, self.limits):
             prompt, done = [*task.prompt, *job.written], len(job.written)
             # At least as long as what precedes it, so that the work stays linear even without prefix caching.
             stretch = max(cache // _STRETCHES_IN_CACHE, len(prompt))
@@ -121,12 +136,6 @@ class Scheduler:
             )
         kept = min(task.max_tokens, self.limits.kept_tokens or task.max_tokens)
         return task, len(task.prompt) + task.sampling.best_of * (kept + _SLACK)
-
-    def _can_pause(self, task: Generate) -> bool:
-        """A grammar, beams and these penalties have state that a prompt cannot carry."""
-        sampling, limits = task.sampling, self.limits
-        has_state = task.grammar or sampling.best_of > 1 or sampling.frequency_penalty or sampling.presence_penalty
-        return limits.cache_tokens is not None and not (has_state or limits.max_prompt or limits.kept_tokens)
 
     def _overloaded(self) -> Overloaded:
         return Overloaded(

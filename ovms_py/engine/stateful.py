@@ -6,6 +6,7 @@ from openvino_genai import LLMPipeline, StreamerBase, StreamingStatus
 
 from ovms_py.engine import devices, genai, tuning
 from ovms_py.engine.blank_model import CompiledGrammars
+from ovms_py.engine.files import model_shape
 from ovms_py.engine.link import Link, cause
 from ovms_py.engine.messages import Failure, Generate, Limits, Tokens
 from ovms_py.settings import ModelSettings
@@ -51,6 +52,7 @@ class Stateful:
         self.limits = Limits(
             device,
             "stateful",
+            vocabulary_size=model_shape(model.path).get("vocab_size"),
             max_prompt=max_prompt,
             max_prompt_flag="--max_prompt_len",
             max_total=max_total,

@@ -31,7 +31,7 @@ class LanguageModel(Model):
         await asyncio.gather(self._guide.aclose(), super().aclose())
 
     async def count_tokens(self, conversation: Conversation) -> int:
-        return len((await asyncio.to_thread(self.dialect.render, conversation)).ids)
+        return len((await self.tokenizing(lambda: self.dialect.render(conversation))).ids)
 
     @asynccontextmanager
     async def generate(self, request: Request) -> AsyncIterator[Generation]:
@@ -39,7 +39,7 @@ class LanguageModel(Model):
         with RequestMeter(self.settings.name, stream=request.stream) as meter:
             self.engine.available().check_room()
             request = _apply_tool_choice(request)
-            prompt = await asyncio.to_thread(self._prompt, request)
+            prompt = await self.tokenizing(lambda: self._prompt(request))
             grammar = await self._guide.grammar(request, prompt.ids)
             tasks = plan(request, prompt.ids, grammar, self.settings, self.dialect, self.engine.available().limits)
             readers = [self._reader(request, prompt, guided=bool(grammar)) for _ in range(request.n)]
@@ -55,15 +55,12 @@ class LanguageModel(Model):
                         meter.count_calls(reader.counts.parsed, reader.counts.repaired, reader.counts.broken)
 
     def _prompt(self, request: Request) -> Prompt:
-        vocabulary = self.dialect.vocabulary
         if isinstance(request.prompt, Conversation):
             prompt = self.dialect.render(request.prompt)
         elif isinstance(request.prompt, str):
             prompt = self.dialect.render_text(request.prompt)
-        elif all(0 <= token < len(vocabulary) for token in request.prompt):
-            prompt = Prompt(vocabulary.text(*request.prompt), list(request.prompt))
         else:
-            raise InvalidRequest(f"prompt holds an id outside the vocabulary of {len(vocabulary)}.", param="prompt")
+            prompt = Prompt(self.dialect.vocabulary.text(*request.prompt), list(request.prompt))
         if not prompt.ids:
             raise InvalidRequest("The prompt has no tokens.", param=request.prompt_field)
         return prompt

@@ -7,7 +7,7 @@ from typing import Any, NoReturn
 
 from ovms_py.dialect import Dialect
 from ovms_py.engine.messages import Generate, Limits
-from ovms_py.engine.scheduler import reply_room
+from ovms_py.engine.scheduler import can_pause, reply_room
 from ovms_py.errors import InvalidRequest
 from ovms_py.request import Request, Sampling
 from ovms_py.settings import ModelSettings
@@ -16,13 +16,15 @@ _DEFAULTS = {"temperature": 1.0, "top_p": 1.0, "top_k": 40}
 _GREEDY_BELOW = 1e-5  # dividing logits by less overflows
 _MAX_ASSISTANT_TOKENS = 32  # what the scheduler's slack has room for
 _UNKNOWN_CONTEXT = 32768
+_AMPLE_REPLY = 4096
 
 
 def plan(
     request: Request, prompt: Sequence[int], grammar: str | None, model: ModelSettings, dialect: Dialect, limits: Limits
 ) -> list[Generate]:
     """A task for each choice, or one for all in a beam search."""
-    _check_supported(request.sampling, model, dialect, limits)
+    _check_supported(request.sampling, model, limits)
+    _check_tokens(request, prompt, dialect, limits)
     sampling = _with_defaults(request.sampling, dialect)
     # The engine samples past a grammar when it checks a draft's tokens, and EAGLE3 cannot sample at all.
     if model.draft and (grammar or model.draft.eagle3_mode):
@@ -30,6 +32,9 @@ def plan(
     max_tokens = _reply_length(request, len(prompt), model, dialect, limits)
     seed = secrets.randbits(32) if sampling.seed is None else sampling.seed
     task = Generate(prompt, max_tokens, seed, sampling, grammar)
+    if sampling.max_tokens is None and limits.cache_tokens and not can_pause(task, limits):
+        # It reserves all that it may write, and with the whole cache would have to run alone.
+        task = replace(task, max_tokens=min(max_tokens, max(limits.cache_tokens // 4, _AMPLE_REPLY)))
     if sampling.best_of > 1:
         return [replace(task, choices=request.n)]
     # Far apart, so that the choices of neighbouring seeds do not coincide.
@@ -45,7 +50,7 @@ def _with_defaults(sampling: Sampling, dialect: Dialect) -> Sampling:
     return replace(sampling, stop_token_ids=(*end_tokens, *sampling.stop_token_ids))
 
 
-def _check_supported(sampling: Sampling, model: ModelSettings, dialect: Dialect, limits: Limits) -> None:
+def _check_supported(sampling: Sampling, model: ModelSettings, limits: Limits) -> None:
     def refuse(param: str, why: str) -> NoReturn:
         raise InvalidRequest(f"{param}: {why}", param=param)
 
@@ -53,7 +58,6 @@ def _check_supported(sampling: Sampling, model: ModelSettings, dialect: Dialect,
         ("best_of", sampling.best_of, model.best_of_limit),
         ("max_tokens", sampling.max_tokens, model.max_tokens_limit),
         ("num_assistant_tokens", sampling.num_assistant_tokens, _MAX_ASSISTANT_TOKENS),
-        ("stop_token_ids", max(sampling.stop_token_ids, default=0), len(dialect.vocabulary) - 1),
     ):
         if value and limit and value > limit:
             refuse(param, f"{value} is above this model's limit of {limit}")
@@ -64,6 +68,14 @@ def _check_supported(sampling: Sampling, model: ModelSettings, dialect: Dialect,
     penalises = sampling.frequency_penalty or sampling.presence_penalty or sampling.repetition_penalty not in (None, 1)
     if sampling.best_of > 1 and penalises:
         refuse("best_of", "a beam search cannot apply a frequency, presence or repetition penalty")
+
+
+def _check_tokens(request: Request, prompt: Sequence[int], dialect: Dialect, limits: Limits) -> None:
+    """An id that the weights lack would make the shared step throw."""
+    size = min(len(dialect.vocabulary), limits.vocabulary_size or len(dialect.vocabulary))
+    for param, ids in ((request.prompt_field, prompt), ("stop_token_ids", request.sampling.stop_token_ids)):
+        if (token := max(ids, default=0)) >= size:
+            raise InvalidRequest(f"{param}: the token {token} is outside the vocabulary of {size}", param=param)
 
 
 def _reply_length(request: Request, prompt_tokens: int, model: ModelSettings, dialect: Dialect, limits: Limits) -> int:

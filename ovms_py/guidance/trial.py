@@ -20,6 +20,9 @@ class Failure:
     reason: str
 
 
+_TOO_SLOW = Failure("it is too costly to enforce: its grammar would slow every token of every reply")
+
+
 def run_trials(connection: Connection, model: Path) -> None:
     """Answers a Build with a Grammar or a Fault, and its start and a grammar's text with None or a Failure."""
     # The HTTP process is not to load OpenVINO for this.
@@ -41,8 +44,7 @@ def run_trials(connection: Connection, model: Path) -> None:
                 connection.send(build(task.demand, task.allowance))
             else:
                 compiled.make_room(task)
-                blank.follow(task)
-                connection.send(None)
+                connection.send(None if blank.follows_quickly(task) else _TOO_SLOW)
         except Unenforceable as error:
             connection.send(error.fault)
         except (RuntimeError, ValueError) as error:

@@ -1,5 +1,6 @@
 """Faults injected into real processes."""
 
+import json
 import os
 import shutil
 import signal
@@ -13,7 +14,7 @@ import pytest
 from tests.support import playback
 from tests.support.chat import ENDLESS, post_chat, reply_to, stream_chat, streamed_text
 from tests.support.models import COMMAND
-from tests.support.server import free_port, is_running, serve_model, wait_until
+from tests.support.server import MODEL, free_port, is_running, serve_model, wait_until
 
 pytestmark = pytest.mark.skipif(sys.platform == "win32", reason="needs POSIX signals")
 
@@ -57,6 +58,23 @@ def test_restarts_back_off_until_one_works(model, tmp_path):
         (tmp_path / "away.xml").rename(folder / "openvino_model.xml")
         wait_until(server.answers)
         assert reply_to(server, model.cue("greeting")) == "Hello."
+
+
+def test_a_worker_that_hangs_while_loading_is_replaced(server):
+    known = len(server.workers())
+    os.kill(server.workers()[-1], signal.SIGKILL)
+    os.kill(wait_until(lambda: server.workers()[known:])[0], signal.SIGSTOP)
+    wait_until(lambda: "no progress for 3 s while loading" in server.log)
+    wait_until(server.answers)
+
+
+def test_a_token_that_the_weights_lack_is_refused(model, tmp_path):
+    folder = shutil.copytree(model.folder, tmp_path / "model")
+    config = json.loads((folder / "config.json").read_text())
+    (folder / "config.json").write_text(json.dumps(config | {"vocab_size": 49000}))
+    with serve_model(folder) as server:
+        response = server.http.post("/v1/completions", json={"model": MODEL, "prompt": [49001]})
+        assert (response.status_code, response.json()["error"]["param"]) == (400, "prompt")
 
 
 def test_a_slow_prefill_is_no_hang(small_model):

@@ -110,3 +110,14 @@ def test_models_load_on_first_request_and_unload_when_idle(repository):
             wait_until(lambda: not is_running(server.workers("acme/one")[-1]))
             assert server.answers("/v2/models/acme/one/ready")
         assert server.workers("acme/two") == []
+
+
+def test_a_model_that_failed_to_load_is_tried_again_unattended(repository):
+    repository.list("acme/one")
+    weights = repository.root / "acme/one/openvino_model.bin"
+    away = weights.rename(repository.root / "away")
+    with serve("--config_path", repository.config, ready="/v2/health/live") as server:
+        wait_until(lambda: "openvino_model.bin is missing" in server.log)
+        assert not server.answers("/v2/health/ready")
+        away.rename(weights)
+        wait_until(server.answers)

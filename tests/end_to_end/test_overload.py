@@ -29,7 +29,9 @@ def one_at_a_time(request):
 
 
 def wait_for(server, running, waiting):
-    wait_until(lambda: [server.metric(f"ovms_requests_{kind}") for kind in ("running", "waiting")] == [running, waiting])
+    wait_until(
+        lambda: [server.metric(f"ovms_requests_{kind}") for kind in ("running", "waiting")] == [running, waiting]
+    )
 
 
 def test_requests_that_compete_for_the_cache_all_get_whole_replies(cramped):
