@@ -1,5 +1,6 @@
 """The servers under test, each a child process on a free loopback port."""
 
+import os
 import socket
 import subprocess
 import sys
@@ -62,7 +63,8 @@ def _serve(command_up_to_port: Sequence[str], ready: str) -> Iterator[Server]:
     origin = f"http://127.0.0.1:{port}"
     with tempfile.TemporaryFile() as log:
         try:
-            process = subprocess.Popen([*command_up_to_port, str(port)], stdout=log, stderr=log)
+            no_key = os.environ | {"API_KEY": ""}
+            process = subprocess.Popen([*command_up_to_port, str(port)], stdout=log, stderr=log, env=no_key)
         except OSError as error:
             raise MeasureError(f"Cannot start {command_up_to_port[0]}: {error.strerror}") from error
         try:

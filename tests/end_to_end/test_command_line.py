@@ -1,7 +1,6 @@
 """Each mode of the real command."""
 
 import json
-import os
 import shutil
 import socket
 import subprocess
@@ -12,11 +11,12 @@ import pytest
 from tests.support import playback
 from tests.support.hub import files_of, running_hub
 from tests.support.models import COMMAND
+from tests.support.processes import clean_environment
 from tests.support.server import serve, wait_until
 
 CALL = '<tool_call>{"name": "get_time", "arguments": {}}</tool_call>'
 TOOLS = [{"type": "function", "function": {"name": "get_time"}}]
-ENV = {key: value for key, value in os.environ.items() if key not in ("API_KEY", "OVMS_MODEL_REPOSITORY_PATH")}
+ENV = clean_environment()
 
 
 @pytest.fixture(scope="module")

@@ -2,7 +2,6 @@
 
 import hashlib
 import json
-import os
 import subprocess
 import threading
 from contextlib import contextmanager, suppress
@@ -10,6 +9,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import unquote, urlsplit
 
 from tests.support.models import COMMAND
+from tests.support.processes import clean_environment
 
 # Enough of a ready repository for a pull, which never opens the weights.
 READY = {
@@ -31,7 +31,7 @@ class Hub(ThreadingHTTPServer):
         self.requests = 0
         self.stall_at = None  # the file whose download stops half way
         self.stalled, self.go_on = threading.Event(), threading.Event()
-        inherited = {key: value for key, value in os.environ.items() if not key.startswith(("HF_", "OVMS_"))}
+        inherited = {key: value for key, value in clean_environment().items() if not key.startswith("HF_")}
         endpoint = f"http://127.0.0.1:{self.server_port}"
         self.env = inherited | {"HF_ENDPOINT": endpoint, "HF_HOME": str(scratch), "no_proxy": "127.0.0.1"}
 

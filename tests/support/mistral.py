@@ -1,17 +1,14 @@
 """Tokenizer folders with Mistral's real vocabularies, which the mistral-common package ships."""
 
 import base64
-import hashlib
 import json
 import shutil
-import tempfile
-from contextlib import suppress
 from importlib.metadata import distribution
 from pathlib import Path
 
 from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, pre_tokenizers, processors
 
-from tests.support.models import REPOSITORY
+from tests.support.playback import _cached
 
 DATA = Path(distribution("mistral-common").locate_file("mistral_common/data"))
 TEKKEN = DATA / "tekken_240911.json"
@@ -40,15 +37,7 @@ def tekken_ranks():
 
 
 def _kept(name, write):
-    folder = REPOSITORY / ".playback" / f"{name}-{hashlib.sha256(Path(__file__).read_bytes()).hexdigest()[:8]}"
-    if not folder.exists():
-        folder.parent.mkdir(exist_ok=True)
-        staging = Path(tempfile.mkdtemp(dir=folder.parent))
-        write(staging)
-        with suppress(OSError):  # another run was quicker
-            staging.rename(folder)
-        shutil.rmtree(staging, ignore_errors=True)
-    return folder
+    return _cached((name, Path(__file__).read_bytes()), write)
 
 
 def _write_tekken(folder, names):

@@ -1,10 +1,8 @@
 """A real server process on a free loopback port."""
 
 import re
-import socket
 import subprocess
 import tempfile
-import time
 from contextlib import contextmanager
 from functools import cached_property
 from pathlib import Path
@@ -14,6 +12,7 @@ import openai
 import psutil
 
 from tests.support.models import COMMAND
+from tests.support.processes import clean_environment, free_port, wait_until
 
 MODEL = "model"  # the name that `serve_model` serves a folder under
 
@@ -50,21 +49,6 @@ class Server:
         return sum(s.value for s in samples if s.name == name and labels.items() <= s.labels.items())
 
 
-def free_port():
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return probe.getsockname()[1]
-
-
-def wait_until(condition, seconds=120):
-    """The first true value of `condition`. The deadline only keeps a failing test from hanging."""
-    deadline = time.monotonic() + seconds
-    while not (value := condition()):
-        assert time.monotonic() < deadline, f"still not so after {seconds} s"
-        time.sleep(0.05)
-    return value
-
-
 @contextmanager
 def serve(*flags, ready="/v2/health/ready", env=None, command=COMMAND):
     """Run the server with `flags` until the block ends, which starts once the path `ready` answers."""
@@ -73,7 +57,7 @@ def serve(*flags, ready="/v2/health/ready", env=None, command=COMMAND):
         log_path = Path(scratch, "server.log")
         with log_path.open("wb") as log:
             argv = [*command, "--rest_port", str(port), *map(str, flags)]
-            process = subprocess.Popen(argv, stdout=log, stderr=log, env=env)
+            process = subprocess.Popen(argv, stdout=log, stderr=log, env=env or clean_environment())
         server = Server(port, process, log_path)
         try:
             wait_until(lambda: process.poll() is not None or server.answers(ready), 600)

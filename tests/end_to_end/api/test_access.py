@@ -1,11 +1,10 @@
 """The API key, and web pages of other origins. Only the headers name other hosts: every request goes to our server."""
 
-import os
-
 import anthropic
 import pytest
 
 from tests.end_to_end.api.protocols import user
+from tests.support.processes import clean_environment
 from tests.support.server import MODEL, serve_model
 
 KEY = "sk-quiet-5ecret"
@@ -18,7 +17,7 @@ BROWSER = {"User-Agent": "Mozilla/5.0"}
 @pytest.fixture(scope="module")
 def guarded(play):
     flags = ["--allowed_origins", f"{FRIEND}/", "--allowed_methods", "GET,POST", "--allow_credentials"]
-    with serve_model(play.folder, *flags, "--metrics_enable", env=os.environ | {"API_KEY": KEY}) as server:
+    with serve_model(play.folder, *flags, "--metrics_enable", env=clean_environment() | {"API_KEY": KEY}) as server:
         yield server
 
 

@@ -6,12 +6,13 @@ from functools import reduce
 
 import jsonschema
 import pytest
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 
 from ovms_py.api import limits
 from tests.end_to_end.api.protocols import prompt_of, read_events, refusal, user
 from tests.end_to_end.api.script import CHAT_TOOLS, MESSAGES_TOOLS, RESPONSES_TOOLS
+from tests.support.fuzzing import fuzzed
 from tests.support.server import MODEL
 
 TEXT = json.dumps({"model": MODEL, "messages": user("Grüße")}, ensure_ascii=False, indent=2)
@@ -184,7 +185,7 @@ def description(server):
     return server.http.get("/openapi.json").json()
 
 
-@settings(max_examples=250)
+@fuzzed(250)
 @given(request=damaged_requests())
 def test_a_damaged_request_gets_a_whole_reply_or_a_4xx_as_described(server, description, request):
     route, body = request

@@ -1,20 +1,20 @@
-"""What must hold for any reply. For a long fuzz run, set PARSER_EXAMPLES to some thousands."""
+"""What must hold for any reply. For a long fuzz run, set FUZZ_EXAMPLES to some thousands."""
 
 import json
-import os
 import re
 from collections import Counter
 
 import pytest
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 
 from io_processing import Tool, formats
 from io_processing.syntaxes import XmlParameters
 from tests.io_processing.output.replies import CASES, MARKED, TAGS, Model, Reply, spelled
 from tests.io_processing.output.writers import write_calls
+from tests.support.fuzzing import fuzzed
 
-many = settings(max_examples=int(os.environ.get("PARSER_EXAMPLES", "25")))
+many = fuzzed(25)
 FAMILIES = [*formats.FAMILIES, "hermes"]
 each_family = pytest.mark.parametrize("family", FAMILIES)
 

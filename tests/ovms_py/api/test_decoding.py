@@ -8,11 +8,13 @@ from ovms_py.api import limits
 from ovms_py.api.decoding import decode
 from ovms_py.api.wire import encode
 from ovms_py.errors import InvalidRequest
+from tests.support.fuzzing import fuzzed
 
 SCALARS = st.none() | st.booleans() | st.integers() | st.floats(allow_nan=False, allow_infinity=False) | st.text()
 VALUES = st.recursive(SCALARS, lambda inner: st.lists(inner) | st.dictionaries(st.text(), inner), max_leaves=15)
 
 
+@fuzzed(100)
 @given(VALUES)
 def test_what_is_encoded_is_one_line_and_decodes_to_itself(value):
     assert len(encode(value).decode().splitlines()) == 1
