@@ -46,19 +46,27 @@ class _RetrievalModel(Model):
 
     def _count_tokens(self, texts: Sequence[str], param: str, beside: str) -> int:
         """Also refuses a text that the model would silently cut. `beside` shares the context with each."""
-        limit, total = self.dialect.context_length, 0
-        shared = len(self.dialect.encode(beside, add_special_tokens=True)) - 1 if beside else 0
-        for index, text in enumerate(texts):
+        shared = self._length(beside, "query", "query") - 1 if beside else 0
+        return sum(self._length(text, f"{param}[{index}]", param, shared) for index, text in enumerate(texts))
+
+    def _length(self, text: str, label: str, param: str, shared: int = 0) -> int:
+        """How many tokens the model will read of `text` and of the `shared` ones."""
+        limit = self.dialect.context_length
+        if limit and self.dialect.is_huge(text):
+            size = f"has {len(text)} characters"
+        else:
             tokens = shared + len(self.dialect.encode(text, add_special_tokens=True))
-            if limit and tokens > limit and not self.settings.truncate:
-                raise InvalidRequest(
-                    f"{param}[{index}] takes {tokens} tokens, but this model's maximum context length is {limit}. "
-                    "Shorten it, or serve the model with --truncate true.",
-                    param=param,
-                    code="context_length_exceeded",
-                )
-            total += min(tokens, limit or tokens)
-        return total
+            if not limit or tokens <= limit:
+                return tokens
+            size = f"takes {tokens} tokens"
+        if self.settings.truncate:
+            return limit
+        raise InvalidRequest(
+            f"{label} {size}, but this model's maximum context length is {limit}. "
+            "Shorten it, or serve the model with --truncate true.",
+            param=param,
+            code="context_length_exceeded",
+        )
 
 
 class EmbeddingModel(_RetrievalModel):

@@ -14,13 +14,13 @@ from io_processing.formats import find_family
 from io_processing.prompt import ChatTemplate, Prompt, PromptBuilder, PromptError
 from io_processing.prompt.probe import after_answer, probe
 from io_processing.prompt.template import packaged
-from ovms_py.dialect.files import read_text
 from ovms_py.dialect.folder import read_folder
 from ovms_py.dialect.gguf import read_gguf
 from ovms_py.dialect.source import Source, TemplateText
 from ovms_py.dialect.tokenizer import Encoder
 from ovms_py.errors import InvalidRequest, SetupError
 from ovms_py.settings import ModelSettings
+from ovms_py.text_files import read_text
 
 logger = logging.getLogger(__name__)
 
@@ -60,8 +60,12 @@ class Dialect:
         self._refuse_if_huge(text, "prompt")
         return Prompt(text, self.encode(text, add_special_tokens=True))
 
+    def is_huge(self, text: str) -> bool:
+        """Whether a text is so far past the context that it need not be encoded whole to tell."""
+        return bool(self.context_length and self.vocabulary.surely_exceeds(text, self.context_length))
+
     def _refuse_if_huge(self, text: str, param: str) -> None:
-        if self.context_length and self.vocabulary.surely_exceeds(text, self.context_length):
+        if self.is_huge(text):
             raise InvalidRequest(
                 f"The prompt has {len(text)} characters, and does not fit: "
                 f"this model's maximum context length is {self.context_length} tokens.",

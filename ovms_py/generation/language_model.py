@@ -30,8 +30,9 @@ class LanguageModel(Model):
     async def aclose(self) -> None:
         await asyncio.gather(self._guide.aclose(), super().aclose())
 
-    async def count_tokens(self, conversation: Conversation) -> int:
-        return len((await self.tokenizing(lambda: self.dialect.render(conversation))).ids)
+    async def count_tokens(self, request: Request) -> int:
+        """The length of the prompt that `generate` would use."""
+        return len((await self.tokenizing(lambda: self._prompt(_apply_tool_choice(request)))).ids)
 
     @asynccontextmanager
     async def generate(self, request: Request) -> AsyncIterator[Generation]:

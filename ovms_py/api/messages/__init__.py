@@ -25,6 +25,6 @@ async def create_message(body: MessagesRequest, registry: CurrentRegistry, setti
 @router.post("/messages/count_tokens", responses=schemas.replies(schemas.TokenCount))
 async def count_message_tokens(body: MessagesRequest, registry: CurrentRegistry) -> Response:
     """How many tokens the prompt of this request has, its tools included."""
-    conversation = await asyncio.to_thread(body.prompt)
+    request = await asyncio.to_thread(body.translate)
     async with registry.use(body.model, LanguageModel) as model:
-        return JsonResponse({"input_tokens": await model.count_tokens(conversation)})
+        return JsonResponse({"input_tokens": await model.count_tokens(request)})

@@ -1,0 +1,35 @@
+"""Text and JSON files, however an editor saved them."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+from ovms_py.errors import SetupError
+
+
+def read_text(path: Path) -> str:
+    """Reads UTF-8 or UTF-16, with or without a byte-order mark, and with any line ending."""
+    try:
+        data = path.read_bytes()
+        text = data.decode(json.detect_encoding(data))
+    except OSError as error:
+        raise SetupError(f"Cannot read {path}: {error.strerror}.") from None
+    except UnicodeDecodeError as error:
+        line = error.object.count(b"\n", 0, error.start) + 1
+        raise SetupError(f"{path}:{line}: this is not valid {error.encoding.upper()}. Save it as UTF-8.") from None
+    return text.replace("\r\n", "\n").replace("\r", "\n")
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    """The object in an optional file; empty if the file is absent."""
+    if not path.exists():
+        return {}
+    try:
+        content = json.loads(read_text(path))
+    except json.JSONDecodeError as error:
+        raise SetupError(f"{path}:{error.lineno}: this is not valid JSON: {error.msg}.") from None
+    except (ValueError, RecursionError) as error:
+        raise SetupError(f"{path}: this JSON cannot be used: {error}.") from None
+    if not isinstance(content, dict):
+        raise SetupError(f"{path} must hold a JSON object.")
+    return content
