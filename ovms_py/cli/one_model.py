@@ -13,7 +13,7 @@ from ovms_py.errors import SetupError
 from ovms_py.repository.graph import GRAPH_FILE, Graph, read_graph, write_graph
 from ovms_py.repository.model import default_graph, model_settings
 from ovms_py.repository.pull import Source, pull
-from ovms_py.repository.tasks import NotServed
+from ovms_py.repository.tasks import WEIGHTS, NotServed, refuse_other_pipelines
 from ovms_py.settings import ModelSettings, Task
 
 logger = logging.getLogger(__name__)
@@ -52,9 +52,8 @@ def store(given: Namespace) -> Path:
         options = {**graph.options, **options}
     elif weights:
         options["models_path"] = weights
-    properties = options.pop("plugin_config", {})
-    if given.plugin_config is None:
-        properties = kept.get("plugin_config", {}) | properties
+    options.pop("plugin_config", None)
+    properties = translate.plugin_config(given, kept)
     if given.cache_dir:
         properties = properties | {"CACHE_DIR": given.cache_dir.absolute().as_posix()}
     if properties != kept.get("plugin_config", {}):
@@ -62,6 +61,8 @@ def store(given: Namespace) -> Path:
     model_settings(folder.name, folder, Graph(graph.task, {**kept, **options}), None)  # refuses what cannot be served
     if options:
         write_graph(folder / GRAPH_FILE, graph.task, options)
+    if kept and weights not in (None, before := kept["models_path"].removeprefix("./")):
+        logger.warning("%s now serves %s, in place of %s.", folder / GRAPH_FILE, weights, before or WEIGHTS)
     return folder / GRAPH_FILE
 
 
@@ -97,8 +98,7 @@ def _check(given: Namespace) -> None:
         raise SetupError("Give either --model_path or --source_model, not both.")
     if given.task not in (None, *get_args(Task)):
         raise NotServed(f"--task {given.task} is not supported")
-    if given.pipeline_type in ("VLM", "VLM_CB", "OMNI"):
-        raise NotServed(f"--pipeline_type {given.pipeline_type} is for vision-language models")
+    refuse_other_pipelines(given.pipeline_type)
     if given.chat_template and not given.chat_template.is_file():
         raise SetupError(f"--chat_template {given.chat_template} is not a file.")
     translate.plugin_config(given)

@@ -4,6 +4,7 @@ import logging
 import os
 from argparse import Namespace
 from collections.abc import Mapping
+from copy import deepcopy
 from pathlib import Path
 from typing import Any
 
@@ -11,13 +12,14 @@ from ovms_py.errors import SetupError
 from ovms_py.repository.calculators import CALCULATORS
 from ovms_py.repository.config import CONFIG_FILE, read_config
 from ovms_py.repository.export import ExportSettings
-from ovms_py.repository.files import read_text
 from ovms_py.repository.graph import Options
 from ovms_py.settings import ServerSettings, Task
+from ovms_py.text_files import read_text
 
 logger = logging.getLogger(__name__)
 
 REPOSITORY_VARIABLE = "OVMS_MODEL_REPOSITORY_PATH"
+_NPU_PREFIX_CACHING = "NPUW_LLM_ENABLE_PREFIX_CACHING"
 
 
 def _same(names: str) -> dict[str, str]:
@@ -87,17 +89,20 @@ def server_settings(given: Namespace, config: Path | None) -> ServerSettings:
     return ServerSettings(api_key=_api_key(given.api_key_file), config_path=config, **fields)
 
 
-def plugin_config(given: Namespace) -> dict[str, Any]:
-    properties = dict(given.plugin_config or {})
+def plugin_config(given: Namespace, stored: Options | None = None) -> dict[str, Any]:
+    """The properties of a stored graph, or those of --plugin_config in their place, with what other flags set."""
+    stored, explicit = stored or {}, given.plugin_config
+    properties: dict[str, Any] = deepcopy(stored.get("plugin_config", {}) if explicit is None else explicit)
     for key, value in _renamed(given, _PROPERTIES).items():
-        if key in properties:
+        if key in (explicit or {}):
             raise SetupError(f"{key} is set by both --{key.lower()} and --plugin_config. Keep one of them.")
         properties[key] = value
-    if given.target_device == "NPU" and given.enable_prefix_caching:
+    if given.enable_prefix_caching is not None and (given.target_device or stored.get("device", "")).upper() == "NPU":
         devices = properties.setdefault("DEVICE_PROPERTIES", {})
         if not (isinstance(devices, dict) and isinstance(devices.setdefault("NPU", {}), dict)):
-            raise SetupError('DEVICE_PROPERTIES in --plugin_config must look like {"NPU": {...}}.')
-        devices["NPU"].setdefault("NPUW_LLM_ENABLE_PREFIX_CACHING", True)
+            raise SetupError('DEVICE_PROPERTIES in plugin_config must look like {"NPU": {...}}.')
+        if explicit is None or _NPU_PREFIX_CACHING not in devices["NPU"]:
+            devices["NPU"][_NPU_PREFIX_CACHING] = given.enable_prefix_caching
     return properties
 
 

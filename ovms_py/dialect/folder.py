@@ -7,10 +7,10 @@ from typing import Any
 import tokenizers
 
 from ovms_py.dialect import openvino_tokenizer
-from ovms_py.dialect.files import read_json, read_text
 from ovms_py.dialect.source import Source, TemplateText
 from ovms_py.dialect.tokenizer import Tokenizer, from_library
 from ovms_py.errors import SetupError
+from ovms_py.text_files import read_json, read_text
 
 _CONTEXT_KEYS = ("max_position_embeddings", "n_positions", "seq_len", "seq_length", "n_ctx", "sliding_window")
 _SAMPLING_RANGES = {

@@ -1,11 +1,11 @@
 """Name a missing or truncated model file, which OpenVINO would report vaguely or crash on."""
 
-import json
 from pathlib import Path
 from typing import Any
 from xml.etree import ElementTree
 
 from ovms_py.errors import SetupError
+from ovms_py.text_files import read_json
 
 _REMEDY = "Pull the model again with --overwrite_models, or export it anew."
 
@@ -25,8 +25,8 @@ def weights_size(path: Path) -> int:
 def model_shape(path: Path) -> dict[str, Any]:
     """The language model's part of config.json. It is empty for a GGUF file, or if there is none to read."""
     try:
-        config = json.loads((path / "config.json").read_bytes())
-    except (OSError, ValueError):
+        config = read_json(path / "config.json")
+    except SetupError:
         return {}
     return dict(config.get("text_config") or config)
 

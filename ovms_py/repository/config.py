@@ -8,7 +8,8 @@ from pathlib import Path
 from typing import Any
 
 from ovms_py.errors import SetupError
-from ovms_py.repository.files import is_plain_text, read_text, write_atomically
+from ovms_py.repository.files import is_plain_text, keep_network_paths, write_atomically
+from ovms_py.text_files import read_text
 
 CONFIG_FILE = "config.json"
 
@@ -70,7 +71,7 @@ def _editing(path: Path) -> Iterator[tuple[dict[str, Any], list[str]]]:
 
 
 def _load(path: Path) -> Any:
-    text = read_text(path)
+    text = keep_network_paths(read_text(path))
     for _ in range(_MAX_BARE_BACKSLASHES):
         try:
             return json.loads(text, object_pairs_hook=_object)

@@ -1,7 +1,7 @@
-"""Text files and paths as people save them, and writes that are whole or absent."""
+"""Paths as people write them, and writes that are whole or absent."""
 
-import json
 import os
+import re
 import shutil
 import unicodedata
 import uuid
@@ -9,18 +9,8 @@ from pathlib import Path, PureWindowsPath
 
 from ovms_py.errors import SetupError
 
-
-def read_text(path: Path) -> str:
-    """Reads UTF-8 or UTF-16, with or without a byte-order mark, and with any line ending."""
-    try:
-        data = path.read_bytes()
-        text = data.decode(json.detect_encoding(data))
-    except OSError as error:
-        raise SetupError(f"Cannot read {path}: {error.strerror}.") from None
-    except UnicodeDecodeError as error:
-        line = error.object.count(b"\n", 0, error.start) + 1
-        raise SetupError(f"{path}:{line}: this is not valid {error.encoding.upper()}. Save it as UTF-8.") from None
-    return text.replace("\r\n", "\n").replace("\r", "\n")
+# Two backslashes, a server's name, and a backslash that is no escape.
+_PASTED_UNC = re.compile(r"""(_path"?\s*:\s*["'])(\\\\)(?=[^\\"']+\\(?![\\"'/]|u[0-9a-fA-F]{4}))""")
 
 
 def write_atomically(path: Path, text: str) -> None:
@@ -48,6 +38,11 @@ def locate(written: str, base: Path) -> Path:
     if written and not is_plain_text(written):
         raise SetupError(f"{written!r} is not a path.")
     return Path(os.path.normpath(base / written.replace("\\", "/")))
+
+
+def keep_network_paths(text: str) -> str:
+    r"""Escapes the start of each pasted \\server\share, which would otherwise be read as one backslash."""
+    return _PASTED_UNC.sub(r"\1\2\2", text)
 
 
 def is_plain_text(text: str) -> bool:

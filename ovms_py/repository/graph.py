@@ -13,10 +13,11 @@ from google.protobuf.message import Message
 
 from ovms_py.errors import SetupError
 from ovms_py.repository.calculators import CALCULATORS, options_message
-from ovms_py.repository.files import read_text, write_atomically
+from ovms_py.repository.files import keep_network_paths, write_atomically
 from ovms_py.repository.tasks import NotServed
 from ovms_py.repository.textproto import Field, TextError, outline
 from ovms_py.settings import Task
+from ovms_py.text_files import read_text
 
 GRAPH_FILE = "graph.pbtxt"
 
@@ -111,7 +112,7 @@ def _find_options(path: Path, text: str) -> tuple[Task, Field]:
 def _read_field(text: str, field: Field, kind: Any, message: Message) -> None:
     source = text[field.start : field.end]
     if field.name.endswith("_path") and len(field.tokens) == 1 and _is_pasted_path(field.tokens[0]):
-        source = source.replace("\\\\", "/").replace("\\", "/")
+        source = keep_network_paths(source).replace("\\\\", "/").replace("\\", "/")
     if isinstance(kind, tuple) and field.tokens and field.tokens[0] not in kind:
         raise TextError(field.start, f"{field.name} must be one of {', '.join(kind)}, without quotes")
     try:

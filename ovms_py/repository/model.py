@@ -7,7 +7,14 @@ from typing import Any
 from ovms_py.errors import SetupError
 from ovms_py.repository.files import locate
 from ovms_py.repository.graph import Graph, Options
-from ovms_py.repository.tasks import WEIGHTS, NotServed, infer_task, refuse_other_kinds, trained_pooling
+from ovms_py.repository.tasks import (
+    WEIGHTS,
+    NotServed,
+    infer_task,
+    refuse_other_kinds,
+    refuse_other_pipelines,
+    trained_pooling,
+)
 from ovms_py.settings import DraftSettings, ModelSettings, SchedulerSettings, Task
 
 _SCHEDULER_FIELDS = [field.name for field in dataclasses.fields(SchedulerSettings)]
@@ -35,8 +42,7 @@ def model_settings(name: str, folder: Path, graph: Graph, cache_dir: Path | None
         raise SetupError(f"{path} does not exist. Correct models_path in the graph in {folder}.")
     if path.is_dir() and not (path / WEIGHTS).exists():
         path = locate(_find_weights(path), path)
-    if options.get("pipeline_type") in ("VLM", "VLM_CB", "OMNI"):
-        raise NotServed(f"Pipeline type {options['pipeline_type']} is for vision-language models")
+    refuse_other_pipelines(options.get("pipeline_type"))
     for key, value in options.items():
         if key.removeprefix("draft_") in _AT_LEAST_ONE and value < 1:
             raise SetupError(f"{key} must be at least 1 in the graph in {folder}.")

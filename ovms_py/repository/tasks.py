@@ -1,12 +1,11 @@
 """What kind of model a folder holds."""
 
-import json
 from pathlib import Path
-from typing import Any, Literal
+from typing import Literal
 
 from ovms_py.errors import SetupError
-from ovms_py.repository.files import read_text
 from ovms_py.settings import Task
+from ovms_py.text_files import read_json
 
 WEIGHTS = "openvino_model.xml"
 
@@ -37,9 +36,14 @@ def refuse_other_kinds(label: object, file_names: set[str]) -> None:
             raise NotServed(f"{label} is {kind}")
 
 
+def refuse_other_pipelines(pipeline_type: str | None) -> None:
+    if pipeline_type in ("VLM", "VLM_CB", "OMNI"):
+        raise NotServed(f"Pipeline type {pipeline_type} is for vision-language models")
+
+
 def refuse_other_architectures(label: object, folder: Path) -> None:
     """For a model that is not exported yet, of which only the description says what it is."""
-    config = _description(folder / "config.json")
+    config = read_json(folder / "config.json")
     if "vision_config" in config:
         raise NotServed(f"{label} is a vision-language model")
     if config.get("is_encoder_decoder"):
@@ -47,7 +51,7 @@ def refuse_other_architectures(label: object, folder: Path) -> None:
 
 
 def infer_task(folder: Path, name: str) -> Task:
-    architectures = _description(folder / "config.json").get("architectures")
+    architectures = read_json(folder / "config.json").get("architectures")
     architecture = str(architectures[0]) if isinstance(architectures, list) and architectures else ""
     # Rerankers and embedders that were tuned from a language model keep its architecture, so the name counts too.
     if architecture.endswith("ForSequenceClassification") or "rerank" in name.lower():
@@ -60,18 +64,8 @@ def infer_task(folder: Path, name: str) -> Task:
 
 def trained_pooling(folder: Path) -> Pooling | None:
     """The pooling that a sentence-transformers model says it was trained with."""
-    config = _description(folder / "1_Pooling" / "config.json")
+    config = read_json(folder / "1_Pooling" / "config.json")
     for pooling, (switch, name) in _POOLING.items():
         if config.get(switch) or config.get("pooling_mode") == name:
             return pooling
     return None
-
-
-def _description(path: Path) -> dict[str, Any]:
-    if not path.is_file():
-        return {}
-    try:
-        description = json.loads(read_text(path))
-    except json.JSONDecodeError as error:
-        raise SetupError(f"{path}:{error.lineno}: {error.msg}.") from None
-    return description if isinstance(description, dict) else {}

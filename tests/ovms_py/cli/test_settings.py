@@ -107,6 +107,23 @@ def test_configuring_again_keeps_earlier_settings_and_writes_names_that_ovms_kno
     assert read_graph(folder / "graph.pbtxt").options["plugin_config"] == {}
 
 
+def test_prefix_caching_is_switched_on_a_stored_npu_graph_and_its_other_properties_stay(folder):
+    one_model.store(
+        parse('--model_path chat --target_device NPU --plugin_config {"DEVICE_PROPERTIES":{"NPU":{"A":1}}}')
+    )
+    for flags_given, expected in (("true", True), ("false", False), ("true --target_device NPU", True)):
+        one_model.store(parse(f"--model_path chat --enable_prefix_caching {flags_given}"))
+        properties = read_graph(folder / "graph.pbtxt").options["plugin_config"]
+        assert properties == {"DEVICE_PROPERTIES": {"NPU": {"A": 1, "NPUW_LLM_ENABLE_PREFIX_CACHING": expected}}}
+
+
+def test_storing_a_second_gguf_file_says_that_the_graph_leaves_the_first(folder, caplog):
+    for name in ("q4.gguf", "q4.gguf", "q8.gguf"):
+        (folder / name).touch()
+        one_model.store(parse(f"--model_path chat/{name}"))
+    assert caplog.messages == [f"{folder / 'graph.pbtxt'} now serves q8.gguf, in place of q4.gguf."]
+
+
 def test_a_gguf_file_is_served_under_its_name(folder):
     (folder / "m-q4.gguf").touch()
     model = one_model.settings(parse("--model_path chat/m-q4.gguf"))

@@ -172,7 +172,7 @@ def test_the_nemotron_flag_brings_a_template_only_to_a_folder_without_one(load):
     [
         ("tokenizer.json", None, "neither tokenizer.json nor openvino_tokenizer.xml"),
         ("tokenizer.json", "{}", "tokenizer.json is not a valid tokenizer"),
-        ("config.json", '{\n"a": }', "config.json, line 2"),
+        ("config.json", '{\n"a": }', "config.json:2"),
         ("config.json", "[]", "config.json must hold a JSON object"),
         ("config.json", "[" * 100_000, "config.json"),
         ("generation_config.json", {"eos_token_id": "2"}, "generation_config.json: eos_token_id"),
@@ -180,7 +180,7 @@ def test_the_nemotron_flag_brings_a_template_only_to_a_folder_without_one(load):
         ("tokenizer_config.json", {"chat_template": 5}, "tokenizer_config.json: chat_template"),
         ("tokenizer_config.json", {"added_tokens_decoder": [1]}, "tokenizer_config.json: added_tokens_decoder"),
         ("openvino_tokenizer.xml", "<net>", "openvino_tokenizer.xml"),
-        ("chat_template.jinja", b"caf\xe9", "chat_template.jinja is not UTF-8"),
+        ("chat_template.jinja", b"caf\xe9", "chat_template.jinja:1: this is not valid UTF-8"),
         ("chat_template.jinja", " \n", "chat_template.jinja: the chat template is empty"),
         ("chat_template.jinja", "\n\n{% if %}", "chat_template.jinja, line 3"),
         ("chat_template.jinja", "{{ 1 | nonesuch }}", "chat_template.jinja, line 1.*nonesuch"),
@@ -197,7 +197,7 @@ def test_a_broken_file_is_named_with_the_cause(load, name, content, message):
 def test_a_missing_model_or_template_is_named(load, tmp_path):
     with pytest.raises(SetupError, match=r"no model at .*absent"):
         load_dialect(ModelSettings("model", tmp_path / "absent"))
-    with pytest.raises(SetupError, match=r"cannot read .*absent\.jinja"):
+    with pytest.raises(SetupError, match=r"Cannot read .*absent\.jinja"):
         load(chat_template=tmp_path / "absent.jinja")
 
 

@@ -9,6 +9,7 @@ from ovms_py.repository.catalog import CatalogReader, list_models
 from ovms_py.repository.config import add_model, read_config, remove_model
 from ovms_py.repository.graph import write_graph
 from ovms_py.repository.tasks import infer_task
+from tests.support.fuzzing import fuzzed
 from tests.support.saved import ENCODINGS, damaged
 
 CONFIG = r"""{
@@ -158,11 +159,35 @@ def test_the_task_is_inferred(tmp_path, name, architecture, files, task):
     assert infer_task(tmp_path, name) == task
 
 
+@pytest.mark.parametrize("text", ["{", "[" * 100_000, f'{{"a": {"9" * 5000}}}'], ids=["cut", "deep", "long number"])
+def test_an_unreadable_description_is_named(tmp_path, text):
+    (tmp_path / "config.json").write_text(text)
+    with pytest.raises(SetupError, match=r"config\.json"):
+        infer_task(tmp_path, "chat")
+
+
+@pytest.mark.parametrize(
+    ("written", "meant"),
+    [
+        (r"\\nas\share\chat", "//nas/share/chat"),
+        (r"\\nas\team\chat", "//nas/team/chat"),
+        (r"\\\\nas\\share\\chat", "//nas/share/chat"),
+        (r"\\models\\chat", "/models/chat"),
+        (r"\\B\u00fccher\\chat", "/Bücher/chat"),
+    ],
+)
+def test_a_network_path_keeps_both_its_backslashes_through_an_edit(config, written, meant):
+    config.write_text(CONFIG.replace(r"acme\\bert", written), encoding="utf-8")
+    add_model(config, "new", "new")
+    assert read_config(config).entries[1].base_path.replace("\\", "/") == meant
+
+
 @pytest.fixture(scope="module")
 def shared_config(tmp_path_factory):
     return fill(tmp_path_factory.mktemp("repository"))
 
 
+@fuzzed(100)
 @given(damaged(CONFIG))
 def test_a_damaged_config_is_read_or_refused_and_never_crashes(shared_config, data):
     shared_config.write_bytes(data)

@@ -9,6 +9,7 @@ from ovms_py.repository.graph import read_graph, write_graph
 from ovms_py.repository.model import model_settings
 from ovms_py.repository.tasks import NotServed
 from ovms_py.settings import DraftSettings, ModelSettings, SchedulerSettings
+from tests.support.fuzzing import fuzzed
 from tests.support.saved import ENCODINGS, damaged
 
 # In the manner of a file that OVMS wrote and a person then edited.
@@ -159,6 +160,7 @@ def test_retrieval_graphs_use_ovms_field_names(path):
     )
 
 
+@fuzzed(100)
 @given(st.text(), st.dictionaries(st.text(), st.text() | st.integers() | st.booleans(), max_size=3))
 def test_any_text_that_is_written_is_read_back(tmp_path_factory, parser, properties):
     path = tmp_path_factory.getbasetemp() / "round-trip.pbtxt"
@@ -167,6 +169,7 @@ def test_any_text_that_is_written_is_read_back(tmp_path_factory, parser, propert
     assert read_graph(path).options == options
 
 
+@fuzzed(100)
 @given(damaged(GRAPH))
 def test_a_damaged_graph_is_read_or_refused_and_never_crashes(tmp_path_factory, data):
     path = tmp_path_factory.getbasetemp() / "damaged.pbtxt"
@@ -178,3 +181,11 @@ def test_a_damaged_graph_is_read_or_refused_and_never_crashes(tmp_path_factory, 
     else:
         write_graph(path, graph.task, {"best_of_limit": 3})
         assert read_graph(path).options == {**graph.options, "best_of_limit": 3}
+
+
+@pytest.mark.parametrize("written", [r"\\nas\share\chat", r"\\\\nas\\share\\chat"])
+def test_a_network_path_keeps_both_its_backslashes(tmp_path, written):
+    path = tmp_path / "graph.pbtxt"
+    write_graph(path, "text_generation", {"models_path": "HERE"})
+    path.write_text(path.read_text().replace("HERE", written))
+    assert read_graph(path).options["models_path"] == "//nas/share/chat"
