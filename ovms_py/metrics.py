@@ -98,10 +98,19 @@ def exposition(engines: Mapping[str, Engine], only: Collection[str]) -> bytes:
     class Selection:
         def collect(self) -> Iterator[Metric]:
             for metric in (*_REGISTRY.collect(), *_engine_metrics(engines)):
-                if not only or metric.name in only or f"{metric.name}_total" in only:
+                if not only or not _spellings(metric).isdisjoint(only):
                     yield _as_ovms_names_it(metric)
 
     return generate_latest(Selection())
+
+
+def unknown_names(names: Collection[str]) -> list[str]:
+    known = {name for metric in (*_REGISTRY.collect(), *_engine_metrics({})) for name in _spellings(metric)}
+    return [name for name in names if name not in known]
+
+
+def _spellings(metric: Metric) -> set[str]:
+    return {metric.name, f"{metric.name}_total"}
 
 
 def _engine_metrics(engines: Mapping[str, Engine]) -> list[Metric]:

@@ -12,6 +12,7 @@ from collections.abc import Callable
 
 import uvicorn
 
+from ovms_py import metrics
 from ovms_py.api.app import create_app
 from ovms_py.banner import banner
 from ovms_py.engine.process import STOP_SIGNALS
@@ -31,6 +32,8 @@ def serve(settings: ServerSettings, read_catalog: Callable[[], Catalog]) -> None
     exposed = [host for host in (s.getsockname()[0] for s in listeners) if not ipaddress.ip_address(host).is_loopback]
     if exposed and not settings.api_key:
         logger.warning("Listening on %s with no API key: anyone who reaches it can use it", ", ".join(exposed))
+    if settings.metrics_enable and (unknown := metrics.unknown_names(settings.metrics_list)):
+        logger.warning("Ignoring %s in metrics_list: this server has no such metric", ", ".join(unknown))
     # Threads render large prompts, and health checks should not wait long for them.
     sys.setswitchinterval(0.001)
     gc.freeze()  # or each full collection would pause them to walk all that was imported
