@@ -6,6 +6,8 @@ from functools import cached_property
 from itertools import accumulate, groupby
 
 _SLICE = 500_000  # characters that are cheap enough to encode at once
+_SCAN = 2**14  # characters to search at once: the GIL can change hands only between searches
+_SURROGATE = re.compile("[\ud800-\udfff]")
 
 
 class TagError(ValueError):
@@ -14,7 +16,9 @@ class TagError(ValueError):
 
 def well_formed(text: str) -> str:
     """JSON can carry half of a surrogate pair, which no tokenizer takes. It becomes U+FFFD."""
-    return text if text.isascii() else text.encode("utf-16-le", "surrogatepass").decode("utf-16-le", "replace")
+    if text.isascii():
+        return text
+    return "".join(_SURROGATE.sub("\ufffd", text[at : at + _SCAN]) for at in range(0, len(text), _SCAN))
 
 
 class Vocabulary:

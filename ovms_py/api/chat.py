@@ -23,6 +23,7 @@ from ovms_py.api.fields import (
     Name,
     Text,
     ToolChoice,
+    allowed_tools,
     check_tool_choice,
     enforced,
     function_tool,
@@ -119,16 +120,15 @@ class ChatRequest(ConversationRequest):
 
     def translate(self) -> Request:
         functions = [tool.function for tool in self.tools]
+        tools = [function_tool(each.name, each.description, each.parameters, strict=each.strict) for each in functions]
         choice: ToolChoice
         match self.tool_choice:
             case ChatTool(function=named):
                 choice = NamedTool(named.name)
             case AllowedToolsChoice(allowed_tools=allowed):
-                choice, names = allowed.mode, {tool.function.name for tool in allowed.tools}
-                functions = [function for function in functions if function.name in names]
+                choice, tools = allowed.mode, allowed_tools([tool.function.name for tool in allowed.tools], tools)
             case _:
                 choice = self.tool_choice
-        tools = [function_tool(each.name, each.description, each.parameters, strict=each.strict) for each in functions]
         variables = thinking_variables(self.reasoning_effort)
         if not self.add_generation_prompt:
             variables["add_generation_prompt"] = False

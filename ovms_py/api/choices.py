@@ -84,10 +84,9 @@ class ChoicesReply(Reply):
 
     def _usage(self) -> Json:
         usage = self.usage()
-        counts = {
+        return {
             "prompt_tokens": usage.prompt,
             "completion_tokens": usage.completion,
             "total_tokens": usage.prompt + usage.completion,
             "completion_tokens_details": {"reasoning_tokens": usage.reasoning},
         }
-        return counts if usage.cached is None else counts | {"prompt_tokens_details": {"cached_tokens": usage.cached}}

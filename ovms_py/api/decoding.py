@@ -9,13 +9,12 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any, NoReturn
 
+from io_processing.vocabulary import well_formed
 from ovms_py.api import limits
 from ovms_py.errors import InvalidRequest
 
 _Scan = Callable[[str, int], tuple[Any, int]]
-_SURROGATE = re.compile("[\ud800-\udfff]")
 # A long string is read in slices, as the GIL can change hands only between them. None ends inside an escape or a pair.
-_SLICE = 2**14
 _HIGH_HALF = r"\\u[dD][89abAB][0-9a-fA-F]{2}(?=\\u[dD][c-fC-F])"
 _STRING_SLICE = re.compile(r'(?:[^"\\]{1,256}|\\["\\/bfnrt]|(?:' + _HIGH_HALF + r")?\\u[0-9a-fA-F]{4}){1,512}")
 
@@ -76,13 +75,6 @@ def _string(text: str, start: int, strict: bool) -> tuple[str, int]:
         pieces.append(well_formed(value))
         at = piece.end()
     return "".join(pieces), at + 1
-
-
-def well_formed(text: str) -> str:
-    """Replace lone surrogates, which JavaScript leaves behind when it cuts a string inside an emoji."""
-    if text.isascii():
-        return text
-    return "".join(_SURROGATE.sub("\ufffd", text[at : at + _SLICE]) for at in range(0, len(text), _SLICE))
 
 
 def _short(number: str) -> str:

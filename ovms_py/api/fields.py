@@ -96,11 +96,24 @@ def function_tool(name: str, description: str, parameters: JsonObject | None, *,
 
 
 def check_tool_choice(choice: ToolChoice, tools: Sequence[Tool]) -> ToolChoice:
-    if isinstance(choice, NamedTool) and all(tool.name != choice.name for tool in tools):
-        raise invalid("tool_choice", f"{choice.name!r} is not among the request's tools")
+    if isinstance(choice, NamedTool):
+        _require_listed([choice.name], tools)
     if choice == "required" and not tools:
         raise invalid("tool_choice", "a call is required, but the request has no tool that the model can call")
     return choice
+
+
+def allowed_tools(names: Sequence[str], tools: Sequence[Tool]) -> list[Tool]:
+    _require_listed(names, tools)
+    allowed = set(names)
+    return [tool for tool in tools if tool.name in allowed]
+
+
+def _require_listed(names: Sequence[str], tools: Sequence[Tool]) -> None:
+    listed = {tool.name for tool in tools}
+    for name in names:
+        if name not in listed:
+            raise invalid("tool_choice", f"{name!r} is not among the request's tools")
 
 
 class GenerationRequest(RequestModel):

@@ -22,7 +22,6 @@ from ovms_py.request import Finished, Request
 @dataclass(frozen=True)
 class Usage:
     prompt: int
-    cached: int | None  # None where the engine cannot tell
     completion: int
     reasoning: int
 
@@ -56,10 +55,8 @@ class Reply(ABC):
     def whole(self) -> Json | bytes: ...
 
     def usage(self) -> Usage:
-        cached = [count for generation in self.generations if (count := generation.cached_tokens) is not None]
         return Usage(
             prompt=sum(len(generation.prompt.ids) for generation in self.generations),
-            cached=sum(cached) if cached else None,
             completion=sum(end.completion_tokens for end in self.finished.values()),
             reasoning=sum(end.reasoning_tokens for end in self.finished.values()),
         )

@@ -50,7 +50,6 @@ class CompletionUsage(BaseModel):
     prompt_tokens: int
     completion_tokens: int
     total_tokens: int
-    prompt_tokens_details: dict[Literal["cached_tokens"], int] = {}
     completion_tokens_details: dict[Literal["reasoning_tokens"], int]
 
 
@@ -104,7 +103,7 @@ class ResponseUsage(BaseModel):
     input_tokens: int
     output_tokens: int
     total_tokens: int
-    input_tokens_details: dict[Literal["cached_tokens", "cache_write_tokens"], int]
+    input_tokens_details: dict[Literal["cached_tokens", "cache_write_tokens"], Literal[0]]
     output_tokens_details: dict[Literal["reasoning_tokens"], int]
 
 
@@ -153,7 +152,7 @@ class Message(BaseModel):
     content: list[ContentBlock]
     stop_reason: Literal["end_turn", "max_tokens", "stop_sequence", "tool_use"]
     stop_sequence: str | None
-    usage: dict[Literal["input_tokens", "cache_read_input_tokens", "output_tokens"], int]
+    usage: dict[Literal["input_tokens", "output_tokens"], int]
 
 
 class TokenCount(BaseModel):

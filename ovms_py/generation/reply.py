@@ -17,7 +17,6 @@ __all__ = ["Event", "Generation"]
 class Generation:
     """Yields (choice index, event). Ids wait here until they are read, so a slow reader holds up nobody."""
 
-    cached_tokens: int | None = None  # the engine does not tell how much of a prompt it found in its cache
     first_token_seconds: float | None = None  # since the request began
     last_token_seconds: float | None = None
 

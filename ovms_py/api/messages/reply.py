@@ -88,7 +88,5 @@ class MessagesReply(Reply):
         return {"stop_reason": _STOP_REASONS[end.reason], "stop_sequence": None}
 
     def _usage(self) -> Json:
-        """This protocol counts cached tokens apart from the input, not within it."""
         usage = self.usage()
-        counts = {"input_tokens": usage.prompt - (usage.cached or 0), "output_tokens": usage.completion}
-        return counts if usage.cached is None else counts | {"cache_read_input_tokens": usage.cached}
+        return {"input_tokens": usage.prompt, "output_tokens": usage.completion}

@@ -52,7 +52,25 @@ class ToolResultBlock(RequestModel):
     is_error: bool = Field(False, description="Chat templates have no such flag, so the text gets 'Error: ' before it.")
 
 
-Block = Annotated[ThinkingBlock | ToolUseBlock | ToolResultBlock | TextPart, ByType()]
+class HostedBlock(RequestModel):
+    """The trace of a tool that Anthropic's own servers ran. It is left out, as such tools are."""
+
+    type: Literal[
+        "server_tool_use",
+        "mcp_tool_use",
+        "mcp_tool_result",
+        "web_search_tool_result",
+        "web_fetch_tool_result",
+        "code_execution_tool_result",
+        "bash_code_execution_tool_result",
+        "text_editor_code_execution_tool_result",
+        "tool_search_tool_result",
+        "advisor_tool_result",
+    ]
+
+
+SpokenBlock = ThinkingBlock | ToolUseBlock | ToolResultBlock | TextPart
+Block = Annotated[ThinkingBlock | ToolUseBlock | ToolResultBlock | HostedBlock | TextPart, ByType()]
 
 
 class Turn(RequestModel):
@@ -63,7 +81,7 @@ class Turn(RequestModel):
     def _blocks_fit_role(self) -> Self:
         for block in () if isinstance(self.content, str) else self.content:
             role = "user" if isinstance(block, ToolResultBlock) else "assistant"
-            if not isinstance(block, TextPart) and self.role != role:
+            if not isinstance(block, TextPart | HostedBlock) and self.role != role:
                 raise ValueError(f"a {block.type} block belongs in a message of the {role}")
         return self
 
@@ -72,7 +90,8 @@ class Turn(RequestModel):
             yield Message(self.role, self.content)
             return
         pieces = []
-        for is_text, blocks in groupby(self.content, lambda block: isinstance(block, TextPart)):
+        spoken = [block for block in self.content if not isinstance(block, HostedBlock)]
+        for is_text, blocks in groupby(spoken, lambda block: isinstance(block, TextPart)):
             run = [_piece(self.role, block) for block in blocks]
             pieces += [Message(self.role, "\n".join(piece.content for piece in run))] if is_text else run
         if self.role == "assistant":
@@ -81,7 +100,7 @@ class Turn(RequestModel):
             yield from sorted(pieces, key=lambda piece: piece.role != "tool") or [Message(self.role)]
 
 
-def _piece(role: Role, block: Block) -> Message:
+def _piece(role: Role, block: SpokenBlock) -> Message:
     match block:
         case TextPart():
             return Message(role, block.text)
@@ -154,7 +173,7 @@ class MessagesRequest(ConversationRequest):
     mcp_servers: Annotated[None, refuse("this server runs no tools of its own")] = None
     container: Annotated[None, refuse("this server runs no tools of its own")] = None
 
-    def prompt(self) -> Conversation:
+    def _prompt(self) -> Conversation:
         """In this protocol, a last message that is the assistant's is there to be continued."""
         messages = [Message("system", system)] if (system := joined(self.system)) else []
         messages += [message for turn in self.messages for message in turn.messages()]
@@ -167,7 +186,7 @@ class MessagesRequest(ConversationRequest):
     def translate(self) -> Request:
         choices: dict[str, ToolChoice] = {"auto": "auto", "any": "required", "none": "none"}
         choice = choices.get(self.tool_choice.type, NamedTool(self.tool_choice.name))
-        conversation, output = self.prompt(), self.output_config.format or self.output_format
+        conversation, output = self._prompt(), self.output_config.format or self.output_format
         request = self.request(conversation)
         return replace(
             request,

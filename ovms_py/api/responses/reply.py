@@ -105,7 +105,8 @@ class ResponsesReply(Reply):
         usage = self.usage()
         self._response["usage"] = {
             "input_tokens": usage.prompt,
-            "input_tokens_details": {"cached_tokens": usage.cached or 0, "cache_write_tokens": 0},
+            # The SDK's types require these, and the engine gives no such count.
+            "input_tokens_details": {"cached_tokens": 0, "cache_write_tokens": 0},
             "output_tokens": usage.completion,
             "output_tokens_details": {"reasoning_tokens": usage.reasoning},
             "total_tokens": usage.prompt + usage.completion,

@@ -18,6 +18,7 @@ from ovms_py.api.fields import (
     Items,
     Name,
     ToolChoice,
+    allowed_tools,
     check_tool_choice,
     enforced,
     refuse,
@@ -92,8 +93,8 @@ class ResponsesRequest(ConversationRequest):
             case NamedChoice(name=name, namespace=namespace):
                 choice = NamedTool(flat_name(namespace, name))
             case AllowedChoice(mode=choice, tools=allowed):
-                names = {flat_name(each.namespace, each.name) for each in allowed if isinstance(each, NamedChoice)}
-                tools = [tool for tool in tools if tool.name in names]
+                names = [flat_name(each.namespace, each.name) for each in allowed if isinstance(each, NamedChoice)]
+                tools = allowed_tools(names, tools)
             case _:
                 choice = self.tool_choice
         conversation = self.conversation(messages, tools, thinking_variables(self.reasoning.effort))

@@ -7,9 +7,9 @@ from typing import Annotated, Any, Literal
 from pydantic import Field, model_validator
 
 from io_processing.conversation import Tool, ToolCall
+from io_processing.vocabulary import well_formed
 from ovms_py.api import limits
 from ovms_py.api.body import RequestModel
-from ovms_py.api.decoding import well_formed
 from ovms_py.api.errors import invalid
 from ovms_py.api.fields import ByType, Items, Name, function_tool
 from ovms_py.api.wire import Json
