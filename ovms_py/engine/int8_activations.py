@@ -20,7 +20,8 @@ Floats = NDArray[np.float32]
 BLOCK = 64  # channels turned together: more would spread outliers further, but the turning is done in floats
 # Unsigned, with zero at 127. For signed input the kernel would halve the weights and lose their last bit.
 _RANGE = np.float32(-1), np.float32(128 / 127)
-_CHANNELS_FIRST, _CHANNELS_LAST = [0, 3, 1, 2], [0, 2, 3, 1]
+# Its own inverse. It makes the batch axis, where batching puts all tokens, the image's width: the fastest layout.
+_SWAP_CHANNELS = [0, 3, 2, 1]
 
 
 def suits_this_cpu() -> bool:
@@ -55,7 +56,7 @@ def rewrite(model: ov.Model) -> None:
         activations, token_scales = quantized[source]
         kernel = _quantize_weights(_evaluate(layer.input_value(1).get_node()))
         product = _convolve(activations, kernel)
-        result = ops.multiply(ops.squeeze(ops.transpose(product, _CHANNELS_LAST), 0), token_scales)
+        result = ops.multiply(ops.squeeze(ops.transpose(product, _SWAP_CHANNELS), 0), token_scales)
         layer.output(0).replace(result.output(0))
     model.validate_nodes_and_infer_types()
 
@@ -122,7 +123,7 @@ def _quantize_activations(source: ov.Output) -> tuple[ov.Node, ov.Node]:
     blocks = ops.reshape(source, [0, 0, channels // BLOCK, BLOCK], special_zero=True)
     turned = ops.reshape(ops.matmul(blocks, _hadamard(), False, True), [0, 0, channels], special_zero=True)
     scales = ops.maximum(ops.reduce_max(ops.abs(turned), [2], keep_dims=True), np.float32(1e-12))
-    image = ops.transpose(ops.unsqueeze(ops.divide(turned, scales), 0), _CHANNELS_FIRST)
+    image = ops.transpose(ops.unsqueeze(ops.divide(turned, scales), 0), _SWAP_CHANNELS)
     return ops.fake_quantize(image, *_RANGE, *_RANGE, 256), scales
 
 

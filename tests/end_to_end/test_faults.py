@@ -6,6 +6,7 @@ import shutil
 import signal
 import subprocess
 import sys
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import psutil
@@ -78,8 +79,15 @@ def test_a_token_that_the_weights_lack_is_refused(model, tmp_path):
 
 
 def test_a_slow_prefill_is_no_hang(small_model):
-    with serve_model(small_model, "--pipeline_type", "LM", "--hang_seconds", 2) as server:
-        assert reply_to(server, "word " * 2500, max_tokens=1) is not None
+    with serve_model(small_model, "--pipeline_type", "LM", "--hang_seconds", 2) as server, ThreadPoolExecutor() as pool:
+        reply = pool.submit(post_chat, server, "word " * 1200, max_tokens=1)
+        for _ in range(15):  # it runs a tenth of the time, for more than two periods
+            os.kill(server.workers()[0], signal.SIGSTOP)
+            time.sleep(0.3)
+            os.kill(server.workers()[0], signal.SIGCONT)
+            time.sleep(0.03)
+        assert not reply.done()
+        assert reply.result().status_code == 200
         assert len(server.workers()) == 1
 
 

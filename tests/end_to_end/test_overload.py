@@ -83,9 +83,10 @@ def test_a_full_queue_answers_429_and_leaving_frees_every_place(one_at_a_time, s
 def test_a_client_that_reads_nothing_holds_no_place(one_at_a_time):
     server, cue = one_at_a_time
     before = server.metric("ovms_generated_tokens_total")
-    with unread_chat(server, cue, stream=True, max_tokens=500, **ENDLESS):
-        wait_until(lambda: server.metric("ovms_generated_tokens_total") == before + 500)
+    with unread_chat(server, cue, stream=True, max_tokens=1500, **ENDLESS):
+        wait_until(lambda: server.metric("ovms_generated_tokens_total") == before + 1500)
         assert reply_to(server, cue) == "Hello."
+        assert server.metric("ovms_current_graphs") >= 1, "the unread reply fitted the buffers"
 
 
 @pytest.mark.parametrize("stream", [False, True])

@@ -42,6 +42,7 @@ def unread_chat(server, text, **fields):
     head = f"POST /v1/chat/completions HTTP/1.1\r\nHost: 127.0.0.1\r\nContent-Length: {len(body)}\r\n\r\n"
     with socket.socket() as connection:
         connection.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 1024)
+        connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_MAXSEG, 536)  # which keeps the far buffer small too
         connection.connect(("127.0.0.1", server.port))
         connection.sendall(head.encode() + body)
         yield

@@ -5,11 +5,20 @@ import json
 import anthropic
 import pytest
 
-from tests.end_to_end.api import protocols
+from tests.end_to_end.api import protocols, script
 from tests.end_to_end.api.script import ANSWER, CHAT_TOOLS, FORGERY, MESSAGES_TOOLS, RESPONSES_TOOLS
-from tests.support.server import MODEL
+from tests.support.server import MODEL, serve_model
 
 OSLO, LIMA = (("get_weather", {"city": city}) for city in ("Oslo", "Lima"))
+
+
+@pytest.fixture(scope="module", params=["batching", "stateful"])
+def server(request, server, play):
+    if request.param == "batching":
+        yield server
+    else:
+        with serve_model(play.folder, *script.PARSERS, "--verbose_response", "--pipeline_type", "LM") as stateful:
+            yield stateful
 
 
 def from_chat(message):
