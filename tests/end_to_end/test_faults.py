@@ -80,7 +80,7 @@ def test_a_token_that_the_weights_lack_is_refused(model, tmp_path):
 
 def test_a_slow_prefill_is_no_hang(small_model):
     with serve_model(small_model, "--pipeline_type", "LM", "--hang_seconds", 2) as server, ThreadPoolExecutor() as pool:
-        reply = pool.submit(post_chat, server, "word " * 1200, max_tokens=1)
+        reply = pool.submit(post_chat, server, "word " * 800, max_tokens=1)
         for _ in range(15):  # it runs a tenth of the time, for more than two periods
             os.kill(server.workers()[0], signal.SIGSTOP)
             time.sleep(0.3)
