@@ -69,7 +69,8 @@ def main(argv: Sequence[str]) -> int:
     job["card_prompt"] = card.download_prompt() if arguments.card_prompt else None
     with ExitStack() as stack:
         if not arguments.url:
-            job["model"] = servers.MODEL_NAME
+            # With nothing left to ask, no server is started, but the harness wants an address even to score.
+            job |= {"model": servers.MODEL_NAME, "url": "http://127.0.0.1:0"}
             if waiting:
                 model = servers.model_folder(arguments.model or "default")
                 job["url"] = stack.enter_context(servers.ovms_py(model, shlex.split(arguments.server_flags))).url
