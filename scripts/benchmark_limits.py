@@ -4,6 +4,7 @@ Every server is a child process on loopback. Inference is measured only in the p
 messages/count_tokens, which reads, renders and encodes them as a reply would.
 """
 
+import gc
 import json
 import statistics
 import sys
@@ -31,6 +32,7 @@ CPU_SECONDS = 0.5  # to spend on each size, since a process's CPU time is counte
 
 
 def main() -> None:
+    gc.disable()  # a collection here takes 100 ms, which would count against the server
     with serve_model(pulled("small")) as server:
         post(server, CHAT, body(max_tokens=1))
         prefill = body(text_bytes=PREFILL_BYTES, max_tokens=1)

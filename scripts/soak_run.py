@@ -57,7 +57,7 @@ class Soak:
                 try:
                     await asyncio.wait_for(self._ask_until_answered(http, number), HANG_SECONDS)
                     self.outcomes["right"] += 1
-                except (TimeoutError, AssertionError, httpx.HTTPError, KeyError) as fault:
+                except (TimeoutError, AssertionError, httpx.HTTPError, LookupError, ValueError) as fault:
                     self.outcomes["hung" if isinstance(fault, TimeoutError) else "wrong"] += 1
                     print(f"request {number}: {fault!r}", file=sys.stderr)
 
@@ -143,7 +143,7 @@ def main() -> int:
     options = parser.parse_args()
     # A short context gives a cache too small for all the clients at once.
     model = playback.build(TEXTS | CALLS, "devstral", context=2048)
-    with serve_model(model.folder, "--tool_parser", "devstral") as server:
+    with serve_model(model.folder, "--tool_parser", "devstral", "--reasoning_parser", "none") as server:
         soak, started = Soak(server, model, options), time.monotonic()
         asyncio.run(soak.run())
         restarts = len(server.workers()) - 1
