@@ -9,11 +9,9 @@ import openvino_genai as genai
 
 from ovms_py.engine import devices
 from ovms_py.engine.files import check_model_files
-from ovms_py.engine.messages import Generate
+from ovms_py.engine.messages import Generate, Speculation
 from ovms_py.request import Sampling
 from ovms_py.settings import DraftSettings, SchedulerSettings
-
-Speculation = Literal["draft", "lookup"] | None
 
 TRIAL = Generate(prompt=[0], max_tokens=1, seed=0, sampling=Sampling())
 _ASSISTANT_TOKENS, _NGRAM_SIZE = 5, 3  # OVMS's defaults

@@ -6,6 +6,8 @@ from typing import Literal
 
 from ovms_py.request import Sampling
 
+Speculation = Literal["draft", "lookup"] | None
+
 BATCH = 16  # the most texts in an Embed or a Rerank, which bounds the memory that one takes
 
 
@@ -92,7 +94,7 @@ class Limits:
     max_prompt: int | None = None
     max_prompt_flag: str = ""  # what raises max_prompt
     max_total: int | None = None  # a reply is cut where it and its prompt reach this
-    speculation: Literal["draft", "lookup"] | None = None
+    speculation: Speculation = None
 
 
 @dataclass(frozen=True)

@@ -11,8 +11,6 @@ from ovms_py.errors import RequestError
 from ovms_py.generation.choice import Choice, Event
 from ovms_py.metrics import RequestMeter
 
-__all__ = ["Event", "Generation"]
-
 
 class Generation:
     """Yields (choice index, event). Ids wait here until they are read, so a slow reader holds up nobody."""
