@@ -43,27 +43,54 @@ def suits_this_cpu() -> bool:
 
 def suits(model: ov.Model) -> bool:
     """Not if most of its weights are narrower or wider than 8 bits: their width is the user's choice."""
-    products = _products(model)
+    products = _products(model)[:-1]
     return sum(map(_is_8_bit_linear, products)) > len(products) * 3 / 4
 
 
 def rewrite(model: ov.Model) -> None:
-    quantized: dict[ov.Output, tuple[ov.Node, ov.Node]] = {}  # query, key and value share one input
-    for layer in filter(_is_8_bit_linear, _products(model)):
-        source = layer.input_value(0)
-        if source not in quantized:
-            quantized[source] = _quantize_activations(source)
-        activations, token_scales = quantized[source]
-        kernel = _quantize_weights(_evaluate(layer.input_value(1).get_node()))
-        product = _convolve(activations, kernel)
-        result = ops.multiply(ops.squeeze(ops.transpose(product, _SWAP_CHANNELS), 0), token_scales)
-        layer.output(0).replace(result.output(0))
+    *products, head = _products(model)
+    readers: dict[ov.Output, list[ov.Node]] = {}  # query, key and value share one input, and so one convolution
+    for layer in filter(_is_8_bit_linear, products):
+        readers.setdefault(layer.input_value(0), []).append(layer)
+    for layers in readers.values():
+        _replace_together(layers)
+    # The head stays a product: GenAI looks for it, to run it on the sampled tokens only.
+    if _is_8_bit_linear(head):
+        head.input(1).replace_source_output(_unshared(head.input_value(1).get_node()).output(0))
     model.validate_nodes_and_infer_types()
 
 
 def _products(model: ov.Model) -> list[ov.Node]:
-    """All but the last, which gives the logits: GenAI looks for that one, to run it on the sampled tokens only."""
-    return [node for node in model.get_ordered_ops() if node.get_type_name() == "MatMul"][:-1]
+    return [node for node in model.get_ordered_ops() if node.get_type_name() == "MatMul"]
+
+
+def _replace_together(layers: list[ov.Node]) -> None:
+    activations, token_scales = _quantize_activations(layers[0].input_value(0))
+    weights = [_evaluate(layer.input_value(1).get_node()) for layer in layers]
+    product = _convolve(activations, _quantize_weights(np.concatenate(weights)))
+    result = ops.multiply(ops.squeeze(ops.transpose(product, _SWAP_CHANNELS), 0), token_scales)
+    parts = ops.variadic_split(result, 2, [len(rows) for rows in weights]) if len(layers) > 1 else result
+    for layer, part in zip(layers, parts.outputs(), strict=True):
+        layer.output(0).replace(part)
+
+
+def _unshared(weights: ov.Node) -> ov.Node:
+    """The same stored weights, decompressed for one reader alone.
+
+    In a model with integer layers, OpenVINO widens a head to floats for good if the embedding shares its decompression.
+    """
+    inputs = [_unshared(value.get_node()) for value in weights.input_values()]
+    match weights.get_type_name():
+        case "Constant":
+            return ops.constant(weights.get_tensor_view(), shared_memory=True)
+        case "Convert":
+            return ops.convert(*inputs, weights.get_element_type())
+        case "Subtract":
+            return ops.subtract(*inputs)
+        case "Multiply":
+            return ops.multiply(*inputs)
+        case _:
+            return ops.reshape(inputs[0], list(weights.get_output_shape(0)), special_zero=False)
 
 
 def _convolve(image: ov.Node, kernel: ov.Node) -> ov.Node:
