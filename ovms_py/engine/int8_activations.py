@@ -43,25 +43,25 @@ def suits_this_cpu() -> bool:
 
 def suits(model: ov.Model) -> bool:
     """Not if most of its weights are narrower or wider than 8 bits: their width is the user's choice."""
-    products = _products(model)[:-1]
+    products = _products(model)
     return sum(map(_is_8_bit_linear, products)) > len(products) * 3 / 4
 
 
 def rewrite(model: ov.Model) -> None:
-    *products, head = _products(model)
     readers: dict[ov.Output, list[ov.Node]] = {}  # query, key and value share one input, and so one convolution
-    for layer in filter(_is_8_bit_linear, products):
+    for layer in filter(_is_8_bit_linear, _products(model)):
         readers.setdefault(layer.input_value(0), []).append(layer)
     for layers in readers.values():
         _replace_together(layers)
-    # The head stays a product: GenAI looks for it, to run it on the sampled tokens only.
-    if _is_8_bit_linear(head):
-        head.input(1).replace_source_output(_unshared(head.input_value(1).get_node()).output(0))
+    # In a model with integer layers, OpenVINO would widen the whole table to floats, and with it a head that shares it.
+    for lookup in filter(_is_8_bit_embedding, model.get_ops()):
+        lookup.output(0).replace(_decompress_rows(lookup.input_value(0).get_node(), lookup.input_value(1)).output(0))
     model.validate_nodes_and_infer_types()
 
 
 def _products(model: ov.Model) -> list[ov.Node]:
-    return [node for node in model.get_ordered_ops() if node.get_type_name() == "MatMul"]
+    """All but the last, which gives the logits: GenAI looks for that one, to run it on the sampled tokens only."""
+    return [node for node in model.get_ordered_ops() if node.get_type_name() == "MatMul"][:-1]
 
 
 def _replace_together(layers: list[ov.Node]) -> None:
@@ -74,23 +74,34 @@ def _replace_together(layers: list[ov.Node]) -> None:
         layer.output(0).replace(part)
 
 
-def _unshared(weights: ov.Node) -> ov.Node:
-    """The same stored weights, decompressed for one reader alone.
+def _is_8_bit_embedding(lookup: ov.Node) -> bool:
+    return (
+        lookup.get_type_name() == "Gather"
+        and lookup.get_element_type() == ov.Type.f32
+        and _stored_type(table := lookup.input_value(0).get_node()) in (ov.Type.i8, ov.Type.u8)
+        and _is_scaled_by_row(table, table.get_output_shape(0)[0])
+        and not _evaluate(lookup.input_value(2).get_node()).any()  # its axis
+    )
 
-    In a model with integer layers, OpenVINO widens a head to floats for good if the embedding shares its decompression.
-    """
-    inputs = [_unshared(value.get_node()) for value in weights.input_values()]
-    match weights.get_type_name():
+
+def _is_scaled_by_row(node: ov.Node, rows: int) -> bool:
+    shape = node.get_output_shape(0)
+    inputs = [value.get_node() for value in node.input_values()]
+    has_rows = len(shape) == 2 and shape[0] == rows and node.get_type_name() != "Reshape"
+    return has_rows and all(_is_scaled_by_row(each, rows) for each in inputs)
+
+
+def _decompress_rows(table: ov.Node, ids: ov.Output) -> ov.Node:
+    inputs = [_decompress_rows(value.get_node(), ids) for value in table.input_values()]
+    match table.get_type_name():
         case "Constant":
-            return ops.constant(weights.get_tensor_view(), shared_memory=True)
-        case "Convert":
-            return ops.convert(*inputs, weights.get_element_type())
+            return ops.convert(ops.gather(table, ids, 0), np.float32)
         case "Subtract":
             return ops.subtract(*inputs)
         case "Multiply":
             return ops.multiply(*inputs)
         case _:
-            return ops.reshape(inputs[0], list(weights.get_output_shape(0)), special_zero=False)
+            return inputs[0]
 
 
 def _convolve(image: ov.Node, kernel: ov.Node) -> ov.Node:

@@ -15,8 +15,8 @@ from tests.support.models import pulled
 WIDTH = 256
 
 
-def layer(source, storage):
-    rng = np.random.default_rng(0)
+def table(storage, seed=0):
+    rng = np.random.default_rng(seed)
     weights = rng.normal(0, 30, (WIDTH, WIDTH)).clip(-127, 127).round()
     weights[:, 7] = 0  # as in real models, the channel with huge activations carries little weight
     if storage == "symmetric":
@@ -27,12 +27,17 @@ def layer(source, storage):
     else:
         stored = ops.constant(weights.astype(np.float16))
     scaled = ops.multiply(stored, rng.uniform(0.001, 0.002, (WIDTH, 1)).astype(np.float16))
-    return ops.matmul(source, ops.convert(scaled, np.float32), False, True)
+    return ops.convert(scaled, np.float32)
+
+
+def layer(source, storage, seed=0):
+    return ops.matmul(source, table(storage, seed), False, True)
 
 
 def network(storage="symmetric"):
     source = ops.parameter([-1, -1, WIDTH], np.float32)
-    return ov.Model([layer(ops.add(layer(source, storage), layer(source, storage)), storage)], [source])
+    difference = ops.subtract(layer(source, storage), layer(source, storage, seed=2))
+    return ov.Model([layer(difference, storage)], [source])
 
 
 def infer(model, values):
@@ -50,7 +55,7 @@ def test_each_token_keeps_its_result_despite_outliers(storage, shape):
     values, model = tokens.reshape(*shape, WIDTH), network(storage)
     expected = infer(model, values)
     int8_activations.rewrite(model)
-    assert [node.get_type_name() for node in model.get_ops()].count("Convolution") == 2
+    assert [node.get_type_name() for node in model.get_ops()].count("Convolution") == 1, "two layers share an input"
     error = np.linalg.norm(infer(model, values) - expected, axis=2)
     assert (error <= 0.07 * np.linalg.norm(expected, axis=2) + 1e-6).all()
 
@@ -64,6 +69,26 @@ def test_a_huge_activation_on_a_huge_weight_is_not_clipped():
     model = ov.Model([ops.matmul(first, np.eye(WIDTH, dtype=np.float32), False, True)], [source])
     int8_activations.rewrite(model)
     assert infer(model, 1000 * np.eye(1, WIDTH, dtype=np.float32)[None]) == pytest.approx(1270, rel=0.02)
+
+
+def test_the_embedding_and_the_head_stay_at_8_bits(tmp_path):
+    """Widened to floats, they would take four times the memory, and a sixth of each step."""
+    model = ov.Core().read_model(pulled("small") / "openvino_model.xml")
+    int8_activations.rewrite(model)
+    ov.save_model(model, tmp_path / "model.xml", compress_to_fp16=False)
+    running = ov.Core().compile_model(tmp_path / "model.xml", "CPU").get_runtime_model()
+    constants = [node for node in running.get_ops() if node.get_rt_info()["layerType"].astype(str) == "Const"]
+    tables = [node for node in constants if list(node.get_output_shape(0)) == [49152, 576]]
+    assert {node.get_output_element_type(0).get_type_name() for node in tables} == {"i8"}
+
+
+@pytest.mark.parametrize("storage", ["symmetric", "asymmetric", "float"])
+def test_an_embedding_keeps_its_rows(storage):
+    ids = ops.parameter([-1, -1], np.int64)
+    model = ov.Model([ops.gather(table(storage), ids, 0)], [ids])
+    expected = infer(model, np.array([[3, 0, 255]]))
+    int8_activations.rewrite(model)
+    assert infer(model, np.array([[3, 0, 255]])) == pytest.approx(expected, rel=1e-3)
 
 
 @pytest.fixture
