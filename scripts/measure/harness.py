@@ -8,6 +8,7 @@ import json
 import os
 import statistics
 import sys
+import time
 from pathlib import Path
 from typing import Any
 from unittest.mock import MagicMock
@@ -65,6 +66,10 @@ def register_model(job: dict[str, Any]) -> None:
 
         def generate_with_backoff(self, **request: Any) -> Any:
             request.update(model=job["model"], temperature=self.temperature, extra_body=limit | job["extra_body"])
+            if job["api"] == "chat-stream":  # the harness would time a stream only up to its headers
+                started = time.perf_counter()
+                chunks = list(super().generate_with_backoff(**request)[0])
+                return chunks, time.perf_counter() - started
             if not job["card_prompt"]:
                 return super().generate_with_backoff(**request)
             messages = [turn if isinstance(turn, dict) else turn.model_dump() for turn in request["messages"]]
