@@ -1,6 +1,7 @@
 """Continuous batching, for CPUs and GPUs: all running jobs share each step."""
 
 import itertools
+import time
 from collections.abc import Iterator
 from dataclasses import dataclass
 
@@ -15,6 +16,7 @@ from ovms_py.engine.messages import Failure, Generate, Limits, Output, Tokens
 from ovms_py.settings import ModelSettings
 
 _CPU_BLOCK, _GPU_BLOCK = 32, 16  # tokens in a cache block
+_REPORT_SECONDS = 0.1
 
 
 @dataclass
@@ -23,6 +25,10 @@ class _Running:
     handle: GenerationHandle
     written: int = 0
     ended: bool = False
+
+    @property
+    def is_mid_reply(self) -> bool:
+        return self.written > 0 and self.handle.get_status() == GenerationStatus.RUNNING
 
     def read(self) -> Iterator[Output]:
         status = self.handle.get_status()
@@ -84,11 +90,22 @@ class Batching:
             # A cancelled job holds its cache for one more step, so new jobs sit that step out.
             if not self._cancel(link):
                 self._start(link)
-            if self.pipeline.has_non_finished_requests():
-                self.pipeline.step()
+            self._step_until_report(link)
             outputs = [(job, output) for job, running in self._running.items() for output in running.read()]
             self._running = {job: running for job, running in self._running.items() if not running.ended}
             link.send(*outputs, cache_use=self.pipeline.get_metrics().cache_usage / 100 if self._running else 0.0)
+
+    def _step_until_report(self, link: Link) -> None:
+        """Quick steps share a report, because waking the server and its clients takes a core from the engine.
+
+        A first token, an ending and a message from the server never wait.
+        """
+        due = time.monotonic() + _REPORT_SECONDS
+        while self.pipeline.has_non_finished_requests():
+            self.pipeline.step()
+            can_wait = self._running and all(running.is_mid_reply for running in self._running.values())
+            if not can_wait or time.monotonic() >= due or link.has_message():
+                return
 
     def _cancel(self, link: Link) -> bool:
         jobs = link.cancelled & self._running.keys()

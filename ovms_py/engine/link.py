@@ -15,8 +15,11 @@ class Link:
         self.cancelled: set[int] = set()  # for the back end to act on and clear
         self._connection = connection
 
+    def has_message(self) -> bool:
+        return self._connection.poll()
+
     def poll(self) -> None:
-        while self._connection.poll():
+        while self.has_message():
             match self._connection.recv():
                 case Start(job, task):
                     self.started[job] = task
