@@ -31,7 +31,8 @@ from scripts.measure.workloads import Batch
 WORKLOADS = ("bfcl", "agent", "chat", "resume")
 CLIENTS = (1, 8)
 # A slot of 2,048 tokens for each client. The weights are read in, lest they be paged out during the others' turns.
-LLAMA_FLAGS = "--parallel 8 --ctx-size 16384 --no-kv-unified --load-mode none"
+# The slots keep every conversation, so saving them to its second cache would only cost it seconds a request.
+LLAMA_FLAGS = "--parallel 8 --ctx-size 16384 --no-kv-unified --load-mode none --cache-ram 0"
 
 
 def parse_arguments(argv: Sequence[str]) -> argparse.Namespace:
