@@ -3,6 +3,8 @@
 A *cue*, one rare word in the prompt, picks the script. One attention head looks back at the cue and reads which
 script it stands for and where it sits; the distance from there indexes a table of token ids. A prompt without a
 cue gets the end-of-turn token.
+
+Positions and ids are integers or single bits throughout: newer CPUs compute floats as bfloat16, which rounds from 257.
 """
 
 from collections.abc import Sequence
@@ -47,7 +49,7 @@ def build(vocab_size: int, eos: int, scripts: Sequence[Script]) -> ov.Model:
     seen = op.scaled_dot_product_attention(_as_head(query), keys, values, _causal_mask(positions, mask))
     seen = op.reshape(op.transpose(seen, [0, 2, 1, 3]), [0, 0, WIDTH], True)
 
-    set_bits = op.select(op.greater(seen, np.float32(0)), np.float32(1), np.float32(0))
+    set_bits = op.greater(seen, np.float32(0))
     cue_position = _number(set_bits, 0, POSITION_BITS)
     row = op.minimum(_number(set_bits, POSITION_BITS, WIDTH), np.int64(len(scripts)))
     column = op.minimum(op.maximum(op.subtract(positions, cue_position), np.int64(0)), np.int64(length - 1))
@@ -72,16 +74,15 @@ def _is_positive(x: ov.Node) -> ov.Node:
 
 def _bits(x: ov.Node, count: int) -> ov.Node:
     """[batch, time] integers as [batch, time, count] values of -1 and 1, lowest bit first."""
-    steps = (0.5 ** np.arange(count)).astype(np.float32)
-    shifted = op.floor(op.multiply(op.unsqueeze(op.convert(x, np.float32), 2), steps))
-    bit = op.subtract(shifted, op.multiply(op.floor(op.multiply(shifted, np.float32(0.5))), np.float32(2)))
-    return op.subtract(op.multiply(bit, np.float32(2)), np.float32(1))
+    masked = op.bitwise_and(op.unsqueeze(op.convert(x, np.int32), 2), 1 << np.arange(count, dtype=np.int32))
+    return op.select(op.greater(masked, np.int32(0)), np.float32(1), np.float32(-1))
 
 
-def _number(bits: ov.Node, first: int, last: int) -> ov.Node:
-    weights = np.zeros(WIDTH, np.float32)
+def _number(set_bits: ov.Node, first: int, last: int) -> ov.Node:
+    weights = np.zeros(WIDTH, np.int64)
     weights[first:last] = 1 << np.arange(last - first)
-    return op.convert(op.reduce_sum(op.multiply(bits, weights), 2), np.int64)
+    # Not reduce_sum: on integers, the CPU plugin gets it wrong once it has fused the subtraction that follows.
+    return op.gather(op.cum_sum(op.select(set_bits, weights, np.int64(0)), 2), WIDTH - 1, 2)
 
 
 def _as_head(x: ov.Node) -> ov.Node:
