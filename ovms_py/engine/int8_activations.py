@@ -20,8 +20,8 @@ Floats = NDArray[np.float32]
 BLOCK = 64  # channels turned together: more would spread outliers further, but the turning is done in floats
 # Unsigned, with zero at 127. For signed input the kernel would halve the weights and lose their last bit.
 _RANGE = np.float32(-1), np.float32(128 / 127)
-# Its own inverse. It makes the batch axis, where batching puts all tokens, the image's width: the fastest layout.
-_SWAP_CHANNELS = [0, 3, 2, 1]
+# Tokens are the image's width. Of the axis orders that get them there and back, OpenVINO runs these two as fast copies.
+_CHANNELS_FIRST, _WIDTH_TO_BATCH = [0, 3, 1, 2], [3, 1, 2, 0]
 
 
 def suits_this_cpu() -> bool:
@@ -68,8 +68,10 @@ def _replace_together(layers: list[ov.Node]) -> None:
     activations, token_scales = _quantize_activations(layers[0].input_value(0))
     weights = [_evaluate(layer.input_value(1).get_node()) for layer in layers]
     product = _convolve(activations, _quantize_weights(np.concatenate(weights)))
-    result = ops.multiply(ops.squeeze(ops.transpose(product, _SWAP_CHANNELS), 0), token_scales)
-    parts = ops.variadic_split(result, 2, [len(rows) for rows in weights]) if len(layers) > 1 else result
+    widths = [len(rows) for rows in weights]
+    shape = ops.multiply(ops.shape_of(token_scales), np.array([1, 1, sum(widths)]))
+    result = ops.multiply(ops.reshape(ops.transpose(product, _WIDTH_TO_BATCH), shape, special_zero=False), token_scales)
+    parts = ops.variadic_split(result, 2, widths) if len(layers) > 1 else result
     for layer, part in zip(layers, parts.outputs(), strict=True):
         layer.output(0).replace(part)
 
@@ -161,8 +163,8 @@ def _quantize_activations(source: ov.Output) -> tuple[ov.Node, ov.Node]:
     blocks = ops.reshape(source, [0, 0, channels // BLOCK, BLOCK], special_zero=True)
     turned = ops.reshape(ops.matmul(blocks, _hadamard(), False, True), [0, 0, channels], special_zero=True)
     scales = ops.maximum(ops.reduce_max(ops.abs(turned), [2], keep_dims=True), np.float32(1e-12))
-    image = ops.transpose(ops.unsqueeze(ops.divide(turned, scales), 0), _SWAP_CHANNELS)
-    return ops.fake_quantize(image, *_RANGE, *_RANGE, 256), scales
+    pixels = ops.reshape(ops.divide(turned, scales), [1, 1, -1, channels], special_zero=False)
+    return ops.fake_quantize(ops.transpose(pixels, _CHANNELS_FIRST), *_RANGE, *_RANGE, 256), scales
 
 
 def _quantize_weights(weights: Floats) -> ov.Node:

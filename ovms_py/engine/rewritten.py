@@ -11,7 +11,7 @@ from filelock import FileLock
 from ovms_py.engine import int8_activations
 
 _NAME = ".int8-activations"
-_RECIPE = 3  # raise it whenever the rewrite changes
+_RECIPE = 4  # raise it whenever the rewrite changes
 _MODEL = ("openvino_model.xml", "openvino_model.bin")
 _COMPANIONS = ("*.json", "*.jinja", "openvino_tokenizer.*", "openvino_detokenizer.*")
 
