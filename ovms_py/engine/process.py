@@ -1,4 +1,4 @@
-"""A child process that an event loop can talk to, and that never outlives its parent."""
+"""Child processes that never outlive their parent."""
 
 import asyncio
 import atexit
@@ -9,7 +9,7 @@ import signal
 import sys
 import threading
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import BrokenExecutor, ProcessPoolExecutor, ThreadPoolExecutor
 from contextlib import suppress
 from multiprocessing.connection import Connection
 from typing import Any
@@ -58,8 +58,10 @@ class ChildProcess:
         return message
 
     def cpu_seconds(self) -> float:
+        """With those of its own children, which may be doing its work."""
         try:
-            return float(sum(psutil.Process(self.pid).cpu_times()[:2]))
+            child = psutil.Process(self.pid)
+            return float(sum(sum(member.cpu_times()[:2]) for member in (child, *child.children())))
         except psutil.Error:
             return 0.0
 
@@ -84,15 +86,28 @@ class ChildProcess:
             self._loop.call_soon_threadsafe(self._inbox.put_nowait, message)
 
 
+def run_apart(function: Callable[[], None]) -> None:
+    """Blocks while a process of its own runs `function`, and raises what that raises, or ChildProcessError."""
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), _follow_parent) as child:
+        try:
+            child.submit(function).result()
+        except BrokenExecutor as error:
+            raise ChildProcessError("its process was killed, perhaps for lack of memory") from error
+
+
 def _run(target: Callable[..., None], connection: Connection, *args: object) -> None:
+    _follow_parent()
+    with suppress(EOFError, ConnectionError):
+        target(connection, *args)
+
+
+def _follow_parent() -> None:
     # Ctrl-C and service managers signal the whole group, but the parent must drain its requests first.
     for stop_signal in STOP_SIGNALS:
         signal.signal(stop_signal, signal.SIG_IGN)
     if sys.platform == "linux":  # this works even while the GIL is held, which the thread below does not
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
     threading.Thread(target=_exit_with_parent, daemon=True).start()
-    with suppress(EOFError, ConnectionError):
-        target(connection, *args)
 
 
 def _exit_with_parent() -> None:

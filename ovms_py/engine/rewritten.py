@@ -21,6 +21,7 @@ class RewrittenCopy:
 
     def __init__(self, source: Path, cache_dir: str | None) -> None:
         digest = hashlib.sha256(bytes(source.resolve())).hexdigest()[:16]
+        self._source = source
         self._home = Path(cache_dir, f"{digest}{_NAME}") if cache_dir else source / _NAME
         self.path = self._home / "model"
         self._stamp = self._home / "stamp.json"
@@ -34,26 +35,27 @@ class RewrittenCopy:
         except (OSError, ValueError):
             return False
 
-    def write(self, graph: openvino.Model) -> None:
-        """Rewrite `graph` and save it, unless another process has just done so. Raises OSError."""
+    def write(self) -> None:
+        """Rewrite the model and save it, unless another process has just done so. Raises OSError."""
         self._home.mkdir(parents=True, exist_ok=True)
         with FileLock(self._home / "lock"):
             if self.is_current():
                 return
             shutil.rmtree(self.path, ignore_errors=True)
             try:
-                self._fill(graph)
+                self._fill()
             except BaseException:
                 shutil.rmtree(self.path, ignore_errors=True)
                 raise
 
-    def _fill(self, graph: openvino.Model) -> None:
+    def _fill(self) -> None:
         self._stamp.unlink(missing_ok=True)
         self.path.mkdir()
         if shutil.disk_usage(self.path).free < 2 * sum(size for size, _ in self._origin.values()):
             raise OSError("the disk is nearly full")
         for file in self._companions:
             shutil.copyfile(file, self.path / file.name)
+        graph = openvino.Core().read_model(self._source / _MODEL[0])
         int8_activations.rewrite(graph)
         try:
             openvino.save_model(graph, self.path / _MODEL[0], compress_to_fp16=False)

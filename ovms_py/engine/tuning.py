@@ -8,6 +8,7 @@ import openvino
 
 from ovms_py.engine import int8_activations
 from ovms_py.engine.files import weights_size
+from ovms_py.engine.process import run_apart
 from ovms_py.engine.rewritten import RewrittenCopy
 from ovms_py.settings import ModelSettings
 
@@ -39,15 +40,14 @@ def model_path(model: ModelSettings, device: str) -> Path:
     copy = RewrittenCopy(model.path, chosen.get("CACHE_DIR"))
     if copy.is_current():
         return copy.path
-    graph = openvino.Core().read_model(model.path / "openvino_model.xml")
-    if not int8_activations.suits(graph):
+    if not int8_activations.suits(openvino.Core().read_model(model.path / "openvino_model.xml")):
         return model.path
     try:
-        copy.write(graph)
+        run_apart(copy.write)  # done here, it would leave a heap that swells the model by up to a gigabyte
     except OSError as error:
         logger.warning(
-            "%s will run more slowly than it could: its faster copy cannot be kept in %s (%s). "
-            "Give --cache_dir a folder with room for it.",
+            "%s will run more slowly than it could: its faster copy could not be made in %s (%s). "
+            "To keep it elsewhere, give --cache_dir a folder with room for it.",
             *(model.name, copy.path, error),
         )
         return model.path

@@ -1,8 +1,5 @@
 """A worker process: load one model, then step it until the server lets go."""
 
-import ctypes
-import sys
-from contextlib import suppress
 from multiprocessing.connection import Connection
 from typing import Protocol
 
@@ -25,7 +22,6 @@ def main(connection: Connection, model: ModelSettings, context_length: int | Non
     except Exception as error:
         connection.send(LoadFailure(cause(error)))
         return
-    _release_freed_memory()
     connection.send(backend.limits)
     backend.serve(Link(connection))
 
@@ -43,10 +39,3 @@ def _load(model: ModelSettings, context_length: int | None) -> Backend:
     if model.pipeline_type == "LM" or (model.pipeline_type == "AUTO" and devices.is_npu(device)):
         return stateful.Stateful(model, device)
     return batching.Batching(model, device, context_length)
-
-
-def _release_freed_memory() -> None:
-    """glibc would keep what loading has freed: hundreds of megabytes, if the model was rewritten."""
-    if sys.platform == "linux":
-        with suppress(AttributeError):  # another C library
-            ctypes.CDLL(None).malloc_trim(0)

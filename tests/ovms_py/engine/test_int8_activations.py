@@ -1,4 +1,5 @@
 import os
+from functools import partial
 
 import numpy as np
 import openvino as ov
@@ -8,6 +9,7 @@ import pytest
 from ovms_py.engine import genai, int8_activations, tuning
 from ovms_py.engine.batching import Batching
 from ovms_py.engine.messages import Generate
+from ovms_py.engine.rewritten import RewrittenCopy
 from ovms_py.request import Sampling
 from ovms_py.settings import ModelSettings
 from tests.support.models import pulled
@@ -135,6 +137,11 @@ class TestTheCopy:
         model = saved(tmp_path, CACHE_DIR=str(tmp_path / "config.json"))
         assert tuning.model_path(model, "CPU") == tmp_path
         assert "--cache_dir" in caplog.text
+
+    def test_gives_way_to_the_model_if_its_maker_is_killed(self, tmp_path, caplog, monkeypatch):
+        monkeypatch.setattr(RewrittenCopy, "write", partial(os._exit, 1))
+        assert tuning.model_path(saved(tmp_path), "CPU") == tmp_path
+        assert "killed" in caplog.text
 
     @pytest.mark.parametrize(
         ("device", "options"),
