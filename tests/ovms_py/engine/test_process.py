@@ -1,10 +1,9 @@
 import asyncio
-from contextlib import suppress
 
 import psutil
 
 from ovms_py.engine.process import ChildProcess, run_apart
-from tests.support.server import wait_until
+from tests.support.server import is_running, wait_until
 
 
 def spin():
@@ -14,12 +13,6 @@ def spin():
 
 def delegate(_connection):
     run_apart(spin)
-
-
-def is_gone(process):
-    with suppress(psutil.NoSuchProcess):
-        return process.status() == psutil.STATUS_ZOMBIE
-    return True
 
 
 def test_work_run_apart_counts_as_progress_and_ends_with_its_parent():
@@ -33,4 +26,4 @@ def test_work_run_apart_counts_as_progress_and_ends_with_its_parent():
             await child.kill()
 
     [helper] = asyncio.run(scenario())
-    wait_until(lambda: is_gone(helper))
+    wait_until(lambda: not is_running(helper.pid))
