@@ -12,15 +12,11 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from ovms_py.errors import SetupError
+from ovms_py.repository.job import OPTIMUM_TASKS, Job
 from ovms_py.settings import Task
 
 logger = logging.getLogger(__name__)
 
-_OPTIMUM_TASKS = {
-    "text_generation": "text-generation-with-past",
-    "embeddings": "feature-extraction",
-    "rerank": "text-classification",
-}
 _PRODUCTS = ("openvino_model.xml", "openvino_model.bin", "openvino_tokenizer.xml", "openvino_tokenizer.bin")
 _NPU_FORMATS = ("int4", "nf4")
 _PROGRESS_SECONDS = 15
@@ -48,7 +44,7 @@ def optimum_arguments(task: Task, settings: ExportSettings) -> list[str]:
     weight_format = settings.weight_format or ("int4" if for_npu else "int8")
     if for_npu and weight_format not in _NPU_FORMATS:
         raise SetupError(f"An NPU takes int4 or nf4 weights, not {weight_format}. Leave out --weight-format.")
-    arguments = ["--task", _OPTIMUM_TASKS[task], "--library", "transformers"]
+    arguments = ["--task", OPTIMUM_TASKS[task], "--library", "transformers"]
     if settings.weight_format or not any(argument.startswith("--quant-mode") for argument in extra):
         arguments += ["--weight-format", weight_format]
     if for_npu:
@@ -60,27 +56,29 @@ def optimum_arguments(task: Task, settings: ExportSettings) -> list[str]:
     return arguments + extra
 
 
-def export(name: str, source: Path, output: Path, arguments: Sequence[str]) -> None:
-    """Scratch files go beside `output`: they are as large as the model, and a system's /tmp is often small."""
-    scratch, log = output.with_name("scratch"), output.with_name("export.log")
-    scratch.mkdir()
-    command = [sys.executable, "-P", "-m", "ovms_py.repository.exporter", str(os.getpid())]
-    command += ["export", "openvino", "--model", str(source), *arguments, str(output)]
-    environment = os.environ | {"TMPDIR": str(scratch), "PYTHONUNBUFFERED": "1", "PYTHONUTF8": "1"}
-    logger.info("Converting %s (%s). This takes a few minutes, once.", name, " ".join(arguments))
+def export(name: str, job: Job) -> None:
+    job.scratch.mkdir()
+    logger.info("Converting %s (%s). This takes a few minutes, once.", name, " ".join(job.arguments))
+    _run(name, "convert", job)
+    if missing := [product for product in _PRODUCTS if not (job.output / product).exists()]:
+        raise SetupError(f"Converting {name} gave no {missing[0]}. --log_level DEBUG shows optimum's output.")
+
+
+def _run(name: str, stage: str, job: Job) -> None:
+    log = job.output.with_name("export.log")
+    command = [sys.executable, "-P", "-m", "ovms_py.repository.exporter", str(os.getpid()), stage, job.to_json()]
+    environment = os.environ | {"TMPDIR": str(job.scratch), "PYTHONUNBUFFERED": "1", "PYTHONUTF8": "1"}
     with log.open("wb") as sink:
         process = subprocess.Popen(command, stdin=subprocess.DEVNULL, stdout=sink, stderr=sink, env=environment)
     try:
-        _show_progress(process, scratch)
+        _show_progress(process, job.scratch)
     finally:
         process.kill()
         process.wait()
     said = log.read_text(encoding="utf-8", errors="replace")
-    logger.debug("optimum-cli said:\n%s", said)
+    logger.debug("The exporter said:\n%s", said)
     if process.returncode:
         raise explain_failure(name, process.returncode, said)
-    if missing := [product for product in _PRODUCTS if not (output / product).exists()]:
-        raise SetupError(f"Converting {name} gave no {missing[0]}. --log_level DEBUG shows optimum's output.")
 
 
 def _show_progress(process: subprocess.Popen[bytes], scratch: Path) -> None:

@@ -18,6 +18,7 @@ from ovms_py.errors import SetupError
 from ovms_py.repository.export import ExportSettings, export, optimum_arguments, require_exporter
 from ovms_py.repository.files import stays_inside
 from ovms_py.repository.graph import GRAPH_FILE, read_graph, write_graph
+from ovms_py.repository.job import Job
 from ovms_py.repository.model import default_graph
 from ovms_py.repository.tasks import WEIGHTS, infer_task, refuse_other_architectures, refuse_other_kinds
 from ovms_py.settings import Task
@@ -166,7 +167,7 @@ def _convert(source: Source, remote: "Remote", downloads: Path, model: Path) -> 
     if task == "embeddings" and any("_Dense/" in name for name in remote.sizes):
         logger.warning("%s ends in a Dense layer, which is not converted: its vectors will differ.", source.name)
     remote.download(weights + (remote.code() if source.export.trust_remote_code else []), downloads)
-    export(source.name, downloads, model, arguments)
+    export(source.name, Job(task, downloads, model, arguments))
     return task
 
 

@@ -1,0 +1,91 @@
+"""Tiny random models of real architectures, exported in fp32 and kept under models/ between runs."""
+
+import hashlib
+import shutil
+import sys
+from pathlib import Path
+from unittest import mock
+
+from filelock import FileLock
+
+from ovms_py.repository.export import ExportSettings, optimum_arguments
+from ovms_py.repository.job import Job
+from tests.support.models import REPOSITORY, ROOT, pulled
+
+_SIZES = {"hidden_size": 64, "intermediate_size": 128, "num_hidden_layers": 2, "num_attention_heads": 4}
+# Weights ten times as wide as usual make attention sharp, so that a wrong position or state shows in the output.
+_COMMON = _SIZES | {"initializer_range": 0.2, "bos_token_id": 1, "eos_token_id": 2, "pad_token_id": 2}
+_DECODER = {"num_key_value_heads": 2, "tie_word_embeddings": False}
+_GRANITE = _DECODER | {"num_local_experts": 0, "shared_intermediate_size": 96, "attention_multiplier": 0.25}
+_GRANITE |= {"mamba_n_heads": 8, "mamba_d_head": 16, "mamba_d_state": 16, "mamba_chunk_size": 16}
+_ROTARY = {"layer_types": ["attention", "attention"], "position_embedding_type": "rope"}
+_QWEN = _DECODER | {"head_dim": 16}
+
+# name -> task, model type, settings
+MINIATURES = {
+    "llama": ("text_generation", "llama", _DECODER),
+    "granite-4": ("text_generation", "granitemoehybrid", _GRANITE | _ROTARY),
+    "granite-4-h": ("text_generation", "granitemoehybrid", _GRANITE | {"layer_types": ["mamba", "attention"]}),
+    "qwen3": ("text_generation", "qwen3", _QWEN),
+    "qwen3-embedder": ("embeddings", "qwen3", _QWEN),
+    "qwen3-classifier": ("rerank", "qwen3", _QWEN | {"num_labels": 1}),
+}
+_CLASSES = {
+    "text_generation": "AutoModelForCausalLM",
+    "embeddings": "AutoModel",
+    "rerank": "AutoModelForSequenceClassification",
+}
+
+
+def miniature(name):
+    """The OpenVINO folder. It is shared: copy it before changing it."""
+    return _kept(name, "openvino", lambda folder: convert(job_for(name, folder)))
+
+
+def miniature_source(name):
+    """The PyTorch folder that it was exported from. Its tokenizer is SmolLM2's, padding on the left."""
+    return _kept(name, "source", lambda folder: _build(name, folder))
+
+
+def job_for(name, output, weight_format="fp32", task=None):
+    task = task or MINIATURES[name][0]
+    return Job(task, miniature_source(name), output, optimum_arguments(task, ExportSettings(weight_format)))
+
+
+def convert(job):
+    """The exporter's own stage, run in this process: importing optimum takes longer than exporting a miniature."""
+    from ovms_py.repository.exporter import convert
+
+    job.scratch.mkdir(exist_ok=True)
+    with mock.patch.object(sys, "argv"):
+        convert.run(job)
+
+
+def _kept(name, part, make):
+    exporter = [
+        ROOT / f"ovms_py/repository/exporter/{n}.py" for n in ("convert", "dense_granite", "original_tokenizer")
+    ]
+    recipe = hashlib.sha256(b"".join(path.read_bytes() for path in (Path(__file__), *exporter))).hexdigest()[:12]
+    folder = REPOSITORY / ".miniatures" / recipe / name / part
+    folder.parent.mkdir(parents=True, exist_ok=True)
+    with FileLock(folder.with_suffix(".lock")):
+        if not folder.exists():
+            staging = folder.with_suffix(".partial")
+            shutil.rmtree(staging, ignore_errors=True)
+            staging.mkdir()
+            make(staging / part)
+            (staging / part).rename(folder)
+            shutil.rmtree(staging)
+    return folder
+
+
+def _build(name, folder):
+    import torch
+    import transformers
+
+    task, model_type, settings = MINIATURES[name]
+    tokenizer = transformers.PreTrainedTokenizerFast.from_pretrained(pulled("small"), padding_side="left")
+    config = transformers.AutoConfig.for_model(model_type, vocab_size=len(tokenizer), **(_COMMON | settings))
+    torch.manual_seed(0)
+    getattr(transformers, _CLASSES[task]).from_config(config).save_pretrained(folder)
+    tokenizer.save_pretrained(folder)
