@@ -1,6 +1,6 @@
 """Our settings and tasks as openvino-genai's objects."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, Literal
 
 import numpy
@@ -55,6 +55,12 @@ def generation_config(task: Generate, speculation: Speculation) -> genai.Generat
     return genai.GenerationConfig(**{name: value for name, value in values.items() if value is not None})
 
 
+def step_width(task: Generate, speculation: Speculation) -> int:
+    """The most tokens that `task` adds to a step once it writes."""
+    speculated = (task.sampling.num_assistant_tokens or _ASSISTANT_TOKENS) if speculation else 0
+    return task.sampling.best_of + speculated
+
+
 def finish_reason(task: Generate, tokens_written: int, last: Sequence[int]) -> Literal["stop", "length"]:
     """Worked out, because the pipelines differ on an end token that is also the last one allowed."""
     has_end_token = bool(last) and last[-1] in task.sampling.stop_token_ids
@@ -98,7 +104,11 @@ def add_speculation(properties: dict[str, Any], draft: DraftSettings | None, dev
             options["scheduler_config"] = scheduler_config(draft.scheduler)
         properties["draft_model"] = genai.draft_model(draft.path, devices.choose(draft.device or device), **options)
         return "draft"
-    if str(properties.pop("prompt_lookup", False)).lower() == "true":
+    if wants_lookup({"prompt_lookup": properties.pop("prompt_lookup", False)}):
         properties["prompt_lookup"] = True
         return "lookup"
     return None
+
+
+def wants_lookup(properties: Mapping[str, Any]) -> bool:
+    return str(properties.get("prompt_lookup")).lower() == "true"

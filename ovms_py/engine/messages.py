@@ -88,6 +88,7 @@ class Limits:
     device: str
     backend: Literal["batching", "stateful", "retrieval"]
     max_running: int = 1
+    max_beams: int = 1
     vocabulary_size: int | None = None  # of the weights, which can be below the tokenizer's
     cache_tokens: int | None = None  # shared by all running jobs
     kept_tokens: int | None = None  # with cache eviction, the most that one reply adds to the cache

@@ -3,6 +3,7 @@
 import asyncio
 import atexit
 import ctypes
+import logging.handlers
 import multiprocessing
 import os
 import signal
@@ -12,12 +13,14 @@ from collections.abc import Callable
 from concurrent.futures import BrokenExecutor, ProcessPoolExecutor, ThreadPoolExecutor
 from contextlib import suppress
 from multiprocessing.connection import Connection
-from typing import Any
+from typing import Any, TypeVar, cast
 
 import psutil
 
 STOP_SIGNALS = [getattr(signal, name) for name in ("SIGINT", "SIGTERM", "SIGBREAK") if hasattr(signal, name)]
 _PR_SET_PDEATHSIG = 1
+
+Result = TypeVar("Result")
 
 
 class ChildExited(Exception):
@@ -74,7 +77,11 @@ class ChildProcess:
     def _read(self) -> None:
         with suppress(EOFError, OSError):
             while True:
-                self._deliver(self._connection.recv())
+                message = self._connection.recv()
+                if not isinstance(message, logging.LogRecord):
+                    self._deliver(message)
+                elif (logger := logging.getLogger(message.name)).isEnabledFor(message.levelno):
+                    logger.handle(message)
         self._process.join()
         self._writer.shutdown(cancel_futures=True)
         self._connection.close()
@@ -86,17 +93,27 @@ class ChildProcess:
             self._loop.call_soon_threadsafe(self._inbox.put_nowait, message)
 
 
-def run_apart(function: Callable[[], None]) -> None:
+def run_apart(function: Callable[[], Result]) -> Result:
     """Blocks while a process of its own runs `function`, and raises what that raises, or ChildProcessError."""
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), _follow_parent) as child:
         try:
-            child.submit(function).result()
+            return child.submit(function).result()
         except BrokenExecutor as error:
             raise ChildProcessError("its process was killed, perhaps for lack of memory") from error
 
 
+class _ToParent(logging.handlers.QueueHandler):
+    """So that a child's records reach the parent's log file, in its format."""
+
+    def enqueue(self, record: logging.LogRecord) -> None:
+        cast(Connection, self.queue).send(record)
+
+
 def _run(target: Callable[..., None], connection: Connection, *args: object) -> None:
     _follow_parent()
+    logger = logging.getLogger("ovms_py")
+    logger.setLevel(logging.INFO)
+    logger.addHandler(_ToParent(cast(Any, connection)))
     with suppress(EOFError, ConnectionError):
         target(connection, *args)
 

@@ -65,6 +65,8 @@ def _check_supported(sampling: Sampling, model: ModelSettings, limits: Limits) -
         refuse("logprobs" if sampling.logprobs else "best_of", "needs continuous batching; this model runs stateful")
     if sampling.best_of > 1 and limits.speculation:
         refuse("best_of", "a beam search cannot use this model's draft model or prompt lookup")
+    if sampling.best_of > limits.max_beams:
+        refuse("best_of", f"this model's steps and cache have room for {limits.max_beams} beams")
     penalises = sampling.frequency_penalty or sampling.presence_penalty or sampling.repetition_penalty not in (None, 1)
     if sampling.best_of > 1 and penalises:
         refuse("best_of", "a beam search cannot apply a frequency, presence or repetition penalty")

@@ -14,7 +14,7 @@ from ovms_py.engine import devices, genai
 from ovms_py.engine.batching import Batching
 from ovms_py.engine.messages import Generate
 
-_request_ids = itertools.count(1)
+_request_ids = itertools.count(2**32)  # clear of the back end's own
 
 
 def main() -> None:
@@ -26,7 +26,7 @@ def main() -> None:
 
 
 def _run(backend: Batching, tasks: Sequence[Generate]) -> list[tuple[float, float, int, int]]:
-    pipeline, started = backend.pipeline, time.perf_counter()
+    pipeline, started = backend.batch.pipeline, time.perf_counter()
     handles = [
         pipeline.add_request(
             next(_request_ids), genai.input_ids(task.prompt), genai.generation_config(task, backend.limits.speculation)

@@ -6,6 +6,7 @@ import pytest
 from ovms_py.engine import cache, devices
 from ovms_py.engine.files import check_model_files
 from ovms_py.errors import SetupError
+from ovms_py.settings import SchedulerSettings
 from tests.support import playback
 
 
@@ -63,7 +64,7 @@ def test_a_missing_device_lists_those_present(name):
 
 def test_the_cache_follows_the_context_until_memory_runs_short(small_model, monkeypatch):
     monkeypatch.setattr(cache, "_free_host_memory", lambda: 2**34)
-    assert cache.cache_tokens(small_model, "CPU", 8192, None) == 4 * 8192
+    assert cache.size_cache(small_model, "CPU", 8192, None, SchedulerSettings()).tokens == 4 * 8192
     monkeypatch.setattr(cache, "_free_host_memory", lambda: 2**29)
     bytes_per_token = 30 * 3 * 64 * 2 * 2  # layers, heads, head size, key and value, f16
-    assert 2**27 < cache.cache_tokens(small_model, "CPU", 8192, "f16") * bytes_per_token < 2**28
+    assert 2**27 < cache.size_cache(small_model, "CPU", 8192, "f16", SchedulerSettings()).tokens * bytes_per_token < 2**28
