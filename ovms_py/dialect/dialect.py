@@ -39,6 +39,7 @@ class Dialect:
     reasoning_parser: Choice
     builders: Mapping[str, PromptBuilder]  # under "default" and "tool_use"; empty without a chat template
     template_origins: Mapping[str, str]
+    damage: str | None = None
 
     def render(self, conversation: Conversation) -> Prompt:
         """Thread-safe. Raises InvalidRequest."""
@@ -93,6 +94,8 @@ def load_dialect(settings: ModelSettings) -> Dialect:
     if templates:
         end_tokens += _turn_end(templates["default"], vocabulary)
 
+    if source.damage:
+        logger.warning("%s", source.damage)
     if settings.task == "text_generation":
         logger.info("%s: tool parser %s; reasoning parser %s", settings.name, tools, reasoning)
         if not builders:
@@ -108,6 +111,7 @@ def load_dialect(settings: ModelSettings) -> Dialect:
         reasoning_parser=reasoning,
         builders=builders,
         template_origins={use: text.origin for use, text in texts.items()},
+        damage=source.damage,
     )
 
 

@@ -7,8 +7,9 @@ from typing import Any
 import tokenizers
 
 from ovms_py.dialect import openvino_tokenizer
+from ovms_py.dialect.damage import describe_damage
 from ovms_py.dialect.source import Source, TemplateText
-from ovms_py.dialect.tokenizer import Tokenizer, from_library
+from ovms_py.dialect.tokenizer import from_library
 from ovms_py.errors import SetupError
 from ovms_py.text_files import read_json, read_text
 
@@ -32,9 +33,10 @@ def read_folder(folder: Path, *, generates: bool) -> Source:
 
     special_tokens = dict(_special_tokens(settings))
     if (folder / "tokenizer.json").exists():
-        tokenizer = _load_tokenizer(folder, settings, special_tokens)
+        loaded = _load_tokenizer(folder, settings, special_tokens)
+        tokenizer, damage = from_library(loaded), describe_damage(folder, loaded)
     else:
-        tokenizer = openvino_tokenizer.load(folder, decodes=generates)
+        tokenizer, damage = openvino_tokenizer.load(folder, decodes=generates), None
     for name in ("bos_token", "eos_token", "pad_token"):
         if (token := notes.get(f"{name}_id", "")).isdecimal():
             special_tokens.setdefault(name, tokenizer.vocabulary.text(int(token)))
@@ -44,12 +46,12 @@ def read_folder(folder: Path, *, generates: bool) -> Source:
         # RoBERTa's table of positions has two more rows than a text may have tokens.
         if context_length and _is_count(settings.get("model_max_length")):
             context_length = min(context_length, settings["model_max_length"])
-        return Source(tokenizer, special_tokens, [], context_length, {}, {})
+        return Source(tokenizer, special_tokens, [], context_length, {}, {}, damage)
 
     generation_path = folder / "generation_config.json"
     end_tokens = _end_tokens(read_json(generation_path), generation_path) or _end_tokens(config, folder / "config.json")
     templates = _embedded_templates(folder, settings, notes) | template_files(folder)
-    return Source(tokenizer, special_tokens, end_tokens, context_length, sampling_defaults(folder), templates)
+    return Source(tokenizer, special_tokens, end_tokens, context_length, sampling_defaults(folder), templates, damage)
 
 
 def template_files(folder: Path) -> dict[str, TemplateText]:
@@ -90,7 +92,7 @@ def _special_tokens(settings: dict[str, Any]) -> Iterator[tuple[str, str]]:
             yield name, text
 
 
-def _load_tokenizer(folder: Path, settings: dict[str, Any], special_tokens: dict[str, str]) -> Tokenizer:
+def _load_tokenizer(folder: Path, settings: dict[str, Any], special_tokens: dict[str, str]) -> tokenizers.Tokenizer:
     path = folder / "tokenizer.json"
     text = read_text(path)
     try:
@@ -107,7 +109,7 @@ def _load_tokenizer(folder: Path, settings: dict[str, Any], special_tokens: dict
     known = {entry.content for entry in tokenizer.get_added_tokens_decoder().values() if entry.special}
     named = [text for text in special_tokens.values() if text not in known and tokenizer.token_to_id(text) is not None]
     tokenizer.add_special_tokens(named)
-    return from_library(tokenizer)
+    return tokenizer
 
 
 def _end_tokens(config: dict[str, Any], path: Path) -> list[int]:

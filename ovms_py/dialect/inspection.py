@@ -7,6 +7,7 @@ from io_processing import Tool, ToolCall, Vocabulary
 from io_processing.conversation import Conversation, Message
 from ovms_py.dialect.dialect import Dialect, load_dialect
 from ovms_py.errors import InvalidRequest
+from ovms_py.provenance import Provenance, read_provenance
 from ovms_py.settings import ModelSettings
 
 _CITY = {"type": "object", "properties": {"city": {"type": "string", "description": "Its name."}}, "required": ["city"]}
@@ -24,7 +25,13 @@ _SAMPLE = Conversation(
 def inspect(settings: ModelSettings) -> str:
     """Loads no weights, and raises SetupError."""
     dialect = load_dialect(settings)
-    sections = [_table({"Model": str(settings.path), **dict(_facts(dialect))})]
+    provenance = read_provenance(settings.path)
+    sections = [_table({"Model": str(settings.path), "Source": _source(provenance), **dict(_facts(dialect))})]
+    if dialect.damage:
+        sections.append(f"Damage\n  {dialect.damage}")
+    if provenance and provenance.checks:
+        outcomes = {check.name: f"{check.outcome}: {check.detail}" for check in provenance.checks}
+        sections.append(f"Compared with the source at conversion\n{_table(outcomes, indent='  ')}")
     if tags := dialect.output_format.tags:
         described = {tag: _describe(tag, token, dialect.vocabulary) for tag, token in tags.items()}
         sections.append(f"Tags\n{_table(described, indent='  ')}")
@@ -34,6 +41,13 @@ def inspect(settings: ModelSettings) -> str:
         sections.append(f"What the template takes (the server adapts the rest)\n{_table(answers, indent='  ')}")
         sections.append(_sample(dialect))
     return "\n\n".join(sections)
+
+
+def _source(provenance: Provenance | None) -> str:
+    if provenance is None:
+        return "not recorded"
+    how = "converted" if provenance.checks else "downloaded ready-made"
+    return f"{provenance.source} at revision {provenance.revision or 'unknown'}, {how}"
 
 
 def _facts(dialect: Dialect) -> Iterator[tuple[str, str]]:

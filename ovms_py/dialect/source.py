@@ -20,3 +20,4 @@ class Source:
     context_length: int | None
     sampling_defaults: Mapping[str, float]
     templates: Mapping[str, TemplateText]  # under "default" and "tool_use"
+    damage: str | None = None  # what is wrong with files that can still be served, and the remedy

@@ -2,6 +2,7 @@
 
 import errno
 import importlib.util
+import json
 import logging
 import os
 import subprocess
@@ -12,6 +13,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from ovms_py.errors import SetupError
+from ovms_py.provenance import Check
 from ovms_py.repository.job import OPTIMUM_TASKS, Job
 from ovms_py.settings import Task
 
@@ -56,12 +58,29 @@ def optimum_arguments(task: Task, settings: ExportSettings) -> list[str]:
     return arguments + extra
 
 
-def export(name: str, job: Job) -> None:
+def export(name: str, job: Job) -> list[Check]:
+    """Each stage's process has ended before the next starts, so that only one copy of the weights is in memory."""
     job.scratch.mkdir()
     logger.info("Converting %s (%s). This takes a few minutes, once.", name, " ".join(job.arguments))
     _run(name, "convert", job)
     if missing := [product for product in _PRODUCTS if not (job.output / product).exists()]:
         raise SetupError(f"Converting {name} gave no {missing[0]}. --log_level DEBUG shows optimum's output.")
+    _run(name, "reference", job)
+    _run(name, "proof", job)
+    checks = [Check(**fields) for fields in json.loads(job.checks_file.read_text())]
+    judge(name, checks)
+    return checks
+
+
+def judge(name: str, checks: Sequence[Check]) -> None:
+    if failed := [f'The check "{check.name}" failed: {check.detail}.' for check in checks if check.outcome == "failed"]:
+        raise SetupError(
+            f"{name} is not installed, because its conversion does not compute what it does. {' '.join(failed)}\n"
+            "Try a wider --weight-format or another --task, or a ready model from https://huggingface.co/OpenVINO."
+        )
+    for check in checks:
+        level = logging.INFO if check.outcome == "passed" else logging.WARNING
+        logger.log(level, 'Check "%s" %s: %s', check.name, check.outcome, check.detail)
 
 
 def _run(name: str, stage: str, job: Job) -> None:
@@ -71,7 +90,7 @@ def _run(name: str, stage: str, job: Job) -> None:
     with log.open("wb") as sink:
         process = subprocess.Popen(command, stdin=subprocess.DEVNULL, stdout=sink, stderr=sink, env=environment)
     try:
-        _show_progress(process, job.scratch)
+        _show_progress(process, stage, job.scratch)
     finally:
         process.kill()
         process.wait()
@@ -81,7 +100,7 @@ def _run(name: str, stage: str, job: Job) -> None:
         raise explain_failure(name, process.returncode, said)
 
 
-def _show_progress(process: subprocess.Popen[bytes], scratch: Path) -> None:
+def _show_progress(process: subprocess.Popen[bytes], stage: str, scratch: Path) -> None:
     started, traced = time.monotonic(), False
     while True:
         try:
@@ -89,8 +108,9 @@ def _show_progress(process: subprocess.Popen[bytes], scratch: Path) -> None:
             return
         except subprocess.TimeoutExpired:
             traced = traced or any("openvino_model.xml" in files for _, _, files in os.walk(scratch))
-            stage = "compressing the weights" if traced else "reading and tracing the model"
-            logger.info("Converting: %s (%.0f s)", stage, time.monotonic() - started)
+            converting = "compressing the weights" if traced else "reading and tracing the model"
+            doing = converting if stage == "convert" else "comparing the result with its source"
+            logger.info("Converting: %s (%.0f s)", doing, time.monotonic() - started)
 
 
 def explain_failure(name: str, status: int, said: str) -> Exception:

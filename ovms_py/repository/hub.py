@@ -34,7 +34,7 @@ class Remote:
             disable_progress_bars()
         with self._explained():
             info = huggingface_hub.HfApi().model_info(name, files_metadata=True, timeout=constants.HF_HUB_ETAG_TIMEOUT)
-        self._revision = info.sha
+        self.revision = info.sha
         self.sizes: Mapping[str, int | None] = {
             file.rfilename: file.size for file in info.siblings or () if stays_inside(file.rfilename)
         }
@@ -88,7 +88,7 @@ class Remote:
             if (size or 0) >= _ANNOUNCED_BYTES or name.endswith((".safetensors", ".gguf")):
                 logger.info("Downloading %s%s", name, f" ({size / 1e6:,.0f} MB)" if size else "")
             with self._explained():
-                huggingface_hub.hf_hub_download(self.name, name, revision=self._revision, local_dir=folder)
+                huggingface_hub.hf_hub_download(self.name, name, revision=self.revision, local_dir=folder)
             if size is not None and (folder / name).stat().st_size != size:
                 (folder / name).unlink()
                 raise SetupError(f"{name} of {self.name} arrived incomplete. Pull again to go on.")

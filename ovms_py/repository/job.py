@@ -3,6 +3,7 @@
 import json
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass
+from itertools import pairwise
 from pathlib import Path
 from typing import Self
 
@@ -27,9 +28,19 @@ class Job:
         return "--trust-remote-code" in self.arguments
 
     @property
+    def is_coarse(self) -> bool:
+        """Whether it keeps fewer than 8 bits of a weight, or quantises more than the weights."""
+        formats = [value for flag, value in pairwise(self.arguments) if flag == "--weight-format"]
+        return not formats or formats[-1] not in ("fp32", "fp16", "int8")
+
+    @property
     def scratch(self) -> Path:
         """Beside the output: scratch files are as large as the model, and a system's /tmp is often small."""
         return self.output.with_name("scratch")
+
+    @property
+    def checks_file(self) -> Path:
+        return self.scratch / "checks.json"
 
     def to_json(self) -> str:
         return json.dumps(asdict(self), default=str)

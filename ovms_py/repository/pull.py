@@ -15,12 +15,19 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from ovms_py.errors import SetupError
+from ovms_py.provenance import Check, Provenance, write_provenance
 from ovms_py.repository.export import ExportSettings, export, optimum_arguments, require_exporter
 from ovms_py.repository.files import stays_inside
 from ovms_py.repository.graph import GRAPH_FILE, read_graph, write_graph
 from ovms_py.repository.job import Job
 from ovms_py.repository.model import default_graph
-from ovms_py.repository.tasks import WEIGHTS, infer_task, refuse_other_architectures, refuse_other_kinds
+from ovms_py.repository.tasks import (
+    WEIGHTS,
+    infer_task,
+    refuse_causal_reranker,
+    refuse_other_architectures,
+    refuse_other_kinds,
+)
 from ovms_py.settings import Task
 
 if TYPE_CHECKING:
@@ -136,6 +143,7 @@ def _pull(source: Source, staging: Path, destination: Path, overwrite: bool) -> 
 
 def _assemble(source: Source, remote: "Remote", downloads: Path, model: Path) -> None:
     task = source.task
+    checks: list[Check] = []
     if source.gguf_filename:
         task, kept = "text_generation", remote.gguf_parts(source.gguf_filename)
         remote.download(kept, downloads)
@@ -145,7 +153,7 @@ def _assemble(source: Source, remote: "Remote", downloads: Path, model: Path) ->
         kept = remote.descriptions() + remote.openvino_weights()
         remote.download(kept, downloads)
     else:
-        task = _convert(source, remote, downloads, model)
+        task, checks = _convert(source, remote, downloads, model)
         # The export leaves out licences, and the files in which sentence-transformers describes its pooling.
         wanted = ("LICENSE", "NOTICE", "1_Pooling/", "modules.json", "sentence_bert_config.json")
         kept = [name for name in remote.descriptions() if name.startswith(wanted)]
@@ -153,22 +161,24 @@ def _assemble(source: Source, remote: "Remote", downloads: Path, model: Path) ->
         (model / name).parent.mkdir(parents=True, exist_ok=True)
         (downloads / name).replace(model / name)
     _settle_graph(source, model, task)
+    write_provenance(model / (source.gguf_filename or ""), Provenance(source.name, remote.revision, checks))
 
 
-def _convert(source: Source, remote: "Remote", downloads: Path, model: Path) -> Task:
+def _convert(source: Source, remote: "Remote", downloads: Path, model: Path) -> tuple[Task, list[Check]]:
     refuse_other_kinds(source.name, set(remote.sizes))
     weights = remote.pytorch_weights()
     remote.download(remote.descriptions(), downloads)
     if source.task is None:
         refuse_other_architectures(source.name, downloads)
     task = source.task or infer_task(downloads, source.name.rpartition("/")[2])
+    if task == "rerank":
+        refuse_causal_reranker(source.name, downloads)
     arguments = optimum_arguments(task, source.export)
     require_exporter(source.name)
     if task == "embeddings" and any("_Dense/" in name for name in remote.sizes):
         logger.warning("%s ends in a Dense layer, which is not converted: its vectors will differ.", source.name)
     remote.download(weights + (remote.code() if source.export.trust_remote_code else []), downloads)
-    export(source.name, Job(task, downloads, model, arguments))
-    return task
+    return task, export(source.name, Job(task, downloads, model, arguments))
 
 
 def _settle_graph(source: Source, model: Path, task: Task | None) -> None:
@@ -205,7 +215,7 @@ def _flush(model: Path) -> None:
 
 def _add_files(model: Path, destination: Path, last: str | None) -> None:
     """Puts one more GGUF model beside others. The file whose presence means "complete" goes last."""
-    names = [path.relative_to(model).as_posix() for path in model.rglob("*.gguf")]
+    names = [path.relative_to(model).as_posix() for path in model.rglob("*.gguf*")]
     for name in sorted(names, key=lambda name: name == last):
         (destination / name).parent.mkdir(parents=True, exist_ok=True)
         (model / name).replace(destination / name)

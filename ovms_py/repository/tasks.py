@@ -50,9 +50,22 @@ def refuse_other_architectures(label: object, folder: Path) -> None:
         raise NotServed(f"{label} is a speech or other encoder-decoder model")
 
 
-def infer_task(folder: Path, name: str) -> Task:
+def refuse_causal_reranker(label: object, folder: Path) -> None:
+    """Its authors score it by the logits of certain words after a prompt of their own, and no file says which."""
+    if (architecture := _architecture(folder)).endswith(("ForCausalLM", "LMHeadModel")):
+        raise SetupError(
+            f"{label} is a {architecture}, which has no scoring head: converted for rerank, it would score at random.\n"
+            "Choose a reranker that is published for sequence classification, or pull this with --task text_generation."
+        )
+
+
+def _architecture(folder: Path) -> str:
     architectures = read_json(folder / "config.json").get("architectures")
-    architecture = str(architectures[0]) if isinstance(architectures, list) and architectures else ""
+    return str(architectures[0]) if isinstance(architectures, list) and architectures else ""
+
+
+def infer_task(folder: Path, name: str) -> Task:
+    architecture = _architecture(folder)
     # Rerankers and embedders that were tuned from a language model keep its architecture, so the name counts too.
     if architecture.endswith("ForSequenceClassification") or "rerank" in name.lower():
         return "rerank"

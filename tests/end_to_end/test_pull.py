@@ -8,9 +8,13 @@ import numpy
 import psutil
 import pytest
 import safetensors.numpy
+from tokenizers import Regex, Tokenizer, pre_tokenizers
 
+from ovms_py.dialect import inspect
+from ovms_py.provenance import Provenance, read_provenance
 from ovms_py.repository.catalog import list_models
 from ovms_py.repository.graph import read_graph, write_graph
+from ovms_py.settings import ModelSettings
 from tests.support.hub import READY, files_of, running_hub
 from tests.support.server import is_running, serve, wait_until
 
@@ -50,7 +54,8 @@ def test_a_ready_model_is_taken_as_it_is_and_then_needs_no_hub(hub, repository):
     hub.models[NAME] |= dict.fromkeys(unneeded, b"x")
     assert hub.pull(NAME, repository, "--target_device", "GPU").returncode == 0
     pulled = files_of(repository / NAME)
-    assert pulled == READY | {"graph.pbtxt": pulled["graph.pbtxt"]}
+    assert pulled == READY | {name: pulled[name] for name in ("graph.pbtxt", "provenance.json")}
+    assert read_provenance(repository / NAME) == Provenance(NAME, hub.revision(NAME), [])
     assert sorted(hub.downloads) == sorted(READY)
     assert not list(repository.rglob("*.partial"))
 
@@ -64,7 +69,7 @@ def test_a_ready_model_is_taken_as_it_is_and_then_needs_no_hub(hub, repository):
 def test_a_publishers_graph_is_kept(hub, repository, tmp_path):
     hub.models[NAME]["graph.pbtxt"] = graph_text(tmp_path, tool_parser="hermes3")
     assert hub.pull(NAME, repository).returncode == 0
-    assert files_of(repository / NAME) == hub.models[NAME]
+    assert hub.models[NAME].items() <= files_of(repository / NAME).items()
 
 
 @pytest.mark.parametrize("options", [{"models_path": "../../other"}, {"plugin_config": {"EXTENSIONS": ["a.bin"]}}])
@@ -92,7 +97,9 @@ def test_only_the_named_gguf_and_its_parts_are_fetched(hub, repository):
         assert hub.pull(NAME, repository, "--gguf_filename", name).returncode == 0
         assert read_graph(repository / NAME / "graph.pbtxt").options["models_path"] == name
     assert hub.downloads == [*parts, "m-q4.gguf"]
-    assert set(files_of(repository / NAME)) == {*parts, "m-q4.gguf", "graph.pbtxt"}
+    records = {f"{name}.provenance.json" for name in (parts[0], "m-q4.gguf")}
+    assert set(files_of(repository / NAME)) == {*parts, "m-q4.gguf", "graph.pbtxt", *records}
+    assert read_provenance(repository / NAME / "m-q4.gguf").revision == hub.revision(NAME)
 
 
 def test_a_gated_model_needs_the_token(hub, repository):
@@ -117,6 +124,12 @@ def test_what_cannot_be_served_is_refused_before_its_weights_are_fetched(hub, re
     assert set(hub.downloads) <= {"config.json"}
     assert not list(repository.rglob("*.partial"))
     assert not (repository / NAME).exists()
+
+
+def test_a_reranker_on_a_causal_model_is_refused_before_its_weights_are_fetched(hub, repository):
+    hub.models["acme/Big-Reranker"] = PYTORCH
+    assert "no scoring head" in complaint(hub.pull("acme/Big-Reranker", repository))
+    assert hub.downloads == ["config.json"]
 
 
 def test_a_hub_that_is_down_is_named(hub, repository):
@@ -213,8 +226,15 @@ def tiny_llama(tokenizer_folder, marker):
     shapes = {"embed_tokens": (vocabulary, width), "norm": (width,)} | {f"layers.0.{k}": v for k, v in layer.items()}
     random = numpy.random.default_rng(0)
     weights = {f"model.{name}.weight": random.standard_normal(shape, numpy.float32) for name, shape in shapes.items()}
-    tokenizer = ("tokenizer.json", "tokenizer_config.json", "chat_template.jinja")
-    return {name: (tokenizer_folder / name).read_bytes() for name in tokenizer} | {
+    # Like Granite's, it cuts text by a pattern of its own, which the class that its config names does not know.
+    tokenizer = Tokenizer.from_file(str(tokenizer_folder / "tokenizer.json"))
+    to_bytes = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
+    tokenizer.pre_tokenizer = pre_tokenizers.Sequence(
+        [pre_tokenizers.Split(Regex(r"\S{1,3}|\s"), "isolated"), to_bytes]
+    )
+    return {
+        "tokenizer.json": tokenizer.to_str().encode(),
+        "tokenizer_config.json": b'{"tokenizer_class": "GPT2Tokenizer"}',
         "config.json": json.dumps(config).encode(),
         "model.safetensors": safetensors.numpy.save(weights, {"format": "pt"}),
         "pytorch_model.bin": b"the same weights again",
@@ -246,3 +266,17 @@ def test_a_pytorch_model_is_converted_and_served_even_after_a_killed_attempt(hub
     assert b'element_type="i8"' in pulled["openvino_model.xml"], "symmetric int8 weights are signed"
     assert "LICENSE" in pulled and "model.safetensors" not in pulled
     assert not list(repository.rglob("*.partial"))
+    assert pulled["tokenizer.json"] == hub.models[NAME]["tokenizer.json"]
+    report = " ".join(inspect(ModelSettings(NAME, repository / NAME)).split())
+    assert f"{NAME} at revision {hub.revision(NAME)}, converted" in report
+    assert "OpenVINO tokenizer passed: the same ids for 9 of 9 texts next tokens passed: divergence 0.0" in report
+
+
+def test_a_conversion_that_fails_a_check_does_not_replace_the_model(hub, repository, small_model, tmp_path):
+    assert hub.pull(NAME, repository).returncode == 0
+    before = files_of(repository / NAME)
+    files = hub.models[NAME] = tiny_llama(small_model, marker=tmp_path / "code ran")
+    files["model.safetensors"] = files["model.safetensors"].replace(b"mlp.up_proj", b"mlp.my_proj")
+    said = complaint(hub.pull(NAME, repository, "--overwrite_models", "--weight-format", "fp32"))
+    assert 'The check "weights" failed' in said and "model.layers.0.mlp.up_proj.weight" in said
+    assert files_of(repository / NAME) == before

@@ -35,6 +35,9 @@ class Hub(ThreadingHTTPServer):
         endpoint = f"http://127.0.0.1:{self.server_port}"
         self.env = inherited | {"HF_ENDPOINT": endpoint, "HF_HOME": str(scratch), "no_proxy": "127.0.0.1"}
 
+    def revision(self, name):
+        return hashlib.sha1(repr([(key, hash(data)) for key, data in self.models[name].items()]).encode()).hexdigest()
+
     def start_pull(self, name, repository, *flags, command=COMMAND, **options):
         argv = [*command, "--pull", "--source_model", name, "--model_repository_path", repository, *flags]
         pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
@@ -71,7 +74,7 @@ class _Handler(BaseHTTPRequestHandler):
         files, file = hub.models.get(name), rest.partition("/")[2]
         if files is None:
             return self._send(404, b"", {"X-Error-Code": "RepoNotFound"})
-        commit = hashlib.sha1(repr([(key, hash(data)) for key, data in files.items()]).encode()).hexdigest()
+        commit = hub.revision(name)
         if not file:
             siblings = [{"rfilename": key, "size": hub.claimed_sizes.get(key, len(files[key]))} for key in files]
             return self._send(200, json.dumps({"id": name, "sha": commit, "siblings": siblings}).encode(), {})

@@ -3,6 +3,7 @@
 import hashlib
 import shutil
 import sys
+import warnings
 from pathlib import Path
 from unittest import mock
 
@@ -29,6 +30,7 @@ MINIATURES = {
     "qwen3": ("text_generation", "qwen3", _QWEN),
     "qwen3-embedder": ("embeddings", "qwen3", _QWEN),
     "qwen3-classifier": ("rerank", "qwen3", _QWEN | {"num_labels": 1}),
+    "classifier-with-other-padding": ("rerank", "qwen3", _QWEN | {"num_labels": 1, "pad_token_id": 0}),
 }
 _CLASSES = {
     "text_generation": "AutoModelForCausalLM",
@@ -57,7 +59,7 @@ def convert(job):
     from ovms_py.repository.exporter import convert
 
     job.scratch.mkdir(exist_ok=True)
-    with mock.patch.object(sys, "argv"):
+    with mock.patch.object(sys, "argv"), warnings.catch_warnings(action="ignore"):
         convert.run(job)
 
 

@@ -31,7 +31,7 @@ def rewrite(source: Path, target: Path) -> None:
     config = read_json(source / "config.json")
     dense = {key: value for key, value in config.items() if not key.startswith(_HYBRID_KEYS + _EXPERT_KEYS)}
     dense |= {"model_type": "granite", "architectures": ["GraniteForCausalLM"]}
-    places = {}
+    places: dict[str, str] = {}
     for number, shard in enumerate(sorted(source.glob("model*.safetensors")) or source.glob("pytorch_model*.bin")):
         file = f"model-{number}.safetensors"
         weights = {}
@@ -50,6 +50,6 @@ def rewrite(source: Path, target: Path) -> None:
 
 def _read(shard: Path) -> dict[str, torch.Tensor]:
     if shard.suffix == ".safetensors":
-        return load_file(shard)
+        return dict(load_file(shard))
     # A pickle's tied weights share memory, which safetensors refuses to save.
     return {name: weight.clone() for name, weight in torch.load(shard, weights_only=True, mmap=True).items()}
