@@ -1,24 +1,28 @@
-"""Many clients, mixed requests, disconnects, bad schemas and worker kills, against a server on loopback.
+"""Two long checks. The exit status is 1 if a reply was wrong or hung, or if memory grew after the warm-up.
 
-The model plays known replies, so every answer is checked. The exit status is 1 if one was wrong or hung, or if
-memory grew after the warm-up.
+First many clients send mixed requests, disconnects and bad schemas to a server on loopback, whose worker is killed now
+and then. Its model plays known replies. Then a real model gets random traffic, and is compared with its plain graph.
 """
 
 import argparse
 import asyncio
 import json
+import math
 import random
 import sys
 import time
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import suppress
+from pathlib import Path
 from typing import Any
 
 import httpx
 import psutil
 
+from scripts import differential
 from tests.support import playback
+from tests.support.models import pulled
 from tests.support.server import MODEL, Server, serve_model
 
 TEXTS = {f"text {number}": f"Reply {number}: " + "ok " * number + "done." for number in range(8)}
@@ -138,9 +142,24 @@ async def _streamed(http: httpx.AsyncClient, body: dict[str, Any]) -> str:
 
 def main() -> int:
     parser = argparse.ArgumentParser(prog="scripts/soak", description=__doc__)
-    for flag, default in (("clients", 64), ("requests", 10_000), ("kills", 4), ("seconds", 900)):
-        parser.add_argument(f"--{flag}", type=int, default=default, help=f"default {default}")
+    for flag, default, meaning in (
+        ("clients", 64, "at once"),
+        ("requests", 10_000, "to the playback model; 0 skips that check"),
+        ("kills", 4, "of the worker"),
+        ("seconds", 900, "after which the playback check gives up"),
+        ("compared", 1000, "requests to the real model; 0 skips that check"),
+        ("seed", 0, "of the real model's traffic"),
+    ):
+        parser.add_argument(f"--{flag}", type=int, default=default, help=f"{meaning} (default {default})")
+    parser.add_argument("--model", type=Path, help="the real model's folder (default SmolLM2-135M)")
     options = parser.parse_args()
+    passed = _play_back(options) if options.requests else True
+    passed &= _compare(options) if options.compared else True
+    print("Passed" if passed else "FAILED")
+    return int(not passed)
+
+
+def _play_back(options: argparse.Namespace) -> bool:
     # A short context gives a cache too small for all the clients at once.
     model = playback.build(TEXTS | CALLS, "devstral", context=2048)
     with serve_model(model.folder, "--tool_parser", "devstral", "--reasoning_parser", "none") as server:
@@ -152,8 +171,22 @@ def main() -> int:
     for process, sizes in zip(("server", "worker"), zip(*soak.memory, strict=True), strict=False):
         print(f"{process} memory over the last 40% of requests, MB: {' '.join(f'{size:.0f}' for size in sizes)}")
         passed &= sizes[-1] <= ALLOWED_GROWTH * sizes[0]
-    print("Passed" if passed else "FAILED")
-    return int(not passed)
+    return passed
+
+
+def _compare(options: argparse.Namespace) -> bool:
+    passed = True
+    for setup, share in differential.SHARES.items():
+        started, requests = time.monotonic(), math.ceil(share * options.compared)
+        report = differential.compare(options.model or pulled("small"), setup, requests, options.seed)
+        print(*report.mismatches, sep="\n", end="", file=sys.stderr)
+        print(
+            f"{setup}: {len(report.mismatches)} mismatches, largest error {report.largest_error:.5f}, "
+            f"{time.monotonic() - started:.0f} s, {dict(report.counts)}",
+            flush=True,
+        )
+        passed &= not report.mismatches
+    return passed
 
 
 if __name__ == "__main__":

@@ -24,7 +24,7 @@ from ovms_py.settings import ModelSettings
 
 logger = logging.getLogger(__name__)
 
-TOLERANCE = 0.5  # the mean difference of log-probabilities; docs/operations.md has the figures
+TOLERANCE = 0.3  # the mean difference of log-probabilities; docs/operations.md has the figures
 _RECIPE = 1  # raise it whenever the check changes
 _FOLDER = ".batching-checks"
 _TOKENS = 8

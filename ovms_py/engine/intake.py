@@ -120,13 +120,17 @@ class Intake:
                 continue
             marks = waiting.marks
             ends = self._ledger.ends_along(marks)
-            # Twins write the same keys and values, but each would advance a shared recurrent state.
-            rivals = (run for run in starting if self._states or run.marks != marks)
+            rivals = (run for run in starting if not (self._twins_write_alike and run.marks == marks))
             is_free = claims.isdisjoint(marks) and all(ends.isdisjoint(run.taken_ends) for run in rivals)
             if is_free and held.isdisjoint({marks[-1], *ends}):
                 yield job, waiting, ends
             else:
                 held.update(marks)
+
+    @property
+    def _twins_write_alike(self) -> bool:
+        """Equal prompts can share a block, unless each advances a recurrent state or adds its speculated tokens."""
+        return not self._states and not self.alias_offset
 
     def _has_place(self, waiting: _Waiting, others: Sequence[Run]) -> bool:
         width = waiting.width + sum(run.width for run in others)

@@ -1,0 +1,22 @@
+"""A short run of the soak's random traffic, against the model without any cache."""
+
+import pytest
+
+from scripts.differential import compare
+from tests.support.miniatures import miniature
+
+ALWAYS_SEEN = ("forks", "follow-ups", "n", "grammars", "stop strings")
+
+
+@pytest.mark.parametrize(("setup", "requests"), [("plain", 70), ("lookup", 30), ("draft", 20)])
+def test_real_weights(small_model, setup, requests):
+    report = compare(small_model, setup, requests, seed=0)
+    assert report.mismatches == []
+    assert report.counts["tokens compared"] > requests
+
+
+@pytest.mark.parametrize("name", ["llama", "granite-4-h"])
+def test_miniatures(name):
+    report = compare(miniature(name), "plain", 300, seed=0)
+    assert report.mismatches == []
+    assert all(report.counts[kind] for kind in (*ALWAYS_SEEN, "cancellations", "pauses", "beams"))

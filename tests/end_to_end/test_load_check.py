@@ -1,0 +1,96 @@
+"""At load, batching is compared with the plain graph, and a model that it miscomputes runs stateful."""
+
+import json
+import os
+import shutil
+
+import openvino
+import openvino.opset13 as op
+import pytest
+
+from ovms_py.engine import blank_model
+from ovms_py.engine.plain_graph import PlainGraph
+from scripts.differential import EXACT
+from tests.support.miniatures import miniature
+from tests.support.server import MODEL, serve_model
+
+CHECKED = "batching differs from the plain graph"
+PROMPT = list(range(1000, 1040))
+
+
+@pytest.fixture
+def folder(tmp_path):
+    return shutil.copytree(miniature("llama"), tmp_path / "model", ignore=shutil.ignore_patterns(".*"))
+
+
+def complete(server, **fields):
+    body = {"model": MODEL, "prompt": PROMPT, "max_tokens": 8, "temperature": 0, "ignore_eos": True}
+    return server.http.post("/v1/completions", json=body | fields).raise_for_status().json()["choices"][0]["text"]
+
+
+def greedy_text(server, folder):
+    graph, ids = PlainGraph(folder, "CPU", EXACT), []
+    while len(ids) < 8:
+        ids.append(int(graph.read(ids[-1:] or PROMPT).argmax()))
+    return complete(server, prompt=ids, echo=True, max_tokens=0)
+
+
+def count_positions_within_each_call(folder):
+    """As an export without `position_ids` may. Alone that is one model, but a batch of prompts makes it another."""
+    graph = openvino.Core().read_model(miniature("llama") / "openvino_model.xml")
+    positions = graph.input("position_ids")
+    readers = positions.get_target_inputs()
+    ones = op.broadcast(op.constant(1, openvino.Type.i64), op.shape_of(positions))
+    for reader in readers:
+        reader.replace_source_output(op.cum_sum(ones, 1, exclusive=True).output(0))
+    openvino.save_model(graph, folder / "openvino_model.xml", compress_to_fp16=False)
+
+
+def test_a_right_model_batches_and_is_checked_once_for_each_version(folder):
+    for is_checked in (True, False):
+        with serve_model(folder) as server:
+            assert "CPU, batching" in server.log
+            assert (CHECKED in server.log) == is_checked
+    os.utime(folder / "openvino_model.bin")
+    with serve_model(folder) as server:
+        assert CHECKED in server.log
+
+
+def test_a_model_that_batching_miscomputes_runs_stateful(folder):
+    count_positions_within_each_call(folder)
+    for is_checked in (True, False):
+        with serve_model(folder, "--plugin_config", exact(prompt_lookup=True)) as server:
+            assert "CPU, stateful" in server.log and "batching miscomputes it" in server.log
+            assert (CHECKED in server.log) == is_checked
+            assert complete(server) == greedy_text(server, folder)
+
+
+def test_a_model_that_cannot_batch_runs_stateful(folder):
+    openvino.save_model(blank_model._graph(49152), folder / "openvino_model.xml")
+    with serve_model(folder) as server:
+        assert "CPU, stateful" in server.log and "batching failed for it" in server.log
+        assert complete(server, skip_special_tokens=False)
+
+
+@pytest.mark.parametrize("vocabulary_size", [49152, 49200])
+def test_speculation_gives_way_where_its_tokens_could_reach_the_cache(folder, vocabulary_size):
+    """To a repetition penalty, or at once if config.json is wrong about the vocabulary."""
+    config = folder / "config.json"
+    config.write_text(config.read_text().replace("49152", str(vocabulary_size)))
+    with serve_model(folder, "--plugin_config", exact(prompt_lookup=True)) as server:
+        assert complete(server) == greedy_text(server, folder)
+        assert ("runs without prompt lookup" in server.log) == (vocabulary_size != 49152)
+        assert complete(server, repetition_penalty=1.0001) == greedy_text(server, folder)
+        assert "runs without prompt lookup" in server.log
+        assert len(server.workers()) == 1
+
+
+def test_more_beams_than_a_step_holds_are_refused(folder):
+    with serve_model(folder, "--max_num_batched_tokens", 4) as server:
+        assert complete(server, best_of=4)
+        refusal = server.http.post("/v1/completions", json={"model": MODEL, "prompt": PROMPT, "best_of": 5})
+        assert (refusal.status_code, refusal.json()["error"]["param"]) == (400, "best_of")
+
+
+def exact(**properties):
+    return json.dumps(EXACT | properties)
