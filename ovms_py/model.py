@@ -7,6 +7,7 @@ from typing import ClassVar, TypeVar
 
 from ovms_py.dialect import Dialect
 from ovms_py.engine.client import Engine
+from ovms_py.engine.snapshot import Origin
 from ovms_py.errors import Overloaded
 from ovms_py.settings import ModelSettings, ServerSettings
 
@@ -23,6 +24,9 @@ class Model:
         self.settings, self.dialect = settings, dialect
         self.engine = Engine(settings, dialect.context_length, server)
         self._tokenizing = 0
+
+    async def start(self, origin: Origin) -> None:
+        await self.engine.start(origin)
 
     async def tokenizing(self, work: Callable[[], T]) -> T:
         """Run `work`, which renders or encodes a client's text, off the event loop."""

@@ -1,12 +1,13 @@
-"""The models being served, kept in step with the catalog."""
+"""The models being served, kept in step with the catalog and with their files."""
 
 import asyncio
 import logging
 from collections.abc import AsyncIterator, Callable, Mapping
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass
 from typing import Literal, TypeVar, cast
 
+from ovms_py.engine.snapshot import Snapshot, overwritten, take_snapshot
 from ovms_py.errors import InvalidRequest, NotFound, SetupError
 from ovms_py.model import Model
 from ovms_py.settings import Catalog, ModelSettings, ServerSettings
@@ -31,6 +32,8 @@ class Registry:
         self._catalog = Catalog(())
         self._slots: dict[str, Slot] = {}
         self._failed_changes: dict[str, str] = {}
+        self._seen: dict[str, Snapshot] = {}  # at the last look
+        self._broken: dict[str, tuple[ModelSettings, Snapshot]] = {}  # so that polling tries each only once
         self._draining: set[asyncio.Task[None]] = set()
         self._reloading = asyncio.Lock()
         self._has_started = False
@@ -49,6 +52,11 @@ class Registry:
     async def use(self, name: str, kind: type[M]) -> AsyncIterator[M]:
         """The model stays loaded until the block ends."""
         slot = self._slot(name)
+        if slot.model is None:
+            if await slot.is_outdated():  # new files may come with new settings, such as their pooling
+                with suppress(SetupError):
+                    await self._renew(slot)
+            slot = self._slot(name)
         if not issubclass(slot.kind, kind):
             raise InvalidRequest(f"The model {name} is for {slot.kind.purpose}, not {kind.purpose}.", param="model")
         async with slot.use() as model:
@@ -65,12 +73,26 @@ class Registry:
         can_answer = "available" in states or not states
         return self._has_started and can_answer and "restarting" not in states
 
-    async def reload(self, *, retry_failed: bool = True) -> None:
-        """Apply the catalog as it is now. An invalid one raises SetupError and changes nothing."""
+    async def reload(self, *, is_asked_for: bool = True) -> None:
+        """Apply the catalog and the files as they are now. An invalid catalog raises SetupError and changes nothing.
+
+        Unless it is asked for, a reload passes over files that are still changing and changes that have failed.
+        """
         async with self._reloading:
+            await self._stop_overwritten()
             catalog = await asyncio.to_thread(self._read_catalog)
-            if catalog != self._catalog or retry_failed:
+            if catalog != self._catalog or is_asked_for:
                 await self._apply(catalog)
+            # One after another, so that each sizes its cache from the memory that is really left.
+            for model in catalog.models:
+                files = await take_snapshot(model)
+                has_settled = self._seen.get(model.name, files) == files
+                self._seen[model.name] = files
+                is_due = (has_settled or is_asked_for) and self._broken.get(model.name) != (model, files)
+                if is_due and not self.is_closed:
+                    error = await self._update(model, files)
+                    if error and (self._has_started or self._settings.config_path):  # else the command reports it
+                        logger.error("%s did not load: %s", model.name, error)
             self._has_started = True
 
     async def watch(self) -> None:
@@ -78,7 +100,7 @@ class Registry:
         while True:
             await asyncio.sleep(self._settings.poll_seconds)
             try:
-                await self.reload(retry_failed=False)
+                await self.reload(is_asked_for=False)
                 complaint = None
             except Exception as error:  # whatever a file holds, the models that run go on
                 if str(error) != complaint:
@@ -92,38 +114,73 @@ class Registry:
         closing = [slot.aclose() for slot in self._slots.values()]
         await asyncio.gather(*closing, *self._draining, return_exceptions=True)
 
+    async def _stop_overwritten(self) -> None:
+        for slot in self._slots.values():
+            if model := slot.model:
+                await model.engine.stop_if_using(overwritten(slot.files, await take_snapshot(slot.settings)))
+
     async def _apply(self, catalog: Catalog) -> None:
+        """Give each listed model a slot, and another chance."""
         for name, why in catalog.refused.items() - self._catalog.refused.items():
             logger.error("%s is not served as configured: %s", name, why)
         self._catalog = catalog
+        self._broken.clear()
         # A model whose graph has just been broken by an edit goes on as it was.
-        self._failed_changes = dict(catalog.refused)
         for name in self._slots.keys() - {model.name for model in catalog.models} - catalog.refused.keys():
             self._retire(self._slots.pop(name))
+            self._seen.pop(name, None)
+            self._failed_changes.pop(name, None)
         for model in catalog.models:
-            self._slots.setdefault(model.name, Slot(model, self._settings))
-        # One after another, so that each sizes its cache from the memory that is really left.
-        for model in catalog.models:
-            if not self.is_closed:
-                await self._update(model)
+            if model.name not in self._slots:
+                self._slots[model.name] = Slot(model, await take_snapshot(model), self._settings, self._renew)
 
-    async def _update(self, settings: ModelSettings) -> None:
-        """A changed model is loaded beside the old one and then takes its place, so that no request fails."""
-        old = self._slots[settings.name]
-        new = old if old.settings == settings else Slot(settings, self._settings)
-        is_wanted_now = not (self._settings.load_on_demand or (new is old and old.has_loaded))
+    async def _renew(self, slot: Slot) -> None:
+        """Reload one model that cannot go on with its old files, even if nothing polls. Raises SetupError."""
+        async with self._reloading:
+            settings, name = slot.settings, slot.settings.name
+            if self._slots.get(name) is not slot or self.is_closed:
+                return
+            with suppress(Exception):  # whatever the configuration holds, the model must come back
+                catalog = await asyncio.to_thread(self._read_catalog)
+                settings = next((model for model in catalog.models if model.name == name), settings)
+            files = await take_snapshot(settings)
+            is_down = slot.model and slot.model.engine.fault  # its restarts set their own pace
+            if is_down or self._broken.get(name) != (settings, files):
+                await self._update(settings, files)
+            if slot.model and self._slots[name] is slot:
+                raise SetupError(self._failed_changes.get(name, "its files keep changing"))
+
+    async def _update(self, settings: ModelSettings, files: Snapshot) -> str | None:
+        """A changed model is loaded beside the old one and then takes its place, so that no request fails.
+
+        Returns why it did not load.
+        """
+        name = settings.name
+        old = self._slots[name]
+        # A slot with nothing in memory reads its files afresh anyway.
+        is_same = old.settings == settings and (old.files == files or old.model is None)
+        new = old if is_same else Slot(settings, files, self._settings, self._renew)
+        is_wanted_now = not (self._settings.load_on_demand or (is_same and old.has_loaded))
         if is_wanted_now or old.model or old.error:
-            await new.load()
-        if new.error and self._settings.config_path:
-            logger.error("%s did not load: %s", settings.name, new.error)
+            try:
+                await new.load()
+            except asyncio.CancelledError:
+                if new is not old:
+                    self._retire(new)
+                raise
+        self._broken.pop(name, None)
+        self._failed_changes.pop(name, None)
+        if new.error:
+            self._broken[name] = settings, new.files
         if new is old:
-            return
+            return new.error
         if new.error and old.has_loaded:
-            self._failed_changes[settings.name] = new.error
+            self._failed_changes[name] = new.error
             await new.aclose()
         else:
-            self._slots[settings.name] = new
+            self._slots[name] = new
             self._retire(old)
+        return new.error
 
     def _retire(self, slot: Slot) -> None:
         task = asyncio.create_task(slot.drain())
@@ -136,7 +193,7 @@ class Registry:
         if slot.error:
             return Status("failed", slot.error)
         if slot.has_loaded or self._settings.load_on_demand:
-            return Status("available", self._failed_changes.get(name))
+            return Status("available", self._catalog.refused.get(name) or self._failed_changes.get(name))
         return Status("loading")
 
     def _slot(self, name: str) -> Slot:

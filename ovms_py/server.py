@@ -106,5 +106,5 @@ async def _keep_models(settings: ServerSettings, registry: Registry, listener: s
             if status.state == "failed":
                 raise SetupError(f"{name} did not load: {status.error}")
     print(banner(registry, listener.getsockname()[:2], has_key=bool(settings.api_key)), flush=True)
-    if settings.config_path and settings.poll_seconds:
+    if settings.poll_seconds:
         await registry.watch()

@@ -3,10 +3,11 @@
 import asyncio
 import logging
 import time
-from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import AsyncExitStack, asynccontextmanager
 
 from ovms_py.dialect import load_dialect
+from ovms_py.engine.snapshot import Origin, Snapshot, take_snapshot
 from ovms_py.errors import SetupError, Unavailable
 from ovms_py.generation import LanguageModel
 from ovms_py.model import Model
@@ -21,17 +22,26 @@ _KINDS: dict[Task, type[Model]] = {
     "rerank": RerankModel,
 }
 _FIRST_RETRY, _LONGEST_RETRY = 10, 600  # seconds; a load can fail for a passing reason, such as a late driver
+_LOADS_OF_CHANGING_FILES = 3
 
 
 class Slot:
-    def __init__(self, settings: ModelSettings, server: ServerSettings) -> None:
+    def __init__(
+        self,
+        settings: ModelSettings,
+        files: Snapshot,
+        server: ServerSettings,
+        renew: Callable[["Slot"], Awaitable[None]],
+    ) -> None:
+        """`renew` is to replace the slot, when its model needs files that are no longer there."""
         self.settings = settings
+        self.files = files  # as they were before the last load
         self.kind = _KINDS[settings.task]
         self.created = int(time.time())
         self.model: Model | None = None
         self.error: str | None = None  # why the last load failed
         self.has_loaded = False  # ever
-        self._server = server
+        self._server, self._renew = server, renew
         self._retry_seconds = _FIRST_RETRY
         self._users = 0
         self._unused = asyncio.Event()
@@ -44,6 +54,9 @@ class Slot:
         """Sets `model` or `error`. Callers share one load, and one that gives up does not cancel it."""
         if self.model is None:
             await asyncio.wait([self._start_loading()])
+
+    async def is_outdated(self) -> bool:
+        return await take_snapshot(self.settings) != self.files
 
     @asynccontextmanager
     async def use(self) -> AsyncIterator[Model]:
@@ -90,8 +103,7 @@ class Slot:
     async def _load(self) -> None:
         started = time.monotonic()
         try:
-            model = self.kind(self.settings, await asyncio.to_thread(load_dialect, self.settings), self._server)
-            await model.engine.start()
+            model = await self._load_one_version()
         except Exception as error:  # whatever one model's files do, the other models go on
             logger.debug("Loading %s failed", self.settings.name, exc_info=True)
             self.error = str(error) if isinstance(error, SetupError) else f"{type(error).__name__}: {error}"
@@ -102,6 +114,24 @@ class Slot:
         self._retry_seconds = _FIRST_RETRY
         logger.info("Loaded %s in %.1f s", self.settings.name, time.monotonic() - started)
         self._start_idling()
+
+    async def _load_one_version(self) -> Model:
+        """Neither success nor failure counts if the files changed meanwhile: the parts may not belong together."""
+        for _ in range(_LOADS_OF_CHANGING_FILES):
+            self.files = await take_snapshot(self.settings)
+            try:
+                model = self.kind(self.settings, await asyncio.to_thread(load_dialect, self.settings), self._server)
+                await model.start(Origin(self.settings, self.files, lambda: self._renew(self)))
+            except Exception:
+                if not await self.is_outdated():
+                    raise
+                continue
+            async with AsyncExitStack() as unless_kept:
+                unless_kept.push_async_callback(model.aclose)
+                if not await self.is_outdated():
+                    unless_kept.pop_all()
+                    return model
+        raise SetupError("its files kept changing while it was loading")
 
     async def _unload(self) -> None:
         if model := self.model:

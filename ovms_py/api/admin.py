@@ -80,7 +80,7 @@ async def config(registry: CurrentRegistry) -> dict[str, ModelStatus]:
 
 @router.post("/v1/config/reload")
 async def reload(registry: CurrentRegistry) -> dict[str, ModelStatus]:
-    """Read the configuration now, and try again the models that failed to load."""
+    """Read the configuration now, reload the models whose files have changed, and try again those that failed."""
     try:
         await registry.reload()
     except SetupError as error:

@@ -3,12 +3,17 @@
 import asyncio
 import logging
 import time
+from collections.abc import Sequence
+from pathlib import Path
+
+import psutil
 
 from ovms_py.engine import worker
 from ovms_py.engine.link import HEARTBEAT_SECONDS
 from ovms_py.engine.messages import Limits, LoadFailure
 from ovms_py.engine.process import ChildExited, ChildProcess
 from ovms_py.engine.scheduler import Scheduler
+from ovms_py.engine.snapshot import Origin
 from ovms_py.errors import SetupError, Unavailable
 from ovms_py.settings import ModelSettings, ServerSettings
 
@@ -26,10 +31,12 @@ class Engine:
         self.restarts = 0
         self._model, self._context_length, self._server = model, context_length, server
         self._heard = asyncio.Event()
+        self._overwritten = asyncio.Event()
         self._period = max(server.hang_seconds, 2 * HEARTBEAT_SECONDS)
 
-    async def start(self) -> None:
+    async def start(self, origin: Origin | None = None) -> None:
         """Return once the model has answered a trial request, or raise SetupError."""
+        self._origin = origin
         await self._load()
         self._supervisor = asyncio.create_task(self._supervise())
 
@@ -43,6 +50,11 @@ class Engine:
             raise self._unavailable()
         return self.scheduler
 
+    async def stop_if_using(self, overwritten: Sequence[Path]) -> None:
+        """OpenVINO maps weights into memory, so writing into their file changes them under the running worker."""
+        if overwritten and not self.fault and await asyncio.to_thread(_maps_any, self._worker.pid, overwritten):
+            self._overwritten.set()
+
     async def _load(self) -> None:
         self._worker = ChildProcess(worker.main, self._model, self._context_length)
         logger.info("Loading %s in process %s", self._model.name, self._worker.pid)
@@ -50,11 +62,20 @@ class Engine:
             report = await self._wait_for_load()
             if isinstance(report, LoadFailure):
                 raise SetupError(report.message)
+            if await self._files_have_changed():
+                raise SetupError("its files changed while it was loading")
         except BaseException:
             await self._worker.kill()
             raise
         self.scheduler = Scheduler(report, self._server.max_queue_size, self._worker.send)
+        self._overwritten.clear()
         self.fault = None
+
+    async def _files_have_changed(self) -> bool:
+        """Templates do not count: the server holds the one that belongs to these weights, whatever is on disk."""
+        return self._origin is not None and await self._origin.has_changed(
+            lambda file: file.suffix != ".jinja" and file != self._model.chat_template
+        )
 
     async def _wait_for_load(self) -> Limits | LoadFailure:
         """Compiling may take any time, but a worker that uses no CPU at all is stuck, as in a driver."""
@@ -88,13 +109,17 @@ class Engine:
                 pause = min(pause * 2, _LONGEST_PAUSE)
                 self.restarts += 1
                 try:
+                    if self._origin and await self._files_have_changed():
+                        await self._origin.reload()  # new weights need their own tokenizer and template
+                        return
                     await self._load()
                 except (SetupError, OSError) as error:
                     self.fault = str(error)
             logger.info("%s is back", self._model.name)
 
     async def _run_until_fault(self) -> str:
-        watchers = [asyncio.create_task(self._relay_until_exit()), asyncio.create_task(self._wait_for_hang())]
+        faults = (self._relay_until_exit(), self._wait_for_hang(), self._wait_for_overwrite())
+        watchers = [asyncio.create_task(fault) for fault in faults]
         try:
             done, _ = await asyncio.wait(watchers, return_when=asyncio.FIRST_COMPLETED)
             return done.pop().result()
@@ -128,5 +153,17 @@ class Engine:
             if silent_periods >= (_BUSY_PATIENCE if is_busy else 1):
                 return f"its worker made no progress for {silent_periods * self._period:g} s"
 
+    async def _wait_for_overwrite(self) -> str:
+        await self._overwritten.wait()
+        return "its weights were overwritten while in use"
+
     def _unavailable(self) -> Unavailable:
         return Unavailable(f"The model {self._model.name} cannot answer: {self.fault}.", code="model_unavailable")
+
+
+def _maps_any(pid: int | None, files: Sequence[Path]) -> bool:
+    try:
+        mapped = {region.path for region in psutil.Process(pid).memory_maps()}
+    except (psutil.Error, AttributeError):  # macOS does not tell
+        return True
+    return any(str(file.resolve()) in mapped for file in files)

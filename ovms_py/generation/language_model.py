@@ -9,6 +9,7 @@ from io_processing import OutputParser
 from io_processing.conversation import Conversation
 from io_processing.output import TextDecoder
 from ovms_py.dialect import Dialect, Prompt
+from ovms_py.engine.snapshot import Origin
 from ovms_py.errors import InvalidRequest
 from ovms_py.generation.choice import Choice, PlainText
 from ovms_py.generation.planning import plan
@@ -26,6 +27,10 @@ class LanguageModel(Model):
     def __init__(self, settings: ModelSettings, dialect: Dialect, server: ServerSettings) -> None:
         super().__init__(settings, dialect, server)
         self._guide = Guide(settings, dialect)
+
+    async def start(self, origin: Origin) -> None:
+        self._guide.keep_to(origin)
+        await super().start(origin)
 
     async def aclose(self) -> None:
         await asyncio.gather(self._guide.aclose(), super().aclose())

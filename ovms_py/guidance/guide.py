@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 from io_processing.conversation import Conversation
 from io_processing.grammar.reply import ALLOWANCES, Demand, Grammar, Markup
 from io_processing.grammar.schema import Fault
+from ovms_py.engine.snapshot import Origin
 from ovms_py.errors import InvalidRequest
 from ovms_py.guidance.preflight import Preflight
 from ovms_py.guidance.trial import Failure
@@ -31,6 +32,9 @@ class Guide:
         self._drafts_on_npu = any(device.startswith("NPU") for device in devices if device)
         self._format = dialect.output_format
         self._preflight = Preflight(settings.path)
+
+    def keep_to(self, origin: Origin) -> None:
+        self._preflight.origin = origin
 
     async def aclose(self) -> None:
         await self._preflight.aclose()

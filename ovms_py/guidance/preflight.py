@@ -22,7 +22,8 @@ import psutil
 from io_processing.grammar.reply import Demand, Grammar
 from io_processing.grammar.schema import Fault
 from ovms_py.engine.process import ChildExited, ChildProcess
-from ovms_py.errors import Overloaded, Unavailable
+from ovms_py.engine.snapshot import Origin
+from ovms_py.errors import Overloaded, SetupError, Unavailable
 from ovms_py.guidance.trial import Build, Failure, run_trials
 
 DEADLINE_SECONDS = 4.0
@@ -56,6 +57,7 @@ class Preflight:
 
     def __init__(self, model: Path, *, deadline: float = DEADLINE_SECONDS, idle_seconds: float = IDLE_SECONDS) -> None:
         self._model, self._deadline, self._idle_seconds = model, deadline, idle_seconds
+        self.origin: Origin | None = None  # of the pipeline that the grammars are for
         self._cache = _Cache()
         self._waiting: list[_Job] = []
         self._arrivals = itertools.count()
@@ -152,17 +154,30 @@ class Preflight:
             return Failure(f"it is too costly to enforce: preparing its grammar takes more than {excess}")
 
     async def _start(self) -> ChildProcess:
+        await self._check_tokenizer()
         child = self._child = ChildProcess(run_trials, self._model)
         try:
             failure = await asyncio.wait_for(child.receive(), _STUCK_SECONDS)
         except (ChildExited, TimeoutError) as error:
             failure = Failure(f"its process {error}" if isinstance(error, ChildExited) else "its process hangs")
+        await self._check_tokenizer()  # again, as it may have changed while the process read it
         if failure:
             await self._stop()
             raise Unavailable(f"Guided generation could not start: {failure.reason}.")
         _log.debug("Checking grammars in process %s", child.pid)
         self._memory_at_start = _memory(child)
         return child
+
+    async def _check_tokenizer(self) -> None:
+        """A grammar that passed with another vocabulary may still break the pipeline."""
+        if self.origin and await self.origin.has_changed(lambda file: "token" in file.name or file.suffix == ".gguf"):
+            await self._stop()
+            try:
+                await self.origin.reload()
+            except SetupError as error:
+                message = f"Guided generation could not start: the model has changed, and does not load: {error}"
+                raise Unavailable(message, code="model_unavailable") from None
+            raise Unavailable("The model has changed, and has been reloaded. Try again.", code="model_unavailable")
 
     async def _stop(self) -> None:
         child, self._child = self._child, None

@@ -49,7 +49,7 @@ def test_a_dead_or_hung_worker_fails_its_requests_and_is_replaced(server, model,
 
 def test_restarts_back_off_until_one_works(model, tmp_path):
     folder = shutil.copytree(model.folder, tmp_path / "model")
-    with serve_model(folder) as server:
+    with serve_model(folder, "--file_system_poll_wait_seconds", 0) as server:
         (folder / "openvino_model.xml").rename(tmp_path / "away.xml")
         os.kill(server.workers()[-1], signal.SIGKILL)
         wait_until(lambda: "openvino_model.xml is missing" in server.log)

@@ -1,0 +1,166 @@
+"""A model's files change while it is served."""
+
+import json
+import os
+import shutil
+import signal
+import sys
+import time
+
+import pytest
+
+from tests.support import playback
+from tests.support.chat import ENDLESS, post_chat, reply_to, stream_chat
+from tests.support.server import MODEL, is_running, serve, serve_model, wait_until
+
+pytestmark = pytest.mark.skipif(sys.platform == "win32", reason="needs POSIX signals and links")
+
+NO_POLLING = ("--file_system_poll_wait_seconds", 0)
+# The first token that each model adds has the same id, so either one's weights read wrongly with the other's tokenizer.
+OLD, NEW = "[TOOL_CALLS] is old.", "<tool_call> is new."
+
+
+@pytest.fixture(scope="module")
+def old():
+    return playback.build({"reply": "⟦[TOOL_CALLS]⟧ is old."}, "devstral")
+
+
+@pytest.fixture(scope="module")
+def new():
+    return playback.build({"reply": "⟦<tool_call>⟧ is new."}, "hermes3")
+
+
+@pytest.fixture
+def folder(old, tmp_path):
+    return shutil.copytree(old.folder, tmp_path / "model")
+
+
+@pytest.fixture
+def link(old, tmp_path):
+    return point(tmp_path / "current", old)
+
+
+def point(link, model):
+    staged = link.with_suffix(".next")
+    staged.symlink_to(model.folder)
+    return staged.replace(link)
+
+
+def says(server, model):
+    """Up to the end token, with every token spelled out."""
+    fields = {"skip_special_tokens": False, "max_tokens": model.lengths["reply"]}
+    return reply_to(server, model.cue("reply"), **fields)
+
+
+def prompt_of(server):
+    return post_chat(server, "Hi").json()["__verbose"]["prompt"]
+
+
+def status(response):
+    [version] = response.json()[MODEL]["model_version_status"]
+    return version["state"], version["status"]["error_message"]
+
+
+def reload(server):
+    return status(server.http.post("/v1/config/reload"))
+
+
+def kill_worker(server, worker):
+    known = len(server.workers())
+    os.kill(worker, signal.SIGKILL)
+    return wait_until(lambda: server.workers()[known:])[0]
+
+
+def test_an_edited_template_applies_at_a_reload_and_a_broken_one_loses_nothing(old, folder):
+    template = folder / "chat_template.jinja"
+    with serve_model(folder, "--verbose_response", *NO_POLLING) as server:
+        assert (reload(server), len(server.workers())) == (("AVAILABLE", "OK"), 1)
+
+        template.write_text("{% for %}")
+        state, error = reload(server)
+        assert (state, "chat_template.jinja, line 1" in error) == ("AVAILABLE", True)
+        kill_worker(server, server.workers()[-1])
+        wait_until(server.answers)
+        assert says(server, old) == OLD
+
+        template.write_text("Edited. " + playback.TEMPLATE)
+        assert reload(server) == ("AVAILABLE", "OK")
+        assert prompt_of(server).startswith("Edited. ")
+
+
+def test_polling_waits_for_a_copy_to_end_while_the_old_model_answers(old, new, folder, tmp_path):
+    content = (new.folder / "openvino_model.bin").read_bytes()
+    with serve_model(folder) as server:
+        folder.rename(tmp_path / "before")
+        shutil.copytree(new.folder, folder, ignore=shutil.ignore_patterns("openvino_model.bin"))
+        with (folder / "openvino_model.bin").open("wb", buffering=0) as weights:
+            for byte in content[:60]:  # a slow copy, which the server looks at several times
+                weights.write(bytes([byte]))
+                assert says(server, old) == OLD
+                time.sleep(0.04)
+            weights.write(content[weights.tell() :])
+        wait_until(lambda: not is_running(server.workers()[0]))
+        assert says(server, new) == NEW
+        assert len(server.workers()) == 2
+        assert "did not load" not in server.log
+
+
+def test_a_restart_takes_new_weights_only_with_their_tokenizer(old, new, link):
+    with serve_model(link, *NO_POLLING) as server:
+        point(link, new)
+        kill_worker(server, server.workers()[-1])
+        wait_until(server.answers)
+        assert says(server, new) == NEW
+
+        # Now the files change once the restart has found them unchanged.
+        loading = kill_worker(server, server.workers()[-1])
+        os.kill(loading, signal.SIGSTOP)
+        point(link, old)
+        os.kill(loading, signal.SIGCONT)
+        wait_until(server.answers)
+        assert says(server, old) == OLD
+
+
+def test_neither_a_first_load_nor_the_check_of_a_grammar_mixes_two_models(old, new, link):
+    with serve_model(link, *NO_POLLING, ready="/v2/health/live") as server:
+        [loading] = wait_until(server.workers)
+        os.kill(loading, signal.SIGSTOP)
+        point(link, new)
+        os.kill(loading, signal.SIGCONT)
+        wait_until(server.answers)
+        assert says(server, new) == NEW
+
+        point(link, old)
+        guided = {"response_format": {"type": "const_string", "value": "Yes."}, "max_tokens": 20}
+        refusal = post_chat(server, "Hi", **guided)
+        assert refusal.status_code == 503
+        assert "has been reloaded" in refusal.text
+        assert says(server, old) == OLD
+        assert post_chat(server, "Hi", **guided).status_code == 200
+
+
+def test_a_worker_whose_weights_are_overwritten_stops_at_once(old, folder):
+    weights = folder / "openvino_model.bin"
+    with serve_model(folder) as server:
+        with stream_chat(server, old.cue("reply"), **ENDLESS) as events, weights.open("r+b") as file:
+            file.write(weights.read_bytes())
+            file.flush()
+            wait_until(lambda: not is_running(server.workers()[0]), 30)
+            assert "overwritten while in use" in list(events)[-1]["error"]["message"]
+        wait_until(server.answers)
+        assert says(server, old) == OLD
+
+
+def test_a_model_that_was_unloaded_comes_back_with_its_new_files_and_their_graph(old, new, folder, tmp_path):
+    config = tmp_path / "config.json"
+    config.write_text(json.dumps({"model_config_list": [{"config": {"name": MODEL}}]}))
+    with serve("--config_path", config, "--load_on_demand", "--idle_unload_seconds", 1, *NO_POLLING) as server:
+        assert says(server, old) == OLD
+        wait_until(lambda: not is_running(server.workers()[-1]))
+        shutil.copytree(new.folder, folder, dirs_exist_ok=True)
+        (folder / "graph.pbtxt").write_text(
+            'node { calculator: "HttpLLMCalculator" node_options { [type.googleapis.com/mediapipe.LLMCalculatorOptions]'
+            '{ models_path: "./" max_tokens_limit: 20 } } }'
+        )
+        assert says(server, new) == NEW
+        assert post_chat(server, "Hi", max_tokens=21).status_code == 400
