@@ -1,3 +1,5 @@
+import json
+
 import pytest
 from hypothesis import settings
 
@@ -8,6 +10,10 @@ from tests.support.server import serve_model
 settings.register_profile("repeatable", derandomize=True, deadline=None, database=None)
 settings.load_profile("repeatable")
 
+# By default OpenVINO rounds as suits the CPU, to bfloat16 or to 8 bits, and a small model then says other words.
+EXACT = {"INFERENCE_PRECISION_HINT": "f32", "KV_CACHE_PRECISION": "f32", "DYNAMIC_QUANTIZATION_GROUP_SIZE": 0}
+SAME_ON_ANY_CPU = ("--plugin_config", json.dumps(EXACT))
+
 
 @pytest.fixture(scope="session")
 def small_model():
@@ -16,13 +22,13 @@ def small_model():
 
 @pytest.fixture(scope="session")
 def batching_server(small_model):
-    with serve_model(small_model, "--metrics_enable") as server:
+    with serve_model(small_model, *SAME_ON_ANY_CPU, "--metrics_enable") as server:
         yield server
 
 
 @pytest.fixture(scope="session")
 def stateful_server(small_model):
-    with serve_model(small_model, "--metrics_enable", "--pipeline_type", "LM") as server:
+    with serve_model(small_model, *SAME_ON_ANY_CPU, "--metrics_enable", "--pipeline_type", "LM") as server:
         yield server
 
 
@@ -34,6 +40,6 @@ def small_server(request):
 
 @pytest.fixture(scope="session")
 def large_server():
-    """SmolLM2-1.7B, the smallest model at hand that calls tools unaided."""
+    """SmolLM2-1.7B, the smallest model at hand that calls tools unaided. It keeps the defaults that users get."""
     with serve_model(pulled("default")) as server:
         yield server

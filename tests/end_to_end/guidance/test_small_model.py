@@ -72,10 +72,13 @@ def test_the_openai_client_parses_a_pydantic_model(batching_server):
 
 
 def test_json_object(batching_server):
-    reply = reply_to(
-        batching_server, "Is it raining? Yes or no.", response_format={"type": "json_object"}, max_tokens=150
-    )
-    assert isinstance(json.loads(reply), dict)
+    """Nothing makes a model close an object, so this one is given a short one to copy, with words around it."""
+    question = 'Repeat after me: The answer is {"rain": true}, I think.'
+    assert not reply_to(batching_server, question, max_tokens=3).lstrip().startswith("{")
+    response = post_chat(batching_server, question, response_format={"type": "json_object"}, max_tokens=150)
+    [choice] = response.json()["choices"]
+    assert choice["finish_reason"] == "stop"
+    assert isinstance(json.loads(choice["message"]["content"]), dict)
 
 
 def test_a_structural_tag_format(batching_server):
