@@ -4,6 +4,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 import openvino
+import openvino_genai
 
 from ovms_py.errors import SetupError
 from ovms_py.text_files import read_json
@@ -13,8 +14,8 @@ _WITHOUT_A_SCORING_HEAD = ("ForCausalLM", "Model", "ForMaskedLM")
 
 def padding_side(folder: Path) -> Literal["left", "right"] | None:
     """None if any padding would change a score. Raises SetupError if the scores would mean nothing."""
-    config, core = read_json(folder / "config.json"), openvino.Core()
-    if len(core.read_model(folder / "openvino_model.xml").output(0).partial_shape) == 3:
+    config = read_json(folder / "config.json")
+    if len(openvino.Core().read_model(folder / "openvino_model.xml").output(0).partial_shape) == 3:
         if config.get("model_type") != "qwen3":
             raise SetupError(f"{folder} holds a language model, and the engine can rerank only with those of Qwen3.")
         return "left"  # the engine reads the logits of "yes" and "no" in a batch's last column
@@ -24,9 +25,7 @@ def padding_side(folder: Path) -> Literal["left", "right"] | None:
             "Pull a reranker that is published for sequence classification in its place."
         )
     # A classifier on a decoder scores the last token that is not its config's padding, which the tokenizer must use.
-    notes = core.read_model(folder / "openvino_tokenizer.xml").get_rt_info()
-    padding = notes["pad_token_id"].astype(str) if "pad_token_id" in notes else None
-    return "right" if padding == str(config.get("pad_token_id")) else None
+    return "right" if openvino_genai.Tokenizer(folder).get_pad_token_id() == config.get("pad_token_id") else None
 
 
 def _headless(config: dict[str, Any]) -> str | None:
