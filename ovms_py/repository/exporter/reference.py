@@ -25,7 +25,8 @@ class _ProductsInFloat32(torch.overrides.TorchFunctionMode):  # type: ignore[mis
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func is not torch.nn.functional.linear or kwargs:
             return func(*args, **(kwargs or {}))
-        inputs, weight, bias = args if len(args) == 3 else (*args, None)
+        inputs, weight, *rest = args
+        bias = rest[0] if rest else None
         product = torch.cat([func(inputs.float(), rows.float()) for rows in weight.split(4096)], -1)
         return (product if bias is None else product + bias).to(inputs.dtype)
 
