@@ -19,8 +19,8 @@ from io_processing.formats import find_family
 from io_processing.grammar.reply import Demand, Markup
 from io_processing.syntaxes import Channels
 from ovms_py.errors import InvalidRequest
-from ovms_py.guidance.guide import checked
-from ovms_py.guidance.preflight import Preflight
+from ovms_py.text.guide import checked
+from ovms_py.text.preflight import Preflight
 from scripts.measure import MeasureError
 from scripts.measure.environment import PYTHON, load_cases
 from scripts.measure.servers import model_folder

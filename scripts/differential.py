@@ -15,11 +15,12 @@ from pathlib import Path
 
 import numpy
 
-from ovms_py.engine.plain_graph import PlainGraph
-from ovms_py.generation import LanguageModel
-from ovms_py.registry import Registry
-from ovms_py.request import Finished, Request, Sampling, TokenLogprob
+from ovms_py.engine.genai.plain_graph import PlainGraph
+from ovms_py.engine.protocol import Sampling
+from ovms_py.serving.registry import Registry
 from ovms_py.settings import Catalog, DraftSettings, ModelSettings, SchedulerSettings, ServerSettings
+from ovms_py.text.language_model import LanguageModel
+from ovms_py.text.request import Finished, Request, TokenLogprob
 
 EXACT = {"INFERENCE_PRECISION_HINT": "f32", "KV_CACHE_PRECISION": "f32", "DYNAMIC_QUANTIZATION_GROUP_SIZE": 0}
 TOLERANCE = 0.005

@@ -6,11 +6,11 @@ from fastapi import Response
 from fastapi.responses import PlainTextResponse
 from pydantic import BaseModel
 
-from ovms_py import metrics
 from ovms_py.api.errors import Refused
 from ovms_py.api.routing import CurrentRegistry, CurrentSettings, json_router
 from ovms_py.errors import NotFound, SetupError, Unavailable
-from ovms_py.registry import Status
+from ovms_py.serving import metrics
+from ovms_py.serving.registry import Status
 
 router = json_router()
 

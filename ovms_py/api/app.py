@@ -12,7 +12,7 @@ from ovms_py.api.errors import handle_errors
 from ovms_py.api.guards import KeyGuard, OriginGuard, RebindingGuard, is_open
 from ovms_py.api.responses.store import ResponseStore
 from ovms_py.api.wire import Json
-from ovms_py.registry import Registry
+from ovms_py.serving.registry import Registry
 from ovms_py.settings import ServerSettings
 
 PREFIXES = ("/v1", "/v3", "/v3/v1")

@@ -35,8 +35,8 @@ from ovms_py.api.inspection import inspection
 from ovms_py.api.reply import respond
 from ovms_py.api.routing import CurrentRegistry, CurrentSettings, json_router
 from ovms_py.api.wire import Json
-from ovms_py.generation import Event
-from ovms_py.request import Finished, NamedTool, Request, TokenLogprob
+from ovms_py.text.choice import Event
+from ovms_py.text.request import Finished, NamedTool, Request, TokenLogprob
 
 router = json_router()
 

@@ -12,8 +12,8 @@ from ovms_py.api.errors import openai_error
 from ovms_py.api.reply import Reply
 from ovms_py.api.wire import Json, new_id
 from ovms_py.errors import RequestError
-from ovms_py.generation import Event
-from ovms_py.request import TokenLogprob
+from ovms_py.text.choice import Event
+from ovms_py.text.request import TokenLogprob
 
 _LEAST_LOGPROB = -9999.0  # JSON has no minus infinity; this is what OpenAI sends
 

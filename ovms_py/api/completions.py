@@ -18,8 +18,8 @@ from ovms_py.api.fields import UINT32_MAX, GenerationRequest, Items, TokenId, en
 from ovms_py.api.reply import respond
 from ovms_py.api.routing import CurrentRegistry, CurrentSettings, json_router
 from ovms_py.api.wire import Json
-from ovms_py.generation import Event
-from ovms_py.request import Finished, Request, TokenLogprob
+from ovms_py.text.choice import Event
+from ovms_py.text.request import Finished, Request, TokenLogprob
 
 router = json_router()
 

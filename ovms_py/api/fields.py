@@ -19,7 +19,8 @@ from ovms_py.api import limits
 from ovms_py.api.body import RequestModel
 from ovms_py.api.errors import invalid
 from ovms_py.api.wire import Json
-from ovms_py.request import NamedTool, Request, Sampling
+from ovms_py.engine.protocol import Sampling
+from ovms_py.text.request import NamedTool, Request
 
 UINT32_MAX = 2**32 - 1
 

@@ -5,7 +5,7 @@ from fastapi import Response
 from ovms_py.api import schemas
 from ovms_py.api.routing import CurrentRegistry, json_router
 from ovms_py.api.wire import Json, JsonResponse
-from ovms_py.registry import Registry
+from ovms_py.serving.registry import Registry
 
 router = json_router()
 

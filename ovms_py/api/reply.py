@@ -14,9 +14,11 @@ from ovms_py.api.errors import expected
 from ovms_py.api.sse import DONE, EventStream, frame
 from ovms_py.api.wire import Json, JsonResponse
 from ovms_py.errors import RequestError
-from ovms_py.generation import Event, Generation, LanguageModel
-from ovms_py.registry import Registry
-from ovms_py.request import Finished, Request
+from ovms_py.serving.registry import Registry
+from ovms_py.text.choice import Event
+from ovms_py.text.generation import Generation
+from ovms_py.text.language_model import LanguageModel
+from ovms_py.text.request import Finished, Request
 
 
 @dataclass(frozen=True)

@@ -16,8 +16,8 @@ from ovms_py.api.fields import Items, Name
 from ovms_py.api.routing import CurrentRegistry, json_router
 from ovms_py.api.wire import Json, JsonResponse, encode, encode_with
 from ovms_py.dialect import Dialect
-from ovms_py.model import Model
-from ovms_py.retrieval import EmbeddingModel, RerankModel
+from ovms_py.scoring.scoring_model import EmbeddingModel, RerankModel
+from ovms_py.serving.model import Model
 
 router = json_router()
 

@@ -11,7 +11,7 @@ from starlette.requests import ClientDisconnect
 from starlette.types import Receive
 
 from ovms_py.api.body import read_body
-from ovms_py.registry import Registry
+from ovms_py.serving.registry import Registry
 from ovms_py.settings import ServerSettings
 
 _CLIENT_LEFT = 499  # nginx's status for a reply that nobody receives

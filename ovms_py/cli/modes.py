@@ -11,8 +11,8 @@ from ovms_py.cli.flags import WITHOUT_EFFECT
 from ovms_py.errors import SetupError
 from ovms_py.repository import config
 from ovms_py.repository.catalog import CatalogReader, list_models
-from ovms_py.repository.files import stays_inside
 from ovms_py.repository.graph import GRAPH_FILE
+from ovms_py.repository.paths import stays_inside
 from ovms_py.settings import Catalog, ServerSettings
 
 logger = logging.getLogger(__name__)
@@ -43,7 +43,7 @@ def _serve(given: Namespace) -> None:
 
 
 def _run_server(settings: ServerSettings, read_catalog: Callable[[], Catalog]) -> None:
-    from ovms_py.server import serve
+    from ovms_py.cli.server import serve
 
     serve(settings, read_catalog)
 
@@ -112,7 +112,7 @@ def _inspect_model(given: Namespace) -> None:
 
 
 def _list_devices(given: Namespace) -> None:
-    from ovms_py.engine.devices import describe_devices
+    from ovms_py.engine.genai.devices import describe_devices
 
     print(describe_devices())
 

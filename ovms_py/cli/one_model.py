@@ -11,9 +11,9 @@ from io_processing import formats
 from ovms_py.cli import translate
 from ovms_py.errors import SetupError
 from ovms_py.repository.graph import GRAPH_FILE, Graph, read_graph, write_graph
-from ovms_py.repository.model import default_graph, model_settings
+from ovms_py.repository.model_settings import default_graph, model_settings
 from ovms_py.repository.pull import Source, pull
-from ovms_py.repository.tasks import WEIGHTS, NotServed, refuse_other_pipelines
+from ovms_py.repository.recognition import WEIGHTS, NotServed, refuse_other_pipelines
 from ovms_py.settings import ModelSettings, Task
 
 logger = logging.getLogger(__name__)

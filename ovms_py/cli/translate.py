@@ -11,7 +11,7 @@ from typing import Any
 from ovms_py.errors import SetupError
 from ovms_py.repository.calculators import CALCULATORS
 from ovms_py.repository.config import CONFIG_FILE, read_config
-from ovms_py.repository.export import ExportSettings
+from ovms_py.repository.export.stages import ExportSettings
 from ovms_py.repository.graph import Options
 from ovms_py.settings import ServerSettings, Task
 from ovms_py.text_files import read_text

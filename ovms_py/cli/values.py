@@ -8,8 +8,8 @@ from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
-from ovms_py.repository.files import is_plain_text
 from ovms_py.repository.graph import parse_plugin_config
+from ovms_py.repository.paths import is_plain_text
 
 
 def suggestion(word: str, known: Iterable[str]) -> str:

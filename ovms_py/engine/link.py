@@ -3,7 +3,7 @@
 import re
 from multiprocessing.connection import Connection
 
-from ovms_py.engine.messages import Cancel, Output, Start, Step, Task
+from ovms_py.engine.protocol import Cancel, Output, Start, Step, Task
 
 HEARTBEAT_SECONDS = 1.0
 _SOURCE_LOCATION = re.compile(r"(Exception from|Check '.*' failed at) \S+:\d+:?")

@@ -10,7 +10,7 @@ from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 
-from ovms_py.engine.messages import Cancel, Failure, Generate, Limits, Output, Start, Task, Tokens
+from ovms_py.engine.protocol import Cancel, Failure, Generate, Limits, Output, Start, Task, Tokens
 from ovms_py.errors import Overloaded, RequestError
 
 _SLACK = 64  # tokens a sequence: a part-filled cache block, and speculated tokens

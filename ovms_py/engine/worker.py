@@ -4,7 +4,7 @@ from multiprocessing.connection import Connection
 from typing import Protocol
 
 from ovms_py.engine.link import Link, cause
-from ovms_py.engine.messages import Limits, LoadFailure
+from ovms_py.engine.protocol import Limits, LoadFailure
 from ovms_py.settings import ModelSettings
 
 
@@ -18,7 +18,7 @@ class Backend(Protocol):
 def main(connection: Connection, model: ModelSettings, context_length: int | None) -> None:
     try:
         # Imported here, because the server imports this module and has no use for OpenVINO's memory.
-        from ovms_py.engine.loading import load
+        from ovms_py.engine.genai.loading import load
 
         backend: Backend = load(model, context_length)
     except Exception as error:

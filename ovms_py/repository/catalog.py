@@ -7,10 +7,10 @@ from pathlib import Path
 
 from ovms_py.errors import SetupError
 from ovms_py.repository.config import Entry, read_config
-from ovms_py.repository.files import locate, stays_inside
 from ovms_py.repository.graph import GRAPH_FILE, read_graph
-from ovms_py.repository.model import default_graph, model_settings
-from ovms_py.repository.tasks import WEIGHTS
+from ovms_py.repository.model_settings import default_graph, model_settings
+from ovms_py.repository.paths import locate, stays_inside
+from ovms_py.repository.recognition import WEIGHTS
 from ovms_py.settings import Catalog, ModelSettings
 
 logger = logging.getLogger(__name__)

@@ -13,8 +13,8 @@ from google.protobuf.message import Message
 
 from ovms_py.errors import SetupError
 from ovms_py.repository.calculators import CALCULATORS, options_message
-from ovms_py.repository.files import keep_network_paths, write_atomically
-from ovms_py.repository.tasks import NotServed
+from ovms_py.repository.paths import keep_network_paths, write_atomically
+from ovms_py.repository.recognition import NotServed
 from ovms_py.repository.textproto import Field, TextError, outline
 from ovms_py.settings import Task
 from ovms_py.text_files import read_text

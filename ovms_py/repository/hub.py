@@ -13,8 +13,8 @@ from huggingface_hub import constants, errors
 from huggingface_hub.utils.tqdm import disable_progress_bars
 
 from ovms_py.errors import SetupError
-from ovms_py.repository.files import stays_inside
-from ovms_py.repository.tasks import WEIGHTS
+from ovms_py.repository.paths import stays_inside
+from ovms_py.repository.recognition import WEIGHTS
 
 logger = logging.getLogger(__name__)
 

@@ -16,12 +16,12 @@ from typing import TYPE_CHECKING
 
 from ovms_py.errors import SetupError
 from ovms_py.provenance import Check, Provenance, write_provenance
-from ovms_py.repository.export import ExportSettings, export, optimum_arguments, require_exporter
-from ovms_py.repository.files import stays_inside
+from ovms_py.repository.export.conversion import Job
+from ovms_py.repository.export.stages import ExportSettings, export, optimum_arguments, require_exporter
 from ovms_py.repository.graph import GRAPH_FILE, read_graph, write_graph
-from ovms_py.repository.job import Job
-from ovms_py.repository.model import default_graph
-from ovms_py.repository.tasks import (
+from ovms_py.repository.model_settings import default_graph
+from ovms_py.repository.paths import stays_inside
+from ovms_py.repository.recognition import (
     WEIGHTS,
     infer_task,
     refuse_causal_reranker,

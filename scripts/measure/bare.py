@@ -10,9 +10,9 @@ import sys
 import time
 from collections.abc import Sequence
 
-from ovms_py.engine import devices, genai
-from ovms_py.engine.batching import Batching
-from ovms_py.engine.messages import Generate
+from ovms_py.engine.genai import configs, devices
+from ovms_py.engine.genai.batching import Batching
+from ovms_py.engine.protocol import Generate
 
 _request_ids = itertools.count(2**32)  # clear of the back end's own
 
@@ -29,7 +29,9 @@ def _run(backend: Batching, tasks: Sequence[Generate]) -> list[tuple[float, floa
     pipeline, started = backend.batch.pipeline, time.perf_counter()
     handles = [
         pipeline.add_request(
-            next(_request_ids), genai.input_ids(task.prompt), genai.generation_config(task, backend.limits.speculation)
+            next(_request_ids),
+            configs.input_ids(task.prompt),
+            configs.generation_config(task, backend.limits.speculation),
         )
         for task in tasks
     ]

@@ -14,8 +14,7 @@ import httpx
 
 from io_processing.conversation import Conversation, Message, Tool, ToolCall
 from ovms_py.dialect import load_dialect
-from ovms_py.engine.messages import Generate
-from ovms_py.request import Sampling
+from ovms_py.engine.protocol import Generate, Sampling
 from ovms_py.settings import ModelSettings
 from scripts.checkout import ROOT
 from scripts.measure import MeasureError

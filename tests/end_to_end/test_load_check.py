@@ -8,8 +8,8 @@ import openvino
 import openvino.opset13 as op
 import pytest
 
-from ovms_py.engine import blank_model
-from ovms_py.engine.plain_graph import PlainGraph
+from ovms_py.engine.genai import blank_model
+from ovms_py.engine.genai.plain_graph import PlainGraph
 from scripts.differential import EXACT
 from tests.support.miniatures import miniature
 from tests.support.server import MODEL, serve_model

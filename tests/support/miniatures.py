@@ -9,8 +9,8 @@ from unittest import mock
 
 from filelock import FileLock
 
-from ovms_py.repository.export import ExportSettings, optimum_arguments
-from ovms_py.repository.job import Job
+from ovms_py.repository.export.conversion import Job
+from ovms_py.repository.export.stages import ExportSettings, optimum_arguments
 from tests.support.models import REPOSITORY, ROOT, pulled
 
 _SIZES = {"hidden_size": 64, "intermediate_size": 128, "num_hidden_layers": 2, "num_attention_heads": 4}
@@ -56,7 +56,7 @@ def job_for(name, output, weight_format="fp32", task=None):
 
 def convert(job):
     """The exporter's own stage, run in this process: importing optimum takes longer than exporting a miniature."""
-    from ovms_py.repository.exporter import convert
+    from ovms_py.repository.export import convert
 
     job.scratch.mkdir(exist_ok=True)
     with mock.patch.object(sys, "argv"), warnings.catch_warnings(action="ignore"):
@@ -64,9 +64,7 @@ def convert(job):
 
 
 def _kept(name, part, make):
-    exporter = [
-        ROOT / f"ovms_py/repository/exporter/{n}.py" for n in ("convert", "dense_granite", "original_tokenizer")
-    ]
+    exporter = [ROOT / f"ovms_py/repository/export/{n}.py" for n in ("convert", "dense_granite", "original_tokenizer")]
     recipe = hashlib.sha256(b"".join(path.read_bytes() for path in (Path(__file__), *exporter))).hexdigest()[:12]
     folder = REPOSITORY / ".miniatures" / recipe / name / part
     folder.parent.mkdir(parents=True, exist_ok=True)

@@ -10,7 +10,7 @@ from ovms_py.api.messages.request import MessagesRequest
 from ovms_py.api.reply import respond
 from ovms_py.api.routing import CurrentRegistry, CurrentSettings, json_router
 from ovms_py.api.wire import JsonResponse
-from ovms_py.generation import LanguageModel
+from ovms_py.text.language_model import LanguageModel
 
 router = json_router()
 

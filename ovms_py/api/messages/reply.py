@@ -8,7 +8,7 @@ from ovms_py.api.errors import anthropic_error
 from ovms_py.api.reply import Reply
 from ovms_py.api.wire import Json, encode, encode_with, new_id
 from ovms_py.errors import RequestError
-from ovms_py.generation import Event
+from ovms_py.text.choice import Event
 
 _STOP_REASONS = {"stop": "end_turn", "length": "max_tokens", "tool_calls": "tool_use"}
 

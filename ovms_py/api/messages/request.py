@@ -30,7 +30,7 @@ from ovms_py.api.fields import (
     thinking_variables,
 )
 from ovms_py.api.wire import Json
-from ovms_py.request import NamedTool, Request
+from ovms_py.text.request import NamedTool, Request
 
 
 class ThinkingBlock(RequestModel):

@@ -11,8 +11,8 @@ from ovms_py.api.responses.request import ResponsesRequest
 from ovms_py.api.responses.tools import Toolbox
 from ovms_py.api.wire import Json, new_id
 from ovms_py.errors import RequestError
-from ovms_py.generation import Event
-from ovms_py.request import Finished
+from ovms_py.text.choice import Event
+from ovms_py.text.request import Finished
 
 
 class _MessageItem:

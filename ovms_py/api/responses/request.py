@@ -27,7 +27,7 @@ from ovms_py.api.fields import (
 from ovms_py.api.responses.items import Item
 from ovms_py.api.responses.tools import AnyTool, Flat, HostedTool, flat_name
 from ovms_py.api.wire import Json
-from ovms_py.request import NamedTool, Request
+from ovms_py.text.request import NamedTool, Request
 
 _NO_LOGPROBS = "only chat/completions and completions report logprobs"
 

@@ -10,7 +10,6 @@ from fastapi import Depends, Header, Request, Response
 from pydantic import TypeAdapter
 
 from io_processing.conversation import Message
-from ovms_py import request as generation
 from ovms_py.api import schemas
 from ovms_py.api.errors import invalid
 from ovms_py.api.fields import ByType
@@ -22,6 +21,7 @@ from ovms_py.api.responses.store import ResponseStore, StoredResponse, size_of
 from ovms_py.api.responses.tools import Toolbox
 from ovms_py.api.routing import CurrentRegistry, CurrentSettings, json_router
 from ovms_py.api.wire import Json, JsonResponse, encode, new_id
+from ovms_py.text import request as generation
 
 router = json_router()
 

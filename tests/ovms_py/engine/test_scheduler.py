@@ -2,10 +2,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from ovms_py.engine.messages import Cancel, Failure, Generate, Limits, Start, Tokens
+from ovms_py.engine.protocol import Cancel, Failure, Generate, Limits, Sampling, Start, Tokens
 from ovms_py.engine.scheduler import Job, Scheduler, reply_room
 from ovms_py.errors import Overloaded
-from ovms_py.request import Sampling
 
 LIMITS = Limits("CPU", "batching", max_running=4, cache_tokens=1024)
 

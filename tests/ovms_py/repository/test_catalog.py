@@ -8,7 +8,7 @@ from ovms_py.errors import SetupError
 from ovms_py.repository.catalog import CatalogReader, list_models
 from ovms_py.repository.config import add_model, read_config, remove_model
 from ovms_py.repository.graph import write_graph
-from ovms_py.repository.tasks import infer_task
+from ovms_py.repository.recognition import infer_task
 from tests.support.fuzzing import fuzzed
 from tests.support.saved import ENCODINGS, damaged
 

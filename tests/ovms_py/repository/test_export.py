@@ -1,7 +1,7 @@
 import pytest
 
 from ovms_py.errors import SetupError
-from ovms_py.repository.export import ExportSettings, explain_failure, optimum_arguments
+from ovms_py.repository.export.stages import ExportSettings, explain_failure, optimum_arguments
 from ovms_py.repository.pull import Source
 
 

@@ -6,8 +6,8 @@ from hypothesis import strategies as st
 
 from ovms_py.errors import SetupError
 from ovms_py.repository.graph import read_graph, write_graph
-from ovms_py.repository.model import model_settings
-from ovms_py.repository.tasks import NotServed
+from ovms_py.repository.model_settings import model_settings
+from ovms_py.repository.recognition import NotServed
 from ovms_py.settings import DraftSettings, ModelSettings, SchedulerSettings
 from tests.support.fuzzing import fuzzed
 from tests.support.saved import ENCODINGS, damaged

@@ -9,8 +9,8 @@ import safetensors.numpy
 from tokenizers import Tokenizer, pre_tokenizers
 
 from ovms_py.errors import SetupError
-from ovms_py.repository.export import judge
-from ovms_py.repository.exporter import proof, reference
+from ovms_py.repository.export import proof, reference
+from ovms_py.repository.export.stages import judge
 from tests.support.miniatures import convert, job_for, miniature, miniature_source
 
 

@@ -1,0 +1,45 @@
+"""What the server prints when it is ready."""
+
+import json
+import os
+import shlex
+import subprocess
+from typing import Any
+
+from ovms_py.serving.model import Model
+from ovms_py.serving.registry import Registry
+from ovms_py.settings import Task
+
+_EXAMPLES: dict[Task, tuple[str, dict[str, Any]]] = {
+    "text_generation": ("chat/completions", {"messages": [{"role": "user", "content": "Hello!"}]}),
+    "embeddings": ("embeddings", {"input": "Hello!"}),
+    "rerank": ("rerank", {"query": "pets", "documents": ["A cat.", "A car."]}),
+}
+
+
+def banner(registry: Registry, address: tuple[str, int], *, has_key: bool) -> str:
+    host, port = address
+    host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host)
+    url = f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
+    loaded = registry.loaded()
+    lines = [f"{'Ready' if registry.is_ready else 'Listening'} at {url}/v1 (try it in a browser at {url})"]
+    for name, status in registry.statuses().items():
+        state = _describe(loaded[name]) if name in loaded else status.error or "loads on its first request"
+        lines.append(f"  {name}: {state}")
+    if model := next(iter(loaded.values()), None):
+        route, body = _EXAMPLES[model.settings.task]
+        quote = (lambda text: subprocess.list2cmdline([text])) if os.name == "nt" else shlex.quote
+        key = ' -H "Authorization: Bearer YOUR_KEY"' * has_key
+        lines += ["", f"curl {url}/v1/{route}{key} -d {quote(json.dumps({'model': model.settings.name} | body))}"]
+    return "\n".join(["", *lines, ""])
+
+
+def _describe(model: Model) -> str:
+    limits, parsers = model.engine.scheduler.limits, model.dialect.output_format
+    if model.settings.task != "text_generation":
+        return f"{model.purpose} on {limits.device}"
+    cache = f", cache of {limits.cache_tokens} tokens" if limits.cache_tokens else ""
+    return (
+        f"{limits.device}, {limits.backend}{cache}, "
+        f"tool parser {parsers.tool_parser or 'none'}, reasoning parser {parsers.reasoning_parser or 'none'}"
+    )

@@ -1,0 +1,110 @@
+"""The server process: listen, load, announce, and drain on a signal."""
+
+import asyncio
+import errno
+import gc
+import ipaddress
+import logging
+import signal
+import socket
+import sys
+from collections.abc import Callable
+
+import uvicorn
+
+from ovms_py.api.app import create_app
+from ovms_py.cli.banner import banner
+from ovms_py.engine.process import STOP_SIGNALS
+from ovms_py.errors import SetupError
+from ovms_py.serving import metrics
+from ovms_py.serving.registry import Registry
+from ovms_py.settings import Catalog, ServerSettings
+
+logger = logging.getLogger(__name__)
+
+_KEEP_ALIVE_SECONDS = 75  # longer than clients keep a connection, so that we never close one under a new request
+_FAREWELL_SECONDS = 2  # after the drain, for the errors to reach their clients
+
+
+def serve(settings: ServerSettings, read_catalog: Callable[[], Catalog]) -> None:
+    """Return after SIGTERM or Ctrl-C."""
+    listeners = [_listen(address, settings.port) for address in settings.addresses]
+    exposed = [host for host in (s.getsockname()[0] for s in listeners) if not ipaddress.ip_address(host).is_loopback]
+    if exposed and not settings.api_key:
+        logger.warning("Listening on %s with no API key: anyone who reaches it can use it", ", ".join(exposed))
+    if settings.metrics_enable and (unknown := metrics.unknown_names(settings.metrics_list)):
+        logger.warning("Ignoring %s in metrics_list: this server has no such metric", ", ".join(unknown))
+    # Threads render large prompts, and health checks should not wait long for them.
+    sys.setswitchinterval(0.001)
+    gc.freeze()  # or each full collection would pause them to walk all that was imported
+    asyncio.run(_run(settings, Registry(settings, read_catalog), listeners))
+
+
+def _listen(address: str, port: int) -> socket.socket:
+    host = address.strip("[]")
+    try:
+        listener = socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
+    except OSError as error:
+        if error.errno == errno.EADDRINUSE:
+            raise SetupError(f"port {port} is in use on {host}. Choose another with --rest_port.") from None
+        cause = f"cannot listen on {host} port {port}: {error.strerror}"
+        raise SetupError(f"{cause}. Check --rest_bind_address and --rest_port.") from None
+    # Connections inherit this. asyncio would set it only on a socket that it made, and tokens would come in bursts.
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    return listener
+
+
+class _DrainingServer(uvicorn.Server):
+    def __init__(self, settings: ServerSettings, registry: Registry) -> None:
+        app = create_app(registry, settings)
+        super().__init__(
+            uvicorn.Config(
+                app,
+                lifespan="off",
+                log_config=None,
+                log_level="warning",
+                access_log=False,
+                timeout_keep_alive=_KEEP_ALIVE_SECONDS,
+                timeout_graceful_shutdown=int(settings.drain_seconds) + 1 + _FAREWELL_SECONDS,
+            )
+        )
+        self._settings, self._registry = settings, registry
+
+    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        """Requests that outlast the drain are ended by closing their models, so that they get a proper error."""
+        logger.info("Stopping. Running requests have %g s to finish", self._settings.drain_seconds)
+        closing = asyncio.create_task(super().shutdown(sockets))
+        await asyncio.wait([closing], timeout=self._settings.drain_seconds)
+        await self._registry.aclose()
+        await closing
+
+
+async def _run(settings: ServerSettings, registry: Registry, listeners: list[socket.socket]) -> None:
+    server = _DrainingServer(settings, registry)
+    for stop_signal in STOP_SIGNALS:
+        # uvicorn raises the signal again when it has drained, which would make a clean stop look like a crash.
+        signal.signal(stop_signal, lambda *_: setattr(server, "should_exit", True))
+    models = asyncio.create_task(_keep_models(settings, registry, listeners[0]))
+    serving = asyncio.create_task(server.serve(listeners))
+    try:
+        await asyncio.wait([models, serving], return_when=asyncio.FIRST_COMPLETED)
+        if models.done():
+            models.result()
+        await serving
+    finally:
+        models.cancel()
+        serving.cancel()
+        await registry.aclose()
+
+
+async def _keep_models(settings: ServerSettings, registry: Registry, listener: socket.socket) -> None:
+    await registry.reload()
+    if registry.is_closed:
+        return
+    if settings.config_path is None:
+        for name, status in registry.statuses().items():
+            if status.state == "failed":
+                raise SetupError(f"{name} did not load: {status.error}")
+    print(banner(registry, listener.getsockname()[:2], has_key=bool(settings.api_key)), flush=True)
+    if settings.poll_seconds:
+        await registry.watch()

@@ -1,0 +1,1 @@
+"""The pipelines that a worker runs. Only this folder and the exporter import OpenVINO."""

@@ -1,0 +1,202 @@
+"""A continuous-batching pipeline and the jobs in it."""
+
+import itertools
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+
+from openvino_genai import ContinuousBatchingPipeline, GenerationStatus
+from openvino_genai.py_openvino_genai import GenerationHandle
+
+from ovms_py.engine.genai import cache, configs, devices, safe_settings, tuning
+from ovms_py.engine.genai.blank_model import CompiledGrammars
+from ovms_py.engine.genai.intake import Intake, Run
+from ovms_py.engine.genai.ledger import Ledger
+from ovms_py.engine.genai.model_files import model_shape
+from ovms_py.engine.link import cause
+from ovms_py.engine.protocol import Failure, Generate, Limits, Sampling, Tokens
+from ovms_py.settings import ModelSettings
+
+_CPU_BLOCK, _GPU_BLOCK, _XATTENTION_GPU_BLOCK = 32, 16, 256  # tokens in a cache block
+_ALIAS_TRIAL = (101, 102, 103)
+
+
+@dataclass(eq=False)
+class _Running:
+    run: Run
+    handle: GenerationHandle
+    is_abandoned: bool = False
+    is_recorded: bool = False
+    ended: bool = False
+
+    @property
+    def is_mid_reply(self) -> bool:
+        return self.run.written > 0 and self.handle.get_status() == GenerationStatus.RUNNING
+
+    def read(self) -> Iterator[Tokens | Failure]:
+        task, status = self.run.task, self.handle.get_status()
+        self.ended = status != GenerationStatus.RUNNING
+        if status == GenerationStatus.IGNORED:
+            yield Failure("The engine ran out of KV cache for this request. Raise --cache_size.")
+        elif task.sampling.best_of > 1:
+            yield from self._best_beams() if self.ended else ()
+        else:
+            ids: list[int] = []
+            logprobs: list[float] = []
+            while self.handle.can_read():
+                for output in self.handle.read().values():
+                    ids += output.generated_ids
+                    logprobs += output.generated_log_probs if task.sampling.logprobs else ()
+            self.run.extend(ids)
+            if self.run.is_reply and (ids or self.ended):
+                yield Tokens(ids, logprobs, configs.finish_reason(task, self.run.written, ids) if self.ended else None)
+
+    def _best_beams(self) -> Iterator[Tokens]:
+        task = self.run.task
+        beams = sorted(self.handle.read_all(), key=lambda beam: -beam.score)
+        for choice, beam in zip(range(task.choices), itertools.cycle(beams)):
+            ids = beam.generated_ids
+            logprobs = beam.generated_log_probs if task.sampling.logprobs else ()
+            yield Tokens(ids, logprobs, configs.finish_reason(task, len(ids), ids), choice)
+
+
+class Batch:
+    def __init__(self, model: ModelSettings, device: str, context_length: int | None) -> None:
+        """`model` has been through safe_settings.for_batching."""
+        asked, properties = model.scheduler, tuning.properties(model, device)
+        size = cache.size_cache(model.path, device, context_length, properties.get("KV_CACHE_PRECISION"), asked)
+        told = safe_settings.under_intake(model, is_hybrid=size.states is not None)
+        block = _block_tokens(model, device)
+        scheduler = configs.scheduler_config(told.scheduler)
+        scheduler.num_kv_blocks = 0 if scheduler.cache_size else size.tokens // block
+        scheduler.num_linear_attention_blocks = size.states or 0
+        self._speculation = configs.add_speculation(properties, told.draft, device)
+        self.pipeline = ContinuousBatchingPipeline(tuning.model_path(model, device), scheduler, device, properties)
+
+        tokenizer, vocabulary_size = self.pipeline.get_tokenizer(), model_shape(model.path).get("vocab_size")
+        self.uses_aliases = bool(self._speculation and asked.enable_prefix_caching)
+        alias_offset = (vocabulary_size or len(tokenizer.get_vocab_vector())) if self.uses_aliases else 0
+        # Pieces end on an edge of the blocks of whichever device AUTO picks.
+        ledger = Ledger(max(block, _CPU_BLOCK))
+        self._intake = Intake(
+            asked.max_num_batched_tokens, ledger if asked.enable_prefix_caching else None, size.states, alias_offset
+        )
+        self._grammars = CompiledGrammars(tokenizer)
+        self._running: list[_Running] = []
+        self._refused: list[tuple[int, Failure]] = []
+        self._request_ids = itertools.count()
+
+        self.complete([configs.TRIAL])
+        # The engine tells only the share of its cache in use, so see what share the trial's one block was.
+        ledger.capacity = scheduler.num_kv_blocks or round(100 / float(self.pipeline.get_metrics().max_cache_usage))
+        self.limits = Limits(
+            device,
+            "batching",
+            vocabulary_size=vocabulary_size,
+            max_running=min(asked.max_num_seqs, size.states or asked.max_num_seqs),
+            max_beams=min(asked.max_num_batched_tokens, size.states or asked.max_num_batched_tokens),
+            cache_tokens=ledger.capacity * block,
+            kept_tokens=scheduler.cache_eviction_config.get_max_cache_size() if scheduler.use_cache_eviction else None,
+            max_prompt=None if asked.dynamic_split_fuse else asked.max_num_batched_tokens,
+            max_prompt_flag="--max_num_batched_tokens",
+            speculation=self._speculation,
+        )
+
+    @property
+    def has_jobs(self) -> bool:
+        return bool(self._running or self._intake.waiting)
+
+    @property
+    def is_steady(self) -> bool:
+        """Whether another step may follow without a `read`, as no job is starting or ending."""
+        is_changing = self._intake.waiting or self._refused or not self._running
+        return not is_changing and all(running.is_mid_reply for running in self._running)
+
+    @property
+    def cache_use(self) -> float:
+        return float(self.pipeline.get_metrics().cache_usage) / 100 if self.has_jobs else 0.0
+
+    def start(self, job: int, task: Generate) -> None:
+        self._intake.accept(job, task, configs.step_width(task, self._speculation))
+
+    def cancel(self, job: int) -> None:
+        self._intake.waiting.pop(job, None)
+        for running in self._running:
+            running.is_abandoned |= running.run.job == job
+
+    def step(self) -> None:
+        # A cancelled job holds its cache for one more step, so new jobs sit that step out.
+        if not self._drop_abandoned():
+            self._admit()
+        if self.pipeline.has_non_finished_requests():
+            self.pipeline.step()
+        for running in self._running:
+            running.run.blind_steps -= 1
+
+    def read(self) -> list[tuple[int, Tokens | Failure]]:
+        outputs: list[tuple[int, Tokens | Failure]] = [*self._refused]
+        self._refused.clear()
+        for running in self._running:
+            run = running.run
+            outputs += [(run.job, output) for output in running.read() if not running.is_abandoned]
+            if running.ended or not (run.is_reading or running.is_recorded):
+                self._intake.record(run, has_left=running.ended)
+                running.is_recorded = True
+        self._running = [running for running in self._running if not running.ended]
+        for job, output in outputs:
+            if isinstance(output, Failure):
+                self.cancel(job)
+        return outputs
+
+    def complete(self, tasks: Sequence[Generate]) -> list[Tokens]:
+        """Run `tasks` together to their ends, in a batch that has no jobs."""
+        replies = [Tokens((), ()) for _ in tasks]
+        for job, task in enumerate(tasks):
+            self.start(job, task)
+        while self.has_jobs:
+            self.step()
+            for job, output in self.read():
+                if isinstance(output, Failure):
+                    raise RuntimeError(output.message)
+                replies[job] = Tokens([*replies[job].ids, *output.ids], [*replies[job].logprobs, *output.logprobs])
+        return replies
+
+    def aliases_agree(self) -> bool:
+        """Whether the graph reads a token and its alias alike, which holds if the vocabulary's size is right."""
+        task = replace(configs.TRIAL, prompt=_ALIAS_TRIAL, sampling=Sampling(logprobs=True))
+        # The intake takes the offset off again.
+        unaliased = replace(task, prompt=[*_ALIAS_TRIAL[:-1], _ALIAS_TRIAL[-1] + self._intake.alias_offset])
+        (ours,), (plain,) = self.complete([task]), self.complete([unaliased])
+        return ours.ids == plain.ids and math.isclose(ours.logprobs[0], plain.logprobs[0], abs_tol=1e-4)
+
+    def _drop_abandoned(self) -> bool:
+        dropped = [one for one in self._running if one.is_abandoned and not self._intake.is_exposed(one.run)]
+        for running in dropped:
+            running.handle.cancel()
+            self._intake.record(running.run, has_left=True)
+            self._running.remove(running)
+        return bool(dropped)
+
+    def _admit(self) -> None:
+        for run in self._intake.admit([running.run for running in self._running]):
+            try:
+                self._running.append(_Running(run, self._add(run.task)))
+            except RuntimeError as error:
+                self._refused.append((run.job, Failure(f"The engine refused this request: {cause(error)}")))
+
+    def _add(self, task: Generate) -> GenerationHandle:
+        self._grammars.make_room(task.grammar)
+        if self._speculation == "draft" and task.sampling.temperature:
+            # The engine's rule for sampled drafts favours the draft's words. That of prompt lookup is exact.
+            sampling = replace(task.sampling, assistant_confidence_threshold=None, max_ngram_size=1)
+            config = configs.generation_config(replace(task, sampling=sampling), "lookup")
+        else:
+            config = configs.generation_config(task, self._speculation)
+        return self.pipeline.add_request(next(self._request_ids), configs.input_ids(task.prompt), config)
+
+
+def _block_tokens(model: ModelSettings, device: str) -> int:
+    if not devices.may_use_gpu(device):
+        return _CPU_BLOCK
+    is_xattention = (model.scheduler.sparse_attention_config or {}).get("mode") == "XATTENTION"
+    return _XATTENTION_GPU_BLOCK if is_xattention and device.startswith("GPU") else _GPU_BLOCK

@@ -1,0 +1,113 @@
+"""Our settings and tasks as openvino-genai's objects."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, Literal
+
+import numpy
+import openvino
+import openvino_genai as genai
+
+from ovms_py.engine.genai import devices
+from ovms_py.engine.genai.model_files import check_model_files
+from ovms_py.engine.protocol import Generate, Sampling, Speculation
+from ovms_py.settings import DraftSettings, SchedulerSettings
+
+TRIAL = Generate(prompt=[0], max_tokens=1, seed=0, sampling=Sampling())
+_ASSISTANT_TOKENS, _NGRAM_SIZE = 5, 3  # OVMS's defaults
+
+
+def input_ids(prompt: Sequence[int]) -> openvino.Tensor:
+    return openvino.Tensor(numpy.array([prompt], numpy.int64))
+
+
+def generation_config(task: Generate, speculation: Speculation) -> genai.GenerationConfig:
+    sampling = task.sampling
+    values: dict[str, Any] = {
+        "max_new_tokens": task.max_tokens,
+        "min_new_tokens": min(sampling.min_tokens, task.max_tokens),
+        "rng_seed": task.seed % 2**32,
+        "logprobs": int(sampling.logprobs),
+        "frequency_penalty": sampling.frequency_penalty,
+        "presence_penalty": sampling.presence_penalty,
+        "repetition_penalty": sampling.repetition_penalty if sampling.best_of == 1 else None,
+        "apply_chat_template": False,
+    }
+    if sampling.stop_token_ids:
+        # Left unset, the model's own end token would join them.
+        values |= {"stop_token_ids": set(sampling.stop_token_ids), "eos_token_id": sampling.stop_token_ids[0]}
+    else:
+        values["ignore_eos"] = True
+    if sampling.best_of > 1:
+        values |= {"num_beams": sampling.best_of, "length_penalty": sampling.length_penalty}
+        values["num_return_sequences"] = task.choices
+    elif sampling.temperature:
+        values |= {"do_sample": True, "temperature": sampling.temperature, "top_p": sampling.top_p}
+        values |= {"min_p": sampling.min_p, "top_k": sampling.top_k if (sampling.top_k or 0) > 0 else None}
+    if speculation == "draft" and sampling.assistant_confidence_threshold:
+        values["assistant_confidence_threshold"] = sampling.assistant_confidence_threshold
+    elif speculation:
+        values["num_assistant_tokens"] = sampling.num_assistant_tokens or _ASSISTANT_TOKENS
+    if speculation == "lookup":
+        values["max_ngram_size"] = sampling.max_ngram_size or _NGRAM_SIZE
+    if task.grammar:
+        values["structured_output_config"] = genai.StructuredOutputConfig(structural_tags_config=task.grammar)
+    return genai.GenerationConfig(**{name: value for name, value in values.items() if value is not None})
+
+
+def step_width(task: Generate, speculation: Speculation) -> int:
+    """The most tokens that `task` adds to a step once it writes."""
+    speculated = (task.sampling.num_assistant_tokens or _ASSISTANT_TOKENS) if speculation else 0
+    return task.sampling.best_of + speculated
+
+
+def finish_reason(task: Generate, tokens_written: int, last: Sequence[int]) -> Literal["stop", "length"]:
+    """Worked out, because the pipelines differ on an end token that is also the last one allowed."""
+    has_end_token = bool(last) and last[-1] in task.sampling.stop_token_ids
+    return "length" if tokens_written >= task.max_tokens and not has_end_token else "stop"
+
+
+def scheduler_config(settings: SchedulerSettings) -> genai.SchedulerConfig:
+    config = genai.SchedulerConfig()
+    config.max_num_seqs = settings.max_num_seqs
+    config.max_num_batched_tokens = settings.max_num_batched_tokens
+    config.cache_size = settings.cache_size
+    config.enable_prefix_caching = settings.enable_prefix_caching
+    config.dynamic_split_fuse = settings.dynamic_split_fuse
+    if settings.cache_interval_multiplier:
+        config.cache_interval_multiplier = settings.cache_interval_multiplier
+    if settings.cache_eviction_config is not None:
+        config.use_cache_eviction = True
+        config.cache_eviction_config = _cache_eviction(dict(settings.cache_eviction_config))
+    if settings.sparse_attention_config is not None:
+        fields = dict(settings.sparse_attention_config)
+        mode = getattr(genai.SparseAttentionMode, fields.pop("mode", "TRISHAPE"))
+        config.use_sparse_attention = True
+        config.sparse_attention_config = genai.SparseAttentionConfig(mode, **fields)
+    return config
+
+
+def _cache_eviction(fields: dict[str, Any]) -> genai.CacheEvictionConfig:
+    fields["aggregation_mode"] = getattr(genai.AggregationMode, fields.get("aggregation_mode", "NORM_SUM"))
+    if crush := fields.pop("kv_crush_config", None):
+        anchor = getattr(genai.KVCrushAnchorPointMode, crush.get("anchor_point_mode", "RANDOM"))
+        fields["kvcrush_config"] = genai.KVCrushConfig(crush.get("budget", 0), anchor, crush.get("rng_seed", 0))
+    return genai.CacheEvictionConfig(**fields)
+
+
+def add_speculation(properties: dict[str, Any], draft: DraftSettings | None, device: str) -> Speculation:
+    """Put the draft model into `properties`, and say how the pipeline will speculate."""
+    if draft:
+        check_model_files(draft.path, needs_detokenizer=False)
+        options: dict[str, Any] = {"eagle3_mode": True} if draft.eagle3_mode else {}
+        if draft.scheduler:
+            options["scheduler_config"] = scheduler_config(draft.scheduler)
+        properties["draft_model"] = genai.draft_model(draft.path, devices.choose(draft.device or device), **options)
+        return "draft"
+    if wants_lookup({"prompt_lookup": properties.pop("prompt_lookup", False)}):
+        properties["prompt_lookup"] = True
+        return "lookup"
+    return None
+
+
+def wants_lookup(properties: Mapping[str, Any]) -> bool:
+    return str(properties.get("prompt_lookup")).lower() == "true"

@@ -1,0 +1,172 @@
+"""What the engine is given before each step, so that its prefix cache never changes a reply.
+
+The engine offers a block for reuse before it has computed it, and lets two sequences write to one part-filled block.
+So it gets only as much of a prompt as one step can read, and a job waits while another may hold a block that it could
+be handed. docs/operations.md lists the faults.
+"""
+
+import itertools
+import math
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import dataclass, field, replace
+
+from ovms_py.engine.genai.ledger import Ledger, marks_of
+from ovms_py.engine.protocol import Generate, Sampling
+
+_CLEARINGS = 2  # the first makes sure that the engine finds the state for the second
+
+
+@dataclass(eq=False)
+class Run:
+    """One request to the engine: a job's reply, or a prompt that is only read on the way to it."""
+
+    job: int
+    task: Generate
+    marks: list[int]  # of the prompt, and then of the reply
+    width: int  # the tokens that it adds to a step once it writes
+    taken_ends: set[int]  # of earlier sequences, whose last block it may have taken up
+    is_reply: bool
+    blind_steps: int = 0  # a beam search shows no token until it ends, so this counts down its longest prefill
+
+    @property
+    def written(self) -> int:
+        return len(self.marks) - len(self.task.prompt)
+
+    @property
+    def is_reading(self) -> bool:
+        return self.blind_steps > 0 if self.task.sampling.best_of > 1 else not self.written
+
+    @property
+    def computed(self) -> int:
+        return len(self.task.prompt) + max(0, self.written - 1)
+
+    @property
+    def claims(self) -> set[int]:
+        """The marks that a block which it writes to may go by. The engine renames one at the second token."""
+        return {self.marks[self.computed - 1], *(self.taken_ends if self.written < 2 else ())}
+
+    def extend(self, tokens: Sequence[int]) -> None:
+        self.marks += marks_of(tokens, self.marks[-1])
+
+
+@dataclass(eq=False)
+class _Waiting:
+    task: Generate
+    marks: list[int]
+    width: int
+    read: int = 0
+    clearings: list[int] = field(default_factory=list)  # for each, the serial number of the end that it was for
+
+
+class Intake:
+    def __init__(self, step_tokens: int, ledger: Ledger | None, states: int | None, alias_offset: int) -> None:
+        """`ledger` is None without prefix caching. `states` is how many recurrent states a hybrid model has room for.
+
+        A block of speculated tokens stays filed under those that were rejected. With an `alias_offset`, the size of the
+        vocabulary, a prompt's last token is counted from the end of the embedding table. The model computes the same,
+        but no longer prompt matches what follows.
+        """
+        self.waiting: dict[int, _Waiting] = {}
+        self._step_tokens, self._ledger, self._states, self.alias_offset = step_tokens, ledger, states, alias_offset
+
+    def accept(self, job: int, task: Generate, width: int) -> None:
+        task = replace(task, prompt=self._aliased(task.prompt))
+        self.waiting[job] = _Waiting(task, marks_of(task.prompt), width)
+
+    def is_exposed(self, run: Run) -> bool:
+        """Whether the cache may list a block of it that is not computed yet. Until then it must not be cancelled."""
+        return self._ledger is not None and run.is_reading
+
+    def admit(self, running: Collection[Run]) -> Iterator[Run]:
+        """The runs to add before the next step, oldest job first."""
+        if not self.waiting or any(map(self.is_exposed, running)):
+            return
+        starting: list[Run] = []
+        room = self._step_tokens - sum(run.width for run in running)
+        for job, waiting, ends in self._unhindered(running, starting):
+            if not self._has_place(waiting, [*running, *starting]):
+                return
+            unread = max(1, len(waiting.marks) - self._cached_tokens(waiting)) if self._ledger else 0
+            is_beam_search = waiting.task.sampling.best_of > 1
+            if starting and (is_beam_search or (unread > room and not self._can_split(room))):
+                return
+            if self._ledger and (prompt := self._to_read_first(self._ledger, waiting, unread, room)):
+                yield Run(job, Generate(prompt, 1, 0, Sampling()), marks_of(prompt), 1, ends, is_reply=False)
+                return
+            del self.waiting[job]
+            steps = 1 if self._states else math.ceil(len(waiting.marks) / max(1, room))
+            starting.append(Run(job, waiting.task, waiting.marks, waiting.width, ends, True, steps))
+            yield starting[-1]
+            if is_beam_search:
+                return
+            room -= unread
+
+    def record(self, run: Run, *, has_left: bool) -> None:
+        """Call it when a run has read its prompt, and when it leaves the engine."""
+        if self._ledger:
+            computed = run.marks[: run.computed]
+            self._ledger.record_blocks(computed)
+            if has_left and (run.is_reply or self._states):
+                self._ledger.record_end(computed, branches=run.task.sampling.best_of > 1)
+
+    def _unhindered(self, running: Collection[Run], starting: list[Run]) -> Iterator[tuple[int, _Waiting, set[int]]]:
+        """The waiting jobs that cannot be handed another's block, each with the ends that it may take up."""
+        claims = set[int]().union(*(run.claims for run in running))
+        held: set[int] = set()  # so that later jobs cannot keep an earlier one waiting for ever
+        for job, waiting in list(self.waiting.items()):
+            if not self._ledger:
+                yield job, waiting, set()
+                continue
+            marks = waiting.marks
+            ends = self._ledger.ends_along(marks)
+            rivals = (run for run in starting if not (self._twins_write_alike and run.marks == marks))
+            is_free = claims.isdisjoint(marks) and all(ends.isdisjoint(run.taken_ends) for run in rivals)
+            if is_free and held.isdisjoint({marks[-1], *ends}):
+                yield job, waiting, ends
+            else:
+                held.update(marks)
+
+    @property
+    def _twins_write_alike(self) -> bool:
+        """Equal prompts can share a block, unless each advances a recurrent state or adds its speculated tokens."""
+        return not self._states and not self.alias_offset
+
+    def _has_place(self, waiting: _Waiting, others: Sequence[Run]) -> bool:
+        width = waiting.width + sum(run.width for run in others)
+        return not others or width <= min(self._step_tokens, self._states or self._step_tokens)
+
+    def _can_split(self, room: int) -> bool:
+        """The cache carries a prompt from one piece to the next. A recurrent state left there could be misread."""
+        return self._ledger is not None and not self._states and room >= self._ledger.block
+
+    def _cached_tokens(self, waiting: _Waiting) -> int:
+        return max(waiting.read, self._ledger.cached_tokens(waiting.marks)) if self._ledger and not self._states else 0
+
+    def _to_read_first(self, ledger: Ledger, waiting: _Waiting, unread: int, room: int) -> Sequence[int] | None:
+        if self._states:
+            return _clearing(ledger, waiting)
+        prompt = waiting.task.prompt
+        end = self._cached_tokens(waiting) + max(1, room // ledger.block) * ledger.block
+        if unread <= room or end >= len(prompt):
+            return None
+        waiting.read = end
+        return self._aliased([*prompt[:end], 0]) if self.alias_offset else prompt[:end]
+
+    def _aliased(self, prompt: Sequence[int]) -> Sequence[int]:
+        return [*prompt[:-1], prompt[-1] - self.alias_offset] if self.alias_offset else prompt
+
+
+def _clearing(ledger: Ledger, waiting: _Waiting) -> Sequence[int] | None:
+    """A prompt that uses up a recurrent state which ends just where the job's does.
+
+    The engine would restore that state, and then read the last token into it a second time.
+    """
+    serial = ledger.ending_at(waiting.marks)
+    if not serial or waiting.clearings.count(serial) >= _CLEARINGS:
+        return None
+    waiting.clearings.append(serial)
+    padding = [0] * (-len(waiting.marks) % ledger.block)
+    # It must not end where another did, or the same would happen to it.
+    tails = ([*padding, *[0] * count, token] for count in itertools.count() for token in range(1, ledger.block))
+    tail = next(tail for tail in tails if not ledger.ends_along(marks_of(tail, waiting.marks[-1])[-1:]))
+    return [*waiting.task.prompt, *tail]

@@ -1,0 +1,80 @@
+"""The stateful pipeline, which an NPU needs: one job at a time."""
+
+from collections.abc import Sequence
+
+from openvino_genai import LLMPipeline, StreamerBase, StreamingStatus
+
+from ovms_py.engine.genai import configs, devices, tuning
+from ovms_py.engine.genai.blank_model import CompiledGrammars
+from ovms_py.engine.genai.model_files import model_shape
+from ovms_py.engine.link import Link, cause
+from ovms_py.engine.protocol import Failure, Generate, Limits, Tokens
+from ovms_py.settings import ModelSettings
+
+_NPU_PROMPT, _NPU_RESPONSE = 1024, 128  # the pipeline's defaults for MAX_PROMPT_LEN and MIN_RESPONSE_LEN
+
+
+class _Relay(StreamerBase):  # type: ignore[misc]
+    """The pipeline calls back after each token, which is the only chance to send it or hear of a cancellation."""
+
+    def __init__(self, link: Link, job: int) -> None:
+        super().__init__()
+        self.ids: list[int] = []
+        self._link, self._job = link, job
+
+    def write(self, token: Sequence[int] | int) -> StreamingStatus:
+        ids = list(token) if isinstance(token, Sequence) else [token]
+        self.ids += ids
+        self._link.send((self._job, Tokens(ids)))
+        self._link.poll()
+        return StreamingStatus.CANCEL if self._job in self._link.cancelled else StreamingStatus.RUNNING
+
+    def end(self) -> None:
+        pass
+
+
+class Stateful:
+    def __init__(self, model: ModelSettings, device: str) -> None:
+        properties = tuning.properties(model, device)
+        self._speculation = configs.add_speculation(properties, model.draft, device)
+        max_prompt = max_total = None
+        if devices.is_npu(device):
+            max_prompt = properties["MAX_PROMPT_LEN"] = int(properties.get("MAX_PROMPT_LEN", _NPU_PROMPT))
+            response = properties["MIN_RESPONSE_LEN"] = int(properties.get("MIN_RESPONSE_LEN", _NPU_RESPONSE))
+            max_total = max_prompt + response
+        else:
+            max_prompt = int(properties.pop("MAX_PROMPT_LEN", 0)) or None
+            if not self._speculation:
+                properties.setdefault("ATTENTION_BACKEND", "SDPA")  # or LLMPipeline batches behind the scenes
+        self._pipeline = LLMPipeline(tuning.model_path(model, device), device, **properties)
+        self._grammars = CompiledGrammars(self._pipeline.get_tokenizer())
+        self._generate(configs.TRIAL, None)
+        self.limits = Limits(
+            device,
+            "stateful",
+            vocabulary_size=model_shape(model.path).get("vocab_size"),
+            max_prompt=max_prompt,
+            max_prompt_flag="--max_prompt_len",
+            max_total=max_total,
+            speculation=self._speculation,
+        )
+
+    def serve(self, link: Link) -> None:
+        while True:
+            link.wait_for_work()
+            job, task = link.take()
+            assert isinstance(task, Generate)
+            relay = _Relay(link, job)
+            try:
+                self._generate(task, relay)
+            except RuntimeError as error:
+                link.send((job, Failure(f"The engine failed on this request: {cause(error)}")))
+                self._generate(configs.TRIAL, None)  # raises in turn if the pipeline itself is broken
+            else:
+                link.send((job, Tokens((), finish=configs.finish_reason(task, len(relay.ids), relay.ids))))
+
+    def _generate(self, task: Generate, relay: _Relay | None) -> None:
+        self._grammars.make_room(task.grammar)
+        self._pipeline.generate(
+            configs.input_ids(task.prompt), configs.generation_config(task, self._speculation), relay
+        )

@@ -1,0 +1,125 @@
+"""Everything that crosses the pipe between the server and a worker."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+Speculation = Literal["draft", "lookup"] | None
+
+BATCH = 16  # the most texts in an Embed or a Rerank, which bounds the memory that one takes
+
+
+@dataclass(frozen=True)
+class Sampling:
+    """`None` takes the model's own default, then the server's."""
+
+    max_tokens: int | None = None
+    min_tokens: int = 0
+    temperature: float | None = None
+    top_p: float | None = None
+    top_k: int | None = None  # -1 means all
+    min_p: float | None = None
+    frequency_penalty: float | None = None
+    presence_penalty: float | None = None
+    repetition_penalty: float | None = None
+    seed: int | None = None
+    ignore_eos: bool = False
+    stop_token_ids: Sequence[int] = ()
+    logprobs: bool = False  # of the chosen token; the engine reports no others
+    best_of: int = 1  # above 1, the beam width
+    length_penalty: float = 1.0
+    num_assistant_tokens: int | None = None
+    assistant_confidence_threshold: float | None = None
+    max_ngram_size: int | None = None
+
+
+@dataclass(frozen=True)
+class Generate:
+    """The worker takes every value as final, and `sampling.stop_token_ids` as all that ends the reply."""
+
+    prompt: Sequence[int]
+    max_tokens: int
+    seed: int
+    sampling: Sampling
+    grammar: str | None = None
+    choices: int = 1  # more than one only in a beam search
+
+
+@dataclass(frozen=True)
+class Embed:
+    texts: Sequence[str]
+
+
+@dataclass(frozen=True)
+class Rerank:
+    query: str
+    documents: Sequence[str]
+
+
+Task = Generate | Embed | Rerank
+
+
+@dataclass(frozen=True)
+class Start:
+    job: int
+    task: Task
+
+
+@dataclass(frozen=True)
+class Cancel:
+    job: int
+
+
+@dataclass(frozen=True, slots=True)
+class Tokens:
+    ids: Sequence[int]
+    logprobs: Sequence[float] = ()
+    finish: Literal["stop", "length"] | None = None
+    choice: int = 0
+
+
+@dataclass(frozen=True)
+class Scores:
+    """One row for each text: its embedding, or its relevance alone."""
+
+    rows: Sequence[Sequence[float]]
+
+
+@dataclass(frozen=True)
+class Failure:
+    """This job failed, and the pipeline is unharmed."""
+
+    message: str
+
+
+Output = Tokens | Scores | Failure
+
+
+@dataclass(frozen=True)
+class Step:
+    """What one step gave each job. An idle worker sends empty steps, to show that it is alive."""
+
+    outputs: Sequence[tuple[int, Output]] = ()
+    cache_use: float = 0.0
+
+
+@dataclass(frozen=True)
+class Limits:
+    """A worker's first message once its model has answered: what the back end can take."""
+
+    device: str
+    backend: Literal["batching", "stateful", "retrieval"]
+    max_running: int = 1
+    max_beams: int = 1
+    vocabulary_size: int | None = None  # of the weights, which can be below the tokenizer's
+    cache_tokens: int | None = None  # shared by all running jobs
+    kept_tokens: int | None = None  # with cache eviction, the most that one reply adds to the cache
+    max_prompt: int | None = None
+    max_prompt_flag: str = ""  # what raises max_prompt
+    max_total: int | None = None  # a reply is cut where it and its prompt reach this
+    speculation: Speculation = None
+
+
+@dataclass(frozen=True)
+class LoadFailure:
+    message: str

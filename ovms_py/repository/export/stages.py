@@ -1,0 +1,128 @@
+"""Converting PyTorch weights with optimum-intel, which runs in a process of its own."""
+
+import errno
+import importlib.util
+import json
+import logging
+import os
+import subprocess
+import sys
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from ovms_py.errors import SetupError
+from ovms_py.provenance import Check
+from ovms_py.repository.export.conversion import OPTIMUM_TASKS, Job
+from ovms_py.settings import Task
+
+logger = logging.getLogger(__name__)
+
+_PRODUCTS = ("openvino_model.xml", "openvino_model.bin", "openvino_tokenizer.xml", "openvino_tokenizer.bin")
+_NPU_FORMATS = ("int4", "nf4")
+_PROGRESS_SECONDS = 15
+
+
+@dataclass(frozen=True)
+class ExportSettings:
+    weight_format: str | None = None
+    extra_arguments: Sequence[str] = ()
+    for_npu: bool = False
+    trust_remote_code: bool = False
+
+
+def require_exporter(name: str) -> None:
+    if not (importlib.util.find_spec("optimum") and importlib.util.find_spec("optimum.intel")):
+        raise SetupError(
+            f"{name} must be converted to OpenVINO's format, which needs the export extra.\n"
+            'Run `pip install "ovms-py[export]"`, or choose a ready model from https://huggingface.co/OpenVINO.'
+        )
+
+
+def optimum_arguments(task: Task, settings: ExportSettings) -> list[str]:
+    extra = list(settings.extra_arguments)
+    for_npu = settings.for_npu and task == "text_generation"
+    weight_format = settings.weight_format or ("int4" if for_npu else "int8")
+    if for_npu and weight_format not in _NPU_FORMATS:
+        raise SetupError(f"An NPU takes int4 or nf4 weights, not {weight_format}. Leave out --weight-format.")
+    arguments = ["--task", OPTIMUM_TASKS[task], "--library", "transformers"]
+    if settings.weight_format or not any(argument.startswith("--quant-mode") for argument in extra):
+        arguments += ["--weight-format", weight_format]
+    if for_npu:
+        arguments += ["--sym", "--ratio", "1.0", "--group-size", "-1"]
+    elif weight_format == "int8" and not extra:
+        arguments.append("--sym")  # faster than the asymmetric default
+    if settings.trust_remote_code:
+        arguments.append("--trust-remote-code")
+    return arguments + extra
+
+
+def export(name: str, job: Job) -> list[Check]:
+    """Each stage's process has ended before the next starts, so that only one copy of the weights is in memory."""
+    job.scratch.mkdir()
+    logger.info("Converting %s (%s). This takes a few minutes, once.", name, " ".join(job.arguments))
+    _run(name, "convert", job)
+    if missing := [product for product in _PRODUCTS if not (job.output / product).exists()]:
+        raise SetupError(f"Converting {name} gave no {missing[0]}. --log_level DEBUG shows optimum's output.")
+    _run(name, "reference", job)
+    _run(name, "proof", job)
+    checks = [Check(**fields) for fields in json.loads(job.checks_file.read_text())]
+    judge(name, checks)
+    return checks
+
+
+def judge(name: str, checks: Sequence[Check]) -> None:
+    if failed := [f'The check "{check.name}" failed: {check.detail}.' for check in checks if check.outcome == "failed"]:
+        raise SetupError(
+            f"{name} is not installed, because its conversion does not compute what it does. {' '.join(failed)}\n"
+            "Try a wider --weight-format or another --task, or a ready model from https://huggingface.co/OpenVINO."
+        )
+    for check in checks:
+        level = logging.INFO if check.outcome == "passed" else logging.WARNING
+        logger.log(level, 'Check "%s" %s: %s', check.name, check.outcome, check.detail)
+
+
+def _run(name: str, stage: str, job: Job) -> None:
+    log = job.output.with_name("export.log")
+    command = [sys.executable, "-P", "-m", "ovms_py.repository.export", str(os.getpid()), stage, job.to_json()]
+    environment = os.environ | {"TMPDIR": str(job.scratch), "PYTHONUNBUFFERED": "1", "PYTHONUTF8": "1"}
+    with log.open("wb") as sink:
+        process = subprocess.Popen(command, stdin=subprocess.DEVNULL, stdout=sink, stderr=sink, env=environment)
+    try:
+        _show_progress(process, stage, job.scratch)
+    finally:
+        process.kill()
+        process.wait()
+    said = log.read_text(encoding="utf-8", errors="replace")
+    logger.debug("The exporter said:\n%s", said)
+    if process.returncode:
+        raise explain_failure(name, process.returncode, said)
+
+
+def _show_progress(process: subprocess.Popen[bytes], stage: str, scratch: Path) -> None:
+    started, traced = time.monotonic(), False
+    while True:
+        try:
+            process.wait(_PROGRESS_SECONDS)
+            return
+        except subprocess.TimeoutExpired:
+            traced = traced or any("openvino_model.xml" in files for _, _, files in os.walk(scratch))
+            converting = "compressing the weights" if traced else "reading and tracing the model"
+            doing = converting if stage == "convert" else "comparing the result with its source"
+            logger.info("Converting: %s (%.0f s)", doing, time.monotonic() - started)
+
+
+def explain_failure(name: str, status: int, said: str) -> Exception:
+    if "No space left on device" in said or "iostream error" in said:  # the second is how OpenVINO says it
+        return OSError(errno.ENOSPC, "the conversion filled the disk")
+    lines = [line for line in said.splitlines() if line.strip()] or [f"exit status {status}"]
+    start = next((i for i in reversed(range(len(lines))) if lines[i].partition(":")[0].endswith("Error")), -1)
+    if any("trust_remote_code=True" in line for line in lines[start:]):
+        return SetupError(f"{name} runs code of its own to load. If you trust its authors, add --trust_remote_code.")
+    if status < 0:
+        return SetupError(
+            f"Converting {name} was stopped by signal {-status}, which usually means too little memory.\n"
+            "Free some, or choose a ready model from https://huggingface.co/OpenVINO."
+        )
+    return SetupError(f"Converting {name} failed: {lines[start][:400]}\n--log_level DEBUG shows optimum's output.")

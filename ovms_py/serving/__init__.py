@@ -1,0 +1,1 @@
+"""Which models are loaded, and what every loaded model has."""

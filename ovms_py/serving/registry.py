@@ -1,0 +1,206 @@
+"""The models being served, kept in step with the catalog and with their files."""
+
+import asyncio
+import logging
+from collections.abc import AsyncIterator, Callable, Mapping
+from contextlib import asynccontextmanager, suppress
+from dataclasses import dataclass
+from typing import Literal, TypeVar, cast
+
+from ovms_py.engine.snapshot import Snapshot, overwritten, take_snapshot
+from ovms_py.errors import InvalidRequest, NotFound, SetupError
+from ovms_py.serving.model import Model
+from ovms_py.serving.slot import Slot
+from ovms_py.settings import Catalog, ModelSettings, ServerSettings
+
+logger = logging.getLogger(__name__)
+
+M = TypeVar("M", bound=Model)
+
+
+@dataclass(frozen=True)
+class Status:
+    """A model that loads on its first request counts as available."""
+
+    state: Literal["available", "loading", "restarting", "failed"]
+    error: str | None = None
+
+
+class Registry:
+    def __init__(self, settings: ServerSettings, read_catalog: Callable[[], Catalog]) -> None:
+        self._settings, self._read_catalog = settings, read_catalog
+        self._catalog = Catalog(())
+        self._slots: dict[str, Slot] = {}
+        self._failed_changes: dict[str, str] = {}
+        self._seen: dict[str, Snapshot] = {}  # at the last look
+        self._broken: dict[str, tuple[ModelSettings, Snapshot]] = {}  # so that polling tries each only once
+        self._draining: set[asyncio.Task[None]] = set()
+        self._reloading = asyncio.Lock()
+        self._has_started = False
+        self.is_closed = False
+
+    def names(self) -> list[str]:
+        return list(self._slots)
+
+    def created(self, name: str) -> int:
+        return self._slot(name).created
+
+    def loaded(self) -> dict[str, Model]:
+        return {name: slot.model for name, slot in self._slots.items() if slot.model}
+
+    @asynccontextmanager
+    async def use(self, name: str, kind: type[M]) -> AsyncIterator[M]:
+        """The model stays loaded until the block ends."""
+        slot = self._slot(name)
+        if slot.model is None:
+            if await slot.is_outdated():  # new files may come with new settings, such as their pooling
+                with suppress(SetupError):
+                    await self._renew(slot)
+            slot = self._slot(name)
+        if not issubclass(slot.kind, kind):
+            raise InvalidRequest(f"The model {name} is for {slot.kind.purpose}, not {kind.purpose}.", param="model")
+        async with slot.use() as model:
+            yield cast(M, model)
+
+    def statuses(self) -> Mapping[str, Status]:
+        refused = {name: Status("failed", why) for name, why in self._catalog.refused.items()}
+        return refused | {name: self._status(name, slot) for name, slot in self._slots.items()}
+
+    @property
+    def is_ready(self) -> bool:
+        """A worker that is down turns this red. A model that never loaded does so only if no other can answer."""
+        states = {status.state for status in self.statuses().values()}
+        can_answer = "available" in states or not states
+        return self._has_started and can_answer and "restarting" not in states
+
+    async def reload(self, *, is_asked_for: bool = True) -> None:
+        """Apply the catalog and the files as they are now. An invalid catalog raises SetupError and changes nothing.
+
+        Unless it is asked for, a reload passes over files that are still changing and changes that have failed.
+        """
+        async with self._reloading:
+            await self._stop_overwritten()
+            catalog = await asyncio.to_thread(self._read_catalog)
+            if catalog != self._catalog or is_asked_for:
+                await self._apply(catalog)
+            # One after another, so that each sizes its cache from the memory that is really left.
+            for model in catalog.models:
+                files = await take_snapshot(model)
+                has_settled = self._seen.get(model.name, files) == files
+                self._seen[model.name] = files
+                is_due = (has_settled or is_asked_for) and self._broken.get(model.name) != (model, files)
+                if is_due and not self.is_closed:
+                    error = await self._update(model, files)
+                    if error and (self._has_started or self._settings.config_path):  # else the command reports it
+                        logger.error("%s did not load: %s", model.name, error)
+            self._has_started = True
+
+    async def watch(self) -> None:
+        complaint = None
+        while True:
+            await asyncio.sleep(self._settings.poll_seconds)
+            try:
+                await self.reload(is_asked_for=False)
+                complaint = None
+            except Exception as error:  # whatever a file holds, the models that run go on
+                if str(error) != complaint:
+                    complaint, is_bug = str(error), not isinstance(error, SetupError)
+                    logger.error("The configuration was not applied: %s", complaint, exc_info=is_bug)
+
+    async def aclose(self) -> None:
+        self.is_closed = True
+        for task in self._draining:
+            task.cancel()
+        closing = [slot.aclose() for slot in self._slots.values()]
+        await asyncio.gather(*closing, *self._draining, return_exceptions=True)
+
+    async def _stop_overwritten(self) -> None:
+        for slot in self._slots.values():
+            if model := slot.model:
+                await model.engine.stop_if_using(overwritten(slot.files, await take_snapshot(slot.settings)))
+
+    async def _apply(self, catalog: Catalog) -> None:
+        """Give each listed model a slot, and another chance."""
+        for name, why in catalog.refused.items() - self._catalog.refused.items():
+            logger.error("%s is not served as configured: %s", name, why)
+        self._catalog = catalog
+        self._broken.clear()
+        # A model whose graph has just been broken by an edit goes on as it was.
+        for name in self._slots.keys() - {model.name for model in catalog.models} - catalog.refused.keys():
+            self._retire(self._slots.pop(name))
+            self._seen.pop(name, None)
+            self._failed_changes.pop(name, None)
+        for model in catalog.models:
+            if model.name not in self._slots:
+                self._slots[model.name] = Slot(model, await take_snapshot(model), self._settings, self._renew)
+
+    async def _renew(self, slot: Slot) -> None:
+        """Reload one model that cannot go on with its old files, even if nothing polls. Raises SetupError."""
+        async with self._reloading:
+            settings, name = slot.settings, slot.settings.name
+            if self._slots.get(name) is not slot or self.is_closed:
+                return
+            with suppress(Exception):  # whatever the configuration holds, the model must come back
+                catalog = await asyncio.to_thread(self._read_catalog)
+                settings = next((model for model in catalog.models if model.name == name), settings)
+            files = await take_snapshot(settings)
+            is_down = slot.model and slot.model.engine.fault  # its restarts set their own pace
+            if is_down or self._broken.get(name) != (settings, files):
+                await self._update(settings, files)
+            if slot.model and self._slots[name] is slot:
+                raise SetupError(self._failed_changes.get(name, "its files keep changing"))
+
+    async def _update(self, settings: ModelSettings, files: Snapshot) -> str | None:
+        """A changed model is loaded beside the old one and then takes its place, so that no request fails.
+
+        Returns why it did not load.
+        """
+        name = settings.name
+        old = self._slots[name]
+        # A slot with nothing in memory reads its files afresh anyway.
+        is_same = old.settings == settings and (old.files == files or old.model is None)
+        new = old if is_same else Slot(settings, files, self._settings, self._renew)
+        is_wanted_now = not (self._settings.load_on_demand or (is_same and old.has_loaded))
+        if is_wanted_now or old.model or old.error:
+            try:
+                await new.load()
+            except asyncio.CancelledError:
+                if new is not old:
+                    self._retire(new)
+                raise
+        self._broken.pop(name, None)
+        self._failed_changes.pop(name, None)
+        if new.error:
+            self._broken[name] = settings, new.files
+        if new is old:
+            return new.error
+        if new.error and old.has_loaded:
+            self._failed_changes[name] = new.error
+            await new.aclose()
+        else:
+            self._slots[name] = new
+            self._retire(old)
+        return new.error
+
+    def _retire(self, slot: Slot) -> None:
+        task = asyncio.create_task(slot.drain())
+        self._draining.add(task)
+        task.add_done_callback(self._draining.discard)
+
+    def _status(self, name: str, slot: Slot) -> Status:
+        if slot.model and slot.model.engine.fault:
+            return Status("restarting", slot.model.engine.fault)
+        if slot.error:
+            return Status("failed", slot.error)
+        if slot.has_loaded or self._settings.load_on_demand:
+            return Status("available", self._catalog.refused.get(name) or self._failed_changes.get(name))
+        return Status("loading")
+
+    def _slot(self, name: str) -> Slot:
+        if name in self._slots:
+            return self._slots[name]
+        if name in self._catalog.refused:
+            message = f"The model {name} is not served: {self._catalog.refused[name]}"
+        else:
+            message = f"The model {name[:200]!r} does not exist. Served here: {', '.join(self._slots) or 'none'}."
+        raise NotFound(message, param="model", code="model_not_found")

@@ -1,0 +1,107 @@
+"""A request's parameters as tasks for the engine: defaults filled in, and what cannot be honoured refused."""
+
+import secrets
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any, NoReturn
+
+from ovms_py.dialect import Dialect
+from ovms_py.engine.protocol import Generate, Limits, Sampling
+from ovms_py.engine.scheduler import can_pause, reply_room
+from ovms_py.errors import InvalidRequest
+from ovms_py.settings import ModelSettings
+from ovms_py.text.request import Request
+
+_DEFAULTS = {"temperature": 1.0, "top_p": 1.0, "top_k": 40}
+_GREEDY_BELOW = 1e-5  # dividing logits by less overflows
+_MAX_ASSISTANT_TOKENS = 32  # what the scheduler's slack has room for
+_UNKNOWN_CONTEXT = 32768
+_AMPLE_REPLY = 4096
+
+
+def plan(
+    request: Request, prompt: Sequence[int], grammar: str | None, model: ModelSettings, dialect: Dialect, limits: Limits
+) -> list[Generate]:
+    """A task for each choice, or one for all in a beam search."""
+    _check_supported(request.sampling, model, limits)
+    _check_tokens(request, prompt, dialect, limits)
+    sampling = _with_defaults(request.sampling, dialect)
+    # The engine samples past a grammar when it checks a draft's tokens, and EAGLE3 cannot sample at all.
+    if model.draft and (grammar or model.draft.eagle3_mode):
+        sampling = replace(sampling, temperature=0)
+    max_tokens = _reply_length(request, len(prompt), model, dialect, limits)
+    seed = secrets.randbits(32) if sampling.seed is None else sampling.seed
+    task = Generate(prompt, max_tokens, seed, sampling, grammar)
+    if sampling.max_tokens is None and limits.cache_tokens and not can_pause(task, limits):
+        # It reserves all that it may write, and with the whole cache would have to run alone.
+        task = replace(task, max_tokens=min(max_tokens, max(limits.cache_tokens // 4, _AMPLE_REPLY)))
+    if sampling.best_of > 1:
+        return [replace(task, choices=request.n)]
+    # Far apart, so that the choices of neighbouring seeds do not coincide.
+    return [replace(task, seed=seed + index * 0x9E3779B9) for index in range(request.n)]
+
+
+def _with_defaults(sampling: Sampling, dialect: Dialect) -> Sampling:
+    defaults: dict[str, Any] = {**_DEFAULTS, **dialect.sampling_defaults}
+    sampling = replace(sampling, **{name: value for name, value in defaults.items() if getattr(sampling, name) is None})
+    if (sampling.temperature or 0) < _GREEDY_BELOW or (sampling.top_p or 0) < _GREEDY_BELOW:
+        sampling = replace(sampling, temperature=0)
+    end_tokens = () if sampling.ignore_eos else sorted(dialect.output_format.end_tokens)
+    return replace(sampling, stop_token_ids=(*end_tokens, *sampling.stop_token_ids))
+
+
+def _check_supported(sampling: Sampling, model: ModelSettings, limits: Limits) -> None:
+    def refuse(param: str, why: str) -> NoReturn:
+        raise InvalidRequest(f"{param}: {why}", param=param)
+
+    for param, value, limit in (
+        ("best_of", sampling.best_of, model.best_of_limit),
+        ("max_tokens", sampling.max_tokens, model.max_tokens_limit),
+        ("num_assistant_tokens", sampling.num_assistant_tokens, _MAX_ASSISTANT_TOKENS),
+    ):
+        if value and limit and value > limit:
+            refuse(param, f"{value} is above this model's limit of {limit}")
+    if limits.backend == "stateful" and (sampling.logprobs or sampling.best_of > 1):
+        refuse("logprobs" if sampling.logprobs else "best_of", "needs continuous batching; this model runs stateful")
+    if sampling.best_of > 1 and limits.speculation:
+        refuse("best_of", "a beam search cannot use this model's draft model or prompt lookup")
+    if sampling.best_of > limits.max_beams:
+        refuse("best_of", f"this model's steps and cache have room for {limits.max_beams} beams")
+    penalises = sampling.frequency_penalty or sampling.presence_penalty or sampling.repetition_penalty not in (None, 1)
+    if sampling.best_of > 1 and penalises:
+        refuse("best_of", "a beam search cannot apply a frequency, presence or repetition penalty")
+
+
+def _check_tokens(request: Request, prompt: Sequence[int], dialect: Dialect, limits: Limits) -> None:
+    """An id that the weights lack would make the shared step throw."""
+    size = min(len(dialect.vocabulary), limits.vocabulary_size or len(dialect.vocabulary))
+    for param, ids in ((request.prompt_field, prompt), ("stop_token_ids", request.sampling.stop_token_ids)):
+        if (token := max(ids, default=0)) >= size:
+            raise InvalidRequest(f"{param}: the token {token} is outside the vocabulary of {size}", param=param)
+
+
+def _reply_length(request: Request, prompt_tokens: int, model: ModelSettings, dialect: Dialect, limits: Limits) -> int:
+    asked = request.sampling.max_tokens
+
+    def too_long(message: str) -> InvalidRequest:
+        return InvalidRequest(message, param=request.prompt_field, code="context_length_exceeded")
+
+    if limits.max_prompt and prompt_tokens > limits.max_prompt:
+        raise too_long(
+            f"The prompt has {prompt_tokens} tokens, but this model's maximum context length is {limits.max_prompt} "
+            f"for a prompt. Shorten it, or raise {limits.max_prompt_flag}."
+        )
+    room = (dialect.context_length or prompt_tokens + max(_UNKNOWN_CONTEXT, asked or 0)) - prompt_tokens
+    bound_by = ""
+    cache_room = reply_room(limits, prompt_tokens, request.sampling.best_of)
+    if cache_room is not None and cache_room < room:
+        room, bound_by = cache_room, " with its present KV cache (see --cache_size)"
+    if room < (1 if asked is None else asked):
+        reply = "" if asked is None else f" and up to {asked} more are asked for"
+        raise too_long(
+            f"This model's maximum context length is {prompt_tokens + room} tokens{bound_by}, "
+            f"but the prompt has {prompt_tokens}{reply}."
+        )
+    if limits.max_total:
+        room = min(room, limits.max_total - prompt_tokens)
+    return min(room, (model.max_tokens_limit or room) if asked is None else asked)

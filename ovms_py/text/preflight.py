@@ -1,0 +1,233 @@
+"""Tries grammars out in a process that may be killed, before the serving pipeline meets them.
+
+A grammar that XGrammar rejects breaks a batching pipeline for good, and a costly one halts all of its streams.
+"""
+
+import asyncio
+import hashlib
+import heapq
+import itertools
+import json
+import logging
+import time
+from collections import OrderedDict
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import psutil
+
+from io_processing.grammar.reply import Demand, Grammar
+from io_processing.grammar.schema import Fault
+from ovms_py.engine.process import ChildExited, ChildProcess
+from ovms_py.engine.snapshot import Origin
+from ovms_py.errors import Overloaded, SetupError, Unavailable
+from ovms_py.text.trial import Build, Failure, run_trials
+
+DEADLINE_SECONDS = 4.0
+IDLE_SECONDS = 120.0
+MAX_WAITING = 256
+CACHE_BYTES = 16 * 2**20
+_GROWTH_BYTES = 256 * 2**20  # what one grammar may add to the process
+_KEPT_BYTES = 64 * 2**20  # a process that has grown by this much is replaced
+_STUCK_SECONDS = 120.0
+_POLL_SECONDS = 0.1
+_ENTRY_BYTES = 1000
+_MOST_REPORTED = 20
+
+_log = logging.getLogger(__name__)
+
+
+@dataclass(order=True)
+class _Job:
+    cost: float  # in walks of the vocabulary
+    arrival: int
+    key: bytes = field(compare=False)
+    task: Build | str = field(compare=False)
+    outcome: asyncio.Future[Any] = field(compare=False)
+
+
+class Preflight:
+    """Runs one job at a time, the cheapest first, so that a costly schema delays another by one deadline at most.
+
+    The process starts with the first job and ends when none has come for `idle_seconds`.
+    """
+
+    def __init__(self, model: Path, *, deadline: float = DEADLINE_SECONDS, idle_seconds: float = IDLE_SECONDS) -> None:
+        self._model, self._deadline, self._idle_seconds = model, deadline, idle_seconds
+        self.origin: Origin | None = None  # of the pipeline that the grammars are for
+        self._cache = _Cache()
+        self._waiting: list[_Job] = []
+        self._arrivals = itertools.count()
+        self._arrived = asyncio.Event()
+        self._runner: asyncio.Task[None] | None = None
+        self._child: ChildProcess | None = None
+        self._memory_at_start = 0
+
+    @property
+    def pid(self) -> int | None:
+        return self._child.pid if self._child else None
+
+    async def build(self, demand: Demand, allowance: int | None) -> Grammar | Fault | Failure:
+        text = json.dumps([demand, allowance], default=vars)
+        outcome: Grammar | Fault | Failure = await self._submit(Build(demand, allowance), text, len(text) / 2000)
+        return outcome
+
+    async def compile(self, grammar: Grammar) -> Failure | None:
+        outcome: Failure | None = await self._submit(grammar.text, grammar.text, grammar.cost)
+        return outcome
+
+    async def aclose(self) -> None:
+        if self._runner:
+            self._runner.cancel()
+            await asyncio.wait([self._runner])
+        await self._stop()
+        for job in self._waiting:
+            _settle(job.outcome, Unavailable("The model was unloaded."))
+
+    async def _submit(self, task: Build | str, text: str, cost: float) -> Any:
+        key = hashlib.sha256(text.encode(errors="backslashreplace")).digest()
+        if key in self._cache:
+            return self._cache.get(key)
+        self._waiting = sorted(job for job in self._waiting if not job.outcome.done())
+        job = _Job(cost, next(self._arrivals), key, task, asyncio.get_running_loop().create_future())
+        heapq.heappush(self._waiting, job)
+        if len(self._waiting) > MAX_WAITING:
+            _settle(max(self._waiting).outcome, Overloaded("Too many new schemas are waiting to be checked."))
+        self._arrived.set()
+        if not self._runner or self._runner.done():
+            self._runner = asyncio.create_task(self._run())
+        return await job.outcome
+
+    async def _run(self) -> None:
+        while self._waiting or self._child:
+            if self._waiting:
+                await self._finish(heapq.heappop(self._waiting))
+                continue
+            self._arrived.clear()
+            try:
+                await asyncio.wait_for(self._arrived.wait(), self._idle_seconds)
+            except TimeoutError:
+                await self._stop()
+
+    async def _finish(self, job: _Job) -> None:
+        outcome: object = Unavailable("The model was unloaded.")
+        try:
+            if job.key not in self._cache and not job.outcome.done():
+                self._cache.put(job.key, tried := await self._try(job.task))
+                _report(tried.loosened if isinstance(tried, Grammar) else ())
+            outcome = self._cache.get(job.key)
+        except Exception as error:
+            outcome = error
+        finally:
+            _settle(job.outcome, outcome)
+        if self._child and _memory(self._child) - self._memory_at_start > _KEPT_BYTES:
+            await self._stop()
+
+    async def _try(self, task: Build | str) -> object:
+        for _ in range(2):  # the first exit may have had another cause
+            child = self._child or await self._start()
+            child.send(task)
+            try:
+                return await self._answer(child)
+            except ChildExited:
+                await self._stop()
+        return Failure("the engine crashes on its grammar")
+
+    async def _answer(self, child: ChildProcess) -> object:
+        """On a busy machine, only the time that the process was given counts."""
+        started, cpu, memory = time.monotonic(), child.cpu_seconds(), _memory(child)
+        while True:
+            with suppress(TimeoutError):
+                async with asyncio.timeout(_POLL_SECONDS):
+                    return await child.receive()
+            elapsed = time.monotonic() - started
+            if min(elapsed, child.cpu_seconds() - cpu) > self._deadline or elapsed > _STUCK_SECONDS:
+                excess = f"{self._deadline:g} s"
+            elif _memory(child) - memory > _GROWTH_BYTES:
+                excess = f"{_GROWTH_BYTES >> 20} MB"
+            else:
+                continue
+            await self._stop()
+            return Failure(f"it is too costly to enforce: preparing its grammar takes more than {excess}")
+
+    async def _start(self) -> ChildProcess:
+        await self._check_tokenizer()
+        child = self._child = ChildProcess(run_trials, self._model)
+        try:
+            failure = await asyncio.wait_for(child.receive(), _STUCK_SECONDS)
+        except (ChildExited, TimeoutError) as error:
+            failure = Failure(f"its process {error}" if isinstance(error, ChildExited) else "its process hangs")
+        await self._check_tokenizer()  # again, as it may have changed while the process read it
+        if failure:
+            await self._stop()
+            raise Unavailable(f"Guided generation could not start: {failure.reason}.")
+        _log.debug("Checking grammars in process %s", child.pid)
+        self._memory_at_start = _memory(child)
+        return child
+
+    async def _check_tokenizer(self) -> None:
+        """A grammar that passed with another vocabulary may still break the pipeline."""
+        if self.origin and await self.origin.has_changed(lambda file: "token" in file.name or file.suffix == ".gguf"):
+            await self._stop()
+            try:
+                await self.origin.reload()
+            except SetupError as error:
+                message = f"Guided generation could not start: the model has changed, and does not load: {error}"
+                raise Unavailable(message, code="model_unavailable") from None
+            raise Unavailable("The model has changed, and has been reloaded. Try again.", code="model_unavailable")
+
+    async def _stop(self) -> None:
+        child, self._child = self._child, None
+        if child:
+            await child.kill()
+
+
+class _Cache:
+    """Drops what was used longest ago."""
+
+    def __init__(self) -> None:
+        self._entries: OrderedDict[bytes, tuple[object, int]] = OrderedDict()
+        self._bytes = 0
+
+    def __contains__(self, key: bytes) -> bool:
+        return key in self._entries
+
+    def get(self, key: bytes) -> object:
+        if key not in self._entries:
+            return None
+        self._entries.move_to_end(key)
+        return self._entries[key][0]
+
+    def put(self, key: bytes, outcome: object) -> None:
+        size = _ENTRY_BYTES + len(repr(outcome))
+        while self._entries and self._bytes + size > CACHE_BYTES:
+            self._bytes -= self._entries.popitem(last=False)[1][1]
+        self._entries[key] = outcome, size
+        self._bytes += size
+
+
+def _report(loosened: Sequence[Fault]) -> None:
+    for fault in loosened[:_MOST_REPORTED]:
+        printable = "".join(character if character.isprintable() else "?" for character in str(fault))
+        _log.warning("%s. That constraint is not enforced.", printable)
+    if len(loosened) > _MOST_REPORTED:
+        _log.warning("Nor are %d more.", len(loosened) - _MOST_REPORTED)
+
+
+def _settle(future: asyncio.Future[Any], outcome: object) -> None:
+    if future.done():
+        return
+    if isinstance(outcome, Exception):
+        future.set_exception(outcome)
+    else:
+        future.set_result(outcome)
+
+
+def _memory(child: ChildProcess) -> int:
+    try:
+        return int(psutil.Process(child.pid).memory_info().rss)
+    except psutil.Error:
+        return 0

@@ -1,0 +1,51 @@
+"""What a client asks of a language model and what comes back, whichever protocol carries it."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Literal
+
+from io_processing.conversation import Conversation, JsonObject
+from ovms_py.engine.protocol import Sampling
+
+
+@dataclass(frozen=True)
+class NamedTool:
+    name: str
+
+
+@dataclass(frozen=True)
+class Request:
+    """A conversation goes through the chat template and the parsers. Text or ids are continued as they are."""
+
+    prompt: Conversation | str | Sequence[int]
+    sampling: Sampling = field(default_factory=Sampling)
+    n: int = 1
+    stop: Sequence[str] = ()
+    include_stop: bool = False
+    tool_choice: Literal["auto", "none", "required"] | NamedTool = "auto"
+    parallel_tool_calls: bool = True
+    response_format: JsonObject | None = None  # as a chat request writes it
+    skip_special_tokens: bool = True  # False also turns the parsers off
+    stream: bool = False
+
+    @property
+    def prompt_field(self) -> str:
+        return "messages" if isinstance(self.prompt, Conversation) else "prompt"
+
+
+@dataclass(frozen=True)
+class TokenLogprob:
+    piece: bytes
+    logprob: float
+
+
+@dataclass(frozen=True)
+class Finished:
+    """The last event of a choice."""
+
+    reason: Literal["stop", "length", "tool_calls"]
+    completion_tokens: int
+    reasoning_tokens: int
+    stop_string: str | None
+    tokens: Sequence[int]  # all that the model wrote
+    broken_calls: int = 0  # cut or unreadable, and so sent as content

@@ -1,0 +1,163 @@
+import os
+from functools import partial
+
+import numpy as np
+import openvino as ov
+import openvino.opset13 as ops
+import pytest
+
+from ovms_py.engine.genai import configs, int8_activations, tuning
+from ovms_py.engine.genai.batching import Batching
+from ovms_py.engine.genai.rewritten import RewrittenCopy
+from ovms_py.engine.protocol import Generate, Sampling
+from ovms_py.settings import ModelSettings
+from tests.support.models import pulled
+
+WIDTH = 256
+
+
+def table(storage, seed=0):
+    rng = np.random.default_rng(seed)
+    weights = rng.normal(0, 30, (WIDTH, WIDTH)).clip(-127, 127).round()
+    weights[:, 7] = 0  # as in real models, the channel with huge activations carries little weight
+    if storage == "symmetric":
+        stored = ops.convert(weights.astype(np.int8), np.float16)
+    elif storage == "asymmetric":
+        zero = ops.convert(np.full((WIDTH, 1), 128, np.uint8), np.float16)
+        stored = ops.subtract(ops.convert((weights + 128).astype(np.uint8), np.float16), zero)
+    else:
+        stored = ops.constant(weights.astype(np.float16))
+    scaled = ops.multiply(stored, rng.uniform(0.001, 0.002, (WIDTH, 1)).astype(np.float16))
+    return ops.convert(scaled, np.float32)
+
+
+def layer(source, storage, seed=0):
+    return ops.matmul(source, table(storage, seed), False, True)
+
+
+def network(storage="symmetric"):
+    source = ops.parameter([-1, -1, WIDTH], np.float32)
+    difference = ops.subtract(layer(source, storage), layer(source, storage, seed=2))
+    return ov.Model([layer(difference, storage)], [source])
+
+
+def infer(model, values):
+    exact = {"INFERENCE_PRECISION_HINT": "f32", "DYNAMIC_QUANTIZATION_GROUP_SIZE": 0}
+    return ov.Core().compile_model(model, "CPU", exact)(values)[0]
+
+
+@pytest.mark.parametrize("storage", ["symmetric", "asymmetric"])
+@pytest.mark.parametrize("shape", [(1, 9), (9, 1), (3, 3)])
+def test_each_token_keeps_its_result_despite_outliers(storage, shape):
+    tokens = np.random.default_rng(1).normal(size=(9, WIDTH)).astype(np.float32)
+    tokens[:, 7] = 60  # rounded as it stands, this channel would cause an error of 14%
+    tokens[0] *= 1000
+    tokens[1] = 0
+    values, model = tokens.reshape(*shape, WIDTH), network(storage)
+    expected = infer(model, values)
+    int8_activations.rewrite(model)
+    assert [node.get_type_name() for node in model.get_ops()].count("Convolution") == 1, "two layers share an input"
+    error = np.linalg.norm(infer(model, values) - expected, axis=2)
+    assert (error <= 0.07 * np.linalg.norm(expected, axis=2) + 1e-6).all()
+
+
+def test_a_huge_activation_on_a_huge_weight_is_not_clipped():
+    """Language models depend on a few such pairs."""
+    weights = np.zeros((WIDTH, WIDTH), np.int8)
+    weights[:, 0] = 127
+    source = ops.parameter([-1, -1, WIDTH], np.float32)
+    first = ops.matmul(source, ops.multiply(ops.convert(weights, np.float32), np.float32(0.01)), False, True)
+    model = ov.Model([ops.matmul(first, np.eye(WIDTH, dtype=np.float32), False, True)], [source])
+    int8_activations.rewrite(model)
+    assert infer(model, 1000 * np.eye(1, WIDTH, dtype=np.float32)[None]) == pytest.approx(1270, rel=0.02)
+
+
+def test_the_embedding_and_the_head_stay_at_8_bits(tmp_path):
+    """Widened to floats, they would take four times the memory, and a sixth of each step."""
+    model = ov.Core().read_model(pulled("small") / "openvino_model.xml")
+    int8_activations.rewrite(model)
+    ov.save_model(model, tmp_path / "model.xml", compress_to_fp16=False)
+    running = ov.Core().compile_model(tmp_path / "model.xml", "CPU").get_runtime_model()
+    constants = [node for node in running.get_ops() if node.get_rt_info()["layerType"].astype(str) == "Const"]
+    tables = [node for node in constants if list(node.get_output_shape(0)) == [49152, 576]]
+    assert {node.get_output_element_type(0).get_type_name() for node in tables} == {"i8"}
+
+
+@pytest.mark.parametrize("storage", ["symmetric", "asymmetric", "float"])
+def test_an_embedding_keeps_its_rows(storage):
+    ids = ops.parameter([-1, -1], np.int64)
+    model = ov.Model([ops.gather(table(storage), ids, 0)], [ids])
+    expected = infer(model, np.array([[3, 0, 255]]))
+    int8_activations.rewrite(model)
+    assert infer(model, np.array([[3, 0, 255]])) == pytest.approx(expected, rel=1e-3)
+
+
+@pytest.fixture
+def suitable_cpu(monkeypatch):
+    monkeypatch.setattr(int8_activations, "suits_this_cpu", lambda: True)
+    monkeypatch.setattr(tuning, "SMALLEST_REWRITTEN", 0)
+
+
+def saved(folder, storage="symmetric", **plugin_config):
+    ov.save_model(network(storage), folder / "openvino_model.xml", compress_to_fp16=False)
+    (folder / "config.json").write_text("{}")
+    return ModelSettings("m", folder, plugin_config=plugin_config)
+
+
+@pytest.mark.usefixtures("suitable_cpu")
+class TestTheCopy:
+    def test_is_made_once(self, tmp_path):
+        model = saved(tmp_path)
+        graph = tuning.model_path(model, "CPU") / "openvino_model.xml"
+        assert "Convolution" in graph.read_text()
+        os.utime(graph, (1, 1))
+        assert tuning.model_path(model, "CPU") == graph.parent
+        assert graph.stat().st_mtime == 1
+
+    def test_follows_the_model(self, tmp_path):
+        model = saved(tmp_path)
+        tuning.model_path(model, "CPU")
+        (tmp_path / "config.json").write_text('{"new": 1}')
+        assert (tuning.model_path(model, "CPU") / "config.json").read_text() == '{"new": 1}'
+
+    def test_is_made_again_if_damaged(self, tmp_path):
+        model = saved(tmp_path)
+        weights = tuning.model_path(model, "CPU") / "openvino_model.bin"
+        whole = weights.read_bytes()
+        weights.write_bytes(whole[:100])
+        tuning.model_path(model, "CPU")
+        assert weights.read_bytes() == whole
+
+    def test_goes_under_the_cache_dir_if_there_is_one(self, tmp_path):
+        model = saved(tmp_path, CACHE_DIR=str(tmp_path / "cache"))
+        assert tuning.model_path(model, "CPU").is_relative_to(tmp_path / "cache")
+
+    def test_gives_way_to_the_model_if_it_cannot_be_written(self, tmp_path, caplog):
+        model = saved(tmp_path, CACHE_DIR=str(tmp_path / "config.json"))
+        assert tuning.model_path(model, "CPU") == tmp_path
+        assert "--cache_dir" in caplog.text
+
+    def test_gives_way_to_the_model_if_its_maker_is_killed(self, tmp_path, caplog, monkeypatch):
+        monkeypatch.setattr(RewrittenCopy, "write", partial(os._exit, 1))
+        assert tuning.model_path(saved(tmp_path), "CPU") == tmp_path
+        assert "killed" in caplog.text
+
+    @pytest.mark.parametrize(
+        ("device", "options"),
+        [
+            ("GPU", {}),
+            ("CPU", {"storage": "float"}),
+            ("CPU", {"DYNAMIC_QUANTIZATION_GROUP_SIZE": "0"}),
+            ("CPU", {"DEVICE_PROPERTIES": {"CPU": {"EXECUTION_MODE_HINT": "ACCURACY"}}}),
+        ],
+    )
+    def test_is_not_made_for(self, tmp_path, device, options):
+        assert tuning.model_path(saved(tmp_path, **options), device) == tmp_path
+
+    def test_of_a_real_model_answers(self, tmp_path):
+        options = {"CACHE_DIR": str(tmp_path), "INFERENCE_NUM_THREADS": 1}
+        backend = Batching(ModelSettings("m", pulled("small"), plugin_config=options), "CPU", 512)
+        assert list(tmp_path.glob("*/model/openvino_model.bin"))
+        task = Generate(prompt=[], max_tokens=3, seed=0, sampling=Sampling())
+        [reply] = backend.pipeline.generate(["Monday, Tuesday, Wednesday,"], [configs.generation_config(task, None)])
+        assert reply.m_generation_ids == [" Thursday, Friday"]

@@ -1,0 +1,70 @@
+"""In a batch, each text must get what transformers gives it alone. The miniatures' tokenizer pads on the left."""
+
+import json
+import shutil
+
+import numpy
+import pytest
+import transformers
+
+from ovms_py.engine.genai.scorer import Retrieval
+from ovms_py.engine.protocol import Embed, Rerank
+from ovms_py.errors import SetupError
+from ovms_py.settings import ModelSettings
+from tests.support.miniatures import miniature, miniature_source
+
+QUERY = "Where do cats sleep?\n"
+TEXTS = ["On sofas.", "Kittens like warm places to nap, such as a window sill in the sun.", "Rates rose in May."]
+EXACT = {"INFERENCE_PRECISION_HINT": "f32", "KV_CACHE_PRECISION": "f32"}
+
+
+def served(folder, task, **settings):
+    kind = "embeddings" if isinstance(task, Embed) else "rerank"
+    model = ModelSettings("model", folder, kind, plugin_config=EXACT, normalize=False, **settings)
+    return numpy.array(Retrieval(model, "CPU", 512).score(task).rows)
+
+
+def alone(name, kind, texts):
+    tokenizer = transformers.AutoTokenizer.from_pretrained(miniature_source(name))
+    model = getattr(transformers, kind).from_pretrained(miniature_source(name)).requires_grad_(False)
+    return [model(**tokenizer(text, return_tensors="pt"))[0][0] for text in texts]
+
+
+def with_config(name, tmp_path, **changes):
+    folder = shutil.copytree(miniature(name), tmp_path / name)
+    (folder / "config.json").write_text(json.dumps(json.loads((folder / "config.json").read_text()) | changes))
+    return folder
+
+
+@pytest.mark.parametrize(
+    ("pooling", "pool"),
+    [("CLS", lambda rows: rows[0]), ("LAST", lambda rows: rows[-1]), ("MEAN", lambda rows: rows.mean(0))],
+)
+def test_an_embedder(pooling, pool):
+    expected = numpy.array([pool(states).numpy() for states in alone("qwen3-embedder", "AutoModel", TEXTS)])
+    assert served(miniature("qwen3-embedder"), Embed(TEXTS), pooling=pooling) == pytest.approx(expected, abs=1e-3)
+
+
+@pytest.mark.parametrize("name", ["qwen3-classifier", "classifier-with-other-padding"])
+def test_a_reranker_with_a_scoring_head(name):
+    logits = alone(name, "AutoModelForSequenceClassification", [QUERY + text for text in TEXTS])
+    expected = [float(logit.sigmoid()) for logit in logits]
+    assert served(miniature(name), Rerank(QUERY, TEXTS))[:, 0] == pytest.approx(expected, abs=1e-3)
+
+
+def test_a_reranker_that_answers_yes_or_no():
+    answers = transformers.AutoTokenizer.from_pretrained(miniature_source("qwen3")).convert_tokens_to_ids(["no", "yes"])
+    logits = alone("qwen3", "AutoModelForCausalLM", [QUERY + text for text in TEXTS])
+    expected = [float(rows[-1, answers].softmax(0)[1]) for rows in logits]
+    assert served(miniature("qwen3"), Rerank(QUERY, TEXTS))[:, 0] == pytest.approx(expected, abs=1e-3)
+
+
+def test_a_head_that_an_export_made_up_is_refused(tmp_path):
+    folder = with_config("qwen3-classifier", tmp_path, architectures=["Qwen3ForCausalLM"])
+    with pytest.raises(SetupError, match="its scores are random"):
+        served(folder, Rerank(QUERY, TEXTS))
+
+
+def test_a_language_model_that_the_engine_cannot_rank_with_is_refused():
+    with pytest.raises(SetupError, match="holds a language model"):
+        served(miniature("llama"), Rerank(QUERY, TEXTS))

@@ -1,0 +1,52 @@
+"""What models count before their engine is asked, and so without starting one."""
+
+import asyncio
+from dataclasses import replace
+
+import pytest
+
+from io_processing.conversation import Conversation, Message, Tool
+from ovms_py.dialect import load_dialect
+from ovms_py.errors import InvalidRequest
+from ovms_py.scoring.scoring_model import RerankModel
+from ovms_py.settings import ModelSettings, ServerSettings
+from ovms_py.text.language_model import LanguageModel
+from ovms_py.text.request import NamedTool, Request
+
+HUGE = "word " * 200_000
+
+
+@pytest.fixture(scope="module")
+def settings(small_model):
+    return ModelSettings("model", small_model)
+
+
+@pytest.fixture(scope="module")
+def dialect(settings):
+    return load_dialect(settings)
+
+
+def test_a_count_holds_only_the_tools_that_may_be_called(settings, dialect):
+    model = LanguageModel(settings, dialect, ServerSettings())
+
+    def count(names, choice="auto"):
+        conversation = Conversation([Message("user", "Hello")], [Tool(name) for name in names])
+        return asyncio.run(model.count_tokens(Request(conversation, tool_choice=choice)))
+
+    assert count("ab", "none") == count("") < count("ab", NamedTool("b")) == count("b") < count("ab")
+
+
+@pytest.mark.parametrize(("query", "document", "label"), [("a", HUGE, "documents"), (HUGE, "a", "query")], ids=[1, 2])
+def test_a_huge_text_is_refused_or_truncated_without_being_encoded_whole(settings, dialect, query, document, label):
+    def encode(text, **options):
+        assert text != HUGE
+        return dialect.encode(text, **options)
+
+    def count(**changes):
+        model = RerankModel(replace(settings, **changes), replace(dialect, encode=encode), ServerSettings())
+        return model._count_tokens([document], "documents", query)
+
+    assert count(truncate=True) == dialect.context_length
+    with pytest.raises(InvalidRequest, match=f"has {len(HUGE)} characters") as raised:
+        count()
+    assert (raised.value.param, raised.value.code) == (label, "context_length_exceeded")
