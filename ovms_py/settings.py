@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
 
-Task = Literal["text_generation", "embeddings", "rerank"]
+from ovms_py.kinds import TEXT, Kind
 
 
 @dataclass(frozen=True)
@@ -36,7 +36,7 @@ class ModelSettings:
 
     name: str
     path: Path  # a folder, or a GGUF file
-    task: Task = "text_generation"
+    kind: Kind = TEXT
     device: str | None = None
     plugin_config: Mapping[str, Any] = field(default_factory=dict)  # also CACHE_DIR, MAX_PROMPT_LEN, prompt_lookup
     pipeline_type: Literal["AUTO", "LM", "LM_CB"] = "AUTO"

@@ -35,7 +35,7 @@ from ovms_py.api.inspection import inspection
 from ovms_py.api.reply import respond
 from ovms_py.api.routing import CurrentRegistry, CurrentSettings, json_router
 from ovms_py.api.wire import Json
-from ovms_py.text.choice import Event
+from ovms_py.text.choice import ChoiceEvent
 from ovms_py.text.request import Finished, NamedTool, Request, TokenLogprob
 
 router = json_router()
@@ -157,7 +157,7 @@ class ChatReply(ChoicesReply):
         found = inspection(self.generations[0], self.finished[0], self.vocabulary, self.output_format)
         return super().verbose() | {"inspection": found}
 
-    def deltas(self, index: int, event: Event) -> Iterator[Json]:
+    def deltas(self, index: int, event: ChoiceEvent) -> Iterator[Json]:
         if index not in self._said:  # and no sooner, for benchmarks take the first chunk as the first token
             self._said[index] = defaultdict(list)
             yield {"delta": {"role": "assistant", "content": None}}

@@ -12,7 +12,7 @@ from ovms_py.api.errors import openai_error
 from ovms_py.api.reply import Reply
 from ovms_py.api.wire import Json, new_id
 from ovms_py.errors import RequestError
-from ovms_py.text.choice import Event
+from ovms_py.text.choice import ChoiceEvent
 from ovms_py.text.request import TokenLogprob
 
 _LEAST_LOGPROB = -9999.0  # JSON has no minus infinity; this is what OpenAI sends
@@ -37,7 +37,7 @@ class ChoicesReply(Reply):
         self._logprobs_sent: dict[int, int] = defaultdict(int)
 
     @abstractmethod
-    def deltas(self, index: int, event: Event) -> Iterable[Json]:
+    def deltas(self, index: int, event: ChoiceEvent) -> Iterable[Json]:
         """What the chunks of this event add to the choice. That of Finished holds the `finish_reason`."""
 
     @abstractmethod
@@ -47,7 +47,7 @@ class ChoicesReply(Reply):
     @abstractmethod
     def logprobs(self, index: int, tokens: list[TokenLogprob], *, whole: bool) -> Json: ...
 
-    def add(self, index: int, event: Event) -> Iterator[Json]:
+    def add(self, index: int, event: ChoiceEvent) -> Iterator[Json]:
         if isinstance(event, TokenLogprob):
             self._logprobs[index].append(TokenLogprob(event.piece, max(_LEAST_LOGPROB, event.logprob)))
         for delta in self.deltas(index, event):

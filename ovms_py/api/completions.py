@@ -18,7 +18,7 @@ from ovms_py.api.fields import UINT32_MAX, GenerationRequest, Items, TokenId, en
 from ovms_py.api.reply import respond
 from ovms_py.api.routing import CurrentRegistry, CurrentSettings, json_router
 from ovms_py.api.wire import Json
-from ovms_py.text.choice import Event
+from ovms_py.text.choice import ChoiceEvent
 from ovms_py.text.request import Finished, Request, TokenLogprob
 
 router = json_router()
@@ -63,7 +63,7 @@ class CompletionReply(ChoicesReply):
         self._texts: dict[int, list[str]] = defaultdict(list)
         self._offsets: dict[int, int] = defaultdict(int)  # where the next streamed logprob's token starts
 
-    def deltas(self, index: int, event: Event) -> Iterator[Json]:
+    def deltas(self, index: int, event: ChoiceEvent) -> Iterator[Json]:
         texts = self._texts[index]
         if self._body.echo and not texts:
             texts.append(self._prompt_text(index))

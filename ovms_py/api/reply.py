@@ -15,7 +15,7 @@ from ovms_py.api.sse import DONE, EventStream, frame
 from ovms_py.api.wire import Json, JsonResponse
 from ovms_py.errors import RequestError
 from ovms_py.serving.registry import Registry
-from ovms_py.text.choice import Event
+from ovms_py.text.choice import ChoiceEvent
 from ovms_py.text.generation import Generation
 from ovms_py.text.language_model import LanguageModel
 from ovms_py.text.request import Finished, Request
@@ -45,7 +45,7 @@ class Reply(ABC):
         return ()
 
     @abstractmethod
-    def add(self, index: int, event: Event) -> Iterable[Json]: ...
+    def add(self, index: int, event: ChoiceEvent) -> Iterable[Json]: ...
 
     @abstractmethod
     def end(self) -> Iterable[Json]: ...
@@ -108,13 +108,13 @@ async def _generating(
         model = await stack.enter_async_context(registry.use(reply.model, LanguageModel))
         reply.vocabulary, reply.output_format = model.dialect.vocabulary, model.dialect.output_format
         reply.generations = [await stack.enter_async_context(model.generate(request)) for request in requests]
-        events: AsyncIterable[tuple[int, Event]] = reply.generations[0]
+        events: AsyncIterable[tuple[int, ChoiceEvent]] = reply.generations[0]
         if len(requests) > 1:
             events = await stack.enter_async_context(aclosing(_interleaved(reply.generations, requests[0].n)))
         yield await stack.enter_async_context(aclosing(_translated(events, reply)))
 
 
-async def _translated(events: AsyncIterable[tuple[int, Event]], reply: Reply) -> AsyncGenerator[Json]:
+async def _translated(events: AsyncIterable[tuple[int, ChoiceEvent]], reply: Reply) -> AsyncGenerator[Json]:
     for data in reply.start():
         yield data
     async for index, event in events:
@@ -126,7 +126,7 @@ async def _translated(events: AsyncIterable[tuple[int, Event]], reply: Reply) ->
         yield data
 
 
-async def _interleaved(generations: Sequence[Generation], n: int) -> AsyncGenerator[tuple[int, Event]]:
+async def _interleaved(generations: Sequence[Generation], n: int) -> AsyncGenerator[tuple[int, ChoiceEvent]]:
     """The events of all, as they come. None is left unread, for it is in reading that a stop string is found."""
     streams = [aiter(generation) for generation in generations]
     reading = {asyncio.ensure_future(anext(stream, None)): number for number, stream in enumerate(streams)}

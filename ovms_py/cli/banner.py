@@ -4,17 +4,9 @@ import json
 import os
 import shlex
 import subprocess
-from typing import Any
 
 from ovms_py.serving.model import Model
 from ovms_py.serving.registry import Registry
-from ovms_py.settings import Task
-
-_EXAMPLES: dict[Task, tuple[str, dict[str, Any]]] = {
-    "text_generation": ("chat/completions", {"messages": [{"role": "user", "content": "Hello!"}]}),
-    "embeddings": ("embeddings", {"input": "Hello!"}),
-    "rerank": ("rerank", {"query": "pets", "documents": ["A cat.", "A car."]}),
-}
 
 
 def banner(registry: Registry, address: tuple[str, int], *, has_key: bool) -> str:
@@ -27,7 +19,7 @@ def banner(registry: Registry, address: tuple[str, int], *, has_key: bool) -> st
         state = _describe(loaded[name]) if name in loaded else status.error or "loads on its first request"
         lines.append(f"  {name}: {state}")
     if model := next(iter(loaded.values()), None):
-        route, body = _EXAMPLES[model.settings.task]
+        route, body = model.kind.route, dict(model.kind.example)
         quote = (lambda text: subprocess.list2cmdline([text])) if os.name == "nt" else shlex.quote
         key = ' -H "Authorization: Bearer YOUR_KEY"' * has_key
         lines += ["", f"curl {url}/v1/{route}{key} -d {quote(json.dumps({'model': model.settings.name} | body))}"]
@@ -36,8 +28,8 @@ def banner(registry: Registry, address: tuple[str, int], *, has_key: bool) -> st
 
 def _describe(model: Model) -> str:
     limits, parsers = model.engine.scheduler.limits, model.dialect.output_format
-    if model.settings.task != "text_generation":
-        return f"{model.purpose} on {limits.device}"
+    if not model.kind.writes_text:
+        return f"{model.kind.purpose} on {limits.device}"
     cache = f", cache of {limits.cache_tokens} tokens" if limits.cache_tokens else ""
     return (
         f"{limits.device}, {limits.backend}{cache}, "

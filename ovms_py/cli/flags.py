@@ -7,6 +7,7 @@ from typing import Any, NoReturn
 
 from ovms_py.cli import values
 from ovms_py.cli.logs import LEVELS
+from ovms_py.kinds import KINDS
 
 _USAGE = "ovms-py [MODE] (--source_model ORG/NAME | --model_path DIR | --config_path FILE) [FLAGS]"
 _DESCRIPTION = "Serves language models on OpenVINO, with OpenAI's API and reliable tool calls."
@@ -69,7 +70,7 @@ def _choice(*choices: str) -> dict[str, Any]:
     return {"type": values.one_of(*choices), "metavar": "NAME"}
 
 
-_TASKS = _choice("text_generation", "embeddings", "rerank", "image_generation", "text2speech", "speech2text")
+_TASKS = _choice(*reversed(KINDS), "image_generation", "text2speech", "speech2text")
 _GROUPS: dict[str, dict[str, tuple[dict[str, Any], str]]] = {
     "what to serve": {
         "source_model": (_NAME | {"metavar": "ORG/NAME"}, "a model on the hub, pulled unless the repository has it"),
@@ -93,7 +94,7 @@ _GROUPS: dict[str, dict[str, tuple[dict[str, Any], str]]] = {
         "trust_remote_code": (_SWITCH, "let the model's own code run during conversion"),
     },
     "model": {
-        "task": (_TASKS, "text_generation, embeddings or rerank (default: inferred)"),
+        "task": (_TASKS, f"{', '.join(reversed(KINDS))} (default: inferred)"),
         "target_device": (
             _NAME | {"type": values.device},
             "CPU, GPU, GPU.1, NPU, AUTO, HETERO:GPU,CPU (default: a GPU if there is one, else CPU)",

@@ -5,16 +5,16 @@ import logging
 import os
 from argparse import Namespace
 from pathlib import Path
-from typing import get_args
 
 from io_processing import formats
 from ovms_py.cli import translate
 from ovms_py.errors import SetupError
+from ovms_py.kinds import KINDS, TEXT
 from ovms_py.repository.graph import GRAPH_FILE, Graph, read_graph, write_graph
 from ovms_py.repository.model_settings import default_graph, model_settings
-from ovms_py.repository.pull import Source, pull
+from ovms_py.repository.pull import HubModel, pull
 from ovms_py.repository.recognition import WEIGHTS, NotServed, refuse_other_pipelines
-from ovms_py.settings import ModelSettings, Task
+from ovms_py.settings import ModelSettings
 
 logger = logging.getLogger(__name__)
 
@@ -30,7 +30,7 @@ def settings(given: Namespace) -> ModelSettings:
             logger.warning("%s", warning)
     else:
         graph = _fresh_graph(given, folder, weights, stored)
-        graph = Graph(graph.task, {**graph.options, **translate.graph_options(given, graph.task)})
+        graph = Graph(graph.kind, {**graph.options, **translate.graph_options(given, graph.kind)})
         if stored and (unused := [key for key in stored.options if key not in graph.options]):
             logger.warning("The flags replace %s, so its %s will not apply.", folder / GRAPH_FILE, ", ".join(unused))
     name = given.model_name or given.source_model or (Path(weights).stem if weights else folder.name)
@@ -45,9 +45,9 @@ def store(given: Namespace) -> Path:
     folder, weights = _obtain(given)
     stored = _stored_graph(folder)
     graph = _fresh_graph(given, folder, weights, stored)
-    options = dict(translate.graph_options(given, graph.task))
+    options = dict(translate.graph_options(given, graph.kind))
     options |= {flag: name for flag, name in _parser_names(given).items() if flag in options}
-    kept = stored.options if stored and stored.task == graph.task else {}
+    kept = stored.options if stored and stored.kind == graph.kind else {}
     if not kept:
         options = {**graph.options, **options}
     elif weights:
@@ -58,9 +58,9 @@ def store(given: Namespace) -> Path:
         properties = properties | {"CACHE_DIR": given.cache_dir.absolute().as_posix()}
     if properties != kept.get("plugin_config", {}):
         options["plugin_config"] = properties
-    model_settings(folder.name, folder, Graph(graph.task, {**kept, **options}), None)  # refuses what cannot be served
+    model_settings(folder.name, folder, Graph(graph.kind, {**kept, **options}), None)  # refuses what cannot be served
     if options:
-        write_graph(folder / GRAPH_FILE, graph.task, options)
+        write_graph(folder / GRAPH_FILE, graph.kind, options)
     if kept and weights not in (None, before := kept["models_path"].removeprefix("./")):
         logger.warning("%s now serves %s, in place of %s.", folder / GRAPH_FILE, weights, before or WEIGHTS)
     return folder / GRAPH_FILE
@@ -70,9 +70,9 @@ def _obtain(given: Namespace) -> tuple[Path, str | None]:
     """The model's folder, pulled if need be, and its GGUF file if the flags name one."""
     _check(given)
     export, overwrite = translate.export_settings(given), bool(given.overwrite_models)
-    draft = given.draft_source_model and Source(given.draft_source_model, "text_generation", export=export)
+    draft = given.draft_source_model and HubModel(given.draft_source_model, TEXT, export=export)
     if given.source_model:
-        source = Source(given.source_model, given.task, given.gguf_filename, export)
+        source = HubModel(given.source_model, KINDS.get(given.task), given.gguf_filename, export)
         folder, weights = translate.repository(given) / source.name, source.gguf_filename
         pull(source, folder, overwrite=overwrite)
     else:
@@ -96,7 +96,7 @@ def _check(given: Namespace) -> None:
     """Finds what it can before a pull, which may take an hour."""
     if given.model_path and given.source_model:
         raise SetupError("Give either --model_path or --source_model, not both.")
-    if given.task not in (None, *get_args(Task)):
+    if given.task not in (None, *KINDS):
         raise NotServed(f"--task {given.task} is not supported")
     refuse_other_pipelines(given.pipeline_type)
     if given.chat_template and not given.chat_template.is_file():
@@ -129,7 +129,7 @@ def _stored_graph(folder: Path) -> Graph | None:
 def _fresh_graph(given: Namespace, folder: Path, weights: str | None, stored: Graph | None) -> Graph:
     """Takes from a stored graph only what the model is for and where its weights are."""
     if weights:
-        return default_graph(folder, given.task or "text_generation", weights)
+        return default_graph(folder, KINDS.get(given.task) or TEXT, weights)
     if stored:
-        return default_graph(folder, given.task or stored.task, stored.options["models_path"])
-    return default_graph(folder, given.task)
+        return default_graph(folder, KINDS.get(given.task) or stored.kind, stored.options["models_path"])
+    return default_graph(folder, KINDS.get(given.task))

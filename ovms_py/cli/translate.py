@@ -9,11 +9,12 @@ from pathlib import Path
 from typing import Any
 
 from ovms_py.errors import SetupError
-from ovms_py.repository.calculators import CALCULATORS
+from ovms_py.kinds import Kind
+from ovms_py.repository.calculators import calculator_of
 from ovms_py.repository.config import CONFIG_FILE, read_config
 from ovms_py.repository.export.stages import ExportSettings
 from ovms_py.repository.graph import Options
-from ovms_py.settings import ServerSettings, Task
+from ovms_py.settings import ServerSettings
 from ovms_py.text_files import read_text
 
 logger = logging.getLogger(__name__)
@@ -106,21 +107,21 @@ def plugin_config(given: Namespace, stored: Options | None = None) -> dict[str, 
     return properties
 
 
-def graph_options(given: Namespace, task: Task) -> Options:
+def graph_options(given: Namespace, kind: Kind) -> Options:
     """What the flags say of a model, in its graph's terms."""
     options = {}
     for flag, field in _GRAPH.items():
         if (value := getattr(given, flag)) is None:
             continue
-        if field == "device" or field in CALCULATORS[task].schema:
+        if field == "device" or field in calculator_of(kind).schema:
             options[field] = value
         else:
-            logger.warning("--%s has no effect on a model for %s.", flag, task)
+            logger.warning("--%s has no effect on a model for %s.", flag, kind.name)
     if (properties := plugin_config(given)) or given.plugin_config is not None:
         options["plugin_config"] = properties
     if given.draft_source_model:
-        if task != "text_generation":
-            raise SetupError(f"--draft_source_model is for text generation, and this model is for {task}.")
+        if not kind.writes_text:
+            raise SetupError(f"--draft_source_model is for text generation, and this model is for {kind.name}.")
         options["draft_models_path"] = draft_folder(given)
     return options
 

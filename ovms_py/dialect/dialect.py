@@ -14,9 +14,9 @@ from io_processing.formats import find_family
 from io_processing.prompt import ChatTemplate, Prompt, PromptBuilder, PromptError
 from io_processing.prompt.probe import after_answer, probe
 from io_processing.prompt.template import packaged
+from ovms_py.dialect.description import Description, TemplateText
 from ovms_py.dialect.folder import read_folder
 from ovms_py.dialect.gguf import read_gguf
-from ovms_py.dialect.source import Source, TemplateText
 from ovms_py.dialect.tokenizer import Encoder
 from ovms_py.errors import InvalidRequest, SetupError
 from ovms_py.settings import ModelSettings
@@ -77,10 +77,10 @@ class Dialect:
 
 def load_dialect(settings: ModelSettings) -> Dialect:
     """Blocks, loads no weights, and raises SetupError."""
-    source = _read_source(settings)
-    vocabulary = source.tokenizer.vocabulary
-    texts = _template_texts(settings, source) if settings.task == "text_generation" else {}
-    compiled = {text: _compile(text, source) for text in dict.fromkeys(texts.values())}
+    described = _describe(settings)
+    vocabulary = described.tokenizer.vocabulary
+    texts = _template_texts(settings, described) if settings.kind.writes_text else {}
+    compiled = {text: _compile(text, described) for text in dict.fromkeys(texts.values())}
     templates = {use: compiled[text] for use, text in texts.items()}
     tools, reasoning = _choose_parsers(settings, templates.get("tool_use"), vocabulary)
 
@@ -90,45 +90,45 @@ def load_dialect(settings: ModelSettings) -> Dialect:
         use: PromptBuilder(template, vocabulary, family, built_in_tools=tools.built_in_tools)
         for use, template in templates.items()
     }
-    end_tokens = [*source.end_tokens, *_named_token(source, "eos_token")]
+    end_tokens = [*described.end_tokens, *_named_token(described, "eos_token")]
     if templates:
         end_tokens += _turn_end(templates["default"], vocabulary)
 
-    if source.damage:
-        logger.warning("%s", source.damage)
-    if settings.task == "text_generation":
+    if described.damage:
+        logger.warning("%s", described.damage)
+    if settings.kind.writes_text:
         logger.info("%s: tool parser %s; reasoning parser %s", settings.name, tools, reasoning)
         if not builders:
             logger.warning("%s has no chat template, so it serves only completions.", settings.name)
     return Dialect(
         vocabulary=vocabulary,
-        encode=source.tokenizer.encode,
+        encode=described.tokenizer.encode,
         output_format=_output_format(settings, vocabulary, tools, reasoning, end_tokens),
-        context_length=source.context_length,
-        sampling_defaults=source.sampling_defaults,
-        pad_token=next(_named_token(source, "pad_token"), None),
+        context_length=described.context_length,
+        sampling_defaults=described.sampling_defaults,
+        pad_token=next(_named_token(described, "pad_token"), None),
         tool_parser=tools,
         reasoning_parser=reasoning,
         builders=builders,
         template_origins={use: text.origin for use, text in texts.items()},
-        damage=source.damage,
+        damage=described.damage,
     )
 
 
-def _read_source(settings: ModelSettings) -> Source:
+def _describe(settings: ModelSettings) -> Description:
     if settings.path.is_dir():
-        return read_folder(settings.path, generates=settings.task == "text_generation")
+        return read_folder(settings.path, generates=settings.kind.writes_text)
     if not settings.path.exists():
         raise SetupError(f"there is no model at {settings.path}")
     return read_gguf(settings.path)
 
 
-def _template_texts(settings: ModelSettings, source: Source) -> dict[str, TemplateText]:
+def _template_texts(settings: ModelSettings, described: Description) -> dict[str, TemplateText]:
     """Either both the default template and the one for tools, or neither."""
-    found = source.templates
+    found = described.templates
     if settings.chat_template:
         found = {"default": TemplateText(read_text(settings.chat_template), str(settings.chat_template))}
-    elif not found and _is_nemotron(settings, source):
+    elif not found and _is_nemotron(settings, described):
         found = {"default": TemplateText(packaged(_NEMOTRON), f"built in, for {_NEMOTRON}")}
     if not found:
         return {}
@@ -136,17 +136,17 @@ def _template_texts(settings: ModelSettings, source: Source) -> dict[str, Templa
     return {"default": default, "tool_use": found.get("tool_use", default)}
 
 
-def _is_nemotron(settings: ModelSettings, source: Source) -> bool:
+def _is_nemotron(settings: ModelSettings, described: Description) -> bool:
     family = find_family(_NEMOTRON)
-    ends = {source.special_tokens.get("eos_token"), *map(source.tokenizer.vocabulary.text, source.end_tokens)}
+    ends = {described.special_tokens.get("eos_token"), *map(described.tokenizer.vocabulary.text, described.end_tokens)}
     return settings.tool_parser in (family.name, *family.aliases) or not ends.isdisjoint(family.end_tokens)
 
 
-def _compile(text: TemplateText, source: Source) -> ChatTemplate:
+def _compile(text: TemplateText, described: Description) -> ChatTemplate:
     if not text.text.strip():
         raise SetupError(f"{text.origin}: the chat template is empty")
     try:
-        template = ChatTemplate(text.text, source.special_tokens)
+        template = ChatTemplate(text.text, described.special_tokens)
         probe(template)
     except jinja2.TemplateSyntaxError as error:
         raise SetupError(f"{text.origin}, line {error.lineno} of the chat template: {error.message}") from error
@@ -161,7 +161,7 @@ def _compile(text: TemplateText, source: Source) -> ChatTemplate:
 def _choose_parsers(
     settings: ModelSettings, template: ChatTemplate | None, vocabulary: Vocabulary
 ) -> tuple[Choice, Choice]:
-    if settings.task != "text_generation":
+    if not settings.kind.writes_text:
         return Choice(None, "the model writes no text"), Choice(None, "the model writes no text")
     detected = detect_tool_parser(template, vocabulary)
     tools = _asked_for(settings.tool_parser) or detected
@@ -189,8 +189,8 @@ def _output_format(
         raise SetupError(str(error)) from error
 
 
-def _named_token(source: Source, name: str) -> Iterator[int]:
-    if (token := source.tokenizer.vocabulary.control_tokens.get(source.special_tokens.get(name, ""))) is not None:
+def _named_token(described: Description, name: str) -> Iterator[int]:
+    if (token := described.tokenizer.vocabulary.control_tokens.get(described.special_tokens.get(name, ""))) is not None:
         yield token
 
 

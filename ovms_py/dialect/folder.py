@@ -8,7 +8,7 @@ import tokenizers
 
 from ovms_py.dialect import openvino_tokenizer
 from ovms_py.dialect.damage import describe_damage
-from ovms_py.dialect.source import Source, TemplateText
+from ovms_py.dialect.description import Description, TemplateText
 from ovms_py.dialect.tokenizer import from_library
 from ovms_py.errors import SetupError
 from ovms_py.text_files import read_json, read_text
@@ -25,7 +25,7 @@ _SAMPLING_RANGES = {
 }
 
 
-def read_folder(folder: Path, *, generates: bool) -> Source:
+def read_folder(folder: Path, *, generates: bool) -> Description:
     config = read_json(folder / "config.json")
     config = config.get("text_config", {}) | config if isinstance(config.get("text_config"), dict) else config
     settings = read_json(folder / "special_tokens_map.json") | read_json(folder / "tokenizer_config.json")
@@ -46,12 +46,14 @@ def read_folder(folder: Path, *, generates: bool) -> Source:
         # RoBERTa's table of positions has two more rows than a text may have tokens.
         if context_length and _is_count(settings.get("model_max_length")):
             context_length = min(context_length, settings["model_max_length"])
-        return Source(tokenizer, special_tokens, [], context_length, {}, {}, damage)
+        return Description(tokenizer, special_tokens, [], context_length, {}, {}, damage)
 
     generation_path = folder / "generation_config.json"
     end_tokens = _end_tokens(read_json(generation_path), generation_path) or _end_tokens(config, folder / "config.json")
     templates = _embedded_templates(folder, settings, notes) | template_files(folder)
-    return Source(tokenizer, special_tokens, end_tokens, context_length, sampling_defaults(folder), templates, damage)
+    return Description(
+        tokenizer, special_tokens, end_tokens, context_length, sampling_defaults(folder), templates, damage
+    )
 
 
 def template_files(folder: Path) -> dict[str, TemplateText]:
@@ -79,7 +81,7 @@ def _notes(folder: Path) -> dict[str, str]:
     """What the export recorded in the tokenizer's XML."""
     if not (path := folder / "openvino_tokenizer.xml").exists():
         return {}
-    graph = openvino_tokenizer.Graph(path)
+    graph = openvino_tokenizer.TokenizerXml(path)
     names = ("chat_template", "bos_token_id", "eos_token_id", "pad_token_id")
     return {name: note for name in names if (note := graph.note(name))}
 

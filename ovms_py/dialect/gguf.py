@@ -6,9 +6,9 @@ from typing import Any
 
 from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers, processors
 
+from ovms_py.dialect.description import Description, TemplateText
 from ovms_py.dialect.folder import sampling_defaults, template_files
 from ovms_py.dialect.gguf_metadata import read_metadata
-from ovms_py.dialect.source import Source, TemplateText
 from ovms_py.dialect.tokenizer import from_library
 from ovms_py.errors import SetupError
 
@@ -38,7 +38,7 @@ _WORD_RULES = {
 _PREFERS_WHOLE_WORDS = ("llama-bpe", "llama3", "llama-v3", "falcon3", "tekken")
 
 
-def read_gguf(path: Path) -> Source:
+def read_gguf(path: Path) -> Description:
     """A template or generation_config.json beside the file counts as it does in a folder."""
     metadata = read_metadata(path)
     header = {key.removeprefix("tokenizer.ggml."): value for key, value in metadata.items()}
@@ -54,7 +54,7 @@ def read_gguf(path: Path) -> Source:
         raise SetupError(f"{path} holds a broken tokenizer: {error}") from error
     keys = {"default": "tokenizer.chat_template", "tool_use": "tokenizer.chat_template.tool_use"}
     templates = {name: TemplateText(metadata[key], f"{path} ({key})") for name, key in keys.items() if key in metadata}
-    return Source(
+    return Description(
         from_library(tokenizer),
         special_tokens,
         [header[key] for key in ("eos_token_id", "eot_token_id", "eom_token_id") if key in header],

@@ -12,7 +12,7 @@ from ovms_py.errors import SetupError
 _ENCODER, _DECODER = "openvino_tokenizer", "openvino_detokenizer"
 
 
-class Graph:
+class TokenizerXml:
     """An OpenVINO model on disk, read for its constants and notes without loading the runtime."""
 
     def __init__(self, path: Path) -> None:
@@ -50,10 +50,10 @@ def load(folder: Path, *, decodes: bool) -> Tokenizer:
     if missing := [name for name in needed if not (folder / name).is_file()]:
         raise SetupError(f"{folder} has no whole tokenizer: it holds neither tokenizer.json nor {', '.join(missing)}")
 
-    import openvino_genai  # about 100 MB, which a folder with tokenizer.json spares the HTTP process
+    from ovms_py.engine.genai.native_tokenizer import load_tokenizer  # 100 MB that tokenizer.json spares the server
 
     try:
-        tokenizer = openvino_genai.Tokenizer(folder)
+        tokenizer = load_tokenizer(folder)
     except RuntimeError as error:
         raise SetupError(f"cannot load the OpenVINO tokenizer in {folder}: {str(error).strip()}") from error
 
@@ -63,7 +63,7 @@ def load(folder: Path, *, decodes: bool) -> Tokenizer:
 
     if not decodes:
         return Tokenizer(Vocabulary([], encode), encode)
-    encoder, decoder = Graph(folder / f"{_ENCODER}.xml"), Graph(folder / f"{_DECODER}.xml")
+    encoder, decoder = TokenizerXml(folder / f"{_ENCODER}.xml"), TokenizerXml(folder / f"{_DECODER}.xml")
     pieces, special = _read_table(decoder)
     texts = [piece.decode(errors="replace") for piece in pieces]
     patterns = [re.compile(pattern.decode()) for pattern in encoder.constants("SpecialTokensSplit")[-1:]]
@@ -75,7 +75,7 @@ def load(folder: Path, *, decodes: bool) -> Tokenizer:
     return Tokenizer(Vocabulary(pieces, encode, special=special, added=markup, strips_leading_space=strips), encode)
 
 
-def _read_table(decoder: Graph) -> tuple[list[bytes], set[int]]:
+def _read_table(decoder: TokenizerXml) -> tuple[list[bytes], set[int]]:
     """Each token's text and the special ids. The runtime's own table merges tokens that are spelled alike."""
     constants = decoder.constants("VocabDecoder")
     if len(constants) < 3 or decoder.has("CharsToBytes"):

@@ -3,15 +3,16 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cache
+from pkgutil import resolve_name
 from typing import Any
 
 from google.protobuf import descriptor_pb2, descriptor_pool, message_factory
 from google.protobuf.message import Message
 
-from ovms_py.settings import Task
+from ovms_py.kinds import Kind
 
 # A field is a scalar type, a tuple of enum names, or a nested schema.
-Schema = Mapping[str, Any]
+OptionTypes = Mapping[str, Any]
 
 
 @dataclass(frozen=True)
@@ -19,11 +20,11 @@ class Calculator:
     name: str
     options_type: str
     device_field: str
-    schema: Schema
+    schema: OptionTypes
     graph: str  # with no options set
 
 
-_TEXT_GENERATION: Schema = {
+_TEXT_GENERATION: OptionTypes = {
     "models_path": str,
     "device": str,
     "plugin_config": str,
@@ -69,8 +70,13 @@ _TEXT_GENERATION: Schema = {
         "xattention_stride": int,
     },
 }
-_RERANK: Schema = {"models_path": str, "target_device": str, "plugin_config": str}
-_EMBEDDINGS: Schema = {**_RERANK, "pooling": ("CLS", "LAST", "MEAN"), "normalize_embeddings": bool, "truncate": bool}
+_RERANK: OptionTypes = {"models_path": str, "target_device": str, "plugin_config": str}
+_EMBEDDINGS: OptionTypes = {
+    **_RERANK,
+    "pooling": ("CLS", "LAST", "MEAN"),
+    "normalize_embeddings": bool,
+    "truncate": bool,
+}
 
 _TEXT_GENERATION_GRAPH = """\
 # OVMS_GRAPH_QUEUE_MAX_SIZE: AUTO
@@ -97,7 +103,7 @@ node {
 """
 
 
-def _retrieval(task: str, schema: Schema) -> Calculator:
+def _scoring(task: str, schema: OptionTypes) -> Calculator:
     name = f"{task.title()}CalculatorOV"
     graph = f"""\
 input_stream: "REQUEST_PAYLOAD:input"
@@ -117,41 +123,42 @@ node {{
     return Calculator(name, f"{name}Options", "target_device", schema, graph)
 
 
-CALCULATORS: Mapping[Task, Calculator] = {
-    "text_generation": Calculator(
-        "HttpLLMCalculator", "LLMCalculatorOptions", "device", _TEXT_GENERATION, _TEXT_GENERATION_GRAPH
-    ),
-    "embeddings": _retrieval("embeddings", _EMBEDDINGS),
-    "rerank": _retrieval("rerank", _RERANK),
-}
+TEXT = Calculator("HttpLLMCalculator", "LLMCalculatorOptions", "device", _TEXT_GENERATION, _TEXT_GENERATION_GRAPH)
+EMBEDDINGS = _scoring("embeddings", _EMBEDDINGS)
+RERANK = _scoring("rerank", _RERANK)
 
 _Field = descriptor_pb2.FieldDescriptorProto
 _SCALARS = {str: _Field.TYPE_STRING, int: _Field.TYPE_UINT64, bool: _Field.TYPE_BOOL, float: _Field.TYPE_DOUBLE}
 _REQUIRED = {"models_path", "start_size", "recent_size", "max_cache_size"}
 
 
+def calculator_of(kind: Kind) -> Calculator:
+    calculator: Calculator = resolve_name(kind.calculator)
+    return calculator
+
+
 @cache
-def options_message(task: Task) -> type[Message]:
-    calculator = CALCULATORS[task]
-    file = descriptor_pb2.FileDescriptorProto(name=f"{task}.proto")
+def options_message(kind: Kind) -> type[Message]:
+    calculator = calculator_of(kind)
+    file = descriptor_pb2.FileDescriptorProto(name=f"{kind.name}.proto")
     _describe(file.message_type.add(name=calculator.options_type), calculator.schema)
     pool = descriptor_pool.DescriptorPool()
     pool.Add(file)
     return message_factory.GetMessageClass(pool.FindMessageTypeByName(calculator.options_type))
 
 
-def _describe(message: descriptor_pb2.DescriptorProto, schema: Schema) -> None:
-    for number, (name, kind) in enumerate(schema.items(), start=1):
+def _describe(message: descriptor_pb2.DescriptorProto, schema: OptionTypes) -> None:
+    for number, (name, option) in enumerate(schema.items(), start=1):
         label = _Field.LABEL_REQUIRED if name in _REQUIRED else _Field.LABEL_OPTIONAL
         field = message.field.add(name=name, number=number, label=label)
         type_name = name.title().replace("_", "")
-        if isinstance(kind, tuple):
+        if isinstance(option, tuple):
             field.type, field.type_name = _Field.TYPE_ENUM, type_name
             values = message.enum_type.add(name=type_name).value
-            for index, value in enumerate(kind):
+            for index, value in enumerate(option):
                 values.add(name=value, number=index)
-        elif isinstance(kind, Mapping):
+        elif isinstance(option, Mapping):
             field.type, field.type_name = _Field.TYPE_MESSAGE, type_name
-            _describe(message.nested_type.add(name=type_name), kind)
+            _describe(message.nested_type.add(name=type_name), option)
         else:
-            field.type = _SCALARS[kind]
+            field.type = _SCALARS[option]

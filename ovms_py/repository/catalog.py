@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from ovms_py.errors import SetupError
+from ovms_py.kinds import TEXT
 from ovms_py.repository.config import Entry, read_config
 from ovms_py.repository.graph import GRAPH_FILE, read_graph
 from ovms_py.repository.model_settings import default_graph, model_settings
@@ -49,7 +50,7 @@ class CatalogReader:
         folder = locate(entry.base_path or entry.name, self._config_path.parent)
         path = locate(entry.graph_path or GRAPH_FILE, folder)
         if folder.is_file() and folder.suffix == ".gguf":
-            folder, graph = folder.parent, default_graph(folder.parent, "text_generation", folder.name)
+            folder, graph = folder.parent, default_graph(folder.parent, TEXT, folder.name)
         elif entry.graph_path or path.exists():
             folder, graph = path.parent, read_graph(path)
         else:

@@ -12,11 +12,11 @@ from google.protobuf import text_format
 from google.protobuf.message import Message
 
 from ovms_py.errors import SetupError
-from ovms_py.repository.calculators import CALCULATORS, options_message
+from ovms_py.kinds import KINDS, Kind
+from ovms_py.repository.calculators import calculator_of, options_message
 from ovms_py.repository.paths import keep_network_paths, write_atomically
 from ovms_py.repository.recognition import NotServed
 from ovms_py.repository.textproto import Field, TextError, outline
-from ovms_py.settings import Task
 from ovms_py.text_files import read_text
 
 GRAPH_FILE = "graph.pbtxt"
@@ -27,7 +27,7 @@ Options = Mapping[str, Any]
 
 @dataclass(frozen=True)
 class Graph:
-    task: Task
+    kind: Kind
     options: Options
     warnings: Sequence[str] = ()
 
@@ -36,10 +36,10 @@ def read_graph(path: Path) -> Graph:
     return _parse(path, read_text(path))
 
 
-def write_graph(path: Path, task: Task, options: Options) -> None:
-    """Sets `options` in the file. Its other fields and its comments stay, unless it was for another task."""
-    calculator = CALCULATORS[task]
-    text = read_text(path) if path.exists() and read_graph(path).task == task else calculator.graph
+def write_graph(path: Path, kind: Kind, options: Options) -> None:
+    """Sets `options` in the file. Its other fields and its comments stay, unless it was for another kind."""
+    calculator = calculator_of(kind)
+    text = read_text(path) if path.exists() and read_graph(path).kind == kind else calculator.graph
     for key, value in options.items():
         name = calculator.device_field if key == "device" else key
         entry = f"{name}: {_spell(value, calculator.schema[name])}"
@@ -70,8 +70,8 @@ def parse_plugin_config(text: str) -> dict[str, Any]:
 @lru_cache(maxsize=1024)  # every graph is read again at each look at config.json
 def _parse(path: Path, text: str) -> Graph:
     try:
-        task, block = _find_options(path, text)
-        calculator, message, warnings = CALCULATORS[task], options_message(task)(), []
+        kind, block = _find_options(path, text)
+        calculator, message, warnings = calculator_of(kind), options_message(kind)(), []
         for field in block.fields:
             if field.name in calculator.schema:
                 _read_field(text, field, calculator.schema[field.name], message)
@@ -91,30 +91,31 @@ def _parse(path: Path, text: str) -> Graph:
                 raise TextError(field.start, f"plugin_config is {error}") from None
     except TextError as error:
         raise SetupError(f"{_place(path, text, error.position)}: {str(error).rstrip('.')}.") from None
-    return Graph(task, options, warnings)
+    return Graph(kind, options, warnings)
 
 
-def _find_options(path: Path, text: str) -> tuple[Task, Field]:
+def _find_options(path: Path, text: str) -> tuple[Kind, Field]:
     nodes = outline(text).named("node")
     names = [token.strip("\"'") for node in nodes for field in node.named("calculator") for token in field.tokens]
     if not names:
         raise TextError(0, "the graph has no node with a calculator")
-    for task, calculator in CALCULATORS.items():
+    for kind in KINDS.values():
+        calculator = calculator_of(kind)
         if names == [calculator.name] and len(nodes) == 1:
             for holder in nodes[0].named("node_options") + nodes[0].named("options"):
                 for block in holder.fields:
                     if calculator.options_type in block.name.split(".") and text[block.end - 1] in "}>":
-                        return task, block
+                        return kind, block
             raise TextError(nodes[0].start, f"the node has no {calculator.options_type}")
     raise NotServed(f"{path} is a graph of {', '.join(names)}")
 
 
-def _read_field(text: str, field: Field, kind: Any, message: Message) -> None:
+def _read_field(text: str, field: Field, option: Any, message: Message) -> None:
     source = text[field.start : field.end]
     if field.name.endswith("_path") and len(field.tokens) == 1 and _is_pasted_path(field.tokens[0]):
         source = keep_network_paths(source).replace("\\\\", "/").replace("\\", "/")
-    if isinstance(kind, tuple) and field.tokens and field.tokens[0] not in kind:
-        raise TextError(field.start, f"{field.name} must be one of {', '.join(kind)}, without quotes")
+    if isinstance(option, tuple) and field.tokens and field.tokens[0] not in option:
+        raise TextError(field.start, f"{field.name} must be one of {', '.join(option)}, without quotes")
     try:
         text_format.Parse(source, message)
     except text_format.ParseError as error:
@@ -144,9 +145,9 @@ def _as_mapping(message: Message) -> dict[str, Any]:
     return mapping
 
 
-def _spell(value: Any, kind: Any) -> str:
-    if kind is not str:
-        return str(value).lower() if kind is bool else str(value)
+def _spell(value: Any, option: Any) -> str:
+    if option is not str:
+        return str(value).lower() if option is bool else str(value)
     text = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
     quote = "'" if '"' in text else '"'
     escapes = {code: f"\\{code:03o}" for code in range(0x20)} | {ord(char): f"\\{char}" for char in ("\\", quote)}

@@ -5,33 +5,34 @@ from pathlib import Path
 from typing import Any
 
 from ovms_py.errors import SetupError
+from ovms_py.kinds import EMBEDDINGS, Kind
 from ovms_py.repository.graph import Graph, Options
 from ovms_py.repository.paths import locate
 from ovms_py.repository.recognition import (
     WEIGHTS,
     NotServed,
-    infer_task,
+    recognise,
     refuse_other_kinds,
     refuse_other_pipelines,
     trained_pooling,
 )
-from ovms_py.settings import DraftSettings, ModelSettings, SchedulerSettings, Task
+from ovms_py.settings import DraftSettings, ModelSettings, SchedulerSettings
 
 _SCHEDULER_FIELDS = [field.name for field in dataclasses.fields(SchedulerSettings)]
 _SAME_NAME = ("enable_tool_guided_generation", "max_tokens_limit", "best_of_limit", "pipeline_type", "truncate")
 _AT_LEAST_ONE = ("max_num_seqs", "max_num_batched_tokens", "max_tokens_limit", "best_of_limit")
 
 
-def default_graph(folder: Path, task: Task | None = None, weights: str | None = None) -> Graph:
+def default_graph(folder: Path, kind: Kind | None = None, weights: str | None = None) -> Graph:
     """The graph of a model that has none. It sets only what OVMS would otherwise get wrong."""
     weights = weights or _find_weights(folder)
-    task = task or infer_task(folder, folder.name)
+    kind = kind or recognise(folder, folder.name)
     options: dict[str, Any] = {"models_path": weights}
-    if task == "text_generation":
+    if kind.writes_text:
         options["enable_prefix_caching"] = True
-    elif task == "embeddings" and (pooling := trained_pooling(locate(weights, folder))):
+    elif kind == EMBEDDINGS and (pooling := trained_pooling(locate(weights, folder))):
         options["pooling"] = pooling
-    return Graph(task, options)
+    return Graph(kind, options)
 
 
 def model_settings(name: str, folder: Path, graph: Graph, cache_dir: Path | None) -> ModelSettings:
@@ -51,14 +52,14 @@ def model_settings(name: str, folder: Path, graph: Graph, cache_dir: Path | None
     return ModelSettings(
         name=name,
         path=path,
-        task=graph.task,
+        kind=graph.kind,
         device=options.get("device") or None,
         plugin_config=({"CACHE_DIR": cache_dir.as_posix()} if cache_dir else {}) | options.get("plugin_config", {}),
         scheduler=scheduler,
         draft=_draft(folder, options, scheduler),
         tool_parser=options.get("tool_parser") or None,
         reasoning_parser=options.get("reasoning_parser") or None,
-        pooling=options.get("pooling") or (trained_pooling(path) if graph.task == "embeddings" else None),
+        pooling=options.get("pooling") or (trained_pooling(path) if graph.kind == EMBEDDINGS else None),
         normalize=options.get("normalize_embeddings", True),
         **{key: options[key] for key in _SAME_NAME if key in options},
     )

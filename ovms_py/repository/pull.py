@@ -15,20 +15,20 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from ovms_py.errors import SetupError
+from ovms_py.kinds import EMBEDDINGS, RERANK, TEXT, Kind
 from ovms_py.provenance import Check, Provenance, write_provenance
-from ovms_py.repository.export.conversion import Job
+from ovms_py.repository.export.conversion import Conversion
 from ovms_py.repository.export.stages import ExportSettings, export, optimum_arguments, require_exporter
 from ovms_py.repository.graph import GRAPH_FILE, read_graph, write_graph
 from ovms_py.repository.model_settings import default_graph
 from ovms_py.repository.paths import stays_inside
 from ovms_py.repository.recognition import (
     WEIGHTS,
-    infer_task,
+    recognise,
     refuse_causal_reranker,
     refuse_other_architectures,
     refuse_other_kinds,
 )
-from ovms_py.settings import Task
 
 if TYPE_CHECKING:
     from ovms_py.repository.hub import Remote
@@ -37,9 +37,9 @@ logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
-class Source:
+class HubModel:
     name: str
-    task: Task | None = None
+    kind: Kind | None = None
     gguf_filename: str | None = None
     export: ExportSettings = field(default_factory=ExportSettings)
 
@@ -51,7 +51,7 @@ class Source:
             raise SetupError(f"--gguf_filename {self.gguf_filename} must be a file inside {self.name}.")
 
 
-def pull(source: Source, destination: Path, *, overwrite: bool = False) -> None:
+def pull(source: HubModel, destination: Path, *, overwrite: bool = False) -> None:
     """A model that is already there needs neither the network nor a writable repository."""
     if not overwrite and _is_there(source, destination):
         if source.export != ExportSettings():
@@ -78,7 +78,7 @@ def _is_hub_word(word: str) -> bool:
     return plain.isascii() and plain.isalnum() and not word.startswith((".", "-"))
 
 
-def _is_there(source: Source, destination: Path) -> bool:
+def _is_there(source: HubModel, destination: Path) -> bool:
     if source.gguf_filename:
         return (destination / source.gguf_filename).is_file()
     return (destination / WEIGHTS).is_file() or any(destination.rglob("*.gguf"))
@@ -110,7 +110,7 @@ def _recover(staging: Path, destination: Path) -> None:
             shutil.rmtree(leftover, ignore_errors=True)
 
 
-def _pull(source: Source, staging: Path, destination: Path, overwrite: bool) -> None:
+def _pull(source: HubModel, staging: Path, destination: Path, overwrite: bool) -> None:
     from ovms_py.repository.hub import Remote
 
     adding = not overwrite and any(destination.glob("*"))
@@ -141,11 +141,11 @@ def _pull(source: Source, staging: Path, destination: Path, overwrite: bool) -> 
     logger.info("Pulled %s", source.name)
 
 
-def _assemble(source: Source, remote: "Remote", downloads: Path, model: Path) -> None:
-    task = source.task
+def _assemble(source: HubModel, remote: "Remote", downloads: Path, model: Path) -> None:
+    kind = source.kind
     checks: list[Check] = []
     if source.gguf_filename:
-        task, kept = "text_generation", remote.gguf_parts(source.gguf_filename)
+        kind, kept = TEXT, remote.gguf_parts(source.gguf_filename)
         remote.download(kept, downloads)
     elif remote.is_openvino:
         if source.export.weight_format or source.export.extra_arguments:
@@ -153,46 +153,46 @@ def _assemble(source: Source, remote: "Remote", downloads: Path, model: Path) ->
         kept = remote.descriptions() + remote.openvino_weights()
         remote.download(kept, downloads)
     else:
-        task, checks = _convert(source, remote, downloads, model)
+        kind, checks = _convert(source, remote, downloads, model)
         # The export leaves out licences, and the files in which sentence-transformers describes its pooling.
         wanted = ("LICENSE", "NOTICE", "1_Pooling/", "modules.json", "sentence_bert_config.json")
         kept = [name for name in remote.descriptions() if name.startswith(wanted)]
     for name in kept:
         (model / name).parent.mkdir(parents=True, exist_ok=True)
         (downloads / name).replace(model / name)
-    _settle_graph(source, model, task)
+    _settle_graph(source, model, kind)
     write_provenance(model / (source.gguf_filename or ""), Provenance(source.name, remote.revision, checks))
 
 
-def _convert(source: Source, remote: "Remote", downloads: Path, model: Path) -> tuple[Task, list[Check]]:
+def _convert(source: HubModel, remote: "Remote", downloads: Path, model: Path) -> tuple[Kind, list[Check]]:
     refuse_other_kinds(source.name, set(remote.sizes))
     weights = remote.pytorch_weights()
     remote.download(remote.descriptions(), downloads)
-    if source.task is None:
+    if source.kind is None:
         refuse_other_architectures(source.name, downloads)
-    task = source.task or infer_task(downloads, source.name.rpartition("/")[2])
-    if task == "rerank":
+    kind = source.kind or recognise(downloads, source.name.rpartition("/")[2])
+    if kind == RERANK:
         refuse_causal_reranker(source.name, downloads)
-    arguments = optimum_arguments(task, source.export)
+    arguments = optimum_arguments(kind, source.export)
     require_exporter(source.name)
-    if task == "embeddings" and any("_Dense/" in name for name in remote.sizes):
+    if kind == EMBEDDINGS and any("_Dense/" in name for name in remote.sizes):
         logger.warning("%s ends in a Dense layer, which is not converted: its vectors will differ.", source.name)
     remote.download(weights + (remote.code() if source.export.trust_remote_code else []), downloads)
-    return task, export(source.name, Job(task, downloads, model, arguments))
+    return kind, export(source.name, Conversion(kind, downloads, model, arguments))
 
 
-def _settle_graph(source: Source, model: Path, task: Task | None) -> None:
+def _settle_graph(source: HubModel, model: Path, kind: Kind | None) -> None:
     path = model / GRAPH_FILE
     if path.exists():
         try:
             _vet_graph(path, source.export.trust_remote_code)
-            if task in (None, read_graph(path).task):
+            if kind in (None, read_graph(path).kind):
                 return
         except SetupError as error:
             logger.warning("The graph that came with %s is set aside as %s.orig: %s", source.name, GRAPH_FILE, error)
         path.replace(model / f"{GRAPH_FILE}.orig")
-    graph = default_graph(model, task, source.gguf_filename)
-    write_graph(path, graph.task, graph.options)
+    graph = default_graph(model, kind, source.gguf_filename)
+    write_graph(path, graph.kind, graph.options)
 
 
 def _vet_graph(path: Path, trusted: bool) -> None:

@@ -4,7 +4,7 @@ from pathlib import Path
 from typing import Literal
 
 from ovms_py.errors import SetupError
-from ovms_py.settings import Task
+from ovms_py.kinds import KINDS, Kind
 from ovms_py.text_files import read_json
 
 WEIGHTS = "openvino_model.xml"
@@ -64,15 +64,9 @@ def _architecture(folder: Path) -> str:
     return str(architectures[0]) if isinstance(architectures, list) and architectures else ""
 
 
-def infer_task(folder: Path, name: str) -> Task:
+def recognise(folder: Path, name: str) -> Kind:
     architecture = _architecture(folder)
-    # Rerankers and embedders that were tuned from a language model keep its architecture, so the name counts too.
-    if architecture.endswith("ForSequenceClassification") or "rerank" in name.lower():
-        return "rerank"
-    if (folder / "modules.json").exists() or "embedding" in name.lower():
-        return "embeddings"
-    has_no_head = architecture.endswith(("Model", "ForMaskedLM")) and not architecture.endswith("LMHeadModel")
-    return "embeddings" if has_no_head and not (folder / "generation_config.json").exists() else "text_generation"
+    return next(kind for kind in KINDS.values() if kind.recognises(folder, name, architecture))
 
 
 def trained_pooling(folder: Path) -> Pooling | None:

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from ovms_py.engine.protocol import BATCH, Embed, Rerank, Scores, Task
 from ovms_py.engine.scheduler import Delivery, Job
 from ovms_py.errors import InvalidRequest, RequestError
+from ovms_py.kinds import EMBEDDINGS, RERANK
 from ovms_py.serving.metrics import RequestMeter
 from ovms_py.serving.model import Model
 
@@ -17,7 +18,7 @@ class Scored:
     prompt_tokens: int
 
 
-class _RetrievalModel(Model):
+class _ScoringModel(Model):
     async def _score(
         self, texts: Sequence[str], task: Callable[[Sequence[str]], Task], *, param: str, beside: str = ""
     ) -> Scored:
@@ -69,15 +70,15 @@ class _RetrievalModel(Model):
         )
 
 
-class EmbeddingModel(_RetrievalModel):
-    purpose = "embeddings"
+class EmbeddingModel(_ScoringModel):
+    kind = EMBEDDINGS
 
     async def embed(self, texts: Sequence[str]) -> Scored:
         return await self._score(texts, Embed, param="input")
 
 
-class RerankModel(_RetrievalModel):
-    purpose = "reranking"
+class RerankModel(_ScoringModel):
+    kind = RERANK
 
     async def rerank(self, query: str, documents: Sequence[str]) -> Scored:
         return await self._score(documents, lambda batch: Rerank(query, batch), param="documents", beside=query)

@@ -1,4 +1,4 @@
-"""What every loaded model has, whatever its task."""
+"""What every loaded model has, whatever its kind."""
 
 import asyncio
 from collections.abc import Callable
@@ -9,6 +9,7 @@ from ovms_py.dialect import Dialect
 from ovms_py.engine.snapshot import Origin
 from ovms_py.engine.supervisor import Engine
 from ovms_py.errors import Overloaded
+from ovms_py.kinds import Kind
 from ovms_py.settings import ModelSettings, ServerSettings
 
 T = TypeVar("T")
@@ -18,7 +19,7 @@ _MOST_TOKENIZING = 512
 
 
 class Model:
-    purpose: ClassVar[str]
+    kind: ClassVar[Kind]
 
     def __init__(self, settings: ModelSettings, dialect: Dialect, server: ServerSettings) -> None:
         self.settings, self.dialect = settings, dialect

@@ -49,7 +49,7 @@ class Registry:
         return {name: slot.model for name, slot in self._slots.items() if slot.model}
 
     @asynccontextmanager
-    async def use(self, name: str, kind: type[M]) -> AsyncIterator[M]:
+    async def use(self, name: str, service: type[M]) -> AsyncIterator[M]:
         """The model stays loaded until the block ends."""
         slot = self._slot(name)
         if slot.model is None:
@@ -57,8 +57,8 @@ class Registry:
                 with suppress(SetupError):
                     await self._renew(slot)
             slot = self._slot(name)
-        if not issubclass(slot.kind, kind):
-            raise InvalidRequest(f"The model {name} is for {slot.kind.purpose}, not {kind.purpose}.", param="model")
+        if (kind := slot.settings.kind) != service.kind:
+            raise InvalidRequest(f"The model {name} is for {kind.purpose}, not {service.kind.purpose}.", param="model")
         async with slot.use() as model:
             yield cast(M, model)
 

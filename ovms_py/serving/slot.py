@@ -5,22 +5,16 @@ import logging
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import AsyncExitStack, asynccontextmanager
+from pkgutil import resolve_name
 
 from ovms_py.dialect import load_dialect
 from ovms_py.engine.snapshot import Origin, Snapshot, take_snapshot
 from ovms_py.errors import SetupError, Unavailable
-from ovms_py.scoring.scoring_model import EmbeddingModel, RerankModel
 from ovms_py.serving.model import Model
-from ovms_py.settings import ModelSettings, ServerSettings, Task
-from ovms_py.text.language_model import LanguageModel
+from ovms_py.settings import ModelSettings, ServerSettings
 
 logger = logging.getLogger(__name__)
 
-_KINDS: dict[Task, type[Model]] = {
-    "text_generation": LanguageModel,
-    "embeddings": EmbeddingModel,
-    "rerank": RerankModel,
-}
 _FIRST_RETRY, _LONGEST_RETRY = 10, 600  # seconds; a load can fail for a passing reason, such as a late driver
 _LOADS_OF_CHANGING_FILES = 3
 
@@ -36,7 +30,6 @@ class Slot:
         """`renew` is to replace the slot, when its model needs files that are no longer there."""
         self.settings = settings
         self.files = files  # as they were before the last load
-        self.kind = _KINDS[settings.task]
         self.created = int(time.time())
         self.model: Model | None = None
         self.error: str | None = None  # why the last load failed
@@ -120,7 +113,8 @@ class Slot:
         for _ in range(_LOADS_OF_CHANGING_FILES):
             self.files = await take_snapshot(self.settings)
             try:
-                model = self.kind(self.settings, await asyncio.to_thread(load_dialect, self.settings), self._server)
+                dialect = await asyncio.to_thread(load_dialect, self.settings)
+                model: Model = resolve_name(self.settings.kind.service)(self.settings, dialect, self._server)
                 await model.start(Origin(self.settings, self.files, lambda: self._renew(self)))
             except Exception:
                 if not await self.is_outdated():

@@ -3,15 +3,14 @@
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Literal
 
-from io_processing import Content, OutputParser, Reasoning, ToolCall
+from io_processing import Content, Event, OutputParser, ToolCall
 from io_processing.output import TextDecoder
 from io_processing.vocabulary import Vocabulary
 from ovms_py.engine.protocol import Tokens
 from ovms_py.text.request import Finished, Request, TokenLogprob
 from ovms_py.text.stop_strings import StopStrings
 
-Parsed = Reasoning | Content | ToolCall
-Event = Parsed | TokenLogprob | Finished
+ChoiceEvent = Event | TokenLogprob | Finished
 
 
 class PlainText:
@@ -22,10 +21,10 @@ class PlainText:
     def __init__(self, decoder: TextDecoder) -> None:
         self._decoder = decoder
 
-    def feed(self, ids: Sequence[int]) -> list[Parsed]:
+    def feed(self, ids: Sequence[int]) -> list[Event]:
         return [Content(self._decoder.feed(ids))]
 
-    def finish(self, *, cut: bool) -> list[Parsed]:
+    def finish(self, *, cut: bool) -> list[Event]:
         return [Content(self._decoder.finish())]
 
 
@@ -38,7 +37,7 @@ class Choice:
         self._stops = StopStrings(request.stop, include=request.include_stop)
         self._has_called = False
 
-    def feed(self, output: Tokens) -> Iterator[Event]:
+    def feed(self, output: Tokens) -> Iterator[ChoiceEvent]:
         # A token at a time, so that where the reply stops does not depend on how the engine grouped them.
         for position, token in enumerate(output.ids):
             self.tokens.append(token)
@@ -58,7 +57,7 @@ class Choice:
     def _has_stopped(self) -> bool:
         return self._stops.found is not None or (self._has_called and not self._request.parallel_tool_calls)
 
-    def _filter(self, events: Iterable[Parsed]) -> Iterator[Event]:
+    def _filter(self, events: Iterable[Event]) -> Iterator[ChoiceEvent]:
         """Stop strings apply to content alone."""
         for event in events:
             if self._has_stopped:

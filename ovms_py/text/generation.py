@@ -9,7 +9,7 @@ from ovms_py.engine.protocol import Generate, Tokens
 from ovms_py.engine.scheduler import Delivery, Job, Scheduler
 from ovms_py.errors import RequestError
 from ovms_py.serving.metrics import RequestMeter
-from ovms_py.text.choice import Choice, Event
+from ovms_py.text.choice import Choice, ChoiceEvent
 
 
 class Generation:
@@ -36,7 +36,7 @@ class Generation:
             for index in range(len(choices)):
                 self._deliver(index, Tokens((), finish="length"))
 
-    async def __aiter__(self) -> AsyncIterator[tuple[int, Event]]:
+    async def __aiter__(self) -> AsyncIterator[tuple[int, ChoiceEvent]]:
         while not all(choice.finished for choice in self._choices):
             if not self._outputs.empty():
                 await asyncio.sleep(0)  # a backlog must not keep the event loop to itself

@@ -13,7 +13,7 @@ from ovms_py.errors import InvalidRequest
 from ovms_py.settings import ModelSettings
 from ovms_py.text.preflight import Preflight
 from ovms_py.text.request import Request
-from ovms_py.text.trial import Failure
+from ovms_py.text.trial import Rejection
 
 if TYPE_CHECKING:  # The pre-flight's process imports this package too, and is to stay small.
     from ovms_py.dialect import Dialect
@@ -83,11 +83,11 @@ async def checked(preflight: Preflight, demand: Demand) -> Grammar:
                 return outcome
             fault = _blame(demand, failure, outcome.costliest)
         else:
-            fault = _blame(demand, outcome, None) if isinstance(outcome, Failure) else outcome
+            fault = _blame(demand, outcome, None) if isinstance(outcome, Rejection) else outcome
     raise InvalidRequest(f"{fault}.", param=fault.param)
 
 
-def _blame(demand: Demand, failure: Failure, costliest: Fault | None) -> Fault:
+def _blame(demand: Demand, failure: Rejection, costliest: Fault | None) -> Fault:
     if costliest:
         return replace(costliest, reason=failure.reason)
     param = "response_format" if demand.response_format else "tools"

@@ -11,6 +11,7 @@ from io_processing.output import TextDecoder
 from ovms_py.dialect import Dialect, Prompt
 from ovms_py.engine.snapshot import Origin
 from ovms_py.errors import InvalidRequest
+from ovms_py.kinds import TEXT
 from ovms_py.serving.metrics import RequestMeter
 from ovms_py.serving.model import Model
 from ovms_py.settings import ModelSettings, ServerSettings
@@ -22,7 +23,7 @@ from ovms_py.text.request import NamedTool, Request
 
 
 class LanguageModel(Model):
-    purpose = "text generation"
+    kind = TEXT
 
     def __init__(self, settings: ModelSettings, dialect: Dialect, server: ServerSettings) -> None:
         super().__init__(settings, dialect, server)

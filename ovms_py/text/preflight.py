@@ -24,7 +24,7 @@ from io_processing.grammar.schema import Fault
 from ovms_py.engine.process import ChildExited, ChildProcess
 from ovms_py.engine.snapshot import Origin
 from ovms_py.errors import Overloaded, SetupError, Unavailable
-from ovms_py.text.trial import Build, Failure, run_trials
+from ovms_py.text.trial import Build, Rejection, run_trials
 
 DEADLINE_SECONDS = 4.0
 IDLE_SECONDS = 120.0
@@ -41,7 +41,7 @@ _log = logging.getLogger(__name__)
 
 
 @dataclass(order=True)
-class _Job:
+class _Queued:
     cost: float  # in walks of the vocabulary
     arrival: int
     key: bytes = field(compare=False)
@@ -59,7 +59,7 @@ class Preflight:
         self._model, self._deadline, self._idle_seconds = model, deadline, idle_seconds
         self.origin: Origin | None = None  # of the pipeline that the grammars are for
         self._cache = _Cache()
-        self._waiting: list[_Job] = []
+        self._waiting: list[_Queued] = []
         self._arrivals = itertools.count()
         self._arrived = asyncio.Event()
         self._runner: asyncio.Task[None] | None = None
@@ -70,13 +70,13 @@ class Preflight:
     def pid(self) -> int | None:
         return self._child.pid if self._child else None
 
-    async def build(self, demand: Demand, allowance: int | None) -> Grammar | Fault | Failure:
+    async def build(self, demand: Demand, allowance: int | None) -> Grammar | Fault | Rejection:
         text = json.dumps([demand, allowance], default=vars)
-        outcome: Grammar | Fault | Failure = await self._submit(Build(demand, allowance), text, len(text) / 2000)
+        outcome: Grammar | Fault | Rejection = await self._submit(Build(demand, allowance), text, len(text) / 2000)
         return outcome
 
-    async def compile(self, grammar: Grammar) -> Failure | None:
-        outcome: Failure | None = await self._submit(grammar.text, grammar.text, grammar.cost)
+    async def compile(self, grammar: Grammar) -> Rejection | None:
+        outcome: Rejection | None = await self._submit(grammar.text, grammar.text, grammar.cost)
         return outcome
 
     async def aclose(self) -> None:
@@ -92,7 +92,7 @@ class Preflight:
         if key in self._cache:
             return self._cache.get(key)
         self._waiting = sorted(job for job in self._waiting if not job.outcome.done())
-        job = _Job(cost, next(self._arrivals), key, task, asyncio.get_running_loop().create_future())
+        job = _Queued(cost, next(self._arrivals), key, task, asyncio.get_running_loop().create_future())
         heapq.heappush(self._waiting, job)
         if len(self._waiting) > MAX_WAITING:
             _settle(max(self._waiting).outcome, Overloaded("Too many new schemas are waiting to be checked."))
@@ -112,7 +112,7 @@ class Preflight:
             except TimeoutError:
                 await self._stop()
 
-    async def _finish(self, job: _Job) -> None:
+    async def _finish(self, job: _Queued) -> None:
         outcome: object = Unavailable("The model was unloaded.")
         try:
             if job.key not in self._cache and not job.outcome.done():
@@ -134,7 +134,7 @@ class Preflight:
                 return await self._answer(child)
             except ChildExited:
                 await self._stop()
-        return Failure("the engine crashes on its grammar")
+        return Rejection("the engine crashes on its grammar")
 
     async def _answer(self, child: ChildProcess) -> object:
         """On a busy machine, only the time that the process was given counts."""
@@ -151,7 +151,7 @@ class Preflight:
             else:
                 continue
             await self._stop()
-            return Failure(f"it is too costly to enforce: preparing its grammar takes more than {excess}")
+            return Rejection(f"it is too costly to enforce: preparing its grammar takes more than {excess}")
 
     async def _start(self) -> ChildProcess:
         await self._check_tokenizer()
@@ -159,7 +159,7 @@ class Preflight:
         try:
             failure = await asyncio.wait_for(child.receive(), _STUCK_SECONDS)
         except (ChildExited, TimeoutError) as error:
-            failure = Failure(f"its process {error}" if isinstance(error, ChildExited) else "its process hangs")
+            failure = Rejection(f"its process {error}" if isinstance(error, ChildExited) else "its process hangs")
         await self._check_tokenizer()  # again, as it may have changed while the process read it
         if failure:
             await self._stop()

@@ -16,25 +16,24 @@ class Build:
 
 
 @dataclass(frozen=True)
-class Failure:
+class Rejection:
     reason: str
 
 
-_TOO_SLOW = Failure("it is too costly to enforce: its grammar would slow every token of every reply")
+_TOO_SLOW = Rejection("it is too costly to enforce: its grammar would slow every token of every reply")
 
 
 def run_trials(connection: Connection, model: Path) -> None:
-    """Answers a Build with a Grammar or a Fault, and its start and a grammar's text with None or a Failure."""
+    """Answers a Build with a Grammar or a Fault, and its start and a grammar's text with None or a Rejection."""
     # The HTTP process is not to load OpenVINO for this.
-    from openvino_genai import Tokenizer
-
     from ovms_py.engine.genai.blank_model import BlankModel, CompiledGrammars
+    from ovms_py.engine.genai.native_tokenizer import load_tokenizer
 
     try:
-        tokenizer = Tokenizer(model)
+        tokenizer = load_tokenizer(model)
         blank, compiled = BlankModel(tokenizer), CompiledGrammars(tokenizer, keep=32)
     except RuntimeError as error:
-        connection.send(Failure(_gist(error)))
+        connection.send(Rejection(_gist(error)))
         return
     connection.send(None)
     while True:
@@ -48,7 +47,7 @@ def run_trials(connection: Connection, model: Path) -> None:
         except Unenforceable as error:
             connection.send(error.fault)
         except (RuntimeError, ValueError) as error:
-            connection.send(Failure(f"the engine rejects it: {_gist(error)}"))
+            connection.send(Rejection(f"the engine rejects it: {_gist(error)}"))
 
 
 def _gist(error: Exception) -> str:

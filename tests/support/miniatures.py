@@ -9,7 +9,8 @@ from unittest import mock
 
 from filelock import FileLock
 
-from ovms_py.repository.export.conversion import Job
+from ovms_py.kinds import EMBEDDINGS, RERANK, TEXT
+from ovms_py.repository.export.conversion import Conversion
 from ovms_py.repository.export.stages import ExportSettings, optimum_arguments
 from tests.support.models import REPOSITORY, ROOT, pulled
 
@@ -22,26 +23,21 @@ _GRANITE |= {"mamba_n_heads": 8, "mamba_d_head": 16, "mamba_d_state": 16, "mamba
 _ROTARY = {"layer_types": ["attention", "attention"], "position_embedding_type": "rope"}
 _QWEN = _DECODER | {"head_dim": 16}
 
-# name -> task, model type, settings
+# name -> kind, model type, settings
 MINIATURES = {
-    "llama": ("text_generation", "llama", _DECODER),
-    "granite-4": ("text_generation", "granitemoehybrid", _GRANITE | _ROTARY),
-    "granite-4-h": ("text_generation", "granitemoehybrid", _GRANITE | {"layer_types": ["mamba", "attention"]}),
-    "qwen3": ("text_generation", "qwen3", _QWEN),
-    "qwen3-embedder": ("embeddings", "qwen3", _QWEN),
-    "qwen3-classifier": ("rerank", "qwen3", _QWEN | {"num_labels": 1}),
-    "classifier-with-other-padding": ("rerank", "qwen3", _QWEN | {"num_labels": 1, "pad_token_id": 0}),
-}
-_CLASSES = {
-    "text_generation": "AutoModelForCausalLM",
-    "embeddings": "AutoModel",
-    "rerank": "AutoModelForSequenceClassification",
+    "llama": (TEXT, "llama", _DECODER),
+    "granite-4": (TEXT, "granitemoehybrid", _GRANITE | _ROTARY),
+    "granite-4-h": (TEXT, "granitemoehybrid", _GRANITE | {"layer_types": ["mamba", "attention"]}),
+    "qwen3": (TEXT, "qwen3", _QWEN),
+    "qwen3-embedder": (EMBEDDINGS, "qwen3", _QWEN),
+    "qwen3-classifier": (RERANK, "qwen3", _QWEN | {"num_labels": 1}),
+    "classifier-with-other-padding": (RERANK, "qwen3", _QWEN | {"num_labels": 1, "pad_token_id": 0}),
 }
 
 
 def miniature(name):
     """The OpenVINO folder. It is shared: copy it before changing it."""
-    return _kept(name, "openvino", lambda folder: convert(job_for(name, folder)))
+    return _kept(name, "openvino", lambda folder: convert(conversion_of(name, folder)))
 
 
 def miniature_source(name):
@@ -49,18 +45,18 @@ def miniature_source(name):
     return _kept(name, "source", lambda folder: _build(name, folder))
 
 
-def job_for(name, output, weight_format="fp32", task=None):
-    task = task or MINIATURES[name][0]
-    return Job(task, miniature_source(name), output, optimum_arguments(task, ExportSettings(weight_format)))
+def conversion_of(name, output, weight_format="fp32", kind=None):
+    kind = kind or MINIATURES[name][0]
+    return Conversion(kind, miniature_source(name), output, optimum_arguments(kind, ExportSettings(weight_format)))
 
 
-def convert(job):
+def convert(conversion):
     """The exporter's own stage, run in this process: importing optimum takes longer than exporting a miniature."""
     from ovms_py.repository.export import convert
 
-    job.scratch.mkdir(exist_ok=True)
+    conversion.scratch.mkdir(exist_ok=True)
     with mock.patch.object(sys, "argv"), warnings.catch_warnings(action="ignore"):
-        convert.run(job)
+        convert.run(conversion)
 
 
 def _kept(name, part, make):
@@ -83,9 +79,9 @@ def _build(name, folder):
     import torch
     import transformers
 
-    task, model_type, settings = MINIATURES[name]
+    kind, model_type, settings = MINIATURES[name]
     tokenizer = transformers.PreTrainedTokenizerFast.from_pretrained(pulled("small"), padding_side="left")
     config = transformers.AutoConfig.for_model(model_type, vocab_size=len(tokenizer), **(_COMMON | settings))
     torch.manual_seed(0)
-    getattr(transformers, _CLASSES[task]).from_config(config).save_pretrained(folder)
+    getattr(transformers, kind.source_class).from_config(config).save_pretrained(folder)
     tokenizer.save_pretrained(folder)

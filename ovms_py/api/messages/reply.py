@@ -8,7 +8,7 @@ from ovms_py.api.errors import anthropic_error
 from ovms_py.api.reply import Reply
 from ovms_py.api.wire import Json, encode, encode_with, new_id
 from ovms_py.errors import RequestError
-from ovms_py.text.choice import Event
+from ovms_py.text.choice import ChoiceEvent
 
 _STOP_REASONS = {"stop": "end_turn", "length": "max_tokens", "tool_calls": "tool_use"}
 
@@ -38,7 +38,7 @@ class MessagesReply(Reply):
         message: Json = {**self._head, "content": [], "stop_reason": None, "stop_sequence": None}
         yield {"type": "message_start", "message": message | {"usage": self._usage()}}
 
-    def add(self, index: int, event: Event) -> Iterator[Json]:
+    def add(self, index: int, event: ChoiceEvent) -> Iterator[Json]:
         match event:
             case Reasoning(text):
                 yield from self._write({"type": "thinking", "thinking": "", "signature": ""}, text)

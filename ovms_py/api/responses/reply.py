@@ -11,7 +11,7 @@ from ovms_py.api.responses.request import ResponsesRequest
 from ovms_py.api.responses.tools import Toolbox
 from ovms_py.api.wire import Json, new_id
 from ovms_py.errors import RequestError
-from ovms_py.text.choice import Event
+from ovms_py.text.choice import ChoiceEvent
 from ovms_py.text.request import Finished
 
 
@@ -87,7 +87,7 @@ class ResponsesReply(Reply):
         yield self._event("created", response=self._response)
         yield self._event("in_progress", response=self._response)
 
-    def add(self, index: int, event: Event) -> Iterator[Json]:
+    def add(self, index: int, event: ChoiceEvent) -> Iterator[Json]:
         match event:
             case Reasoning(text):
                 yield from self._write(_ReasoningItem, text)

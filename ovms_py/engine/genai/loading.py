@@ -2,12 +2,13 @@
 
 import logging
 from dataclasses import replace
+from pkgutil import resolve_name
+from typing import Any
 
 from ovms_py.engine.genai import devices, safe_settings, tuning
 from ovms_py.engine.genai.agreement import Agreement
 from ovms_py.engine.genai.batching import Batching
 from ovms_py.engine.genai.model_files import check_model_files
-from ovms_py.engine.genai.scorer import Retrieval
 from ovms_py.engine.genai.stateful import Stateful
 from ovms_py.engine.link import cause
 from ovms_py.settings import ModelSettings
@@ -15,13 +16,15 @@ from ovms_py.settings import ModelSettings
 logger = logging.getLogger(__name__)
 
 
-def load(model: ModelSettings, context_length: int | None) -> Batching | Stateful | Retrieval:
-    check_model_files(model.path, needs_detokenizer=model.task == "text_generation")
+def load(model: ModelSettings, context_length: int | None) -> Any:
+    check_model_files(model.path, needs_detokenizer=model.kind.writes_text)
     # NPUW_DEVICES has the NPU pipeline run on other devices, so that no NPU need be present.
     is_emulated = model.device == "NPU" and "NPUW_DEVICES" in tuning.properties(model, "NPU")
     device = "NPU" if is_emulated else devices.choose(model.device)
-    if model.task != "text_generation":
-        return Retrieval(model, device, context_length)
+    return resolve_name(model.kind.backend)(model, device, context_length)
+
+
+def language_backend(model: ModelSettings, device: str, context_length: int | None) -> Batching | Stateful:
     if devices.is_npu(device) and model.pipeline_type != "LM_CB":
         return Stateful(model, device)
     if model.pipeline_type != "LM":

@@ -1,8 +1,10 @@
 """Embedding and reranking models."""
 
+from abc import ABC, abstractmethod
+
 from openvino_genai import TextEmbeddingPipeline, TextRerankPipeline
 
-from ovms_py.engine.genai import reranker_kind
+from ovms_py.engine.genai import reranker_padding
 from ovms_py.engine.link import Link, cause
 from ovms_py.engine.protocol import BATCH, Embed, Failure, Limits, Rerank, Scores, Task
 from ovms_py.settings import ModelSettings
@@ -10,24 +12,11 @@ from ovms_py.settings import ModelSettings
 _POOLING = {"CLS": "CLS", "MEAN": "MEAN", "LAST": "LAST_TOKEN"}
 
 
-class Retrieval:
-    def __init__(self, model: ModelSettings, device: str, context_length: int | None) -> None:
-        length = {"max_length": context_length} if context_length else {}
-        if model.task == "embeddings":
-            pooling = getattr(TextEmbeddingPipeline.PoolingType, _POOLING[model.pooling or "CLS"])
-            # Whatever the tokenizer prefers: the engine gives no positions, and pools as if each text began its row.
-            config = TextEmbeddingPipeline.Config(
-                pooling_type=pooling, normalize=model.normalize, padding_side="right", **length
-            )
-            self._embedder = TextEmbeddingPipeline(model.path, device, config, **model.plugin_config)
-            self.score(Embed(["trial"]))
-        else:
-            side = reranker_kind.padding_side(model.path)
-            self._together = BATCH if side else 1
-            ranking = TextRerankPipeline.Config(top_n=BATCH, padding_side=side or "right", **length)
-            self._reranker = TextRerankPipeline(model.path, device, ranking, **model.plugin_config)
-            self.score(Rerank("trial", ["trial"]))
-        self.limits = Limits(device, "retrieval")
+class _Scorer(ABC):
+    limits: Limits
+
+    @abstractmethod
+    def score(self, task: Task) -> Scores: ...
 
     def serve(self, link: Link) -> None:
         while True:
@@ -38,9 +27,33 @@ class Retrieval:
             except RuntimeError as error:
                 link.send((job, Failure(f"The engine failed on this request: {cause(error)}")))
 
+
+class Embedder(_Scorer):
+    def __init__(self, model: ModelSettings, device: str, context_length: int | None) -> None:
+        pooling = getattr(TextEmbeddingPipeline.PoolingType, _POOLING[model.pooling or "CLS"])
+        # Whatever the tokenizer prefers: the engine gives no positions, and pools as if each text began its row.
+        config = TextEmbeddingPipeline.Config(pooling_type=pooling, normalize=model.normalize, padding_side="right")
+        config.max_length = context_length
+        self._pipeline = TextEmbeddingPipeline(model.path, device, config, **model.plugin_config)
+        self.score(Embed(["trial"]))
+        self.limits = Limits(device, "scoring")
+
     def score(self, task: Task) -> Scores:
-        if isinstance(task, Embed):
-            return Scores(self._embedder.embed_documents(task.texts))
+        assert isinstance(task, Embed)
+        return Scores(self._pipeline.embed_documents(task.texts))
+
+
+class Reranker(_Scorer):
+    def __init__(self, model: ModelSettings, device: str, context_length: int | None) -> None:
+        side = reranker_padding.padding_side(model.path)
+        self._together = BATCH if side else 1
+        config = TextRerankPipeline.Config(top_n=BATCH, padding_side=side or "right")
+        config.max_length = context_length
+        self._pipeline = TextRerankPipeline(model.path, device, config, **model.plugin_config)
+        self.score(Rerank("trial", ["trial"]))
+        self.limits = Limits(device, "scoring")
+
+    def score(self, task: Task) -> Scores:
         assert isinstance(task, Rerank)
         batches = (task.documents[at : at + self._together] for at in range(0, len(task.documents), self._together))
-        return Scores([[score] for batch in batches for _, score in sorted(self._reranker.rerank(task.query, batch))])
+        return Scores([[score] for batch in batches for _, score in sorted(self._pipeline.rerank(task.query, batch))])

@@ -1,4 +1,4 @@
-"""Runs one stage for as long as the pull that started it lives: `python -m ... PULL_PID STAGE JOB`."""
+"""Runs one stage for as long as the pull that started it lives: `python -m ... PULL_PID STAGE CONVERSION`."""
 
 import contextlib
 import importlib
@@ -9,7 +9,7 @@ import time
 
 import psutil
 
-from ovms_py.repository.export.conversion import Job
+from ovms_py.repository.export.conversion import Conversion
 
 
 def _exit_with(pid: int) -> None:
@@ -21,6 +21,6 @@ def _exit_with(pid: int) -> None:
 
 
 if __name__ == "__main__":
-    pull_pid, stage, job = sys.argv[1:]
+    pull_pid, stage, conversion = sys.argv[1:]
     threading.Thread(target=_exit_with, args=(int(pull_pid),), daemon=True).start()
-    importlib.import_module(f"{__package__}.{stage}").run(Job.from_json(job))
+    importlib.import_module(f"{__package__}.{stage}").run(Conversion.from_json(conversion))

@@ -2,23 +2,17 @@
 
 import json
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from itertools import pairwise
 from pathlib import Path
 from typing import Self
 
-from ovms_py.settings import Task
-
-OPTIMUM_TASKS = {
-    "text_generation": "text-generation-with-past",
-    "embeddings": "feature-extraction",
-    "rerank": "text-classification",
-}
+from ovms_py.kinds import KINDS, Kind
 
 
 @dataclass(frozen=True)
-class Job:
-    task: Task
+class Conversion:
+    kind: Kind
     source: Path
     output: Path
     arguments: Sequence[str]  # for optimum-cli
@@ -43,9 +37,9 @@ class Job:
         return self.scratch / "checks.json"
 
     def to_json(self) -> str:
-        return json.dumps(asdict(self), default=str)
+        return json.dumps(vars(self) | {"kind": self.kind.name}, default=str)
 
     @classmethod
     def from_json(cls, text: str) -> Self:
         fields = json.loads(text)
-        return cls(fields["task"], Path(fields["source"]), Path(fields["output"]), fields["arguments"])
+        return cls(KINDS[fields["kind"]], Path(fields["source"]), Path(fields["output"]), fields["arguments"])

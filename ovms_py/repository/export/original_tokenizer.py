@@ -10,16 +10,16 @@ from typing import Any
 import tokenizers
 from transformers import AutoTokenizer
 
-from ovms_py.repository.export.conversion import Job
+from ovms_py.repository.export.conversion import Conversion
 
 _FILES = ("tokenizer*.json", "special_tokens_map.json", "added_tokens.json", "vocab.*", "merges.txt", "*.model")
 _STEPS = ("normalizer", "pre_tokenizer", "model", "post_processor", "decoder")
 
 
-def load(job: Job) -> Any:
+def load(conversion: Conversion) -> Any:
     """A tokenizer of transformers, which knows the special tokens and the model's inputs, with the original's steps."""
-    tokenizer: Any = AutoTokenizer.from_pretrained(job.source, trust_remote_code=job.trusts_code)
-    if (path := job.source / "tokenizer.json").exists() and hasattr(tokenizer, "backend_tokenizer"):
+    tokenizer: Any = AutoTokenizer.from_pretrained(conversion.source, trust_remote_code=conversion.trusts_code)
+    if (path := conversion.source / "tokenizer.json").exists() and hasattr(tokenizer, "backend_tokenizer"):
         original = tokenizers.Tokenizer.from_file(str(path))
         for step in _STEPS:
             setattr(tokenizer.backend_tokenizer, step, getattr(original, step))

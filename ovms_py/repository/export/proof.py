@@ -3,6 +3,7 @@
 import json
 from collections.abc import Callable, Iterator
 from dataclasses import asdict
+from pkgutil import resolve_name
 
 import numpy
 import openvino
@@ -10,12 +11,11 @@ import openvino_genai
 import tokenizers
 
 from ovms_py.engine.genai.plain_graph import PlainGraph
-from ovms_py.engine.genai.scorer import Retrieval
 from ovms_py.engine.link import cause
 from ovms_py.engine.protocol import Embed, Rerank
 from ovms_py.errors import SetupError
 from ovms_py.provenance import Check
-from ovms_py.repository.export.conversion import Job
+from ovms_py.repository.export.conversion import Conversion
 from ovms_py.repository.export.expected import Expected, Values
 from ovms_py.repository.export.samples import DOCUMENTS, QUERY, VARIED
 from ovms_py.repository.recognition import WEIGHTS
@@ -31,22 +31,22 @@ _ODD_TEXTS = 2
 _EXACT = {"INFERENCE_PRECISION_HINT": "f32", "KV_CACHE_PRECISION": "f32", "DYNAMIC_QUANTIZATION_GROUP_SIZE": 0}
 
 
-def run(job: Job) -> None:
-    job.checks_file.write_text(json.dumps([asdict(check) for check in compare(job)]))
+def run(conversion: Conversion) -> None:
+    conversion.checks_file.write_text(json.dumps([asdict(check) for check in compare(conversion)]))
 
 
-def compare(job: Job) -> list[Check]:
-    expected = Expected.load(job.scratch)
-    return [*_tokenizers(job, expected), _output(job, expected)]
+def compare(conversion: Conversion) -> list[Check]:
+    expected = Expected.load(conversion.scratch)
+    return [*_tokenizers(conversion, expected), _output(conversion, expected)]
 
 
-def _tokenizers(job: Job, expected: Expected) -> Iterator[Check]:
-    if (path := job.output / "tokenizer.json").exists():
+def _tokenizers(conversion: Conversion, expected: Expected) -> Iterator[Check]:
+    if (path := conversion.output / "tokenizer.json").exists():
         kept = tokenizers.Tokenizer.from_file(str(path))
         kept.no_padding()
         kept.no_truncation()
         yield _same_ids("tokenizer.json", lambda text: kept.encode(text).ids, expected)
-    converted = openvino_genai.Tokenizer(job.output)
+    converted = openvino_genai.Tokenizer(conversion.output)
     yield _same_ids(
         "OpenVINO tokenizer", lambda text: converted.encode(text).input_ids.data[0].tolist(), expected, _ODD_TEXTS
     )
@@ -59,29 +59,34 @@ def _same_ids(name: str, encode: Callable[[str], list[int]], expected: Expected,
     return Check(name, "passed" if len(wrong) <= allowed else "failed", detail)
 
 
-def _output(job: Job, expected: Expected) -> Check:
-    name, measure = _MEASURES[job.task]
-    inputs = {name for port in openvino.Core().read_model(job.output / WEIGHTS).inputs for name in port.names}
+def _output(conversion: Conversion, expected: Expected) -> Check:
+    measure = resolve_name(conversion.kind.proof)
+    name = measure.__name__.replace("_", " ")
+    inputs = {name for port in openvino.Core().read_model(conversion.output / WEIGHTS).inputs for name in port.names}
     if "hidden_states" in inputs:
         return Check(name, "not run", "it is a draft head, which reads another model's hidden states")
     if expected.missing:
         lacked = ", ".join(expected.missing[:3]) + (", ..." if expected.missing[3:] else "")
-        return Check("weights", "failed", f"for {job.task} it needs {lacked}, which the source lacks: they are random")
+        return Check(
+            "weights",
+            "failed",
+            f"for {conversion.kind.name} it needs {lacked}, which the source lacks: they are random",
+        )
     if expected.obstacle:
         return Check(name, "not run", f"transformers cannot run the source ({expected.obstacle})")
     try:
-        agrees, detail = measure(job, expected)
+        agrees, detail = measure(conversion, expected)
     except (RuntimeError, SetupError) as error:
         agrees, detail = False, f"the converted model does not run: {cause(error)[:300]}"
     return Check(name, "passed" if agrees else "failed", detail)
 
 
-def _next_tokens(job: Job, expected: Expected) -> tuple[bool, str]:
+def next_tokens(conversion: Conversion, expected: Expected) -> tuple[bool, str]:
     """The KL divergence from the source, as a share of that of the best guess that ignores the text.
 
     Unlike the share of equal top tokens, this means the same for a model that is sure and for one that is not.
     """
-    ours = PlainGraph(job.output, "CPU", _EXACT).read(expected.passage, last=len(expected.passage))
+    ours = PlainGraph(conversion.output, "CPU", _EXACT).read(expected.passage, last=len(expected.passage))
     if ours.shape != expected.values.shape:
         return False, f"its logits have the shape {ours.shape}, and the source's {expected.values.shape}"
     theirs = expected.values - numpy.logaddexp.reduce(expected.values, axis=1, keepdims=True, dtype=numpy.float64)
@@ -89,30 +94,25 @@ def _next_tokens(job: Job, expected: Expected) -> tuple[bool, str]:
     chances = numpy.exp(theirs)
     divergence = max((chances * (theirs - ours)).sum() / (chances * (theirs - blind)).sum(), 0)
     same = (ours.argmax(1) == theirs.argmax(1)).sum()
-    most = _MOST_IF_COARSE if job.is_coarse else _MOST_DIVERGENCE
+    most = _MOST_IF_COARSE if conversion.is_coarse else _MOST_DIVERGENCE
     return divergence <= most, f"divergence {divergence:.3f}, at most {most}; {same} of {len(ours)} top tokens agree"
 
 
-def _vectors(job: Job, expected: Expected) -> tuple[bool, str]:
+def vectors(conversion: Conversion, expected: Expected) -> tuple[bool, str]:
     """Around the vectors' mean: some models put all texts so close together that any two have a high cosine."""
     theirs = expected.values / numpy.linalg.norm(expected.values, axis=1, keepdims=True)
-    ours, theirs = (rows - rows.mean(0) for rows in (_served(job, Embed(list(DOCUMENTS))), theirs))
+    ours, theirs = (rows - rows.mean(0) for rows in (_served(conversion, Embed(list(DOCUMENTS))), theirs))
     cosine = ((ours * theirs).sum(1) / numpy.linalg.norm(ours, axis=1) / numpy.linalg.norm(theirs, axis=1)).mean()
     return cosine >= _LEAST_COSINE, f"cosine {cosine:.3f}, at least {_LEAST_COSINE}"
 
 
-def _scores(job: Job, expected: Expected) -> tuple[bool, str]:
-    gap = numpy.abs(_served(job, Rerank(QUERY, list(DOCUMENTS)))[:, 0] - expected.values).mean()
+def scores(conversion: Conversion, expected: Expected) -> tuple[bool, str]:
+    gap = numpy.abs(_served(conversion, Rerank(QUERY, list(DOCUMENTS)))[:, 0] - expected.values).mean()
     return gap <= _MOST_SCORE_GAP, f"mean difference {gap:.3f}, at most {_MOST_SCORE_GAP}"
 
 
-def _served(job: Job, task: Embed | Rerank) -> Values:
-    model = ModelSettings(job.output.name, job.output, job.task, plugin_config=_EXACT, pooling="MEAN")
-    return numpy.array(Retrieval(model, "CPU", None).score(task).rows, numpy.float32)
-
-
-_MEASURES = {
-    "text_generation": ("next tokens", _next_tokens),
-    "embeddings": ("vectors", _vectors),
-    "rerank": ("scores", _scores),
-}
+def _served(conversion: Conversion, task: Embed | Rerank) -> Values:
+    model = ModelSettings(
+        conversion.output.name, conversion.output, conversion.kind, plugin_config=_EXACT, pooling="MEAN"
+    )
+    return numpy.array(resolve_name(model.kind.backend)(model, "CPU", None).score(task).rows, numpy.float32)

@@ -13,9 +13,9 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from ovms_py.errors import SetupError
+from ovms_py.kinds import Kind
 from ovms_py.provenance import Check
-from ovms_py.repository.export.conversion import OPTIMUM_TASKS, Job
-from ovms_py.settings import Task
+from ovms_py.repository.export.conversion import Conversion
 
 logger = logging.getLogger(__name__)
 
@@ -40,13 +40,13 @@ def require_exporter(name: str) -> None:
         )
 
 
-def optimum_arguments(task: Task, settings: ExportSettings) -> list[str]:
+def optimum_arguments(kind: Kind, settings: ExportSettings) -> list[str]:
     extra = list(settings.extra_arguments)
-    for_npu = settings.for_npu and task == "text_generation"
+    for_npu = settings.for_npu and kind.writes_text
     weight_format = settings.weight_format or ("int4" if for_npu else "int8")
     if for_npu and weight_format not in _NPU_FORMATS:
         raise SetupError(f"An NPU takes int4 or nf4 weights, not {weight_format}. Leave out --weight-format.")
-    arguments = ["--task", OPTIMUM_TASKS[task], "--library", "transformers"]
+    arguments = ["--task", kind.export_task, "--library", "transformers"]
     if settings.weight_format or not any(argument.startswith("--quant-mode") for argument in extra):
         arguments += ["--weight-format", weight_format]
     if for_npu:
@@ -58,16 +58,16 @@ def optimum_arguments(task: Task, settings: ExportSettings) -> list[str]:
     return arguments + extra
 
 
-def export(name: str, job: Job) -> list[Check]:
+def export(name: str, conversion: Conversion) -> list[Check]:
     """Each stage's process has ended before the next starts, so that only one copy of the weights is in memory."""
-    job.scratch.mkdir()
-    logger.info("Converting %s (%s). This takes a few minutes, once.", name, " ".join(job.arguments))
-    _run(name, "convert", job)
-    if missing := [product for product in _PRODUCTS if not (job.output / product).exists()]:
+    conversion.scratch.mkdir()
+    logger.info("Converting %s (%s). This takes a few minutes, once.", name, " ".join(conversion.arguments))
+    _run(name, "convert", conversion)
+    if missing := [product for product in _PRODUCTS if not (conversion.output / product).exists()]:
         raise SetupError(f"Converting {name} gave no {missing[0]}. --log_level DEBUG shows optimum's output.")
-    _run(name, "reference", job)
-    _run(name, "proof", job)
-    checks = [Check(**fields) for fields in json.loads(job.checks_file.read_text())]
+    _run(name, "reference", conversion)
+    _run(name, "proof", conversion)
+    checks = [Check(**fields) for fields in json.loads(conversion.checks_file.read_text())]
     judge(name, checks)
     return checks
 
@@ -83,14 +83,14 @@ def judge(name: str, checks: Sequence[Check]) -> None:
         logger.log(level, 'Check "%s" %s: %s', check.name, check.outcome, check.detail)
 
 
-def _run(name: str, stage: str, job: Job) -> None:
-    log = job.output.with_name("export.log")
-    command = [sys.executable, "-P", "-m", "ovms_py.repository.export", str(os.getpid()), stage, job.to_json()]
-    environment = os.environ | {"TMPDIR": str(job.scratch), "PYTHONUNBUFFERED": "1", "PYTHONUTF8": "1"}
+def _run(name: str, stage: str, conversion: Conversion) -> None:
+    log = conversion.output.with_name("export.log")
+    command = [sys.executable, "-P", "-m", "ovms_py.repository.export", str(os.getpid()), stage, conversion.to_json()]
+    environment = os.environ | {"TMPDIR": str(conversion.scratch), "PYTHONUNBUFFERED": "1", "PYTHONUTF8": "1"}
     with log.open("wb") as sink:
         process = subprocess.Popen(command, stdin=subprocess.DEVNULL, stdout=sink, stderr=sink, env=environment)
     try:
-        _show_progress(process, stage, job.scratch)
+        _show_progress(process, stage, conversion.scratch)
     finally:
         process.kill()
         process.wait()

@@ -83,7 +83,7 @@ def test_every_model_flag_reaches_its_setting_directly_and_through_a_graph(folde
 def test_embedding_flags(folder, caplog):
     line = "--model_path chat --task embeddings --pooling mean --normalize false --truncate true --cache_size 1"
     model = one_model.settings(parse(line))
-    assert (model.task, model.pooling, model.normalize, model.truncate) == ("embeddings", "MEAN", False, True)
+    assert (model.kind.name, model.pooling, model.normalize, model.truncate) == ("embeddings", "MEAN", False, True)
     assert caplog.messages == ["--cache_size has no effect on a model for embeddings."]
 
 

@@ -8,6 +8,7 @@ from io_processing import Tool
 from io_processing.conversation import Conversation, Message
 from ovms_py.dialect import inspect, load_dialect
 from ovms_py.errors import InvalidRequest, SetupError
+from ovms_py.kinds import EMBEDDINGS
 from ovms_py.settings import ModelSettings
 from tests.io_processing.prompt.templates import PLAIN, with_tools
 from tests.support.saved import ENCODINGS
@@ -138,7 +139,7 @@ def test_sampling_defaults(load):
 def test_an_embedding_model_needs_no_working_template(load):
     settings = {"model_max_length": 512, "pad_token": "<pad>", "chat_template": "{% broken"}
     files = {"config.json": {"max_position_embeddings": 514}, "tokenizer_config.json": settings}
-    dialect = load(files, task="embeddings")
+    dialect = load(files, kind=EMBEDDINGS)
     assert (dialect.context_length, dialect.pad_token) == (512, PAD)
 
 

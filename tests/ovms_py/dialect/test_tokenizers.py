@@ -16,6 +16,7 @@ from io_processing import OutputFormat, OutputParser
 from io_processing.conversation import Conversation, Message
 from ovms_py.dialect import load_dialect
 from ovms_py.errors import SetupError
+from ovms_py.kinds import EMBEDDINGS
 from ovms_py.settings import ModelSettings
 from tests.support import mistral
 from tests.support.models import pulled
@@ -150,7 +151,7 @@ def test_a_gguf_file_with_real_scores_encodes_as_sentencepiece_does(tmp_path):
 def test_an_embedding_model_needs_only_the_openvino_encoder(small_model, tmp_path):
     for file in small_model.glob("openvino_tokenizer.*"):
         shutil.copy(file, tmp_path)
-    dialect = load_dialect(ModelSettings("model", tmp_path, task="embeddings"))
+    dialect = load_dialect(ModelSettings("model", tmp_path, kind=EMBEDDINGS))
     assert dialect.encode(TEXTS[1], add_special_tokens=True) == original("byte-level").encode(TEXTS[1]).ids
     with pytest.raises(SetupError, match=r"openvino_detokenizer\.xml"):
         load_dialect(ModelSettings("model", tmp_path))

@@ -5,10 +5,11 @@ import pytest
 from hypothesis import given
 
 from ovms_py.errors import SetupError
+from ovms_py.kinds import EMBEDDINGS, RERANK, TEXT
 from ovms_py.repository.catalog import CatalogReader, list_models
 from ovms_py.repository.config import add_model, read_config, remove_model
 from ovms_py.repository.graph import write_graph
-from ovms_py.repository.recognition import infer_task
+from ovms_py.repository.recognition import recognise
 from tests.support.fuzzing import fuzzed
 from tests.support.saved import ENCODINGS, damaged
 
@@ -31,9 +32,9 @@ def make(folder, *names):
 
 def fill(repository):
     make(repository, "acme/chat/openvino_model.xml", "acme/bert/openvino_model.xml")
-    write_graph(repository / "acme/chat/graph.pbtxt", "text_generation", {"models_path": "./"})
-    write_graph(repository / "acme/chat/gpu.pbtxt", "text_generation", {"models_path": "./", "device": "GPU"})
-    write_graph(repository / "acme/bert/graph.pbtxt", "rerank", {"models_path": "./"})
+    write_graph(repository / "acme/chat/graph.pbtxt", TEXT, {"models_path": "./"})
+    write_graph(repository / "acme/chat/gpu.pbtxt", TEXT, {"models_path": "./", "device": "GPU"})
+    write_graph(repository / "acme/bert/graph.pbtxt", RERANK, {"models_path": "./"})
     return repository / "config.json"
 
 
@@ -51,10 +52,10 @@ def listing(config, *entries):
 @pytest.mark.parametrize("encode", ENCODINGS.values(), ids=ENCODINGS)
 def test_both_lists_are_read_however_the_file_was_saved(config, encode, backslash):
     config.write_bytes(encode(CONFIG.replace("\\\\", backslash)))
-    assert [(model.name, model.path, model.task, model.device) for model in CatalogReader(config)().models] == [
-        ("acme/chat", config.parent / "acme/chat", "text_generation", None),
-        ("Bücher", config.parent / "acme/bert", "rerank", None),
-        ("coder", config.parent / "acme/chat", "text_generation", "GPU"),
+    assert [(model.name, model.path, model.kind, model.device) for model in CatalogReader(config)().models] == [
+        ("acme/chat", config.parent / "acme/chat", TEXT, None),
+        ("Bücher", config.parent / "acme/bert", RERANK, None),
+        ("coder", config.parent / "acme/chat", TEXT, "GPU"),
     ]
     assert read_config(config).metrics_list == ["ovms_current_graphs"]
 
@@ -86,7 +87,7 @@ def test_what_is_not_served_is_refused_alone(config):
     root = config.parent
     make(root, "resnet/1/model.xml", "vl/openvino_vision_embeddings_model.xml", "raw/model.safetensors", "one/m.gguf")
     make(root, "draw/graph.pbtxt", "broken/graph.pbtxt", "two/a.gguf", "two/b.gguf")
-    write_graph(root / "vl/graph.pbtxt", "text_generation", {"models_path": "./"})
+    write_graph(root / "vl/graph.pbtxt", TEXT, {"models_path": "./"})
     (root / "draw/graph.pbtxt").write_text('node { calculator: "ImageGenCalculator" }')
     reasons = {
         "resnet": "classic model",
@@ -111,7 +112,7 @@ def test_what_is_not_served_is_refused_alone(config):
 def test_edits_are_seen_and_warnings_are_given_once(config, caplog):
     read = listing(config, {"name": "acme/chat", "target_device": "NPU"}, {"name": "acme/chat"})
     assert read() == read()
-    write_graph(config.parent / "acme/chat/graph.pbtxt", "text_generation", {"device": "GPU"})
+    write_graph(config.parent / "acme/chat/graph.pbtxt", TEXT, {"device": "GPU"})
     assert [model.device for model in read().models] == ["GPU"]
     assert len(caplog.messages) == 2
     assert "target_device of acme/chat has no effect" in caplog.text and "more than once" in caplog.text
@@ -143,27 +144,27 @@ def test_listing_skips_drafts_unfinished_pulls_and_loops(config):
 @pytest.mark.parametrize(
     ("name", "architecture", "files", "task"),
     [
-        ("chat", "Qwen3ForCausalLM", [], "text_generation"),
-        ("gpt2", "GPT2LMHeadModel", [], "text_generation"),
-        ("glm", "ChatGLMModel", ["generation_config.json"], "text_generation"),
-        ("bge", "BertModel", [], "embeddings"),
-        ("gte", "Qwen2ForCausalLM", ["modules.json"], "embeddings"),
-        ("Qwen3-Embedding-0.6B-int8-ov", "Qwen3ForCausalLM", [], "embeddings"),
-        ("ms-marco", "BertForSequenceClassification", ["modules.json"], "rerank"),
-        ("Qwen3-Reranker-0.6B", "Qwen3ForCausalLM", [], "rerank"),
+        ("chat", "Qwen3ForCausalLM", [], TEXT),
+        ("gpt2", "GPT2LMHeadModel", [], TEXT),
+        ("glm", "ChatGLMModel", ["generation_config.json"], TEXT),
+        ("bge", "BertModel", [], EMBEDDINGS),
+        ("gte", "Qwen2ForCausalLM", ["modules.json"], EMBEDDINGS),
+        ("Qwen3-Embedding-0.6B-int8-ov", "Qwen3ForCausalLM", [], EMBEDDINGS),
+        ("ms-marco", "BertForSequenceClassification", ["modules.json"], RERANK),
+        ("Qwen3-Reranker-0.6B", "Qwen3ForCausalLM", [], RERANK),
     ],
 )
 def test_the_task_is_inferred(tmp_path, name, architecture, files, task):
     make(tmp_path, *files)
     (tmp_path / "config.json").write_text(json.dumps({"architectures": [architecture]}))
-    assert infer_task(tmp_path, name) == task
+    assert recognise(tmp_path, name) == task
 
 
 @pytest.mark.parametrize("text", ["{", "[" * 100_000, f'{{"a": {"9" * 5000}}}'], ids=["cut", "deep", "long number"])
 def test_an_unreadable_description_is_named(tmp_path, text):
     (tmp_path / "config.json").write_text(text)
     with pytest.raises(SetupError, match=r"config\.json"):
-        infer_task(tmp_path, "chat")
+        recognise(tmp_path, "chat")
 
 
 @pytest.mark.parametrize(

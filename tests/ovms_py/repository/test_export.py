@@ -1,8 +1,9 @@
 import pytest
 
 from ovms_py.errors import SetupError
+from ovms_py.kinds import TEXT
 from ovms_py.repository.export.stages import ExportSettings, explain_failure, optimum_arguments
-from ovms_py.repository.pull import Source
+from ovms_py.repository.pull import HubModel
 
 
 @pytest.mark.parametrize(
@@ -17,13 +18,13 @@ from ovms_py.repository.pull import Source
     ],
 )
 def test_what_optimum_is_asked_for(settings, expected):
-    arguments = " ".join(optimum_arguments("text_generation", ExportSettings(**settings)))
+    arguments = " ".join(optimum_arguments(TEXT, ExportSettings(**settings)))
     assert arguments == f"--task text-generation-with-past --library transformers {expected}"
 
 
 def test_weights_that_an_npu_refuses_are_not_exported_for_it():
     with pytest.raises(SetupError, match="int4 or nf4"):
-        optimum_arguments("text_generation", ExportSettings("int8", for_npu=True))
+        optimum_arguments(TEXT, ExportSettings("int8", for_npu=True))
 
 
 @pytest.mark.parametrize(
@@ -47,9 +48,9 @@ def test_a_failed_conversion_is_told_by_its_cause(status, output, said):
 @pytest.mark.parametrize("name", ["../x", "a/..", "/etc/x", "a/b/c", "C:\\x", "a\\..\\b", "a/.b.partial", "a/", "-x"])
 def test_a_name_cannot_leave_the_repository(name):
     with pytest.raises(SetupError, match="not a hub name"):
-        Source(name)
+        HubModel(name)
 
 
 def test_a_gguf_name_cannot_leave_the_model():
     with pytest.raises(SetupError, match="must be a file inside"):
-        Source("acme/chat", gguf_filename="../other/model.gguf")
+        HubModel("acme/chat", gguf_filename="../other/model.gguf")

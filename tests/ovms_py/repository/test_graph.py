@@ -5,6 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from ovms_py.errors import SetupError
+from ovms_py.kinds import EMBEDDINGS, TEXT
 from ovms_py.repository.graph import read_graph, write_graph
 from ovms_py.repository.model_settings import model_settings
 from ovms_py.repository.recognition import NotServed
@@ -137,7 +138,7 @@ def test_writing_changes_only_the_given_fields(path):
     path.write_bytes(ENCODINGS["utf-16"](GRAPH))
     path.chmod(0o640)
     mode = path.stat().st_mode
-    write_graph(path, "text_generation", {"device": "NPU", "max_tokens_limit": 7})
+    write_graph(path, TEXT, {"device": "NPU", "max_tokens_limit": 7})
     expected = GRAPH.replace('"GPU"', '"NPU"').replace("limit: 100\n", "limit: 100\n    max_tokens_limit: 7\n")
     assert path.read_bytes() == expected.encode()
     assert path.stat().st_mode == mode
@@ -146,12 +147,12 @@ def test_writing_changes_only_the_given_fields(path):
 
 def test_retrieval_graphs_use_ovms_field_names(path):
     options = {"models_path": "./", "device": "GPU", "pooling": "LAST", "normalize_embeddings": False, "truncate": True}
-    write_graph(path, "embeddings", options)
+    write_graph(path, EMBEDDINGS, options)
     assert 'target_device: "GPU"' in path.read_text()
     assert model_settings("m", path.parent, read_graph(path), None) == ModelSettings(
         "m",
         path.parent,
-        "embeddings",
+        EMBEDDINGS,
         "GPU",
         scheduler=SchedulerSettings(enable_prefix_caching=False),
         pooling="LAST",
@@ -165,7 +166,7 @@ def test_retrieval_graphs_use_ovms_field_names(path):
 def test_any_text_that_is_written_is_read_back(tmp_path_factory, parser, properties):
     path = tmp_path_factory.getbasetemp() / "round-trip.pbtxt"
     options = {"models_path": "./", "tool_parser": parser, "plugin_config": properties}
-    write_graph(path, "text_generation", options)
+    write_graph(path, TEXT, options)
     assert read_graph(path).options == options
 
 
@@ -179,13 +180,13 @@ def test_a_damaged_graph_is_read_or_refused_and_never_crashes(tmp_path_factory, 
     except SetupError as error:
         assert str(error).startswith(str(path))
     else:
-        write_graph(path, graph.task, {"best_of_limit": 3})
+        write_graph(path, graph.kind, {"best_of_limit": 3})
         assert read_graph(path).options == {**graph.options, "best_of_limit": 3}
 
 
 @pytest.mark.parametrize("written", [r"\\nas\share\chat", r"\\\\nas\\share\\chat"])
 def test_a_network_path_keeps_both_its_backslashes(tmp_path, written):
     path = tmp_path / "graph.pbtxt"
-    write_graph(path, "text_generation", {"models_path": "HERE"})
+    write_graph(path, TEXT, {"models_path": "HERE"})
     path.write_text(path.read_text().replace("HERE", written))
     assert read_graph(path).options["models_path"] == "//nas/share/chat"

@@ -11,7 +11,7 @@ from tokenizers import Tokenizer, pre_tokenizers
 from ovms_py.errors import SetupError
 from ovms_py.repository.export import proof, reference
 from ovms_py.repository.export.stages import judge
-from tests.support.miniatures import convert, job_for, miniature, miniature_source
+from tests.support.miniatures import conversion_of, convert, miniature, miniature_source
 
 
 @pytest.fixture
@@ -19,24 +19,24 @@ def job_of(tmp_path):
     """A finished conversion of a miniature, whose source and output a test may change."""
 
     def make(name, weight_format="fp32"):
-        job = job_for(name, shutil.copytree(miniature(name), tmp_path / "output"), weight_format)
-        job.scratch.mkdir()
-        return dataclasses.replace(job, source=shutil.copytree(miniature_source(name), tmp_path / "source"))
+        conversion = conversion_of(name, shutil.copytree(miniature(name), tmp_path / "output"), weight_format)
+        conversion.scratch.mkdir()
+        return dataclasses.replace(conversion, source=shutil.copytree(miniature_source(name), tmp_path / "source"))
 
     return make
 
 
-def checks(job):
-    reference.run(job)
-    return proof.compare(job)
+def checks(conversion):
+    reference.run(conversion)
+    return proof.compare(conversion)
 
 
-def not_passed(job):
-    return {check.name: check.outcome for check in checks(job) if check.outcome != "passed"}
+def not_passed(conversion):
+    return {check.name: check.outcome for check in checks(conversion) if check.outcome != "passed"}
 
 
-def change_weights(job, change):
-    path = job.source / "model.safetensors"
+def change_weights(conversion, change):
+    path = conversion.source / "model.safetensors"
     safetensors.numpy.save_file(change(safetensors.numpy.load(path.read_bytes())), path, {"format": "pt"})
 
 
@@ -48,38 +48,40 @@ def with_gate_and_up_swapped(weights):
     ("name", "check"), [("llama", "next tokens"), ("qwen3-embedder", "vectors"), ("qwen3-classifier", "scores")]
 )
 def test_a_faithful_conversion_passes_and_one_with_misplaced_weights_fails(job_of, name, check):
-    job = job_of(name, "int4")  # the most lenient limits
-    assert not_passed(job) == {}
-    change_weights(job, with_gate_and_up_swapped)
+    conversion = job_of(name, "int4")  # the most lenient limits
+    assert not_passed(conversion) == {}
+    change_weights(conversion, with_gate_and_up_swapped)
     with pytest.raises(SetupError, match=f'The check "{check}" failed'):
-        judge(name, checks(job))
+        judge(name, checks(conversion))
 
 
 def test_four_bit_weights_pass_only_where_they_were_asked_for(tmp_path):
-    job = job_for("llama", tmp_path / "output", "int4")
-    convert(dataclasses.replace(job, arguments=[*job.arguments, "--group-size", "32"]))
-    assert not_passed(job) == {}
-    assert not_passed(job_for("llama", job.output, "int8")) == {"next tokens": "failed"}
+    conversion = conversion_of("llama", tmp_path / "output", "int4")
+    convert(dataclasses.replace(conversion, arguments=[*conversion.arguments, "--group-size", "32"]))
+    assert not_passed(conversion) == {}
+    assert not_passed(conversion_of("llama", conversion.output, "int8")) == {"next tokens": "failed"}
 
 
 def test_a_tokenizer_that_lost_a_step_fails(job_of):
-    job = job_of("llama")
-    tokenizer = Tokenizer.from_file(str(job.source / "tokenizer.json"))
+    conversion = job_of("llama")
+    tokenizer = Tokenizer.from_file(str(conversion.source / "tokenizer.json"))
     tokenizer.pre_tokenizer = pre_tokenizers.Sequence([pre_tokenizers.Split("e", "isolated"), tokenizer.pre_tokenizer])
-    tokenizer.save(str(job.source / "tokenizer.json"))
-    assert not_passed(job) == {"tokenizer.json": "failed", "OpenVINO tokenizer": "failed"}
+    tokenizer.save(str(conversion.source / "tokenizer.json"))
+    assert not_passed(conversion) == {"tokenizer.json": "failed", "OpenVINO tokenizer": "failed"}
 
 
 def test_a_head_that_the_source_lacks_fails(job_of):
-    job = job_of("qwen3-classifier")
-    change_weights(job, lambda weights: {name: weight for name, weight in weights.items() if name != "score.weight"})
+    conversion = job_of("qwen3-classifier")
+    change_weights(
+        conversion, lambda weights: {name: weight for name, weight in weights.items() if name != "score.weight"}
+    )
     with pytest.raises(SetupError, match=r"it needs score\.weight, which the source lacks"):
-        judge("acme/ranker", checks(job))
+        judge("acme/ranker", checks(conversion))
 
 
 def test_a_source_that_transformers_cannot_run_is_installed_with_a_warning(job_of, caplog):
-    job = job_of("llama")
-    config = json.loads((job.source / "config.json").read_text())
-    (job.source / "config.json").write_text(json.dumps(config | {"hidden_act": "unheard_of"}))
-    judge("acme/chat", checks(job))
+    conversion = job_of("llama")
+    config = json.loads((conversion.source / "config.json").read_text())
+    (conversion.source / "config.json").write_text(json.dumps(config | {"hidden_act": "unheard_of"}))
+    judge("acme/chat", checks(conversion))
     assert 'Check "next tokens" not run: transformers cannot run the source' in caplog.text

@@ -159,5 +159,7 @@ class TestTheCopy:
         backend = Batching(ModelSettings("m", pulled("small"), plugin_config=options), "CPU", 512)
         assert list(tmp_path.glob("*/model/openvino_model.bin"))
         task = Generate(prompt=[], max_tokens=3, seed=0, sampling=Sampling())
-        [reply] = backend.pipeline.generate(["Monday, Tuesday, Wednesday,"], [configs.generation_config(task, None)])
+        [reply] = backend.batch.pipeline.generate(
+            ["Monday, Tuesday, Wednesday,"], [configs.generation_config(task, None)]
+        )
         assert reply.m_generation_ids == [" Thursday, Friday"]

@@ -7,9 +7,10 @@ import numpy
 import pytest
 import transformers
 
-from ovms_py.engine.genai.scorer import Retrieval
+from ovms_py.engine.genai.scorer import Embedder, Reranker
 from ovms_py.engine.protocol import Embed, Rerank
 from ovms_py.errors import SetupError
+from ovms_py.kinds import EMBEDDINGS, RERANK
 from ovms_py.settings import ModelSettings
 from tests.support.miniatures import miniature, miniature_source
 
@@ -19,9 +20,9 @@ EXACT = {"INFERENCE_PRECISION_HINT": "f32", "KV_CACHE_PRECISION": "f32"}
 
 
 def served(folder, task, **settings):
-    kind = "embeddings" if isinstance(task, Embed) else "rerank"
+    kind, scorer = (EMBEDDINGS, Embedder) if isinstance(task, Embed) else (RERANK, Reranker)
     model = ModelSettings("model", folder, kind, plugin_config=EXACT, normalize=False, **settings)
-    return numpy.array(Retrieval(model, "CPU", 512).score(task).rows)
+    return numpy.array(scorer(model, "CPU", 512).score(task).rows)
 
 
 def alone(name, kind, texts):

@@ -13,7 +13,7 @@ class TemplateText:
 
 
 @dataclass(frozen=True)
-class Source:
+class Description:
     tokenizer: Tokenizer
     special_tokens: Mapping[str, str]  # `bos_token` and its like
     end_tokens: Sequence[int]
