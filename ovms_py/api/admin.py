@@ -6,8 +6,8 @@ from fastapi import Response
 from fastapi.responses import PlainTextResponse
 from pydantic import BaseModel
 
-from ovms_py.api.errors import Refused
-from ovms_py.api.routing import CurrentRegistry, CurrentSettings, json_router
+from ovms_py.api.http.failures import Refused
+from ovms_py.api.http.routing import CurrentRegistry, CurrentSettings, json_router
 from ovms_py.errors import NotFound, SetupError, Unavailable
 from ovms_py.serving import metrics
 from ovms_py.serving.registry import Status

@@ -7,11 +7,13 @@ from importlib.metadata import version
 from fastapi import FastAPI
 from starlette.middleware.cors import CORSMiddleware
 
-from ovms_py.api import admin, chat, completions, messages, models, page, responses, retrieval, schemas
-from ovms_py.api.errors import handle_errors
-from ovms_py.api.guards import KeyGuard, OriginGuard, RebindingGuard, is_open
-from ovms_py.api.responses.store import ResponseStore
-from ovms_py.api.wire import Json
+from ovms_py.api import admin, page
+from ovms_py.api import anthropic as messages
+from ovms_py.api.http.failures import handle_errors
+from ovms_py.api.http.guards import KeyGuard, OriginGuard, RebindingGuard, is_open
+from ovms_py.api.http.wire import Json
+from ovms_py.api.openai import chat, completions, models, responses, retrieval, schemas
+from ovms_py.api.openai.responses.store import ResponseStore
 from ovms_py.serving.registry import Registry
 from ovms_py.settings import ServerSettings
 

@@ -16,9 +16,9 @@ from pydantic_core import CoreSchema, core_schema
 
 from io_processing.conversation import Conversation, JsonObject, Message, Tool
 from ovms_py.api import limits
-from ovms_py.api.body import RequestModel
-from ovms_py.api.errors import invalid
-from ovms_py.api.wire import Json
+from ovms_py.api.http.body import RequestModel
+from ovms_py.api.http.failures import invalid
+from ovms_py.api.http.wire import Json
 from ovms_py.engine.protocol import Sampling
 from ovms_py.text.request import NamedTool, Request
 

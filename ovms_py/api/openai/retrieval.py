@@ -9,12 +9,13 @@ from typing import Annotated, Any, Literal
 from fastapi import Response
 from pydantic import BaseModel, Field, field_validator
 
-from ovms_py.api import limits, schemas
-from ovms_py.api.body import RequestModel
-from ovms_py.api.errors import invalid
+from ovms_py.api import limits
 from ovms_py.api.fields import Items, Name
-from ovms_py.api.routing import CurrentRegistry, json_router
-from ovms_py.api.wire import Json, JsonResponse, encode, encode_with
+from ovms_py.api.http.body import RequestModel
+from ovms_py.api.http.failures import invalid
+from ovms_py.api.http.routing import CurrentRegistry, json_router
+from ovms_py.api.http.wire import Json, JsonResponse, encode, encode_with
+from ovms_py.api.openai import schemas
 from ovms_py.dialect import Dialect
 from ovms_py.scoring.scoring_model import EmbeddingModel, RerankModel
 from ovms_py.serving.model import Model

@@ -4,12 +4,12 @@ import asyncio
 
 from fastapi import Response
 
-from ovms_py.api import schemas
-from ovms_py.api.messages.reply import MessagesReply
-from ovms_py.api.messages.request import MessagesRequest
-from ovms_py.api.reply import respond
-from ovms_py.api.routing import CurrentRegistry, CurrentSettings, json_router
-from ovms_py.api.wire import JsonResponse
+from ovms_py.api.anthropic.messages import MessagesReply
+from ovms_py.api.anthropic.messages_request import MessagesRequest
+from ovms_py.api.http.routing import CurrentRegistry, CurrentSettings, json_router
+from ovms_py.api.http.wire import JsonResponse
+from ovms_py.api.openai import schemas
+from ovms_py.api.replying import respond
 from ovms_py.text.language_model import LanguageModel
 
 router = json_router()

@@ -10,17 +10,17 @@ from fastapi import Depends, Header, Request, Response
 from pydantic import TypeAdapter
 
 from io_processing.conversation import Message
-from ovms_py.api import schemas
-from ovms_py.api.errors import invalid
 from ovms_py.api.fields import ByType
-from ovms_py.api.reply import respond
-from ovms_py.api.responses.items import HostedItem, ItemReference, MessageItem, SpokenItem, to_messages
-from ovms_py.api.responses.reply import ResponsesReply
-from ovms_py.api.responses.request import ResponsesRequest
-from ovms_py.api.responses.store import ResponseStore, StoredResponse, size_of
-from ovms_py.api.responses.tools import Toolbox
-from ovms_py.api.routing import CurrentRegistry, CurrentSettings, json_router
-from ovms_py.api.wire import Json, JsonResponse, encode, new_id
+from ovms_py.api.http.failures import invalid
+from ovms_py.api.http.routing import CurrentRegistry, CurrentSettings, json_router
+from ovms_py.api.http.wire import Json, JsonResponse, encode, new_id
+from ovms_py.api.openai import schemas
+from ovms_py.api.openai.responses.items import HostedItem, ItemReference, MessageItem, SpokenItem, to_messages
+from ovms_py.api.openai.responses.responses_reply import ResponsesReply
+from ovms_py.api.openai.responses.responses_request import ResponsesRequest
+from ovms_py.api.openai.responses.store import ResponseStore, StoredResponse, size_of
+from ovms_py.api.openai.responses.tools import Toolbox
+from ovms_py.api.replying import respond
 from ovms_py.text import request as generation
 
 router = json_router()

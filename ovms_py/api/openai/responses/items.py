@@ -6,9 +6,9 @@ from typing import Annotated, Literal
 from pydantic import Field, field_validator
 
 from io_processing.conversation import Message, ToolCall
-from ovms_py.api.body import RequestModel
 from ovms_py.api.fields import ByType, Items, Text, TextPart, assistant_turn, joined
-from ovms_py.api.responses.tools import custom_arguments, flat_name
+from ovms_py.api.http.body import RequestModel
+from ovms_py.api.openai.responses.tools import custom_arguments, flat_name
 
 
 class MessageItem(RequestModel):

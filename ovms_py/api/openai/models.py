@@ -2,9 +2,9 @@
 
 from fastapi import Response
 
-from ovms_py.api import schemas
-from ovms_py.api.routing import CurrentRegistry, json_router
-from ovms_py.api.wire import Json, JsonResponse
+from ovms_py.api.http.routing import CurrentRegistry, json_router
+from ovms_py.api.http.wire import Json, JsonResponse
+from ovms_py.api.openai import schemas
 from ovms_py.serving.registry import Registry
 
 router = json_router()

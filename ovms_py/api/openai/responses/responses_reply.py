@@ -5,11 +5,11 @@ import time
 from collections.abc import Callable, Iterator
 
 from io_processing import Content, Reasoning, ToolCall
-from ovms_py.api.errors import openai_error
-from ovms_py.api.reply import Reply
-from ovms_py.api.responses.request import ResponsesRequest
-from ovms_py.api.responses.tools import Toolbox
-from ovms_py.api.wire import Json, new_id
+from ovms_py.api.http.failures import openai_error
+from ovms_py.api.http.wire import Json, new_id
+from ovms_py.api.openai.responses.responses_request import ResponsesRequest
+from ovms_py.api.openai.responses.tools import Toolbox
+from ovms_py.api.replying import Reply
 from ovms_py.errors import RequestError
 from ovms_py.text.choice import ChoiceEvent
 from ovms_py.text.request import Finished

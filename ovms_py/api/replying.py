@@ -10,9 +10,9 @@ from fastapi import Response
 
 from io_processing import OutputFormat
 from io_processing.vocabulary import Vocabulary
-from ovms_py.api.errors import expected
-from ovms_py.api.sse import DONE, EventStream, frame
-from ovms_py.api.wire import Json, JsonResponse
+from ovms_py.api.http.failures import expected
+from ovms_py.api.http.streaming import DONE, EventStream, frame
+from ovms_py.api.http.wire import Json, JsonResponse
 from ovms_py.errors import RequestError
 from ovms_py.serving.registry import Registry
 from ovms_py.text.choice import ChoiceEvent

@@ -9,8 +9,8 @@ from fastapi import Response
 from starlette.requests import ClientDisconnect
 from starlette.types import Receive, Scope, Send
 
-from ovms_py.api.routing import while_connected
-from ovms_py.api.wire import Json, encode
+from ovms_py.api.http.routing import while_connected
+from ovms_py.api.http.wire import Json, encode
 
 KEEP_ALIVE_SECONDS = 3.0
 STALL_SECONDS = 60.0

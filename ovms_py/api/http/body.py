@@ -9,8 +9,8 @@ from fastapi import Request
 from pydantic import BaseModel, ConfigDict, ValidationError, model_validator
 
 from ovms_py.api import limits
-from ovms_py.api.decoding import decode
-from ovms_py.api.errors import Refused, invalid
+from ovms_py.api.http.decoding import decode
+from ovms_py.api.http.failures import Refused, invalid
 from ovms_py.errors import InvalidRequest
 
 _SMALL_BYTES = 2**12  # read in about the time that a hop to a thread takes

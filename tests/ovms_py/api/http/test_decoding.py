@@ -5,8 +5,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from ovms_py.api import limits
-from ovms_py.api.decoding import decode
-from ovms_py.api.wire import encode
+from ovms_py.api.http.decoding import decode
+from ovms_py.api.http.wire import encode
 from ovms_py.errors import InvalidRequest
 from tests.support.fuzzing import fuzzed
 

@@ -10,7 +10,7 @@ from pydantic import BaseModel
 from starlette.requests import ClientDisconnect
 from starlette.types import Receive
 
-from ovms_py.api.body import read_body
+from ovms_py.api.http.body import read_body
 from ovms_py.serving.registry import Registry
 from ovms_py.settings import ServerSettings
 

@@ -11,13 +11,14 @@ from pydantic import Field
 
 from io_processing import Content
 from io_processing.output import TextDecoder
-from ovms_py.api import limits, schemas
-from ovms_py.api.choices import ChoicesReply, StreamOptions
-from ovms_py.api.errors import invalid
+from ovms_py.api import limits
 from ovms_py.api.fields import UINT32_MAX, GenerationRequest, Items, TokenId, enforced, refuse
-from ovms_py.api.reply import respond
-from ovms_py.api.routing import CurrentRegistry, CurrentSettings, json_router
-from ovms_py.api.wire import Json
+from ovms_py.api.http.failures import invalid
+from ovms_py.api.http.routing import CurrentRegistry, CurrentSettings, json_router
+from ovms_py.api.http.wire import Json
+from ovms_py.api.openai import schemas
+from ovms_py.api.openai.choices import ChoicesReply, StreamOptions
+from ovms_py.api.replying import respond
 from ovms_py.text.choice import ChoiceEvent
 from ovms_py.text.request import Finished, Request, TokenLogprob
 

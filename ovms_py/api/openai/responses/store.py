@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from io_processing.conversation import Message
 from ovms_py.api import limits
-from ovms_py.api.responses.items import SpokenItem
+from ovms_py.api.openai.responses.items import SpokenItem
 from ovms_py.errors import NotFound
 
 _OBJECT_BYTES = 400  # about what a message or a call takes beyond its text

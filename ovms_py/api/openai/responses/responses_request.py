@@ -8,8 +8,6 @@ from pydantic import Field, field_validator
 
 from io_processing.conversation import Message, Tool
 from ovms_py.api import limits
-from ovms_py.api.body import RequestModel
-from ovms_py.api.errors import invalid
 from ovms_py.api.fields import (
     ByType,
     ConversationRequest,
@@ -24,9 +22,11 @@ from ovms_py.api.fields import (
     refuse,
     thinking_variables,
 )
-from ovms_py.api.responses.items import Item
-from ovms_py.api.responses.tools import AnyTool, Flat, HostedTool, flat_name
-from ovms_py.api.wire import Json
+from ovms_py.api.http.body import RequestModel
+from ovms_py.api.http.failures import invalid
+from ovms_py.api.http.wire import Json
+from ovms_py.api.openai.responses.items import Item
+from ovms_py.api.openai.responses.tools import AnyTool, Flat, HostedTool, flat_name
 from ovms_py.text.request import NamedTool, Request
 
 _NO_LOGPROBS = "only chat/completions and completions report logprobs"

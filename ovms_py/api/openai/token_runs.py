@@ -8,7 +8,7 @@ from pydantic import BaseModel, Field
 
 from io_processing import OutputFormat
 from io_processing.vocabulary import Vocabulary
-from ovms_py.api.wire import Json
+from ovms_py.api.http.wire import Json
 from ovms_py.text.generation import Generation
 from ovms_py.text.request import Finished
 

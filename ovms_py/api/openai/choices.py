@@ -7,10 +7,10 @@ from collections.abc import Iterable, Iterator
 
 from pydantic import Field
 
-from ovms_py.api.body import RequestModel
-from ovms_py.api.errors import openai_error
-from ovms_py.api.reply import Reply
-from ovms_py.api.wire import Json, new_id
+from ovms_py.api.http.body import RequestModel
+from ovms_py.api.http.failures import openai_error
+from ovms_py.api.http.wire import Json, new_id
+from ovms_py.api.replying import Reply
 from ovms_py.errors import RequestError
 from ovms_py.text.choice import ChoiceEvent
 from ovms_py.text.request import TokenLogprob

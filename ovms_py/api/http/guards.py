@@ -12,7 +12,7 @@ from urllib.parse import SplitResult, urlsplit
 from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from ovms_py.api.errors import Refused, error_response
+from ovms_py.api.http.failures import Refused, error_response
 
 _HEALTH = re.compile(r"/health|/v2/health/(live|ready)|/v2/models/.+/ready")
 _PAGE = re.compile(r"/|/page/.*")

@@ -1,8 +1,8 @@
 import pytest
 
 from io_processing.conversation import Message, ToolCall
-from ovms_py.api.responses.items import MessageItem
-from ovms_py.api.responses.store import ResponseStore, StoredResponse, size_of
+from ovms_py.api.openai.responses.items import MessageItem
+from ovms_py.api.openai.responses.store import ResponseStore, StoredResponse, size_of
 from ovms_py.errors import NotFound
 
 

@@ -8,7 +8,7 @@ from fastapi import FastAPI, Request, Response
 from fastapi.exceptions import RequestValidationError
 from starlette.exceptions import HTTPException
 
-from ovms_py.api.wire import Json, JsonResponse
+from ovms_py.api.http.wire import Json, JsonResponse
 from ovms_py.errors import InvalidRequest, RequestError
 
 log = logging.getLogger(__name__)

@@ -4,9 +4,9 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 from io_processing import Content, Reasoning, ToolCall
-from ovms_py.api.errors import anthropic_error
-from ovms_py.api.reply import Reply
-from ovms_py.api.wire import Json, encode, encode_with, new_id
+from ovms_py.api.http.failures import anthropic_error
+from ovms_py.api.http.wire import Json, encode, encode_with, new_id
+from ovms_py.api.replying import Reply
 from ovms_py.errors import RequestError
 from ovms_py.text.choice import ChoiceEvent
 

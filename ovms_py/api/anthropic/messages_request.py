@@ -10,8 +10,6 @@ from pydantic import Field, field_validator, model_validator
 
 from io_processing.conversation import Conversation, Message, Role, Tool, ToolCall
 from ovms_py.api import limits
-from ovms_py.api.body import RequestModel
-from ovms_py.api.errors import invalid
 from ovms_py.api.fields import (
     ByType,
     ConversationRequest,
@@ -29,7 +27,9 @@ from ovms_py.api.fields import (
     refuse,
     thinking_variables,
 )
-from ovms_py.api.wire import Json
+from ovms_py.api.http.body import RequestModel
+from ovms_py.api.http.failures import invalid
+from ovms_py.api.http.wire import Json
 from ovms_py.text.request import NamedTool, Request
 
 

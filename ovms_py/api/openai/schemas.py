@@ -4,8 +4,8 @@ from typing import Any, Literal
 
 from pydantic import BaseModel, Field
 
-from ovms_py.api.inspection import Inspection
-from ovms_py.api.wire import Json
+from ovms_py.api.http.wire import Json
+from ovms_py.api.openai.token_runs import Inspection
 
 
 def replies(model: type[BaseModel], *, streams: bool = False) -> dict[int | str, Json]:

@@ -12,9 +12,7 @@ from pydantic import AliasChoices, Field
 
 from io_processing import Content, Reasoning, ToolCall
 from io_processing.conversation import Message, Role
-from ovms_py.api import limits, schemas
-from ovms_py.api.body import RequestModel
-from ovms_py.api.choices import ChoicesReply, StreamOptions
+from ovms_py.api import limits
 from ovms_py.api.fields import (
     ConversationRequest,
     Count,
@@ -31,10 +29,13 @@ from ovms_py.api.fields import (
     refuse,
     thinking_variables,
 )
-from ovms_py.api.inspection import inspection
-from ovms_py.api.reply import respond
-from ovms_py.api.routing import CurrentRegistry, CurrentSettings, json_router
-from ovms_py.api.wire import Json
+from ovms_py.api.http.body import RequestModel
+from ovms_py.api.http.routing import CurrentRegistry, CurrentSettings, json_router
+from ovms_py.api.http.wire import Json
+from ovms_py.api.openai import schemas
+from ovms_py.api.openai.choices import ChoicesReply, StreamOptions
+from ovms_py.api.openai.token_runs import inspection
+from ovms_py.api.replying import respond
 from ovms_py.text.choice import ChoiceEvent
 from ovms_py.text.request import Finished, NamedTool, Request, TokenLogprob
 

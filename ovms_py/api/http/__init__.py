@@ -1,0 +1,1 @@
+"""What any protocol needs of HTTP: guards, bodies, streams and failures. It knows no protocol."""

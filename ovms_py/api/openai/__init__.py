@@ -1,0 +1,1 @@
+"""OpenAI's protocols, and the routes that answer in their manner."""
