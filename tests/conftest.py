@@ -4,14 +4,12 @@ import pytest
 from hypothesis import settings
 
 import ovms_py  # noqa: F401  (turns telemetry off before any test imports OpenVINO)
-from tests.support.models import pulled
-from tests.support.server import serve_model
+from scripts.support.launcher import serve_model
+from scripts.support.tested_models import EXACT, pulled
 
 settings.register_profile("repeatable", derandomize=True, deadline=None, database=None)
 settings.load_profile("repeatable")
 
-# By default OpenVINO rounds as suits the CPU, to bfloat16 or to 8 bits, and a small model then says other words.
-EXACT = {"INFERENCE_PRECISION_HINT": "f32", "KV_CACHE_PRECISION": "f32", "DYNAMIC_QUANTIZATION_GROUP_SIZE": 0}
 SAME_ON_ANY_CPU = ("--plugin_config", json.dumps(EXACT))
 
 

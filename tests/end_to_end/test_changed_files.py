@@ -9,9 +9,10 @@ import time
 
 import pytest
 
-from tests.support import playback
+from scripts.support import playback
+from scripts.support.launcher import MODEL, serve, serve_model
+from scripts.support.processes import is_running, wait_until
 from tests.support.chat import ENDLESS, post_chat, reply_to, stream_chat
-from tests.support.server import MODEL, is_running, serve, serve_model, wait_until
 
 pytestmark = pytest.mark.skipif(sys.platform == "win32", reason="needs POSIX signals and links")
 

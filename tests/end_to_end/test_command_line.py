@@ -8,11 +8,11 @@ import sys
 
 import pytest
 
-from tests.support import playback
-from tests.support.hub import files_of, running_hub
-from tests.support.models import COMMAND
-from tests.support.processes import clean_environment
-from tests.support.server import serve, wait_until
+from scripts.support import playback
+from scripts.support.launcher import serve
+from scripts.support.mock_hub import files_of, running_hub
+from scripts.support.processes import clean_environment, wait_until
+from scripts.support.tested_models import COMMAND
 
 CALL = '<tool_call>{"name": "get_time", "arguments": {}}</tool_call>'
 TOOLS = [{"type": "function", "function": {"name": "get_time"}}]

@@ -2,7 +2,7 @@
 
 import pytest
 
-from scripts.differential import compare
+from scripts.correctness.differential import compare
 from tests.support.miniatures import miniature
 
 ALWAYS_SEEN = ("forks", "follow-ups", "n", "grammars", "stop strings")

@@ -6,9 +6,11 @@ import subprocess
 
 import pytest
 
-from tests.support import mistral, playback
-from tests.support.models import COMMAND
-from tests.support.server import MODEL, free_port, serve_model
+from scripts.support import playback
+from scripts.support.launcher import MODEL, serve_model
+from scripts.support.processes import free_port
+from scripts.support.tested_models import COMMAND
+from tests.support import mistral
 
 CITY = {"type": "object", "properties": {"city": {"type": "string"}}}
 TOOLS = [{"type": "function", "function": {"name": "get-weather", "parameters": CITY}}]

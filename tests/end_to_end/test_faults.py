@@ -12,10 +12,11 @@ from concurrent.futures import ThreadPoolExecutor
 import psutil
 import pytest
 
-from tests.support import playback
+from scripts.support import playback
+from scripts.support.launcher import MODEL, serve_model
+from scripts.support.processes import free_port, is_running, wait_until
+from scripts.support.tested_models import COMMAND
 from tests.support.chat import ENDLESS, post_chat, reply_to, stream_chat, streamed_text
-from tests.support.models import COMMAND
-from tests.support.server import MODEL, free_port, is_running, serve_model, wait_until
 
 pytestmark = pytest.mark.skipif(sys.platform == "win32", reason="needs POSIX signals")
 

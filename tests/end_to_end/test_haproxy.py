@@ -11,9 +11,10 @@ from types import SimpleNamespace
 import openai
 import pytest
 
-from tests.support import playback
-from tests.support.models import ROOT
-from tests.support.server import MODEL, Server, free_port, serve_model, wait_until
+from scripts.support import playback
+from scripts.support.checkout import ROOT
+from scripts.support.launcher import MODEL, Server, serve_model
+from scripts.support.processes import free_port, wait_until
 
 HAPROXY = shutil.which("haproxy") or shutil.which("haproxy", path="/usr/sbin")
 pytestmark = pytest.mark.skipif(not HAPROXY, reason="haproxy is not installed")

@@ -10,9 +10,9 @@ import pytest
 
 from ovms_py.engine.genai import blank_model
 from ovms_py.engine.genai.plain_graph import PlainGraph
-from scripts.differential import EXACT
+from scripts.support.launcher import MODEL, serve_model
+from scripts.support.tested_models import EXACT
 from tests.support.miniatures import miniature
-from tests.support.server import MODEL, serve_model
 
 CHECKED = "batching differs from the plain graph"
 PROMPT = list(range(1000, 1040))

@@ -9,9 +9,10 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from tests.support import playback
+from scripts.support import playback
+from scripts.support.launcher import serve
+from scripts.support.processes import is_running, wait_until
 from tests.support.chat import ENDLESS, post_chat, reply_to, stream_chat
-from tests.support.server import is_running, serve, wait_until
 
 GRAPH = """node {{ calculator: "HttpLLMCalculator"
   node_options {{ [type.googleapis.com/mediapipe.LLMCalculatorOptions] {{ models_path: "./" {} }} }} }}"""

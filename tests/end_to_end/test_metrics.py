@@ -1,6 +1,7 @@
-from tests.support import playback
+from scripts.support import playback
+from scripts.support.launcher import MODEL, serve_model
+from scripts.support.processes import wait_until
 from tests.support.chat import post_chat, stream_chat
-from tests.support.server import MODEL, serve_model, wait_until
 
 TOOLS = [{"type": "function", "function": {"name": "f"}}]
 CALLS = "⟦[TOOL_CALLS]⟧f⟦[ARGS]⟧{}⟦[TOOL_CALLS]⟧f⟦[ARGS]⟧{'a': True}⟦[TOOL_CALLS]⟧f⟦[ARGS]⟧{oops}"

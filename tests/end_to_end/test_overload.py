@@ -5,9 +5,10 @@ from contextlib import ExitStack
 
 import pytest
 
-from tests.support import playback
+from scripts.support import playback
+from scripts.support.launcher import serve_model
+from scripts.support.processes import wait_until
 from tests.support.chat import ENDLESS, post_chat, reply_to, stream_chat, streamed_text, unread_chat
-from tests.support.server import serve_model, wait_until
 
 COUNTS = {f"from {start}": " ".join(map(str, range(start, start + 40))) for start in (100, 200, 300)}
 

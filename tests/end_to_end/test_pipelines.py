@@ -5,11 +5,11 @@ import shutil
 
 import pytest
 
-from scripts.smollm_to_gguf import convert
-from tests.support import playback
+from scripts.support import playback
+from scripts.support.launcher import serve_model
+from scripts.support.smollm_to_gguf import convert
+from scripts.support.tested_models import REPOSITORY, TESTED
 from tests.support.chat import ENDLESS, post_chat, reply_to, stream_chat, streamed_text
-from tests.support.models import REPOSITORY, TESTED
-from tests.support.server import serve_model
 
 CAPITAL = "What is the capital of France?"
 REFRAIN = "Row, row, row your boat. " * 6 + "END and more."

@@ -15,8 +15,9 @@ from ovms_py.provenance import Provenance, read_provenance
 from ovms_py.repository.catalog import list_models
 from ovms_py.repository.graph import read_graph, write_graph
 from ovms_py.settings import ModelSettings
-from tests.support.hub import READY, files_of, running_hub
-from tests.support.server import is_running, serve, wait_until
+from scripts.support.launcher import serve
+from scripts.support.mock_hub import READY, files_of, running_hub
+from scripts.support.processes import is_running, wait_until
 
 NAME = "acme/chat"
 PYTORCH = {"config.json": READY["config.json"], "model.safetensors": b"weights"}

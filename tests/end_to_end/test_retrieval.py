@@ -4,8 +4,8 @@ import json
 
 import pytest
 
-from tests.support.models import TESTED, pulled
-from tests.support.server import serve
+from scripts.support.launcher import serve
+from scripts.support.tested_models import TESTED, pulled
 
 TEXTS = ["A cat sleeps on the sofa.", "Interest rates rose in Zürich.", "Kittens like warm places to nap."] * 7
 QUERY = "Where do cats sleep?"

@@ -5,8 +5,8 @@ import re
 
 import pytest
 
-from tests.support.models import pulled
-from tests.support.server import MODEL, serve_model
+from scripts.support.launcher import MODEL, serve_model
+from scripts.support.tested_models import pulled
 
 NUMBER = {"type": "number"}
 TIP = {

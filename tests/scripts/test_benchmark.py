@@ -4,10 +4,11 @@ from xml.etree import ElementTree
 
 import pytest
 
-from scripts.measure import MeasureError, chart, speed, workloads
-from scripts.measure.benchmark import measure
-from scripts.measure.speed import LLAMA, SERVER, Series, Timing
-from scripts.measure.workloads import Ask, Batch
+from scripts.speed import chart, workloads
+from scripts.speed.benchmark import measure
+from scripts.speed.timings import LLAMA, SERVER, Series, Timing, report
+from scripts.speed.workloads import Ask, Batch
+from scripts.support.command import ScriptError
 
 ASK = Ask([{"role": "user", "content": "Hi"}], max_tokens=4)
 
@@ -36,13 +37,13 @@ def test_engines_alternate_and_warm_ups_are_not_counted():
     assert turns == [1, 4, 4, 1, 1, 4]
     assert measured.rows["Chat"][SERVER].durations == [1, 1]
     assert measured.peak_bytes[SERVER] > 10_000_000
-    assert "0.250 (0.25 to 0.25)" in speed.report(measured)
+    assert "0.250 (0.25 to 0.25)" in report(measured)
     bars = ElementTree.fromstring(chart.draw(measured)).findall("{*}rect[@x]")
     assert int(bars[1].get("width")) == 4 * int(bars[0].get("width"))
 
 
 def test_engines_that_read_different_prompts_are_not_compared():
-    with pytest.raises(MeasureError, match="same prompts"):
+    with pytest.raises(ScriptError, match="same prompts"):
         measure({SERVER: Steady(1, []), LLAMA: Steady(1, [], prompt_tokens=11)}, [Batch("Chat", [ASK])])
 
 

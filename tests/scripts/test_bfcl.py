@@ -3,8 +3,9 @@ from collections import Counter
 
 import pytest
 
-from scripts.measure import MeasureError, accuracy, card, results
-from scripts.measure.cases import Case, sample
+from scripts.accuracy import card, results, scores
+from scripts.accuracy.cases import Case, sample
+from scripts.support.command import ScriptError
 
 CASES = [
     Case(f"{name}_{n}", name, [], []) for name, size in [("big", 300), ("mid", 100), ("few", 4)] for n in range(size)
@@ -64,7 +65,7 @@ def test_resuming_keeps_answers_and_drops_failed_requests_and_half_lines(tmp_pat
 def test_answers_under_other_settings_are_neither_mixed_in_nor_lost(tmp_path):
     results.resume(tmp_path, SETTINGS)
     write(tmp_path, "result", "multiple", answer("a"))
-    with pytest.raises(MeasureError, match="another max_tokens"):
+    with pytest.raises(ScriptError, match="another max_tokens"):
         results.resume(tmp_path, SETTINGS | {"max_tokens": 8})
     assert results.resume(tmp_path, SETTINGS) == {"a"}
 
@@ -75,7 +76,7 @@ def test_a_failed_request_is_wrong_though_the_harness_scores_it_right(tmp_path):
     write(tmp_path, "score", "live_irrelevance", {"accuracy": 1.0})
     outcomes = results.read_outcomes(tmp_path, [Case(name, "live_irrelevance", [], []) for name in "abc"])
     assert [outcome.failure for outcome in outcomes] == [None, results.REQUEST_ERROR, results.CONTEXT_OVERFLOW]
-    total = [cell.strip() for cell in accuracy.report(outcomes).splitlines()[-1].strip("|").split("|")]
+    total = [cell.strip() for cell in scores.report(outcomes).splitlines()[-1].strip("|").split("|")]
     assert total == ["all", "1 of 3", "33% (6% to 79%)", "1.00", "1", "1"]
 
 
@@ -88,18 +89,18 @@ def test_each_failure_is_explained(tmp_path):
     )
     outcomes = results.read_outcomes(tmp_path, [Case("a", "parallel", [], []), Case("b", "multi_turn_base", [], [])])
     assert outcomes[1].seconds == [1, 2, 3]
-    assert '- a (wrong_count): Too few calls. Reply: "No."\n- b (state): Odd.' in accuracy.report(outcomes)
+    assert '- a (wrong_count): Too few calls. Reply: "No."\n- b (state): Odd.' in scores.report(outcomes)
 
 
 def test_an_answer_that_was_never_scored_is_not_right(tmp_path):
     write(tmp_path, "result", "parallel", answer("a"))
-    with pytest.raises(MeasureError, match="no score yet"):
+    with pytest.raises(ScriptError, match="no score yet"):
         results.read_outcomes(tmp_path, [Case("a", "parallel", [], [])])
 
 
 @pytest.mark.parametrize(("right", "total", "interval"), [(50, 100, (0.4038, 0.5962)), (0, 10, (0, 0.2775))])
 def test_wilson_interval(right, total, interval):
-    assert accuracy.wilson_interval(right, total) == pytest.approx(interval, abs=1e-4)
+    assert scores.wilson_interval(right, total) == pytest.approx(interval, abs=1e-4)
 
 
 def test_the_card_prompt_takes_the_tools_and_the_callers_system_message():

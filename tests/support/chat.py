@@ -4,7 +4,7 @@ import json
 import socket
 from contextlib import contextmanager
 
-from tests.support.server import MODEL
+from scripts.support.launcher import MODEL
 
 ENDLESS = {"ignore_eos": True, "skip_special_tokens": False}  # a playback model then repeats its end token
 

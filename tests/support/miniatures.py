@@ -12,7 +12,8 @@ from filelock import FileLock
 from ovms_py.kinds import EMBEDDINGS, RERANK, TEXT
 from ovms_py.repository.export.conversion import Conversion
 from ovms_py.repository.export.stages import ExportSettings, optimum_arguments
-from tests.support.models import REPOSITORY, ROOT, pulled
+from scripts.support.checkout import ROOT
+from scripts.support.tested_models import REPOSITORY, pulled
 
 _SIZES = {"hidden_size": 64, "intermediate_size": 128, "num_hidden_layers": 2, "num_attention_heads": 4}
 # Weights ten times as wide as usual make attention sharp, so that a wrong position or state shows in the output.

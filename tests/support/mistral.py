@@ -8,7 +8,7 @@ from pathlib import Path
 
 from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, pre_tokenizers, processors
 
-from tests.support.playback import _cached
+from scripts.support.playback import cached
 
 DATA = Path(distribution("mistral-common").locate_file("mistral_common/data"))
 TEKKEN = DATA / "tekken_240911.json"
@@ -37,7 +37,7 @@ def tekken_ranks():
 
 
 def _kept(name, write):
-    return _cached((name, Path(__file__).read_bytes()), write)
+    return cached((name, Path(__file__).read_bytes()), write)
 
 
 def _write_tekken(folder, names):

@@ -2,9 +2,9 @@ import os
 
 import pytest
 
+from scripts.support import playback
+from scripts.support.launcher import serve_model
 from tests.end_to_end.api import script
-from tests.support import playback
-from tests.support.server import serve_model
 
 os.environ |= {"OPENAI_AGENTS_DISABLE_TRACING": "1", "LANGSMITH_TRACING": "false", "LANGCHAIN_TRACING_V2": "false"}
 

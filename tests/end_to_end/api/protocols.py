@@ -9,7 +9,7 @@ import openai.types.chat
 import openai.types.responses
 from pydantic import BaseModel, TypeAdapter
 
-from tests.support.server import MODEL
+from scripts.support.launcher import MODEL
 
 EXTENSIONS = {"reasoning_content", "__verbose"}
 adapter = cache(TypeAdapter)

@@ -3,9 +3,9 @@
 import anthropic
 import pytest
 
+from scripts.support.launcher import MODEL, serve_model
+from scripts.support.processes import clean_environment
 from tests.end_to_end.api.protocols import user
-from tests.support.processes import clean_environment
-from tests.support.server import MODEL, serve_model
 
 KEY = "sk-quiet-5ecret"
 FRIEND = "https://app.example"

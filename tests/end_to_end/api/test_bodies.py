@@ -10,10 +10,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from ovms_py.api import limits
+from scripts.support.launcher import MODEL
 from tests.end_to_end.api.protocols import prompt_of, read_events, refusal, user
 from tests.end_to_end.api.script import CHAT_TOOLS, MESSAGES_TOOLS, RESPONSES_TOOLS
 from tests.support.fuzzing import fuzzed
-from tests.support.server import MODEL
 
 TEXT = json.dumps({"model": MODEL, "messages": user("Grüße")}, ensure_ascii=False, indent=2)
 

@@ -3,6 +3,7 @@
 import openai.types
 import pytest
 
+from scripts.support.launcher import MODEL
 from tests.end_to_end.api.protocols import (
     chat,
     chat_stream,
@@ -14,7 +15,6 @@ from tests.end_to_end.api.protocols import (
     user,
 )
 from tests.end_to_end.api.script import CHAT_TOOLS, DIGITS
-from tests.support.server import MODEL
 
 HELLO = user("Hello")
 TIME_TOOL = {"type": "function", "function": {"name": "get_time"}}

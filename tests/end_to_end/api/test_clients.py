@@ -16,9 +16,9 @@ from pydantic import BaseModel
 from pydantic_ai.models.openai import OpenAIChatModel, OpenAIResponsesModel
 from pydantic_ai.providers.openai import OpenAIProvider
 
+from scripts.support.checkout import ROOT
+from scripts.support.launcher import MODEL
 from tests.end_to_end.api.script import ANSWER, CHAT_TOOLS, MESSAGES_TOOLS, RESPONSES_TOOLS
-from tests.support.models import ROOT
-from tests.support.server import MODEL
 
 both_ways = pytest.mark.parametrize("streamed", [False, True], ids=["unary", "streamed"])
 GUIDE = (ROOT / "docs/clients.md").read_text(encoding="utf-8")

@@ -10,8 +10,9 @@ import openai.types.responses
 import psutil
 import pytest
 
+from scripts.support.launcher import MODEL, serve_model
+from scripts.support.processes import wait_until
 from tests.end_to_end.api.protocols import post, read_events, strictly, user
-from tests.support.server import MODEL, serve_model, wait_until
 
 ENDLESS = {"model": MODEL, "ignore_eos": True, "max_tokens": 100_000}
 ROUTES = {

@@ -5,9 +5,9 @@ from itertools import groupby
 import openai
 import pytest
 
+from scripts.support.launcher import MODEL
 from tests.end_to_end.api.protocols import prompt_of, refusal, response, response_stream, user
 from tests.end_to_end.api.script import ANSWER, CHAT_TOOLS, RESPONSES_TOOLS, SCHEMA
-from tests.support.server import MODEL
 
 PATCH_TOOL = {
     "type": "custom",

@@ -4,6 +4,7 @@ import math
 
 import pytest
 
+from scripts.support.launcher import MODEL
 from tests.end_to_end.api.protocols import (
     chat,
     chat_stream,
@@ -16,7 +17,6 @@ from tests.end_to_end.api.protocols import (
     unary,
     user,
 )
-from tests.support.server import MODEL
 
 STORY = user("Tell me a story.")
 GREEDY = {"temperature": 0, "max_tokens": 8}

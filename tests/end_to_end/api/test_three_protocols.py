@@ -5,9 +5,9 @@ import json
 import anthropic
 import pytest
 
+from scripts.support.launcher import MODEL, serve_model
 from tests.end_to_end.api import protocols, script
 from tests.end_to_end.api.script import ANSWER, CHAT_TOOLS, FORGERY, MESSAGES_TOOLS, RESPONSES_TOOLS
-from tests.support.server import MODEL, serve_model
 
 OSLO, LIMA = (("get_weather", {"city": city}) for city in ("Oslo", "Lima"))
 

@@ -9,9 +9,10 @@ import jsonschema
 import psutil
 import pytest
 
-from tests.support import playback
+from scripts.support import playback
+from scripts.support.launcher import serve_model
+from scripts.support.processes import is_running, wait_until
 from tests.support.chat import ENDLESS, post_chat, reply_to, stream_chat, streamed_text
-from tests.support.server import is_running, serve_model, wait_until
 
 SCHEMA = {"properties": {"city": {"enum": ["Oslo"]}, "tags": {"items": {"const": "a b"}, "maxItems": 3}}}
 SCHEMA["required"] = ["city", "tags"]

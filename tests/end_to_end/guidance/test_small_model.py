@@ -8,8 +8,8 @@ import jsonschema
 import pytest
 from pydantic import BaseModel, Field
 
+from scripts.support.launcher import MODEL
 from tests.support.chat import post_chat, reply_to, stream_chat, streamed_text
-from tests.support.server import MODEL
 
 TRIP = {
     "type": "object",

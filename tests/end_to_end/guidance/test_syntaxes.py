@@ -8,10 +8,10 @@ import pytest
 from pydantic import BaseModel, Field
 
 from io_processing.formats import FAMILIES
+from scripts.support import playback
+from scripts.support.launcher import serve_model
 from tests.io_processing.output.writers import write_calls
-from tests.support import playback
 from tests.support.chat import post_chat
-from tests.support.server import serve_model
 
 TRIP = {
     "type": "object",

@@ -6,9 +6,9 @@ import shutil
 import pytest
 from playwright.sync_api import expect, sync_playwright
 
+from scripts.support import playback
+from scripts.support.launcher import MODEL, serve
 from tests.end_to_end.page.script import REPLIES, SECOND_MODEL, Visit
-from tests.support import playback
-from tests.support.server import MODEL, serve
 
 BROWSERS = ("chromium", "chromium-browser", "google-chrome")
 GRAPH = """node { calculator: "HttpLLMCalculator" node_options { [type.googleapis.com/mediapipe.LLMCalculatorOptions] {

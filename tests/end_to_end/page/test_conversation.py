@@ -6,8 +6,9 @@ import re
 import pytest
 from playwright.sync_api import expect
 
+from scripts.support.launcher import MODEL
+from scripts.support.processes import wait_until
 from tests.end_to_end.page.script import MARKUP, SECOND_MODEL, TIP
-from tests.support.server import MODEL, wait_until
 
 
 def test_a_chat_keeps_its_history_until_a_new_one_starts(tab, model):

@@ -3,7 +3,8 @@
 import pytest
 from playwright.sync_api import Error, expect
 
-from tests.support.server import serve_model, wait_until
+from scripts.support.launcher import serve_model
+from scripts.support.processes import wait_until
 
 KEY = "schlüssel-鍵"
 PHONE = {"viewport": {"width": 320, "height": 640}, "is_mobile": True, "has_touch": True}

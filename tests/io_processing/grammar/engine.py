@@ -11,7 +11,7 @@ import openvino.opset13 as op
 import openvino_genai as genai
 
 from io_processing.grammar.reply import Demand, build
-from tests.support.models import pulled
+from scripts.support.tested_models import pulled
 
 END = 2
 

@@ -7,10 +7,10 @@ from itertools import cycle
 from pathlib import Path
 
 from io_processing import Content, OutputFormat, OutputParser, Reasoning, Tool, ToolCall, Vocabulary
+from scripts.support.playback import TAGS
 
 FOLDER = Path(__file__).parents[2] / "cases"
 CASES = [json.loads(line) for line in (FOLDER / "replies.jsonl").read_text(encoding="utf-8").splitlines()]
-TAGS = json.loads((FOLDER / "tags.json").read_text(encoding="utf-8"))
 TOOLS = {
     name: Tool(name, parameters=tool["function"]["parameters"])
     for name, tool in json.loads((FOLDER / "tools.json").read_text(encoding="utf-8")).items()

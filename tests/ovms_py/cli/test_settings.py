@@ -9,7 +9,7 @@ from ovms_py.cli import flags, logs, one_model, translate
 from ovms_py.errors import SetupError
 from ovms_py.repository.graph import read_graph
 from ovms_py.settings import ModelSettings, SchedulerSettings, ServerSettings
-from tests.support.models import ROOT
+from scripts.support.checkout import ROOT
 from tests.support.saved import ENCODINGS
 
 

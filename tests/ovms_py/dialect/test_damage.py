@@ -11,7 +11,7 @@ from ovms_py.cli.flags import parse
 from ovms_py.dialect import inspect, load_dialect
 from ovms_py.provenance import Provenance, write_provenance
 from ovms_py.settings import ModelSettings
-from tests.support.models import ROOT
+from scripts.support.checkout import ROOT
 
 GPT2 = pre_tokenizers.ByteLevel(add_prefix_space=False)
 # As in Granite's pattern, a word takes the sign before it along.

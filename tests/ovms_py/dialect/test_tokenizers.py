@@ -18,8 +18,8 @@ from ovms_py.dialect import load_dialect
 from ovms_py.errors import SetupError
 from ovms_py.kinds import EMBEDDINGS
 from ovms_py.settings import ModelSettings
+from scripts.support.tested_models import pulled
 from tests.support import mistral
-from tests.support.models import pulled
 
 TEXTS = [
     "",

@@ -3,7 +3,7 @@ import asyncio
 import psutil
 
 from ovms_py.engine.process import ChildProcess, run_apart
-from tests.support.server import is_running, wait_until
+from scripts.support.processes import is_running, wait_until
 
 
 def spin():

@@ -5,7 +5,7 @@ import pytest
 
 from ovms_py.engine.snapshot import overwritten, take_snapshot
 from ovms_py.settings import DraftSettings, ModelSettings
-from tests.support.processes import wait_until
+from scripts.support.processes import wait_until
 
 FOLDER = ["config.json", "tokenizer.json", "openvino_model.bin", "openvino_tokenizer.xml", "1_Pooling/config.json"]
 TEMPLATES = ["chat_template.jinja", "additional_chat_templates/tool_use.jinja"]

@@ -5,7 +5,7 @@ from ovms_py.engine.protocol import Generate, Sampling
 from ovms_py.engine.scheduler import Job
 from ovms_py.engine.supervisor import Engine
 from ovms_py.settings import ModelSettings, ServerSettings
-from tests.support import playback
+from scripts.support import playback
 
 # Past the pre-flight, this makes the step throw and breaks the pipeline for good.
 POISON = json.dumps({"type": "structural_tag", "format": {"type": "json_schema", "json_schema": {"type": "dict"}}})

@@ -10,7 +10,7 @@ from ovms_py.errors import InvalidRequest, Overloaded, Unavailable
 from ovms_py.text import preflight as module
 from ovms_py.text.guide import checked
 from ovms_py.text.preflight import Preflight
-from tests.support.server import is_running
+from scripts.support.processes import is_running
 
 
 def says(text):

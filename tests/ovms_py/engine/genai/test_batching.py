@@ -8,7 +8,7 @@ from ovms_py.engine.genai import batching
 from ovms_py.engine.link import Link
 from ovms_py.engine.protocol import Cancel, Generate, Sampling, Start
 from ovms_py.settings import ModelSettings
-from tests.support.models import pulled
+from scripts.support.tested_models import pulled
 
 
 class Server:

@@ -12,7 +12,8 @@ from ovms_py.engine.genai.batching import Batching
 from ovms_py.engine.genai.plain_graph import PlainGraph
 from ovms_py.engine.protocol import Generate, Sampling
 from ovms_py.settings import DraftSettings, ModelSettings, SchedulerSettings
-from scripts.differential import EXACT, TOLERANCE
+from scripts.correctness.differential import TOLERANCE
+from scripts.support.tested_models import EXACT
 from tests.support.miniatures import miniature
 
 STEP_TOKENS = 72

@@ -11,7 +11,7 @@ from ovms_py.engine.genai.batching import Batching
 from ovms_py.engine.genai.rewritten import RewrittenCopy
 from ovms_py.engine.protocol import Generate, Sampling
 from ovms_py.settings import ModelSettings
-from tests.support.models import pulled
+from scripts.support.tested_models import pulled
 
 WIDTH = 256
 

@@ -7,7 +7,7 @@ from ovms_py.engine.genai import cache, devices
 from ovms_py.engine.genai.model_files import check_model_files
 from ovms_py.errors import SetupError
 from ovms_py.settings import SchedulerSettings
-from tests.support import playback
+from scripts.support import playback
 
 
 @pytest.fixture

@@ -12,13 +12,15 @@ import json
 import re
 import shutil
 import tempfile
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
-from tests.support.models import REPOSITORY, ROOT, pulled
+from scripts.support.tested_models import REPOSITORY, pulled
 
-TAGS = json.loads((ROOT / "tests/cases/tags.json").read_text(encoding="utf-8"))
+TAGS: dict[str, dict[str, Any]] = json.loads(Path(__file__).with_name("tags.json").read_text(encoding="utf-8"))
 MARKED = re.compile("⟦(.*?)⟧")
 TEMPLATE = (
     "{% if tools %}Tools: {{ tools | tojson }}{{ '\\n' }}{% endif %}"
@@ -31,18 +33,25 @@ TEMPLATE = (
 @dataclass(frozen=True)
 class Playback:
     folder: Path  # shared between runs: copy it before changing it
-    cues: dict
-    lengths: dict  # of each reply in tokens, without the end token
+    cues: dict[str, str]
+    lengths: dict[str, int]  # of each reply in tokens, without the end token
 
-    def cue(self, reply):
+    def cue(self, reply: str) -> str:
         return f"Play{self.cues[reply]}"
 
-    def messages(self, reply):
+    def messages(self, reply: str) -> list[dict[str, str]]:
         return [{"role": "user", "content": self.cue(reply)}]
 
 
-def build(replies, *families, template=TEMPLATE, after_cue="\nassistant:\n", tokenizer=None, context=131072):
-    """A model with the tag tokens that tests/cases/tags.json gives `families`, kept on disk for the next run.
+def build(
+    replies: Mapping[str, str],
+    *families: str,
+    template: str = TEMPLATE,
+    after_cue: str | Mapping[str, str] = "\nassistant:\n",
+    tokenizer: Path | None = None,
+    context: int = 131072,
+) -> Playback:
+    """A model with the tag tokens that tags.json gives `families`, kept on disk for the next run.
 
     `after_cue` is what `template` writes after the last message's text: one string, or one for each reply.
     `tokenizer` is a folder that transformers can load; the default is SmolLM2's.
@@ -53,11 +62,12 @@ def build(replies, *families, template=TEMPLATE, after_cue="\nassistant:\n", tok
     recipe = (replies, [TAGS[family] for family in families], template, after_cue, context)
     sources = [file.read_bytes() for file in sorted(Path(__file__).parent.glob("playback*.py"))]
     key = (recipe, sources, (tokenizer / "tokenizer.json").read_bytes())
-    folder = _cached(key, lambda folder: _write(folder, tokenizer, *recipe))
+    folder = cached(key, lambda folder: _write(folder, tokenizer, *recipe))
     return Playback(folder, **json.loads((folder / "playback.json").read_text()))
 
 
-def _cached(key, write):
+def cached(key: object, write: Callable[[Path], object]) -> Path:
+    """A folder that `write` fills the first time that `key` is asked for."""
     folder = REPOSITORY / ".playback" / hashlib.sha256(repr(key).encode()).hexdigest()[:16]
     if not folder.exists():
         folder.parent.mkdir(exist_ok=True)
@@ -69,14 +79,22 @@ def _cached(key, write):
     return folder
 
 
-def _write(folder, base, replies, families, template, after_cue, context):
+def _write(
+    folder: Path,
+    base: Path,
+    replies: Mapping[str, str],
+    families: Sequence[Mapping[str, Any]],
+    template: str,
+    after_cue: Mapping[str, str],
+    context: int,
+) -> None:
     # These take seconds to import, which a run that finds its models built need not spend.
     import openvino
     from openvino_tokenizers import convert_tokenizer
     from tokenizers import AddedToken, Tokenizer
     from transformers import AutoTokenizer
 
-    from tests.support import playback_graph
+    from scripts.support import playback_graph
 
     tokenizer = AutoTokenizer.from_pretrained(base)
     layout = tokenizer.backend_tokenizer.to_str()
@@ -88,7 +106,7 @@ def _write(folder, base, replies, families, template, after_cue, context):
         tokenizer.eos_token = families[0]["eos"]
     tokenizer.chat_template = template
 
-    def spell(reply):
+    def spell(reply: str) -> Iterator[int]:
         for index, piece in enumerate(MARKED.split(reply)):
             if index % 2:
                 yield tokenizer.backend_tokenizer.token_to_id(piece)
@@ -102,14 +120,14 @@ def _write(folder, base, replies, families, template, after_cue, context):
         scripts.append(playback_graph.Script(cue, lead, ids))
         cues[name] = word
 
-    def save_tokenizer(folder):
+    def save_tokenizer(folder: Path) -> None:
         tokenizer.save_pretrained(folder)
         graphs = convert_tokenizer(tokenizer, with_detokenizer=True, clean_up_tokenization_spaces=False)
         for name, graph in zip(("tokenizer", "detokenizer"), graphs, strict=True):
             openvino.save_model(graph, folder / f"openvino_{name}.xml")
 
     # Converting a tokenizer is the slow part, and many models share one.
-    converted = _cached((layout, families, template, openvino.__version__), save_tokenizer)
+    converted = cached((layout, families, template, openvino.__version__), save_tokenizer)
     shutil.copytree(converted, folder, dirs_exist_ok=True)
     model = playback_graph.build(len(tokenizer), tokenizer.eos_token_id, scripts)
     openvino.save_model(model, folder / "openvino_model.xml", compress_to_fp16=False)
@@ -122,7 +140,7 @@ def _write(folder, base, replies, families, template, after_cue, context):
         (folder / f"{name}.json").write_text(json.dumps(content))
 
 
-def _rare_words(tokenizer, spoken):
+def _rare_words(tokenizer: Any, spoken: Iterable[Sequence[int]]) -> Iterator[tuple[int, str]]:
     taken = {token for ids in spoken for token in ids}
     for token in range(tokenizer.vocab_size - 1, 0, -1):
         word = tokenizer.decode([token])

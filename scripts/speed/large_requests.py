@@ -1,4 +1,4 @@
-"""What large requests cost the server and its other clients: python -m scripts.benchmark_limits
+"""What large requests cost the server and its other clients.
 
 Every server is a child process on loopback. Inference is measured only in the prefill: the other prompts go to
 messages/count_tokens, which reads, renders and encodes them as a reply would.
@@ -7,9 +7,8 @@ messages/count_tokens, which reads, renders and encodes them as a reply would.
 import gc
 import json
 import statistics
-import sys
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager
 from functools import partial
@@ -18,10 +17,11 @@ from typing import Any
 import psutil
 
 from ovms_py.api import limits
-from scripts.measure.tables import markdown
-from tests.support import playback
-from tests.support.models import pulled
-from tests.support.server import MODEL, Server, serve_model
+from scripts.support import playback
+from scripts.support.command import ScriptError, argument_parser, run
+from scripts.support.launcher import MODEL, Server, serve_model
+from scripts.support.tables import markdown
+from scripts.support.tested_models import pulled
 
 CHAT, COUNT = "/v1/chat/completions", "/v1/messages/count_tokens"
 SENTENCE = "The ferry leaves the harbour at noon. "
@@ -31,7 +31,8 @@ LARGE = {"text_bytes": 2_000_000, "messages": 5000, "tools": 500}
 CPU_SECONDS = 0.5  # to spend on each size, since a process's CPU time is counted in coarse ticks
 
 
-def main() -> None:
+def main(argv: Sequence[str]) -> int:
+    argument_parser("benchmark limits", __doc__).parse_args(argv)
     gc.disable()  # a collection here takes 100 ms, which would count against the server
     with serve_model(pulled("small")) as server:
         post(server, CHAT, body(max_tokens=1))
@@ -47,6 +48,7 @@ def main() -> None:
     print(markdown(("While", "Lasts", "Slowest health answer", "When idle", "Ratio"), health), end="\n\n")
     print(markdown(("Tenfold", "CPU time", "Ratio", "Peak memory growth", "Ratio"), growth), end="\n\n")
     print(markdown(("Past the limit on", "Body", "Status", "Refused in (median of 3)"), refusals))
+    return 0
 
 
 def long_context_server() -> AbstractContextManager[Server]:
@@ -68,7 +70,7 @@ def body(text_bytes: int = 0, messages: int = 1, tools: int = 0, **fields: Any) 
 def post(server: Server, route: str, content: bytes, status: int = 200) -> Any:
     response = server.http.post(route, content=content)
     if response.status_code != status:
-        sys.exit(f"{route} answered {response.status_code}, not {status}: {response.text[:300]}")
+        raise ScriptError(f"{route} answered {response.status_code}, not {status}: {response.text[:300]}")
     return response.json()
 
 
@@ -150,7 +152,7 @@ def refusal_row(server: Server, label: str, content: bytes, status: int, words: 
     def send() -> None:
         error = post(server, CHAT, content, status)["error"]
         if words not in f"{error['code']} {error['message']}":
-            sys.exit(f"{label}: refused for another reason: {error['message']}")
+            raise ScriptError(f"{label}: refused for another reason: {error['message']}")
 
     seconds = statistics.median(timed(send) for _ in range(3))
     return label, f"{len(content) / 1e3:,.1f} kB", str(status), milliseconds(seconds)
@@ -161,4 +163,4 @@ def milliseconds(seconds: float) -> str:
 
 
 if __name__ == "__main__":
-    main()
+    run(main)

@@ -7,8 +7,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from scripts.measure import MeasureError
-from scripts.measure.cases import Case
+from scripts.accuracy.cases import Case
+from scripts.support.command import ScriptError
 
 REGISTRY_NAME = "served-model-FC"  # the harness reads "_" in such a name back as "/"
 REQUEST_ERROR = "request_error"
@@ -36,7 +36,7 @@ def resume(folder: Path, settings: Mapping[str, object]) -> set[str]:
     if answered:
         earlier = json.loads(record.read_text(encoding="utf-8")) if record.exists() else {}
         if changed := [name for name in settings if earlier.get(name) != settings[name]]:
-            raise MeasureError(f"{folder} holds a run with another {', '.join(changed)}. Choose another --out.")
+            raise ScriptError(f"{folder} holds a run with another {', '.join(changed)}. Choose another --out.")
     for path, rows in files.items():
         path.write_text("".join(json.dumps(row) + "\n" for row in rows), encoding="utf-8")
     for path in _files(folder, "score"):
@@ -52,7 +52,7 @@ def read_outcomes(folder: Path, cases: Sequence[Case]) -> list[Outcome]:
     failures = {row["id"]: row for path in score_files for row in _rows(path) if "id" in row}
     scored = {path.stem.split("_", 2)[2].removesuffix("_score") for path in score_files}
     if missing := [case.id for case in cases if case.id not in results or case.category not in scored]:
-        raise MeasureError(f"{len(missing)} cases have no score yet, such as {missing[0]}. Run again to resume.")
+        raise ScriptError(f"{len(missing)} cases have no score yet, such as {missing[0]}. Run again to resume.")
     return [_outcome(case, results[case.id], failures.get(case.id)) for case in cases]
 
 

@@ -6,9 +6,9 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from scripts.measure import agent_script
-from scripts.measure.cases import Case
-from scripts.measure.speed import COLD, RESUMED
+from scripts.accuracy.cases import Case
+from scripts.speed import agent_script
+from scripts.speed.timings import COLD, RESUMED
 
 Json = dict[str, Any]
 

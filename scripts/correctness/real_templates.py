@@ -1,7 +1,6 @@
-#!/usr/bin/env python3
 """Try real chat templates: print the parsers detected for each, and check what is rendered.
 
-    scripts/check_templates.py FOLDER
+    scripts/check templates FOLDER
 
 FOLDER holds .jinja files, such as models/templates in llama.cpp's source. Needs transformers.
 Whatever looks like a tag in NAME.jinja counts as a token, and so does each line of NAME.tokens. The checks are:
@@ -12,11 +11,9 @@ Whatever looks like a tag in NAME.jinja counts as a token, and so does each line
   forgery    no control token that a client spells ends up among the ids
 """
 
-import argparse
 import json
 import re
-import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -30,6 +27,7 @@ from io_processing.detection import detect_reasoning_parser, detect_tool_parser
 from io_processing.formats import find_family
 from io_processing.prompt import ChatTemplate, PromptBuilder, PromptError
 from io_processing.prompt.adapt import Habits
+from scripts.support.command import argument_parser, run
 
 SPECIAL_TOKENS = {"bos_token": "<s>", "eos_token": "</s>"}
 TAG = re.compile(r"<[|｜/]?[^\s<>'\"{}()~+=,\\]{2,40}>|\[/?[A-Z_]{4,}\]|<\|\"\|>")
@@ -168,10 +166,10 @@ def check(path: Path) -> bool:
     return verdict != "DIFFERS" and not faults
 
 
-def main() -> int:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+def main(argv: Sequence[str]) -> int:
+    parser = argument_parser("check templates", __doc__)
     parser.add_argument("folder", type=Path)
-    paths = sorted(parser.parse_args().folder.glob("*.jinja"))
+    paths = sorted(parser.parse_args(argv).folder.glob("*.jinja"))
     if not paths:
         parser.error("the folder holds no .jinja file")
     print(f"{'Template':52} {'Tool parser':17} {'Reasoning':9} {'Tool list':9} Against transformers")
@@ -181,4 +179,4 @@ def main() -> int:
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    run(main)

@@ -4,15 +4,22 @@
   scripts/benchmark --model small --workloads chat --rounds 20     the server's own cost
 
 All engines stay loaded and take each request in turn, so a machine that drifts slows them alike.
+
+These time one part of the server, and each has a --help of its own:
+
+  scripts/benchmark guidance     guided generation
+  scripts/benchmark limits       large requests
+  scripts/benchmark parser       the output parser
 """
 
 import argparse
 import json
+import math
 import shlex
 import sys
 import threading
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, closing, contextmanager, suppress
+from contextlib import AbstractContextManager, ExitStack, closing, contextmanager, suppress
 from dataclasses import asdict
 from pathlib import Path
 
@@ -20,13 +27,16 @@ import psutil
 
 from ovms_py.errors import SetupError
 from ovms_py.settings import ModelSettings
-from scripts.checkout import ROOT
-from scripts.measure import MeasureError, chart, environment, servers, speed, workloads
-from scripts.measure.cases import DEFAULT_CATEGORIES, sample
-from scripts.measure.command import json_object, positive, run
-from scripts.measure.engines import Bare, Engine, LlamaCpp, OvmsPy, Prompts
-from scripts.measure.speed import BARE, LLAMA, SERVER, Measurements
-from scripts.measure.workloads import Batch
+from scripts.accuracy import environment
+from scripts.accuracy.cases import DEFAULT_CATEGORIES, sample
+from scripts.speed import chart, workloads
+from scripts.speed.engines import Bare, Engine, LlamaCpp, OvmsPy, Prompts
+from scripts.speed.timings import BARE, LLAMA, SERVER, Measurements, report
+from scripts.speed.workloads import Batch
+from scripts.support.checkout import ROOT
+from scripts.support.command import ScriptError, argument_parser, json_object, positive, run
+from scripts.support.launcher import MODEL, Server, serve, serve_model
+from scripts.support.tested_models import REPOSITORY, TESTED, model_folder
 
 WORKLOADS = ("bfcl", "agent", "chat", "resume")
 CLIENTS = (1, 8)
@@ -36,8 +46,7 @@ LLAMA_FLAGS = "--parallel 8 --ctx-size 16384 --no-kv-unified --load-mode none --
 
 
 def parse_arguments(argv: Sequence[str]) -> argparse.Namespace:
-    formatter = argparse.RawDescriptionHelpFormatter
-    parser = argparse.ArgumentParser("benchmark", description=__doc__, formatter_class=formatter)
+    parser = argument_parser("benchmark", __doc__)
     add = parser.add_argument
     add("--model", default="default", help="a folder, a Hugging Face repository or a role in models/tested.toml")
     add("--device", default="CPU", help="for the server and the bare pipeline (%(default)s)")
@@ -56,34 +65,35 @@ def parse_arguments(argv: Sequence[str]) -> argparse.Namespace:
 def main(argv: Sequence[str]) -> int:
     arguments = parse_arguments(argv)
     arguments.out.mkdir(parents=True, exist_ok=True)
-    folder = servers.model_folder(arguments.model)
-    settings = ModelSettings(servers.MODEL_NAME, folder, device=arguments.device, plugin_config=arguments.plugin_config)
+    folder = model_folder(arguments.model)
+    settings = ModelSettings(MODEL, folder, device=arguments.device, plugin_config=arguments.plugin_config)
     try:
         prompts = Prompts(settings)
     except SetupError as error:
-        raise MeasureError(str(error)) from error
+        raise ScriptError(str(error)) from error
     batches = list(_batches(arguments, prompts))
     with ExitStack() as stack:
         peer: dict[str, Engine] = {}
         if arguments.llama_server:
-            flags = shlex.split(f"{LLAMA_FLAGS} {arguments.llama_flags}")
-            llama = servers.llama_server(arguments.llama_server, arguments.gguf or _gguf(arguments.model), flags)
+            llama = _llama_server(
+                arguments.llama_server, arguments.gguf or _gguf(arguments.model), arguments.llama_flags
+            )
             peer[LLAMA] = LlamaCpp(stack.enter_context(llama), prompts)
         flags = ["--target_device", arguments.device, "--plugin_config", json.dumps(arguments.plugin_config)]
-        server = OvmsPy(stack.enter_context(servers.ovms_py(folder, flags)))
+        server = OvmsPy(stack.enter_context(serve_model(folder, *flags, seconds=math.inf)))
         bare = stack.enter_context(closing(Bare(settings, prompts)))
         bare.run([])  # waits until it has loaded
         measured = measure({SERVER: server, BARE: bare, **peer}, batches)
 
-    report = speed.report(measured)
+    tables = report(measured)
     files = {
-        "report.md": report + "\n",
+        "report.md": tables + "\n",
         "chart.svg": chart.draw(measured),
         "timings.json": json.dumps(asdict(measured)),
     }
     for name, text in files.items():
         (arguments.out / name).write_text(text, encoding="utf-8")
-    print(f"\n{report}\n\nThe report, its chart and every timing are in {arguments.out}")
+    print(f"\n{tables}\n\nThe report, its chart and every timing are in {arguments.out}")
     return 0
 
 
@@ -98,7 +108,7 @@ def measure(engines: Mapping[str, Engine], batches: Sequence[Batch]) -> Measurem
                 timings[name] = engines[name].run(batch.asks)
         lengths = {name: [timing.prompt_tokens for timing in timings[name]] for name in names}
         if any(each != lengths[names[0]] for each in lengths.values()):
-            raise MeasureError(f"The engines did not read the same prompts. Their lengths were {lengths}.")
+            raise ScriptError(f"The engines did not read the same prompts. Their lengths were {lengths}.")
         for name in names if batch.row else ():
             measured.add(str(batch.row), name, timings[name])
         times = ", ".join(f"{name} {max(timing.last for timing in timings[name]):.2f} s" for name in names)
@@ -121,13 +131,18 @@ def _batches(arguments: argparse.Namespace, prompts: Prompts) -> Iterable[Batch]
         yield from workloads.resume(lambda ask: len(prompts.ids(ask)))
 
 
-def _gguf(model: str) -> Path:
-    name = servers.TESTED.get(model, model)
-    if not name.startswith("HuggingFaceTB/SmolLM2-"):
-        raise MeasureError(f"Give --gguf: a file with the weights of {model}, at the same width.")
-    from scripts.smollm_to_gguf import convert
+def _llama_server(program: Path, gguf: Path, more_flags: str) -> AbstractContextManager[Server]:
+    flags = ["--model", gguf, "--host", "127.0.0.1", *shlex.split(f"{LLAMA_FLAGS} {more_flags}")]
+    return serve(*flags, command=[program], port_flag="--port", ready="/health", seconds=math.inf)
 
-    target = servers.REPOSITORY / f"{name}-Q8_0.gguf"
+
+def _gguf(model: str) -> Path:
+    name = TESTED.get(model, model)
+    if not name.startswith("HuggingFaceTB/SmolLM2-"):
+        raise ScriptError(f"Give --gguf: a file with the weights of {model}, at the same width.")
+    from scripts.support.smollm_to_gguf import convert
+
+    target = REPOSITORY / f"{name}-Q8_0.gguf"
     return target if target.exists() else convert(name, target)
 
 
@@ -141,7 +156,8 @@ def _watch_memory(pid: int, name: str, peaks: dict[str, int]) -> Iterator[None]:
         while not finished:
             finished = done.wait(1)
             with suppress(psutil.NoSuchProcess):
-                peaks[name] = max(peaks[name], sum(member.memory_info().rss for member in servers.process_tree(pid)))
+                family = [root := psutil.Process(pid), *root.children(recursive=True)]
+                peaks[name] = max(peaks[name], sum(member.memory_info().rss for member in family))
 
     watcher = threading.Thread(target=watch)
     watcher.start()

@@ -1,18 +1,15 @@
-"""What guided generation costs: each guided request alternates with the same request unguided, on one server.
+"""What guided generation costs: each guided request alternates with the same request unguided, on one server."""
 
-Run it as `python -m scripts.benchmark_guidance`.
-"""
-
-import argparse
-import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from statistics import median
 from typing import Any
 
 import httpx
 
-from scripts.measure import MeasureError, servers
+from scripts.support.command import ScriptError, argument_parser, run
+from scripts.support.launcher import MODEL, serve_model
+from scripts.support.tested_models import model_folder
 
 Fields = dict[str, Any]
 
@@ -50,12 +47,12 @@ DECODED = {
 
 def seconds(client: httpx.Client, fields: Fields, tokens: int) -> float:
     messages = [{"role": "user", "content": "Describe the largest cities of Europe."}]
-    body = {"model": servers.MODEL_NAME, "messages": messages, "temperature": 0, "max_tokens": tokens} | fields
+    body = {"model": MODEL, "messages": messages, "temperature": 0, "max_tokens": tokens} | fields
     start = time.perf_counter()
-    response = client.post("/chat/completions", json=body)
+    response = client.post("/v1/chat/completions", json=body)
     elapsed = time.perf_counter() - start
     if response.is_error or response.json()["usage"]["completion_tokens"] != tokens:
-        raise MeasureError(f"Expected a reply of {tokens} tokens, but got {response.text}")
+        raise ScriptError(f"Expected a reply of {tokens} tokens, but got {response.text}")
     return elapsed
 
 
@@ -85,24 +82,19 @@ def report_decoded(client: httpx.Client, name: str, duration: float) -> None:
     print(f"Decoding {name} runs at {ratio:.2f} of the unguided {unguided:.0f} tokens/s (median of {len(pairs)} pairs)")
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
+def main(argv: Sequence[str]) -> int:
+    parser = argument_parser("benchmark guidance", __doc__)
     parser.add_argument("--model", default="small", help="a folder or a repository")
     parser.add_argument("--seconds", type=float, default=45, help="to measure for, in all")
-    flags = parser.parse_args()
+    flags = parser.parse_args(argv)
     server_flags = ["--tool_parser", "hermes3", "--enable_tool_guided_generation", "false"]
-    try:
-        with (
-            servers.ovms_py(servers.model_folder(flags.model), server_flags) as server,
-            httpx.Client(base_url=server.url, trust_env=False, timeout=600) as client,
-        ):
-            for name in REPEATED:
-                report_repeated(client, name, flags.seconds / 3 / len(REPEATED))
-            for name in DECODED:
-                report_decoded(client, name, flags.seconds * 2 / 3 / len(DECODED))
-    except MeasureError as error:
-        sys.exit(str(error))
+    with serve_model(model_folder(flags.model), *server_flags) as server:
+        for name in REPEATED:
+            report_repeated(server.http, name, flags.seconds / 3 / len(REPEATED))
+        for name in DECODED:
+            report_decoded(server.http, name, flags.seconds * 2 / 3 / len(DECODED))
+    return 0
 
 
 if __name__ == "__main__":
-    main()
+    run(main)

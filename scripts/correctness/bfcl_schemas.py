@@ -1,9 +1,5 @@
-"""Pass each distinct tool schema of BFCL, as its harness sends it, through the pre-flight. Exits 1 if one is refused.
+"""Compile a grammar for each distinct tool schema of BFCL, as its harness sends it. Exits 1 if one is refused."""
 
-Run it as `python -m scripts.check_bfcl_schemas`.
-"""
-
-import argparse
 import asyncio
 import json
 import logging
@@ -12,6 +8,7 @@ import subprocess
 import sys
 import tempfile
 from collections import Counter
+from collections.abc import Sequence
 from pathlib import Path
 
 from io_processing import Tool
@@ -21,9 +18,9 @@ from io_processing.syntaxes import Channels
 from ovms_py.errors import InvalidRequest
 from ovms_py.text.guide import checked
 from ovms_py.text.preflight import Preflight
-from scripts.measure import MeasureError
-from scripts.measure.environment import PYTHON, load_cases
-from scripts.measure.servers import model_folder
+from scripts.accuracy.environment import PYTHON, load_cases
+from scripts.support.command import ScriptError, argument_parser, run
+from scripts.support.tested_models import model_folder
 
 # Runs in the harness's environment. The memory and web-search categories have their tools only in these files.
 _SHARED_TOOLS = """
@@ -74,18 +71,18 @@ async def check(tools: list[Tool], model: Path, tool_parser: str) -> Counter[str
     return outcomes
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
+def main(argv: Sequence[str]) -> int:
+    parser = argument_parser("check schemas", __doc__)
     parser.add_argument("--model", default="small", help="whose vocabulary to compile for: a folder or a repository")
     parser.add_argument("--tool_parser", default="hermes3")
-    flags = parser.parse_args()
+    flags = parser.parse_args(argv)
     logging.disable(logging.WARNING)
     try:
         outcomes = asyncio.run(check(distinct_tools(), model_folder(flags.model), flags.tool_parser))
-    except (MeasureError, ValueError) as error:
-        sys.exit(str(error))
-    sys.exit(1 if outcomes["refused"] else 0)
+    except ValueError as error:
+        raise ScriptError(str(error)) from error
+    return 1 if outcomes["refused"] else 0
 
 
 if __name__ == "__main__":
-    main()
+    run(main)

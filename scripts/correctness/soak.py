@@ -12,7 +12,7 @@ import random
 import sys
 import time
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -20,15 +20,21 @@ from typing import Any
 import httpx
 import psutil
 
-from scripts import differential
-from tests.support import playback
-from tests.support.models import pulled
-from tests.support.server import MODEL, Server, serve_model
+from scripts.correctness import differential
+from scripts.support import playback
+from scripts.support.command import argument_parser, run
+from scripts.support.launcher import MODEL, Server, serve_model
+from scripts.support.tested_models import pulled
 
 TEXTS = {f"text {number}": f"Reply {number}: " + "ok " * number + "done." for number in range(8)}
 CALLS = {f"call {number}": f'⟦[TOOL_CALLS]⟧note⟦[ARGS]⟧{{"number": {number}}}' for number in range(8)}
 NUMBER = {"type": "object", "properties": {"number": {"type": "integer"}}}
-BAD_SCHEMAS = [{"type": "dict"}, {"$ref": "#/nowhere"}, {"enum": []}, {"type": "string", "pattern": "(?<=a)b"}]
+BAD_SCHEMAS: list[dict[str, Any]] = [
+    {"type": "dict"},
+    {"$ref": "#/nowhere"},
+    {"enum": []},
+    {"type": "string", "pattern": "(?<=a)b"},
+]
 MIX = {"chat": 30, "stream": 20, "call": 15, "responses": 5, "messages": 5, "schema": 5, "leave": 10, "bad": 10}
 HANG_SECONDS = 120
 ALLOWED_GROWTH = 1.1
@@ -140,8 +146,8 @@ async def _streamed(http: httpx.AsyncClient, body: dict[str, Any]) -> str:
     return "".join(chunk["choices"][0]["delta"].get("content") or "" for chunk in chunks)
 
 
-def main() -> int:
-    parser = argparse.ArgumentParser(prog="scripts/soak", description=__doc__)
+def main(argv: Sequence[str]) -> int:
+    parser = argument_parser("soak", __doc__)
     for flag, default, meaning in (
         ("clients", 64, "at once"),
         ("requests", 10_000, "to the playback model; 0 skips that check"),
@@ -152,7 +158,7 @@ def main() -> int:
     ):
         parser.add_argument(f"--{flag}", type=int, default=default, help=f"{meaning} (default {default})")
     parser.add_argument("--model", type=Path, help="the real model's folder (default SmolLM2-135M)")
-    options = parser.parse_args()
+    options = parser.parse_args(argv)
     passed = _play_back(options) if options.requests else True
     passed &= _compare(options) if options.compared else True
     print("Passed" if passed else "FAILED")
@@ -190,4 +196,4 @@ def _compare(options: argparse.Namespace) -> bool:
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    run(main)

@@ -6,8 +6,8 @@ import textwrap
 from collections import Counter
 from collections.abc import Sequence
 
-from scripts.measure.results import CONTEXT_OVERFLOW, REQUEST_ERROR, Outcome
-from scripts.measure.tables import markdown
+from scripts.accuracy.results import CONTEXT_OVERFLOW, REQUEST_ERROR, Outcome
+from scripts.support.tables import markdown
 
 _Z = statistics.NormalDist().inv_cdf(0.975)
 

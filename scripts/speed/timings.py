@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from statistics import fmean, quantiles
 
-from scripts.measure.tables import markdown
+from scripts.support.tables import markdown
 
 SERVER, BARE, LLAMA = "ovms_py", "openvino-genai", "llama.cpp"
 COLD, RESUMED = "Long conversation, cold", "Long conversation, resumed"

@@ -16,11 +16,11 @@ from io_processing.conversation import Conversation, Message, Tool, ToolCall
 from ovms_py.dialect import load_dialect
 from ovms_py.engine.protocol import Generate, Sampling
 from ovms_py.settings import ModelSettings
-from scripts.checkout import ROOT
-from scripts.measure import MeasureError
-from scripts.measure.servers import MODEL_NAME, Server
-from scripts.measure.speed import Timing
-from scripts.measure.workloads import Ask, Json
+from scripts.speed.timings import Timing
+from scripts.speed.workloads import Ask, Json
+from scripts.support.checkout import ROOT
+from scripts.support.command import ScriptError
+from scripts.support.launcher import MODEL, Server
 
 
 class Engine(Protocol):
@@ -49,14 +49,14 @@ class OvmsPy:
     """The whole way of a request: the chat route, the template, any grammar, the parser."""
 
     def __init__(self, server: Server) -> None:
-        self.pid, self._client = server.pid, _Client(f"{server.url}/chat/completions")
+        self.pid, self._client = server.process.pid, _Client(f"{server.url}/v1/chat/completions")
 
     def run(self, asks: Sequence[Ask]) -> list[Timing]:
         return self._client.run([self._body(ask) for ask in asks], self._has_output, self._counts)
 
     @staticmethod
     def _body(ask: Ask) -> Json:
-        body = {"model": MODEL_NAME, "messages": ask.messages, "max_tokens": ask.max_tokens, "temperature": 0}
+        body = {"model": MODEL, "messages": ask.messages, "max_tokens": ask.max_tokens, "temperature": 0}
         body |= {"ignore_eos": ask.ignore_eos, "stream": True, "stream_options": {"include_usage": True}}
         return body | ({"tools": ask.tools} if ask.tools else {})
 
@@ -76,8 +76,8 @@ class LlamaCpp:
     """Its lightest route, which takes token ids and parses nothing."""
 
     def __init__(self, server: Server, prompts: Prompts) -> None:
-        self.pid, self._prompts = server.pid, prompts
-        self._client = _Client(f"{server.url.removesuffix('/v1')}/completion")
+        self.pid, self._prompts = server.process.pid, prompts
+        self._client = _Client(f"{server.url}/completion")
 
     def run(self, asks: Sequence[Ask]) -> list[Timing]:
         return self._client.run([self._body(ask) for ask in asks], lambda event: "content" in event, self._counts)
@@ -95,7 +95,7 @@ class Bare:
     """The near end of `bare.py`."""
 
     def __init__(self, settings: ModelSettings, prompts: Prompts) -> None:
-        command = [sys.executable, "-m", "scripts.measure.bare"]
+        command = [sys.executable, "-m", "scripts.speed.bare"]
         self._process = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, cwd=ROOT)
         self.pid, self._prompts = self._process.pid, prompts
         self._send((settings, prompts.dialect.context_length))
@@ -106,7 +106,7 @@ class Bare:
         for line in self._process.stdout:
             if line.startswith((b"[[", b"[]")):  # OpenVINO logs here too
                 return [Timing(*timing) for timing in json.loads(line)]
-        raise MeasureError("The bare pipeline stopped: see its message above.")
+        raise ScriptError("The bare pipeline stopped: see its message above.")
 
     def close(self) -> None:
         self._process.kill()
@@ -141,7 +141,7 @@ class _Client:
             last = time.perf_counter() - started
             closing: Any = json.loads(event)
             if first is None or "error" in closing:
-                raise MeasureError(f"{self._url} broke off its reply: {event}")
+                raise ScriptError(f"{self._url} broke off its reply: {event}")
             return Timing(first, last, *counts(closing))
 
         with ThreadPoolExecutor(len(bodies)) as clients:
@@ -151,7 +151,7 @@ class _Client:
         try:
             with self._http.stream("POST", self._url, json=body) as response:
                 if response.is_error:
-                    raise MeasureError(f"{self._url} answered {response.status_code}: {response.read().decode()}")
+                    raise ScriptError(f"{self._url} answered {response.status_code}: {response.read().decode()}")
                 yield from (line[6:] for line in response.iter_lines() if line.startswith("data: {"))
         except httpx.TransportError as error:
-            raise MeasureError(f"{self._url} failed: {error}") from error
+            raise ScriptError(f"{self._url} failed: {error}") from error

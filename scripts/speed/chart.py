@@ -2,7 +2,7 @@
 
 from html import escape
 
-from scripts.measure.speed import BARE, LLAMA, SERVER, Measurements
+from scripts.speed.timings import BARE, LLAMA, SERVER, Measurements
 
 _COLOURS = {SERVER: "#0072b2", BARE: "#56b4e9", LLAMA: "#e69f00"}  # told apart with any kind of colour blindness
 _WIDTH, _LEFT, _LONGEST_BAR, _LINE = 720, 200, 360, 18

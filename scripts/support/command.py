@@ -1,22 +1,30 @@
-"""What the two commands share."""
+"""What every command's `main` shares: its arguments, its errors and its exit."""
 
+import argparse
 import json
 import signal
 import sys
 from collections.abc import Callable, Sequence
 from typing import NoReturn
 
-from scripts.measure import MeasureError
+
+class ScriptError(Exception):
+    """A run cannot go on. The message is for the person who started it."""
 
 
 def run(main: Callable[[Sequence[str]], int]) -> NoReturn:
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that the servers are stopped too
     try:
         sys.exit(main(sys.argv[1:]))
-    except MeasureError as error:
+    except ScriptError as error:
         sys.exit(f"error: {error}")
     except KeyboardInterrupt:
         sys.exit(130)
+
+
+def argument_parser(command: str, description: str | None) -> argparse.ArgumentParser:
+    formatter = argparse.RawDescriptionHelpFormatter
+    return argparse.ArgumentParser(f"scripts/{command}", description=description, formatter_class=formatter)
 
 
 def positive(text: str) -> int:

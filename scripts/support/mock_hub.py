@@ -4,12 +4,15 @@ import hashlib
 import json
 import subprocess
 import threading
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
+from typing import Any
 from urllib.parse import unquote, urlsplit
 
-from tests.support.models import COMMAND
-from tests.support.processes import clean_environment
+from scripts.support.processes import clean_environment
+from scripts.support.tested_models import COMMAND
 
 # Enough of a ready repository for a pull, which never opens the weights.
 READY = {
@@ -22,35 +25,46 @@ READY = {
 
 
 class Hub(ThreadingHTTPServer):
-    def __init__(self, scratch):
+    def __init__(self, scratch: Path) -> None:
         super().__init__(("127.0.0.1", 0), _Handler)
-        self.models = {}  # name -> {file name -> bytes}
-        self.gated = {}  # name -> the token that opens it
-        self.claimed_sizes = {}  # file name -> the size that the listing gives
-        self.downloads = []  # file names, in order
+        self.models: dict[str, dict[str, bytes]] = {}  # name -> {file name -> bytes}
+        self.gated: dict[str, str] = {}  # name -> the token that opens it
+        self.claimed_sizes: dict[str, int] = {}  # file name -> the size that the listing gives
+        self.downloads: list[str] = []  # file names, in order
         self.requests = 0
-        self.stall_at = None  # the file whose download stops half way
+        self.stall_at: str | None = None  # the file whose download stops half way
         self.stalled, self.go_on = threading.Event(), threading.Event()
         inherited = {key: value for key, value in clean_environment().items() if not key.startswith("HF_")}
         endpoint = f"http://127.0.0.1:{self.server_port}"
         self.env = inherited | {"HF_ENDPOINT": endpoint, "HF_HOME": str(scratch), "no_proxy": "127.0.0.1"}
 
-    def revision(self, name):
+    def revision(self, name: str) -> str:
         return hashlib.sha1(repr([(key, hash(data)) for key, data in self.models[name].items()]).encode()).hexdigest()
 
-    def start_pull(self, name, repository, *flags, command=COMMAND, **options):
-        argv = [*command, "--pull", "--source_model", name, "--model_repository_path", repository, *flags]
-        pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
-        return subprocess.Popen(argv, text=True, env=self.env, **pipes, **options)
+    def start_pull(
+        self, name: str, repository: Path, *flags: str, command: Sequence[str] = COMMAND, **options: Any
+    ) -> subprocess.Popen[str]:
+        argv: list[str | Path] = [
+            *command,
+            "--pull",
+            "--source_model",
+            name,
+            "--model_repository_path",
+            repository,
+            *flags,
+        ]
+        return subprocess.Popen(
+            argv, text=True, env=self.env, stdout=subprocess.PIPE, stderr=subprocess.PIPE, **options
+        )
 
-    def pull(self, *arguments, **options):
+    def pull(self, *arguments: Any, **options: Any) -> subprocess.CompletedProcess[str]:
         process = self.start_pull(*arguments, **options)
         stdout, stderr = process.communicate()
         return subprocess.CompletedProcess(process.args, process.returncode, stdout, stderr)
 
 
 @contextmanager
-def running_hub(scratch):
+def running_hub(scratch: Path) -> Iterator[Hub]:
     with Hub(scratch) as hub:
         threading.Thread(target=hub.serve_forever, args=(0.01,), daemon=True).start()
         try:
@@ -60,14 +74,16 @@ def running_hub(scratch):
             hub.shutdown()
 
 
-def files_of(folder):
+def files_of(folder: Path) -> dict[str, bytes]:
     """Without what the engine derives into hidden folders."""
     names = (path.relative_to(folder).as_posix() for path in folder.rglob("*") if path.is_file())
     return {name: (folder / name).read_bytes() for name in names if not name.startswith(".")}
 
 
 class _Handler(BaseHTTPRequestHandler):
-    def do_GET(self):
+    server: Hub
+
+    def do_GET(self) -> None:
         hub = self.server
         hub.requests += 1
         name, _, rest = unquote(urlsplit(self.path).path).removeprefix("/api/models")[1:].partition("/resolve/")
@@ -84,10 +100,10 @@ class _Handler(BaseHTTPRequestHandler):
 
     do_HEAD = do_GET
 
-    def _send(self, status, body, headers, file=None):
+    def _send(self, status: int, body: bytes, headers: dict[str, str], file: str | None = None) -> None:
         hub = self.server
         self.send_response(status)
-        for key, value in (headers | {"Content-Length": len(body)}).items():
+        for key, value in (headers | {"Content-Length": str(len(body))}).items():
             self.send_header(key, value)
         self.end_headers()
         if self.command == "HEAD":
@@ -101,5 +117,5 @@ class _Handler(BaseHTTPRequestHandler):
                 hub.go_on.wait()
             self.wfile.write(body[len(body) // 2 :])
 
-    def log_message(self, *arguments):
+    def log_message(self, format: str, *arguments: Any) -> None:
         pass

@@ -21,8 +21,8 @@ from ovms_py.serving.registry import Registry
 from ovms_py.settings import Catalog, DraftSettings, ModelSettings, SchedulerSettings, ServerSettings
 from ovms_py.text.language_model import LanguageModel
 from ovms_py.text.request import Finished, Request, TokenLogprob
+from scripts.support.tested_models import EXACT
 
-EXACT = {"INFERENCE_PRECISION_HINT": "f32", "KV_CACHE_PRECISION": "f32", "DYNAMIC_QUANTIZATION_GROUP_SIZE": 0}
 TOLERANCE = 0.005
 # So small that replies pause, cached blocks are overwritten and prompts are split.
 CONTEXT, STEP_TOKENS = 384, 72

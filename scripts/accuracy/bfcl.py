@@ -9,22 +9,25 @@ Run the same command again to resume. The exit status is 1 if a request failed, 
 
 import argparse
 import json
+import math
 import shlex
 from collections.abc import Sequence
 from contextlib import ExitStack
 from pathlib import Path
 
-from scripts.checkout import ROOT
-from scripts.measure import MeasureError, accuracy, card, environment, results, servers
-from scripts.measure.cases import DEFAULT_CATEGORIES, POOLS, sample
-from scripts.measure.command import json_object, positive, run
+from scripts.accuracy import card, environment, results, scores
+from scripts.accuracy.cases import DEFAULT_CATEGORIES, POOLS, sample
+from scripts.support.checkout import ROOT
+from scripts.support.command import ScriptError, argument_parser, json_object, positive, run
+from scripts.support.launcher import MODEL, serve_model
+from scripts.support.tested_models import model_folder
 
 # A run that differs in any of these gives other answers or times, and so cannot be resumed into this one.
 _SETTINGS = ("url", "model", "server_flags", "api", "card_prompt", "temperature", "max_tokens", "extra_body")
 
 
 def parse_arguments(argv: Sequence[str]) -> argparse.Namespace:
-    parser = argparse.ArgumentParser("bfcl", description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser = argument_parser("bfcl", __doc__)
     add = parser.add_argument_group("cases").add_argument
     add("--categories", default=DEFAULT_CATEGORIES, help="or the groups non_live, live, multi_turn (%(default)s)")
     add("--sample", type=positive, metavar="N", help="N random cases, spread evenly over the categories (all)")
@@ -56,7 +59,7 @@ def main(argv: Sequence[str]) -> int:
     folder = arguments.out.resolve()
     cases = sample(environment.load_cases(arguments.categories), arguments.sample, arguments.seed, arguments.pool)
     if not cases:
-        raise MeasureError(f"{arguments.categories} has no case in the pool '{arguments.pool}'.")
+        raise ScriptError(f"{arguments.categories} has no case in the pool '{arguments.pool}'.")
     settings = {name: getattr(arguments, name) for name in _SETTINGS}
     answered = results.resume(folder, settings)
     waiting = sum(case.id not in answered for case in cases)
@@ -70,15 +73,16 @@ def main(argv: Sequence[str]) -> int:
     with ExitStack() as stack:
         if not arguments.url:
             # With nothing left to ask, no server is started, but the harness wants an address even to score.
-            job |= {"model": servers.MODEL_NAME, "url": "http://127.0.0.1:0"}
+            job |= {"model": MODEL, "url": "http://127.0.0.1:0"}
             if waiting:
-                model = servers.model_folder(arguments.model or "default")
-                job["url"] = stack.enter_context(servers.ovms_py(model, shlex.split(arguments.server_flags))).url
+                model = model_folder(arguments.model or "default")
+                server = serve_model(model, *shlex.split(arguments.server_flags), seconds=math.inf)
+                job["url"] = f"{stack.enter_context(server).url}/v1"
         environment.run_harness(job)
 
     outcomes = results.read_outcomes(folder, cases)
     (folder / "outcomes.json").write_text(json.dumps([vars(it) for it in outcomes], indent=1), encoding="utf-8")
-    print(f"\n{accuracy.report(outcomes)}")
+    print(f"\n{scores.report(outcomes)}")
     return int(any(outcome.failure == results.REQUEST_ERROR for outcome in outcomes))
 
 

@@ -1,12 +1,13 @@
-#!/usr/bin/env python3
 """Parse a 100 kB and a 1 MB argument in each syntax, and compare their CPU times. Linear work gives a ratio of 10."""
 
 import json
 import re
 import time
+from collections.abc import Sequence
 from statistics import fmean
 
 from io_processing import OutputFormat, OutputParser, Tool, ToolCall, Vocabulary
+from scripts.support.command import ScriptError, argument_parser, run
 
 TOKEN_BYTES = 4
 SMALL, LARGE = 100_000, 1_000_000
@@ -45,11 +46,12 @@ def measure(family: str, size: int) -> tuple[float, int]:
     events = [event for token in ids for event in parser.feed([token])] + parser.finish(cut=False)
     seconds = time.process_time() - start
     if [json.loads(event.arguments) for event in events if isinstance(event, ToolCall)] != [{"text": text}]:
-        raise SystemExit(f"{family} did not read the call back")
+        raise ScriptError(f"{family} did not read the call back")
     return seconds, len(ids)
 
 
-def main() -> None:
+def main(argv: Sequence[str]) -> int:
+    argument_parser("benchmark parser", __doc__).parse_args(argv)
     print("| Family | 100 kB | 1 MB | Ratio | Per token |\n|---|---|---|---|---|")
     for family in CALLS:
         # Ten small runs last as long as the large one and surround it, so other load weighs on both alike.
@@ -57,7 +59,8 @@ def main() -> None:
         large, tokens = runs.pop(5)
         small = fmean(seconds for seconds, _ in runs)
         print(f"| `{family}` | {small:.2f} s | {large:.2f} s | {large / small:.1f} | {large / tokens * 1e6:.1f} µs |")
+    return 0
 
 
 if __name__ == "__main__":
-    main()
+    run(main)

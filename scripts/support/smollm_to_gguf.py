@@ -1,7 +1,6 @@
-#!/usr/bin/env python3
 """Write a SmolLM2 checkpoint as GGUF, so that llama.cpp can serve the same weights.
 
-python scripts/smollm_to_gguf.py HuggingFaceTB/SmolLM2-1.7B-Instruct smollm2-q8_0.gguf
+python -m scripts.support.smollm_to_gguf HuggingFaceTB/SmolLM2-1.7B-Instruct smollm2-q8_0.gguf
 """
 
 import argparse

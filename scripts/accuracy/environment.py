@@ -8,9 +8,9 @@ import venv
 from collections.abc import Mapping
 from pathlib import Path
 
-from scripts.checkout import ROOT, python_in
-from scripts.measure import MeasureError
-from scripts.measure.cases import Case
+from scripts.accuracy.cases import Case
+from scripts.support.checkout import ROOT, python_in
+from scripts.support.command import ScriptError
 
 FOLDER = ROOT / ".venv-bfcl"
 PYTHON = python_in(FOLDER)
@@ -25,7 +25,7 @@ REQUIREMENTS = """
 def load_cases(categories: str) -> list[Case]:
     names = categories.replace(",", " ").split()
     if not names:
-        raise MeasureError("Name at least one BFCL category.")
+        raise ScriptError("Name at least one BFCL category.")
     with tempfile.TemporaryDirectory() as folder:
         run_harness({"folder": folder, "categories": names})
         return [Case(**case) for case in json.loads(Path(folder, "cases.json").read_text(encoding="utf-8"))]
@@ -33,9 +33,9 @@ def load_cases(categories: str) -> list[Case]:
 
 def run_harness(job: Mapping[str, object]) -> None:
     _install()
-    command = [str(PYTHON), "-X", "utf8", "-m", "scripts.measure.harness"]
+    command = [str(PYTHON), "-X", "utf8", "-m", "scripts.accuracy.harness"]
     if subprocess.run(command, input=json.dumps(job), text=True, cwd=ROOT).returncode:
-        raise MeasureError("The BFCL harness stopped: see its message above.")
+        raise ScriptError("The BFCL harness stopped: see its message above.")
 
 
 def _install() -> None:
@@ -43,11 +43,11 @@ def _install() -> None:
     if stamp.exists() and stamp.read_text(encoding="utf-8") == wanted:
         return
     if sys.version_info >= (3, 13):
-        raise MeasureError(f"{HARNESS} pins numpy 1.26, which needs Python 3.11 or 3.12.")
+        raise ScriptError(f"{HARNESS} pins numpy 1.26, which needs Python 3.11 or 3.12.")
     print(f"Installing {HARNESS} in {FOLDER}", file=sys.stderr)
     venv.create(FOLDER, with_pip=True)
     pip = [str(PYTHON), "-m", "pip", "install", "--quiet", "--no-warn-conflicts"]
     for packages in (REQUIREMENTS, ["--no-deps", HARNESS]):
         if subprocess.run([*pip, *packages]).returncode:
-            raise MeasureError(f"pip could not install the BFCL harness in {FOLDER}.")
+            raise ScriptError(f"pip could not install the BFCL harness in {FOLDER}.")
     stamp.write_text(wanted, encoding="utf-8")

@@ -13,8 +13,8 @@ from pathlib import Path
 from typing import Any
 from unittest.mock import MagicMock
 
-from scripts.measure import card
-from scripts.measure.results import REGISTRY_NAME
+from scripts.accuracy import card
+from scripts.accuracy.results import REGISTRY_NAME
 
 # The harness imports these at start-up for other vendors' models, and never calls them here.
 UNUSED_MODULES = """
@@ -58,7 +58,9 @@ def register_model(job: dict[str, Any]) -> None:
     bases = {"chat": OpenAICompletionsHandler, "chat-stream": QwenAPIHandler, "responses": OpenAIResponsesHandler}
     limit = {"max_output_tokens" if job["api"] == "responses" else "max_completion_tokens": job["max_tokens"]}
 
-    class Handler(bases[job["api"]]):  # type: ignore[misc]
+    base: Any = bases[job["api"]]
+
+    class Handler(base):  # type: ignore[misc]
         def __init__(self, *args: Any, **kwargs: Any) -> None:
             super().__init__(*args, **kwargs)
             # Replaces the vendor's address that the streaming handler has built in. A retry would hide a failure.

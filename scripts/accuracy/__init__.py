@@ -1,0 +1,1 @@
+"""Whether tool calls are right: the code of scripts/bfcl."""

@@ -1,0 +1,1 @@
+"""How long things take: the code of scripts/benchmark."""

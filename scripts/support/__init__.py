@@ -1,0 +1,1 @@
+"""What the commands share with each other and with the tests."""

@@ -1,0 +1,59 @@
+"""How a command starts: in the checkout's own Python environment, which is made on first use.
+
+Any Python may be running this, so it needs only the standard library.
+"""
+
+import sys
+
+if sys.version_info < (3, 11):  # noqa: UP036
+    sys.exit(f"ovms_py needs Python 3.11 or newer, and {sys.executable} is {sys.version.split()[0]}.")
+
+import hashlib
+import os
+import subprocess
+import venv
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import NoReturn
+
+ROOT = Path(__file__).resolve().parents[2]
+
+
+def launch(module: str, *arguments: str, extras: Sequence[str] = ("export", "dev")) -> NoReturn:
+    """Run `module` with `arguments` and then the command's own, in place of this process so that signals reach it."""
+    python = _prepare(extras)
+    os.environ["OPENVINO_TELEMETRY_OPTOUT"] = "1"
+    # Not a change of folder, so that relative paths in the arguments keep their meaning.
+    os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
+    command = [str(python), "-m", module, *arguments, *sys.argv[1:]]
+    if os.name == "nt":  # whose exec returns to the shell at once
+        sys.exit(subprocess.run(command).returncode)
+    os.execv(python, command)
+
+
+def subcommand(modules: Mapping[str, str]) -> str | None:
+    """Take the first argument off the command line if it names one of `modules`, and give that module."""
+    return modules[sys.argv.pop(1)] if sys.argv[1:] and sys.argv[1] in modules else None
+
+
+def python_in(environment: Path) -> Path:
+    return environment / ("Scripts/python.exe" if os.name == "nt" else "bin/python")
+
+
+def _prepare(extras: Sequence[str]) -> Path:
+    """The Python of .venv, with the project and `extras` installed as pyproject.toml now asks."""
+    folder = ROOT / ".venv"
+    python = python_in(folder)
+    digest = hashlib.sha256((ROOT / "pyproject.toml").read_bytes()).hexdigest()
+    stamps = [folder / f"{extra}.installed" for extra in extras]
+    if all(stamp.exists() and stamp.read_text() == digest for stamp in stamps):
+        return python
+    print(f"Installing into {folder}. The first time, this takes a few minutes.", file=sys.stderr, flush=True)
+    if not python.with_name("pip" + python.suffix).exists():
+        venv.create(folder, with_pip=True, symlinks=os.name != "nt")
+    install = [str(python), "-m", "pip", "install", "--editable", f".[{','.join(extras)}]"]
+    if subprocess.run(install, cwd=ROOT, stdout=sys.stderr).returncode:
+        sys.exit("The installation failed. pip gives the cause above.")
+    for stamp in stamps:
+        stamp.write_text(digest)
+    return python
