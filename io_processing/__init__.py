@@ -1,8 +1,7 @@
 """Conversations to token ids and token ids to replies, without I/O."""
 
-from io_processing.conversation import Tool, ToolCall
-from io_processing.output.events import Content, Event, Reasoning
-from io_processing.output.format import OutputFormat
+from io_processing.conversation import Content, Event, Reasoning, Tool, ToolCall
+from io_processing.output.binding import OutputFormat
 from io_processing.output.parser import OutputParser
 from io_processing.vocabulary import TagError, Vocabulary
 

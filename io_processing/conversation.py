@@ -1,4 +1,4 @@
-"""A conversation, whichever protocol it arrived in."""
+"""A conversation, whichever protocol it arrived in, and the events that make up a reply to it."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -45,3 +45,16 @@ class Conversation:
     tools: Sequence[Tool] = ()
     template_variables: JsonObject = field(default_factory=dict)
     prefill: bool = False
+
+
+@dataclass(frozen=True)
+class Reasoning:
+    text: str
+
+
+@dataclass(frozen=True)
+class Content:
+    text: str
+
+
+Event = Reasoning | Content | ToolCall

@@ -1,24 +1,20 @@
 """Choose a model's parsers from its template and vocabulary. The formats' own data is all that it goes by."""
 
 import json
-import re
 from collections.abc import Container, Iterable
 from dataclasses import dataclass
-from os.path import commonprefix
 
-from io_processing.conversation import Conversation, ToolCall
+from io_processing.conversation import ToolCall
 from io_processing.formats import FAMILIES, REASONING_FORMATS, Family, ThinkTags
-from io_processing.output.format import OutputFormat
+from io_processing.output.binding import OutputFormat
 from io_processing.output.parser import OutputParser
 from io_processing.prompt import probe
-from io_processing.prompt.adapt import Habits, render
-from io_processing.prompt.template import ChatTemplate, PromptError
-from io_processing.prompt.tool_prompt import ToolPrompt
+from io_processing.prompt.template import ChatTemplate
 from io_processing.vocabulary import Vocabulary
 
 
 @dataclass(frozen=True)
-class Choice:
+class Verdict:
     """With `built_in_tools`, the parser can read calls only if the built-in prompt asks for them."""
 
     parser: str | None
@@ -29,26 +25,26 @@ class Choice:
         return f"{self.parser or 'none'} ({self.reason})"
 
 
-def detect_tool_parser(template: ChatTemplate | None, vocabulary: Vocabulary) -> Choice:
-    if template and (habits := probe.probe(template)).calls:
-        if name := _reader_of(template, habits):
-            return Choice(name, "it reads back a call that the template wrote")
-        return Choice("hermes3", "no parser reads the template's calls, so the built-in tool prompt is used", True)
+def detect_tool_parser(template: ChatTemplate | None, vocabulary: Vocabulary) -> Verdict:
+    if template and probe.probe(template).calls:
+        if name := _reader_of(template):
+            return Verdict(name, "it reads back a call that the template wrote")
+        return Verdict("hermes3", "no parser reads the template's calls, so the built-in tool prompt is used", True)
     if template and (family := _best_fit(FAMILIES.values(), template.source)):
-        return Choice(family.name, f"the template mentions {family.syntax.tags[0]}")
+        return Verdict(family.name, f"the template mentions {family.syntax.tags[0]}")
     # One token may be a leftover of the base model. Several, or one that a format insists on, are a sign.
     tokens = vocabulary.control_tokens
     signalled = [family for family in FAMILIES.values() if family.tokens or len(_tags_in(family, tokens)) > 1]
     if family := _best_fit(signalled, tokens):
-        return Choice(family.name, f"the vocabulary has {family.syntax.tags[0]}")
-    return Choice("hermes3", "the model has no tool format, so the built-in tool prompt is used", True)
+        return Verdict(family.name, f"the vocabulary has {family.syntax.tags[0]}")
+    return Verdict("hermes3", "the model has no tool format, so the built-in tool prompt is used", True)
 
 
-def detect_reasoning_parser(template: ChatTemplate | None, vocabulary: Vocabulary, tool_parser: str | None) -> Choice:
+def detect_reasoning_parser(template: ChatTemplate | None, vocabulary: Vocabulary, tool_parser: str | None) -> Verdict:
     # Several formats share their tags. The one named after the tool parser comes first.
     formats = sorted(REASONING_FORMATS.values(), key=lambda format: format.name != tool_parser)
     if formats[0].name == tool_parser and not isinstance(formats[0].syntax, ThinkTags):
-        return Choice(tool_parser, "its channels carry both reasoning and calls")
+        return Verdict(tool_parser, "its channels carry both reasoning and calls")
     places: dict[str, Container[str]] = {
         "the template mentions": template.source if template else "",
         "the vocabulary has": vocabulary.control_tokens,
@@ -56,8 +52,8 @@ def detect_reasoning_parser(template: ChatTemplate | None, vocabulary: Vocabular
     for finding, place in places.items():
         for format in formats:
             if isinstance(format.syntax, ThinkTags) and (tags := [tag for tag in format.syntax.tags if tag in place]):
-                return Choice(format.name, f"{finding} {tags[0]}")
-    return Choice(None, "neither the template nor the vocabulary has reasoning tags")
+                return Verdict(format.name, f"{finding} {tags[0]}")
+    return Verdict(None, "neither the template nor the vocabulary has reasoning tags")
 
 
 def _tags_in(family: Family, place: Container[str]) -> list[str]:
@@ -71,26 +67,9 @@ def _best_fit(families: Iterable[Family], place: Container[str]) -> Family | Non
     return max(fitting, key=lambda family: (len(_tags_in(family, place)), -len(family.syntax.tags)), default=None)
 
 
-def _written_call(template: ChatTemplate, habits: Habits) -> tuple[str, str]:
-    """A prompt, and the reply with a call that the template shows after it."""
-    tool_prompt, tools = ToolPrompt(), [probe.TOOL] if habits.tools else []
-    try:
-        asking = render(template, habits, tool_prompt, Conversation([probe.QUESTION], tools))
-        whole = render(
-            template, habits, tool_prompt, Conversation([probe.QUESTION, probe.CALLING, probe.RESULT], tools)
-        )
-    except PromptError:
-        return "", ""
-    # The text before the question may differ between the two, and so may the end of the assistant's header.
-    header = asking.rpartition(probe.QUESTION.content)[2]
-    before, question, after = whole.rpartition(probe.QUESTION.content)
-    header = re.sub(r"[<\[][^<>\[\]\s]*\Z", "", commonprefix([header, after]))  # noqa: RUF071 (not paths)
-    return before + question + header, after[len(header) :].partition(probe.RESULT.content)[0]
-
-
-def _reader_of(template: ChatTemplate, habits: Habits) -> str | None:
+def _reader_of(template: ChatTemplate) -> str | None:
     """Readers are lenient, so several may succeed. The one with most tags in the reply is meant."""
-    prompt, reply = _written_call(template, habits)
+    prompt, reply = probe.written_call(template)
     known = template.source + prompt + reply
     readers = [family for family in FAMILIES.values() if _reads_back(family, _tags_in(family, known), prompt, reply)]
     return max(readers, key=lambda family: len(_tags_in(family, reply))).name if readers else None

@@ -1,5 +1,6 @@
 """What each token id stands for."""
 
+import codecs
 import re
 from collections.abc import Callable, Iterable, Sequence
 from functools import cached_property
@@ -7,7 +8,7 @@ from itertools import accumulate, groupby
 
 _SLICE = 500_000  # characters that are cheap enough to encode at once
 _SCAN = 2**14  # characters to search at once: the GIL can change hands only between searches
-_SURROGATE = re.compile("[\ud800-\udfff]")
+SURROGATE = re.compile("[\ud800-\udfff]")
 
 
 class TagError(ValueError):
@@ -18,7 +19,7 @@ def well_formed(text: str) -> str:
     """JSON can carry half of a surrogate pair, which no tokenizer takes. It becomes U+FFFD."""
     if text.isascii():
         return text
-    return "".join(_SURROGATE.sub("\ufffd", text[at : at + _SCAN]) for at in range(0, len(text), _SCAN))
+    return "".join(SURROGATE.sub("\ufffd", text[at : at + _SCAN]) for at in range(0, len(text), _SCAN))
 
 
 class Vocabulary:
@@ -129,15 +130,42 @@ class Vocabulary:
 
     @cached_property
     def _control_pattern(self) -> re.Pattern[str]:
-        return re.compile(f"({_any_of(sorted(filter(None, self.control_tokens))) or '(?!)'})")
+        return re.compile(f"({any_of(self.control_tokens)})")
 
 
-def _any_of(words: Sequence[str]) -> str:
-    """A pattern for the longest of some sorted words, nested by prefix: vocabularies reserve thousands of tokens."""
+class TextDecoder:
+    """Streams the text that the tokenizer's own decode gives, holding back a character until it is whole.
+
+    With `continues`, the text goes on from a prompt, so the space before its first word is kept.
+    """
+
+    def __init__(self, vocabulary: Vocabulary, *, skip_special: bool, continues: bool) -> None:
+        self._piece = vocabulary.piece
+        self._skipped = vocabulary.special if skip_special else frozenset()
+        self._drops_space = vocabulary.strips_leading_space and not continues
+        self._utf8 = codecs.getincrementaldecoder("utf-8")(errors="replace")
+
+    def feed(self, ids: Iterable[int]) -> str:
+        data = b"".join([self._piece(token) for token in ids if token not in self._skipped])
+        if data and self._drops_space:
+            data, self._drops_space = data.removeprefix(b" "), False
+        return self._utf8.decode(data)
+
+    def finish(self) -> str:
+        """U+FFFD if the last character never became whole."""
+        return self._utf8.decode(b"", final=True)
+
+
+def any_of(words: Iterable[str]) -> str:
+    """A pattern for the longest of the words, nested by prefix: vocabularies reserve thousands of tokens."""
+    return _nested(sorted(filter(None, words))) or "(?!)"
+
+
+def _nested(words: Sequence[str]) -> str:
     if len(words) <= 1:
         return re.escape("".join(words))
     branches = [
-        re.escape(first) + _any_of([word[1:] for word in group])
+        re.escape(first) + _nested([word[1:] for word in group])
         for first, group in groupby(filter(None, words), lambda word: word[0])
     ]
     return f"(?:{'|'.join(branches)}){'' if words[0] else '?'}"

@@ -4,8 +4,8 @@ import math
 from decimal import Decimal
 from fractions import Fraction
 
-from io_processing.grammar.characters import DIGIT, Characters, between
-from io_processing.grammar.rules import EMPTY, NEVER, Row, Rules, literal
+from io_processing.ebnf.characters import DIGIT, Characters, between
+from io_processing.ebnf.rules import EMPTY, NEVER, Row, Rules, literal
 
 MAX_DIGITS = 40  # on each side of the point: room for 128 bits, and no endless row of zeros
 _BOUNDED_DECIMALS = 17

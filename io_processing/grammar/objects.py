@@ -3,27 +3,21 @@
 from collections.abc import Callable, Collection, Mapping
 from functools import cache
 
+from io_processing.ebnf.notation import Notation
+from io_processing.ebnf.rules import EMPTY, NEVER, Row, Rules
 from io_processing.grammar import scalars
-from io_processing.grammar.notation import Notation
-from io_processing.grammar.rules import EMPTY, NEVER, Row, Rules
-from io_processing.grammar.scalars import Scalars, place_of
-from io_processing.grammar.schema import Constraints, Part, Path, Schema
+from io_processing.grammar.constraints import ClientSchema, Constraints, Part
+from io_processing.grammar.scalars import Scalars
+from io_processing.json_schema import Path
 
 _MOST_SHUFFLED = 4  # each subset of the keys takes a rule
+_Compile = Callable[[Constraints, Notation], Row]
 
 
 class Objects:
     """`value` gives the rules of a member's value."""
 
-    def __init__(
-        self,
-        rules: Rules,
-        schema: Schema,
-        scalars: Scalars,
-        value: Callable[[Constraints, Notation], Row],
-        *,
-        any_order: bool,
-    ) -> None:
+    def __init__(self, rules: Rules, schema: ClientSchema, scalars: Scalars, value: _Compile, any_order: bool) -> None:
         self._rules, self._schema, self._scalars, self._value = rules, schema, scalars, value
         self._any_order = any_order
 
@@ -38,12 +32,12 @@ class Objects:
 
         least, most = constraints.counts("Properties")
         if least > max(len(required), 1):
-            self._schema.give_up(place_of(constraints, "minProperties"), "above 1, it needs as many required keys")
+            self._schema.give_up(constraints.place_of("minProperties"), "above 1, it needs as many required keys")
         if not members:
             inside = NEVER if most == 0 else rules.separated(other, comma, most)
             return notation.object(rules, inside, or_empty=not least)
         if most is not None and most < len(members):
-            self._schema.give_up(place_of(constraints, "maxProperties"), "it is below the number of properties")
+            self._schema.give_up(constraints.place_of("maxProperties"), "it is below the number of properties")
         arrange = self._shuffled if self._any_order else self._in_order
         inside = arrange(members, required, other if most is None else NEVER, comma)
         return notation.object(rules, inside, or_empty=not required and not least)
@@ -56,7 +50,7 @@ class Objects:
         # In a loose schema, this is more often a slip than a demand.
         is_slip = (is_closed and not constraints.is_combined) or (listed and not is_open and not self._schema.strict)
         if unlisted and is_slip and not constraints.having("patternProperties"):
-            self._schema.give_up(place_of(constraints, "required"), f"{unlisted[0]!r} is not among the properties")
+            self._schema.give_up(constraints.place_of("required"), f"{unlisted[0]!r} is not among the properties")
             return [name for name in constraints.required if name in listed]
         return constraints.required
 
@@ -70,7 +64,7 @@ class Objects:
                 self._schema.give_up((*part.path, "patternProperties", source), reason)
         listed_names = scalars.choices(names)
         if not all(scalars.admits(names, name) and (listed_names is None or name in listed_names) for name in taken):
-            self._schema.give_up(place_of(constraints, "propertyNames"), "a listed property does not fit it")
+            self._schema.give_up(constraints.place_of("propertyNames"), "a listed property does not fit it")
 
         keywords = "additionalProperties", "unevaluatedProperties"
         if any(value is False for value in constraints.all("unevaluatedProperties")) and not patterns:
@@ -82,7 +76,7 @@ class Objects:
                 return NEVER
         elif patterns:
             if len(patterns) > 1:
-                self._schema.give_up(place_of(constraints, "patternProperties"), "only one pattern is supported")
+                self._schema.give_up(constraints.place_of("patternProperties"), "only one pattern is supported")
                 return notation.member(rules, notation.other_key(rules, []), self._value(Constraints(), notation.inner))
             [(part, source)] = patterns
             place = *part.path, "patternProperties", source
@@ -95,7 +89,7 @@ class Objects:
 
     def _key(self, names: Constraints, notation: Notation) -> Row | None:
         if names.having("anyOf", "oneOf"):
-            self._schema.give_up(place_of(names, "anyOf", "oneOf"), "it is not supported for the names of properties")
+            self._schema.give_up(names.place_of("anyOf", "oneOf"), "it is not supported for the names of properties")
         if (listed := scalars.choices(names)) is not None:
             return self._rules.choice(*(notation.key(self._rules, name) for name in listed if isinstance(name, str)))
         return self._scalars.string(names, [notation.key_quoting]) if "string" in names.types else NEVER
@@ -134,7 +128,7 @@ class Objects:
         return rules.choice(one_more(followed), NEVER if free == NEVER else free + after(followed))
 
 
-def property_of(schema: Schema, constraints: Constraints, name: str) -> Constraints:
+def property_of(schema: ClientSchema, constraints: Constraints, name: str) -> Constraints:
     paths: list[Path] = []
     for part in constraints.parts:
         own = [("patternProperties", source) for source in _patterns(part) if scalars.matches(source, name)]

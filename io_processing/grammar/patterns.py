@@ -6,9 +6,9 @@ from collections.abc import Sequence
 from re import _parser  # type: ignore[attr-defined]  # the only reader of patterns that Python ships
 from typing import Any
 
-from io_processing.grammar.characters import ANY, DIGIT, WORD, Characters, between
-from io_processing.grammar.rules import Row, Rules, literal
-from io_processing.grammar.strings import Quoting
+from io_processing.ebnf.characters import ANY, DIGIT, WORD, Characters, between
+from io_processing.ebnf.quoting import Quoting
+from io_processing.ebnf.rules import Row, Rules, literal
 
 _Nodes = Sequence[tuple[Any, Any]]
 

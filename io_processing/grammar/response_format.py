@@ -3,14 +3,14 @@
 from collections.abc import Callable, Collection, Mapping
 from typing import Any, NoReturn, cast
 
+from io_processing.ebnf.notation import JSON
+from io_processing.ebnf.quoting import UNQUOTED
+from io_processing.ebnf.rules import EMPTY, NEVER, Row, Rules, literal
 from io_processing.formats import FAMILIES
-from io_processing.grammar.budget import Budget
-from io_processing.grammar.notation import JSON
+from io_processing.grammar.compiler import Compiler
+from io_processing.grammar.constraints import MAX_NESTING, Budget, ClientSchema, Unenforceable
 from io_processing.grammar.patterns import Pattern
-from io_processing.grammar.rules import EMPTY, NEVER, Row, Rules, literal
-from io_processing.grammar.schema import MAX_DEPTH, Path, Schema, Unenforceable
-from io_processing.grammar.strings import UNQUOTED
-from io_processing.grammar.values import Values
+from io_processing.json_schema import Path
 from io_processing.syntaxes.base import Syntax
 
 _FOREIGN_COST = 100  # a guess, since a client's own grammar is not looked into
@@ -23,7 +23,7 @@ class ResponseFormat:
 
     def __init__(self, rules: Rules, budget: Budget, response_format: Mapping[str, Any]) -> None:
         self._rules, self._budget = rules, budget
-        self._whole = Schema(response_format, "response_format", "response_format")
+        self._whole = ClientSchema(response_format, "response_format", "response_format")
 
     def row(self) -> Row:
         row = self._format(self._whole.root, (), ())
@@ -34,8 +34,8 @@ class ResponseFormat:
         rules = self._rules
         if not isinstance(format, Mapping):
             self._refuse(path, "it must be an object")
-        if len(path) > MAX_DEPTH:
-            self._refuse(path, f"it is nested more than {MAX_DEPTH} levels deep")
+        if len(path) > MAX_NESTING:
+            self._refuse(path, f"it is nested more than {MAX_NESTING} levels deep")
 
         def field(name: str, kind: type = object, default: Any = _REQUIRED) -> Any:
             value = default if format.get(name) is None else format[name]
@@ -60,7 +60,7 @@ class ResponseFormat:
                 return self._json(field("json_schema"), (*path, "json_schema"))
             case "qwen_xml_parameter":
                 notation = cast(Syntax, FAMILIES["qwen3coder"].syntax).notation
-                return self._values(field("json_schema"), (*path, "json_schema")).arguments(notation)
+                return self._compiler(field("json_schema"), (*path, "json_schema")).arguments(notation)
             case "structural_tag" if "structures" in format:
                 return self._triggered(each("structures"), strings("triggers") + list(ends), False, False)
             case "structural_tag":
@@ -102,11 +102,11 @@ class ResponseFormat:
         return (tag if at_least_one else EMPTY) + text + rules.loop(tag + text)
 
     def _json(self, schema: object, path: Path) -> Row:
-        return self._values(schema, path).document(JSON)
+        return self._compiler(schema, path).document(JSON)
 
-    def _values(self, schema: object, path: Path) -> Values:
+    def _compiler(self, schema: object, path: Path) -> Compiler:
         subject = ".".join(map(str, ("response_format", *path)))
-        return Values(self._rules, Schema(schema, "response_format", subject), self._budget)
+        return Compiler(self._rules, ClientSchema(schema, "response_format", subject), self._budget)
 
     def _regex(self, source: str, path: Path) -> Row:
         pattern = Pattern(source, whole=True)

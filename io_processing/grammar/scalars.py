@@ -6,29 +6,28 @@ from collections.abc import Sequence
 from fractions import Fraction
 from typing import Any
 
+from io_processing.ebnf.notation import Notation
+from io_processing.ebnf.quoting import Quoting, length_cost
+from io_processing.ebnf.rules import NEVER, Row, Rules
 from io_processing.grammar import numbers
-from io_processing.grammar.budget import Budget
-from io_processing.grammar.notation import Notation
+from io_processing.grammar.constraints import Budget, ClientSchema, Constraints
 from io_processing.grammar.patterns import FORMATS, Pattern
-from io_processing.grammar.rules import NEVER, Row, Rules
-from io_processing.grammar.schema import Constraints, Path, Schema
-from io_processing.grammar.strings import Quoting, length_cost
+from io_processing.json_schema import Path, type_of
 
-_TYPE_NAMES = {str: "string", bool: "boolean", int: "integer", float: "number", list: "array", dict: "object"}
 _LOWER, _UPPER = ("minimum", "exclusiveMinimum"), ("maximum", "exclusiveMaximum")
 _MOST_MULTIPLES = 1000
 _LONGEST_COUNTED = 256  # Counting slows each step a little, which is not worth it for a bound that is seldom reached.
 
 
 class Scalars:
-    def __init__(self, rules: Rules, schema: Schema, budget: Budget) -> None:
+    def __init__(self, rules: Rules, schema: ClientSchema, budget: Budget) -> None:
         self._rules, self._schema, self._budget = rules, schema, budget
 
     def contradiction(self, constraints: Constraints, keywords: tuple[str, ...], reason: str) -> bool:
         """Gives whether to go on without the keywords. Between the parts of a combination, a clash is no mistake."""
         if constraints.is_combined:
             return False
-        self._schema.give_up(place_of(constraints, *keywords), reason)
+        self._schema.give_up(constraints.place_of(*keywords), reason)
         return True
 
     def string(self, constraints: Constraints, quotings: Sequence[Quoting]) -> Row | None:
@@ -45,16 +44,16 @@ class Scalars:
             try:
                 pattern.limit_length(least, most)
             except ValueError as error:
-                self._schema.give_up(place_of(constraints, *lengths), str(error))
+                self._schema.give_up(constraints.place_of(*lengths), str(error))
             if self._budget.affords(self._schema, path, pattern.cost * len(quotings)):
                 return rules.choice(*(pattern.row(rules, quoting) for quoting in quotings))
         if most is not None and most > _LONGEST_COUNTED and not self._schema.strict:
-            self._schema.give_up(place_of(constraints, "maxLength"), f"above {_LONGEST_COUNTED}, it needs strict")
+            self._schema.give_up(constraints.place_of("maxLength"), f"above {_LONGEST_COUNTED}, it needs strict")
             most = None
         if not least and most is None:
             return None
         cost = length_cost(least, most) * len(quotings)
-        if not self._budget.affords(self._schema, place_of(constraints, *lengths), cost):
+        if not self._budget.affords(self._schema, constraints.place_of(*lengths), cost):
             return None
         return rules.choice(*(quoting.of_length(rules, least, most) for quoting in quotings))
 
@@ -67,7 +66,7 @@ class Scalars:
             return self._rules.choice(*(notation.constant(self._rules, value) for value in multiples))
         if steps:
             reason = f"it needs a minimum and a maximum with 1 to {_MOST_MULTIPLES} multiples between them"
-            self._schema.give_up(place_of(constraints, "multipleOf"), reason)
+            self._schema.give_up(constraints.place_of("multipleOf"), reason)
         row = (numbers.integers if whole else numbers.numbers)(self._rules, least, most)
         if row == NEVER and self.contradiction(constraints, _UPPER + _LOWER, "no number is within the bounds"):
             return self.number(constraints.without(*_UPPER, *_LOWER), notation, whole=whole)
@@ -86,11 +85,6 @@ class Scalars:
         return [*patterns.values(), *named]
 
 
-def place_of(constraints: Constraints, *keywords: str) -> Path:
-    """Of the first of the keywords that is there."""
-    return next((*part.path, keyword) for keyword in keywords for part in constraints.having(keyword))
-
-
 def choices(constraints: Constraints) -> list[object] | None:
     """The values that `enum` and `const` leave and the other keywords admit, or None if there is no such list."""
     lists = [*constraints.all("enum"), *([value] for value in constraints.all("const"))]
@@ -102,7 +96,7 @@ def choices(constraints: Constraints) -> list[object] | None:
 
 def admits(constraints: Constraints, value: Any) -> bool:
     """As far as the value's type, and the keywords of strings and numbers, can tell."""
-    kind = "integer" if isinstance(value, float) and value.is_integer() else _TYPE_NAMES.get(type(value), "null")
+    kind = "integer" if isinstance(value, float) and value.is_integer() else type_of(value)
     if kind not in constraints.types or (kind == "number" and not math.isfinite(value)):
         return False
     if kind == "string":

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from itertools import takewhile
 
 from io_processing.formats import ThinkTags
-from io_processing.output.format import OutputFormat
-from io_processing.output.lexer import Lexer
+from io_processing.output.binding import OutputFormat
+from io_processing.symbols.lexer import Lexer
 from io_processing.syntaxes.channels import Channels
 
 _ROLE_LINE = re.compile(r"\W*(?:(?:assistant|model)\W*)?", re.IGNORECASE)

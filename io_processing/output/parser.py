@@ -2,14 +2,13 @@
 
 from collections.abc import Iterable, Sequence
 
-from io_processing.conversation import Tool
-from io_processing.output.cursor import Cursor
-from io_processing.output.events import Event
-from io_processing.output.format import OutputFormat
-from io_processing.output.handover import read_handover
-from io_processing.output.lexer import Lexer
+from io_processing.conversation import Event, Tool
+from io_processing.output.binding import OutputFormat
+from io_processing.output.handover import Handover, read_handover
 from io_processing.output.reader import Reader
 from io_processing.output.transcript import Transcript
+from io_processing.symbols.cursor import Cursor
+from io_processing.symbols.lexer import Lexer
 
 
 class OutputParser:
@@ -17,18 +16,19 @@ class OutputParser:
 
     Calls are looked for only if there are `tools`. Set `guided` if a grammar constrains the reply, because a grammar
     may force a tag to be spelled out. Set `prefill` if the prompt ends with the start of the assistant's own text.
+    `prompt` is the prompt's ids, or the handover that has been read from them already.
     """
 
     def __init__(
         self,
         format: OutputFormat,
-        prompt: Sequence[int],
+        prompt: Sequence[int] | Handover,
         tools: Sequence[Tool] = (),
         *,
         guided: bool = False,
         prefill: bool = False,
     ) -> None:
-        handover = read_handover(format, prompt, prefill=prefill)
+        handover = prompt if isinstance(prompt, Handover) else read_handover(format, prompt, prefill=prefill)
         continues = prefill or handover.mid_text
         self._lexer = Lexer(format.vocabulary, format.tags, format.end_tokens, guided=guided, continues=continues)
         self._cursor = Cursor(handover.symbols)

@@ -8,9 +8,9 @@ from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
 
 from io_processing.conversation import Tool, ToolCall
-from io_processing.output.cursor import Cursor, Reading
-from io_processing.output.format import OutputFormat
+from io_processing.output.binding import OutputFormat
 from io_processing.output.transcript import Passage, Transcript
+from io_processing.symbols.cursor import Cursor, Reading
 from io_processing.syntaxes import literals
 from io_processing.syntaxes.base import Attempt, BrokenCall, NoCall, Syntax
 from io_processing.syntaxes.channels import Channels, Header
@@ -130,14 +130,14 @@ class Reader:
 
     def _calls(self, syntax: Syntax, *, bare: bool) -> Reading[None]:
         """Each call is judged alone, and the markup after it shares its fate."""
-        block = yield from syntax.open_block(self._cursor, bare=bare)
-        first, sound, more = True, True, not block.is_empty
+        opening = yield from syntax.open_block(self._cursor, bare=bare)
+        first, sound, more = True, True, not opening.is_empty
         while more:
             attempt = self._attempt(bare=bare)
             sound = yield from self._call(syntax.read_call(self._cursor, attempt), attempt, tentative=bare and first)
-            first, more = False, (yield from syntax.continue_block(self._cursor, block))
+            first, more = False, (yield from syntax.continue_block(self._cursor, opening))
             self._pass_on(is_markup=sound)
-        yield from syntax.close_block(self._cursor, block)
+        yield from syntax.close_block(self._cursor, opening)
         self._pass_on(is_markup=sound)
 
     def _call(self, reading: Reading[ToolCall], attempt: Attempt, *, tentative: bool = False) -> Reading[bool]:

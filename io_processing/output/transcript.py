@@ -5,8 +5,16 @@ from dataclasses import dataclass, replace
 from itertools import groupby
 from operator import itemgetter
 
-from io_processing.conversation import ToolCall
-from io_processing.output.events import Content, Counts, Event, Reasoning
+from io_processing.conversation import Content, Event, Reasoning, ToolCall
+
+
+@dataclass
+class Counts:
+    """Calls that were sent, those among them that needed repair, and calls that came back as content."""
+
+    parsed: int = 0
+    repaired: int = 0
+    broken: int = 0
 
 
 @dataclass(frozen=True)

@@ -11,7 +11,9 @@ from typing import Any
 from io_processing.conversation import Conversation, JsonObject, Message, Tool, ToolCall
 from io_processing.prompt.history import merge, paragraphs
 from io_processing.prompt.template import ChatTemplate
-from io_processing.prompt.tool_prompt import ToolPrompt
+from io_processing.prompt.tool_prompt import TAGGED_ARRAY, WORDS, instructions
+from io_processing.syntaxes.base import Syntax
+from io_processing.syntaxes.channels import Channels
 
 _SYSTEM_ROLES = ("system", "developer")
 
@@ -45,19 +47,21 @@ class Habits:
         return replace(self, tools=False, calls=False, results=False)
 
 
-def render(template: ChatTemplate, habits: Habits, tool_prompt: ToolPrompt, conversation: Conversation) -> str:
-    """The text for a conversation whose history is mended."""
+def render(
+    template: ChatTemplate, habits: Habits, conversation: Conversation, syntax: Syntax | Channels = TAGGED_ARRAY
+) -> str:
+    """The text for a conversation whose history is mended. Calls that the template cannot write are in `syntax`."""
     messages = list(_place_system_text(conversation.messages, habits))
     tools = [_tool_object(tool) for tool in conversation.tools]
     if tools and not habits.tools:
         system = messages.pop(0) if messages and messages[0].role in _SYSTEM_ROLES else Message("system")
-        messages.insert(0, replace(system, content=tool_prompt.instructions(system.content, tools)))
+        messages.insert(0, replace(system, content=instructions(system.content, tools, syntax)))
         tools = []
     if not habits.system_role and messages and messages[0].role == "system":
         messages[0] = replace(messages[0], role="user")
     if habits.calls and not habits.parallel_calls:
         messages = list(_one_call_a_turn(messages))
-    messages = _take_turns(list(_spell_out_tool_use(messages, habits, tool_prompt)), habits)
+    messages = _take_turns(list(_spell_out_tool_use(messages, habits, syntax)), habits)
     return template.render(
         [_message_object(message, habits) for message in messages],
         tools or ([] if habits.no_tools_as_list else None),
@@ -97,7 +101,7 @@ def _one_call_a_turn(messages: Sequence[Message]) -> Iterator[Message]:
     yield from (Message("assistant", tool_calls=[call]) for call in waiting)
 
 
-def _spell_out_tool_use(messages: Sequence[Message], habits: Habits, tool_prompt: ToolPrompt) -> Iterator[Message]:
+def _spell_out_tool_use(messages: Sequence[Message], habits: Habits, syntax: Syntax | Channels) -> Iterator[Message]:
     """Turn the calls and results that the template would drop or refuse into text."""
     called: set[str] = set()
     for role, run in groupby(messages, lambda message: message.role):
@@ -109,12 +113,12 @@ def _spell_out_tool_use(messages: Sequence[Message], habits: Habits, tool_prompt
                 else:
                     as_text.append(result)
             if as_text:
-                yield Message("user", tool_prompt.results(as_text))
+                yield Message("user", str(WORDS.results(as_text)))
             continue
         for message in run:
             called = {call.id for call in message.tool_calls}
             if message.tool_calls and not habits.calls:
-                text = "\n".join(filter(None, [message.content, tool_prompt.calls(message.tool_calls)]))
+                text = "\n".join(filter(None, [message.content, syntax.write(message.tool_calls)]))
                 yield replace(message, content=text, tool_calls=())
             else:
                 yield message

@@ -1,18 +1,20 @@
 """One template and one vocabulary, made ready to turn any conversation into a prompt."""
 
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 
-from io_processing.conversation import Conversation
-from io_processing.formats import Family
+from io_processing.conversation import Conversation, Tool
+from io_processing.output.binding import OutputFormat
+from io_processing.output.handover import Handover, read_handover
 from io_processing.prompt.adapt import Habits, render
-from io_processing.prompt.guard import Guard
 from io_processing.prompt.history import mend
+from io_processing.prompt.lookalikes import Guard
 from io_processing.prompt.probe import probe
 from io_processing.prompt.template import ChatTemplate, PromptError
-from io_processing.prompt.tool_prompt import ToolPrompt
-from io_processing.vocabulary import Vocabulary, well_formed
+from io_processing.prompt.tool_prompt import shown_syntax
+from io_processing.vocabulary import well_formed
 
 logger = logging.getLogger(__name__)
 
@@ -21,25 +23,27 @@ _PREFILL_END = "PREFILL_ENDS_HERE"
 
 @dataclass(frozen=True)
 class Prompt:
+    """What the model is given, and all that the reader of its reply needs to know of that."""
+
     text: str
     ids: list[int]
     prefill: bool = False  # it ends with the start of the assistant's own text
+    handover: Handover | None = None  # None for a bare text or bare ids, whose continuation is not parsed
+    tools: Sequence[Tool] = ()
 
 
 class PromptBuilder:
-    """Thread-safe. What the template cannot say about tools is said in the format of `family`.
+    """Thread-safe. What the template cannot say about tools is said in the syntax of the format's family.
 
     With `built_in_tools`, the template's own way with tools is not used at all.
     """
 
-    def __init__(
-        self, template: ChatTemplate, vocabulary: Vocabulary, family: Family | None, *, built_in_tools: bool = False
-    ) -> None:
+    def __init__(self, template: ChatTemplate, format: OutputFormat, *, built_in_tools: bool = False) -> None:
         self.template = template
         self.habits = probe(template).without_tool_support() if built_in_tools else probe(template)
-        self._tool_prompt = ToolPrompt(family, template_lists_tools=self.habits.tools)
-        self._vocabulary = vocabulary
-        self._guard = Guard(vocabulary, template)
+        self._format = format
+        self._syntax = shown_syntax(format.family, template_lists_tools=self.habits.tools)
+        self._guard = Guard(format.vocabulary, template)
 
     def build(self, conversation: Conversation, check_text: Callable[[str], None] | None = None) -> Prompt:
         """Raises PromptError. `check_text` may refuse the text before the cost of encoding it is spent."""
@@ -52,7 +56,8 @@ class PromptBuilder:
         if check_text:
             check_text(text)
         prefill = conversation.prefill and bool(conversation.messages[-1].content)
-        return Prompt(text, self._vocabulary.encode_parts(parts), prefill)
+        ids = self._format.vocabulary.encode_parts(parts)
+        return Prompt(text, ids, prefill, read_handover(self._format, ids, prefill=prefill), conversation.tools)
 
     def _checked(self, conversation: Conversation) -> Conversation:
         variables = conversation.template_variables
@@ -74,12 +79,12 @@ class PromptBuilder:
 
     def _parts(self, conversation: Conversation) -> list[str]:
         try:
-            return self._parts_with(self.habits, conversation)
+            return self._guard.separate(conversation, partial(self._render, self.habits))
         except PromptError as refusal:
             # No probe foresees everything: templates also trip over legal schemas and odd orders of turns.
             for habits in self._humbler_habits():
                 try:
-                    parts = self._parts_with(habits, conversation)
+                    parts = self._guard.separate(conversation, partial(self._render, habits))
                 except PromptError:
                     continue
                 logger.warning("Rendered a conversation in a plainer form after this error: %r", str(refusal))
@@ -99,16 +104,13 @@ class PromptBuilder:
         )
         return [strict_turns, replace(self.habits, tools=False), strict_turns.without_tool_support()]
 
-    def _parts_with(self, habits: Habits, conversation: Conversation) -> list[str]:
-        return self._guard.separate(conversation, lambda version: well_formed(self._render(habits, version)))
-
     def _render(self, habits: Habits, conversation: Conversation) -> str:
         if not conversation.prefill:
-            return render(self.template, habits, self._tool_prompt, conversation)
+            return well_formed(render(self.template, habits, conversation, self._syntax))
         # Templates close every turn. Mark where the text ends, and cut there.
         *earlier, last = conversation.messages
         marked = replace(conversation, messages=[*earlier, replace(last, content=last.content + _PREFILL_END)])
-        text, found, _ = render(self.template, habits, self._tool_prompt, marked).rpartition(_PREFILL_END)
+        text, found, _ = render(self.template, habits, marked, self._syntax).rpartition(_PREFILL_END)
         if not found:
             raise PromptError("the model's chat template drops the message that is to be continued")
-        return text
+        return well_formed(text)

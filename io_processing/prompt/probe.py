@@ -1,14 +1,14 @@
 """Learn a template's habits by rendering made-up conversations and looking for their words in the result."""
 
 import re
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import lru_cache
+from os.path import commonprefix
 from typing import Any
 
 from io_processing.conversation import Conversation, Message, Tool, ToolCall
 from io_processing.prompt.adapt import Habits, render
 from io_processing.prompt.template import ChatTemplate, PromptError
-from io_processing.prompt.tool_prompt import ToolPrompt
 
 # Every word that must come out again starts with "probe".
 TOOL = Tool(
@@ -32,13 +32,11 @@ _SECOND_CALL = ToolCall(TOOL.name, '{"probe_key": "probe_second"}', "aaaaaaaa2")
 _SECOND_RESULT = replace(RESULT, content="probe_other", tool_call_id=_SECOND_CALL.id)
 _LONG_ID = "call_0123456789abcdef01234567"
 
-_TOOL_PROMPT = ToolPrompt()
-
 
 @lru_cache(maxsize=4)  # detection and the prompt builder both ask
 def probe(template: ChatTemplate) -> Habits:
     """Raises PromptError if the template cannot even render one user message."""
-    trial = _Trial(template)
+    trial = _Trial(template, Habits(), [])
     _probe_turns(trial)
     _probe_tools(trial)
     _probe_reasoning(trial)
@@ -49,21 +47,35 @@ def after_answer(template: ChatTemplate) -> str:
     """What the template writes after a final answer. Earlier answers may be closed by a token that ends no turn."""
     conversation = Conversation([QUESTION, _ANSWER], template_variables={"add_generation_prompt": False})
     try:
-        return render(template, probe(template), _TOOL_PROMPT, conversation).partition(_ANSWER.content)[2]
+        return render(template, probe(template), conversation).partition(_ANSWER.content)[2]
     except PromptError:
         return ""
 
 
+def written_call(template: ChatTemplate) -> tuple[str, str]:
+    """A prompt, and the reply with CALL that the template shows after it."""
+    habits = probe(template)
+    trial = _Trial(template, habits, [TOOL] if habits.tools else [])
+    asking, whole = trial.text(QUESTION), trial.text(QUESTION, CALLING, RESULT)
+    if not (asking and whole):
+        return "", ""
+    # The text before the question may differ between the two, and so may the end of the assistant's header.
+    header = asking.rpartition(QUESTION.content)[2]
+    before, question, after = whole.rpartition(QUESTION.content)
+    header = re.sub(r"[<\[][^<>\[\]\s]*\Z", "", commonprefix([header, after]))  # noqa: RUF071 (not paths)
+    return before + question + header, after[len(header) :].partition(RESULT.content)[0]
+
+
+@dataclass
 class _Trial:
     """Starts from the habits that ask least, and keeps each change that the template turns out to take."""
 
-    def __init__(self, template: ChatTemplate) -> None:
-        self.template = template
-        self.habits = Habits()
-        self.tools: list[Tool] = []
+    template: ChatTemplate
+    habits: Habits
+    tools: list[Tool]
 
     def render(self, *messages: Message, **changes: Any) -> str:
-        return render(self.template, replace(self.habits, **changes), _TOOL_PROMPT, Conversation(messages, self.tools))
+        return render(self.template, replace(self.habits, **changes), Conversation(messages, self.tools))
 
     def text(self, *messages: Message, **changes: Any) -> str:
         try:

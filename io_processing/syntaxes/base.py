@@ -1,15 +1,15 @@
-"""What the syntaxes share: the framing around calls, and the reading of a name."""
+"""What the syntaxes share: how to read, write and constrain the framing around calls, and the reading of a name."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import ClassVar
 
 from io_processing.conversation import Tool, ToolCall
-from io_processing.grammar.notation import JSON, Notation, gap
-from io_processing.grammar.rules import EMPTY, NEVER, Row, Rules, literal
-from io_processing.output.cursor import Cursor, Reading
-from io_processing.output.lexer import is_blank, is_tag
+from io_processing.ebnf.notation import JSON, Notation, gap
+from io_processing.ebnf.rules import EMPTY, NEVER, Row, Rules, literal
+from io_processing.symbols.cursor import Cursor, Reading
+from io_processing.symbols.lexer import is_blank, is_tag
 
 
 class BrokenCall(Exception):
@@ -31,7 +31,7 @@ class Attempt:
 
 
 @dataclass(frozen=True)
-class Block:
+class Opening:
     """How a block of calls was in fact opened."""
 
     is_array: bool
@@ -64,6 +64,10 @@ class Syntax(ABC):
     def read_call(self, cursor: Cursor, attempt: Attempt) -> Reading[ToolCall]:
         """Read one call, and no further than it takes to know that its arguments are whole. Raises BrokenCall."""
 
+    def write_call(self, call: ToolCall) -> str:
+        """What stands between `call_start` and `call_end`. Without it, prompts show calls in a default syntax."""
+        raise NotImplementedError
+
     @abstractmethod
     def call_rule(self, rules: Rules, name: str, arguments: Row) -> Row:
         """The grammar of one call, given that of its arguments."""
@@ -86,34 +90,41 @@ class Syntax(ABC):
         """Models skip the outer tag at times, so `call_start` opens a block too."""
         return tuple(filter(None, (self.start, self.call_start)))
 
-    def open_block(self, cursor: Cursor, *, bare: bool) -> Reading[Block]:
+    def open_block(self, cursor: Cursor, *, bare: bool) -> Reading[Opening]:
         """Read up to the first call. Raises NoCall."""
         opener = "" if bare else (yield from cursor.accept(self.start))
         is_array = self.reads_arrays and bool((yield from cursor.accept("[")))
         # With no tag, or an everyday word for one, only the exact form counts.
         announced = not bare and not opener.isalpha()
         if announced and is_array:
-            return Block(is_array, holds_several=True, is_empty=(yield from cursor.upcoming()) == "]")
+            return Opening(is_array, holds_several=True, is_empty=(yield from cursor.upcoming()) == "]")
         if (announced or is_array or not self.array) and (yield from self._sees_call(cursor)):
-            return Block(is_array, holds_several=bare or bool(opener), is_empty=False)
+            return Opening(is_array, holds_several=bare or bool(opener), is_empty=False)
         raise NoCall
 
-    def continue_block(self, cursor: Cursor, block: Block) -> Reading[bool]:
+    def continue_block(self, cursor: Cursor, opening: Opening) -> Reading[bool]:
         """Read what follows a call, and give whether another is next."""
         yield from cursor.accept(self.call_end)
-        if block.is_array:
+        if opening.is_array:
             if (yield from cursor.accept(",")):
                 upcoming = yield from cursor.upcoming()
                 return len(upcoming) == 1 and upcoming != "]"
         elif not self.array:
             yield from cursor.accept((self.separator or "").strip())
         recognizable = bool(self.call_start or self.first_characters)
-        return block.holds_several and recognizable and (yield from self._sees_call(cursor))
+        return opening.holds_several and recognizable and (yield from self._sees_call(cursor))
 
-    def close_block(self, cursor: Cursor, block: Block) -> Reading[None]:
-        if block.is_array:
+    def close_block(self, cursor: Cursor, opening: Opening) -> Reading[None]:
+        if opening.is_array:
             yield from cursor.accept("]")
         yield from cursor.accept(self.end)
+
+    def write(self, calls: Sequence[ToolCall]) -> str:
+        """The calls as a model writes them."""
+        written = [self.call_start + self.write_call(call) + self.call_end for call in calls]
+        blocks = written if self.separator is None else [self.separator.join(written)]
+        layout, end = "[{}]" if self.array else "{}", self.end if self.start else ""
+        return self.gap.join(self.start + self.padding + layout.format(block) + self.padding + end for block in blocks)
 
     def block_rule(self, rules: Rules, call: Row, *, several: bool, forced: bool, bare: bool) -> Row:
         """With `forced`, the block holds a call and has its start tag."""

@@ -4,12 +4,13 @@ The reply is a row of messages, and the header of each says whether its body is 
 """
 
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from io_processing.conversation import ToolCall
-from io_processing.grammar.rules import Row, Rules, literal
-from io_processing.output.cursor import Cursor, Reading
-from io_processing.output.lexer import is_blank
+from io_processing.ebnf.rules import Row, Rules, literal
+from io_processing.symbols.cursor import Cursor, Reading
+from io_processing.symbols.lexer import is_blank
 from io_processing.syntaxes import literals
 from io_processing.syntaxes.base import Attempt, Syntax, checked_name
 
@@ -80,6 +81,12 @@ class Channels:
     def read_call(self, cursor: Cursor, header: Header, attempt: Attempt) -> Reading[ToolCall]:
         name = checked_name(header.tool, attempt)
         return ToolCall(name, (yield from literals.read_arguments(cursor, attempt)))
+
+    def write(self, calls: Sequence[ToolCall]) -> str:
+        """The calls as a model writes them, a message each, from the first header to the last body."""
+        bodies = [(call.name, self.body.write([call]) if self.body else call.arguments) for call in calls]
+        messages = (self.call_header.format(name) + self.message + body for name, body in bodies)
+        return f"{self.end}{self.start}assistant".join(messages)
 
     def call_header_rule(self, rules: Rules, name: str) -> Row:
         """Up to the body. The recipient may stand on either side of the channel, and the content type is optional."""

@@ -1,13 +1,14 @@
 """`call:get_weather{city:<|"|>Oslo<|"|>,days:3}`: bare keys, and strings between quote tags with no escapes."""
 
+import json
 from dataclasses import dataclass
 
 from io_processing.conversation import ToolCall
-from io_processing.grammar.notation import Notation
-from io_processing.grammar.rules import Row, Rules, literal
-from io_processing.grammar.strings import Quoting
-from io_processing.output.cursor import Cursor, Reading
-from io_processing.output.lexer import is_blank
+from io_processing.ebnf.notation import Notation
+from io_processing.ebnf.quoting import Quoting
+from io_processing.ebnf.rules import Row, Rules, literal
+from io_processing.symbols.cursor import Cursor, Reading
+from io_processing.symbols.lexer import is_blank
 from io_processing.syntaxes import literals
 from io_processing.syntaxes.base import Attempt, BrokenCall, Syntax, read_name
 
@@ -31,9 +32,12 @@ class GemmaObject(Syntax):
             return ToolCall(name, literals.as_arguments(None, attempt))
         if upcoming != "{":
             raise BrokenCall
-        notation = literals.Notation(punctuation="{}[],:", bare_keys=True, quote_tag=self.quote)
-        tokens = yield from literals.scan(cursor, notation)
-        return ToolCall(name, literals.to_json(literals.parse(tokens, notation)))
+        lexicon = literals.Lexicon(punctuation="{}[],:", bare_keys=True, quote_tag=self.quote)
+        tokens = yield from literals.scan(cursor, lexicon)
+        return ToolCall(name, literals.to_json(literals.parse(tokens, lexicon)))
+
+    def write_call(self, call: ToolCall) -> str:
+        return self.first_characters + call.name + self._written(json.loads(call.arguments))
 
     @property
     def notation(self) -> Notation:
@@ -41,3 +45,10 @@ class GemmaObject(Syntax):
 
     def call_rule(self, rules: Rules, name: str, arguments: Row) -> Row:
         return literal(self.first_characters + name) + arguments
+
+    def _written(self, value: object) -> str:
+        if isinstance(value, dict):
+            return "{" + ",".join(f"{key}:{self._written(item)}" for key, item in value.items()) + "}"
+        if isinstance(value, list):
+            return "[" + ",".join(map(self._written, value)) + "]"
+        return self.quote + value + self.quote if isinstance(value, str) else json.dumps(value)

@@ -1,12 +1,13 @@
 """`{"name": "get_weather", "arguments": {"city": "Oslo"}}`, alone or in an array."""
 
+import json
 from collections.abc import Collection
 from dataclasses import dataclass
 
 from io_processing.conversation import ToolCall
-from io_processing.grammar.notation import JSON
-from io_processing.grammar.rules import Row, Rules
-from io_processing.output.cursor import Cursor, Reading
+from io_processing.ebnf.notation import JSON
+from io_processing.ebnf.rules import Row, Rules
+from io_processing.symbols.cursor import Cursor, Reading
 from io_processing.syntaxes import literals
 from io_processing.syntaxes.base import Attempt, BrokenCall, NoCall, Syntax
 
@@ -28,6 +29,9 @@ class JsonEnvelope(Syntax):
             if attempt.bare:
                 raise NoCall from None  # an answer that happens to be JSON
             raise
+
+    def write_call(self, call: ToolCall) -> str:
+        return f'{{"name": {json.dumps(call.name, ensure_ascii=False)}, "{self.arguments_key}": {call.arguments}}}'
 
     def call_rule(self, rules: Rules, name: str, arguments: Row) -> Row:
         def member(key: str, value: Row) -> Row:

@@ -10,10 +10,11 @@ from collections import deque
 from dataclasses import dataclass
 from typing import TypeAlias
 
-from io_processing.output.cursor import Cursor, Reading
-from io_processing.output.lexer import is_blank, is_tag
+from io_processing.symbols.cursor import Cursor, Reading
+from io_processing.symbols.lexer import is_blank, is_tag
 from io_processing.syntaxes import strings
 from io_processing.syntaxes.base import Attempt, BrokenCall, at_end_of_call
+from io_processing.vocabulary import SURROGATE
 
 MAX_DEPTH = 100
 """Deeper arguments would overflow the stack of many a client's JSON reader."""
@@ -21,7 +22,6 @@ MAX_DEPTH = 100
 _CLOSERS = {"{": "}", "[": "]", "(": ")"}
 _WORDS = {"true": True, "false": False, "null": None, "True": True, "False": False, "None": None}
 _NUMBER = re.compile(r"(?:\+|(-))?(?=\.?\d)(0|[1-9]\d*+(?:_\d++)*+)?(\.\d*+)?([eE][+-]?\d++)?", re.ASCII)
-_SURROGATE = re.compile("[\ud800-\udfff]")
 
 
 @dataclass(frozen=True)
@@ -33,15 +33,17 @@ Value: TypeAlias = "dict[str, Value] | list[Value] | str | Number | bool | None"
 
 
 @dataclass(frozen=True)
-class Notation:
+class Lexicon:
+    """What the tokens of a value look like."""
+
     punctuation: str = "{}[](),:="
     python_escapes: bool = False  # also in double quotes
     bare_keys: bool = False
     quote_tag: str = ""  # encloses a string that has no escapes
 
 
-JSON = Notation()
-PYTHON = Notation(python_escapes=True)
+LENIENT_JSON = Lexicon()
+PYTHON = Lexicon(python_escapes=True)
 
 
 @dataclass(frozen=True)
@@ -53,30 +55,28 @@ class Quoted:
 Token = Quoted | str
 
 
-def scan(cursor: Cursor, notation: Notation = JSON) -> Reading[deque[Token]]:
+def scan(cursor: Cursor, lexicon: Lexicon = LENIENT_JSON) -> Reading[deque[Token]]:
     """The tokens of one value. Raises BrokenCall if the reply ends first, or at a tag outside strings."""
     tokens: deque[Token] = deque()
     depth = 0
     while depth > 0 or not tokens:
         yield from cursor.take_while(is_blank)
         symbol = yield from cursor.peek()
-        if symbol and symbol in ('"', "'", notation.quote_tag):
+        if symbol and symbol in ('"', "'", lexicon.quote_tag):
             tokens.append(Quoted((yield from strings.read_body(cursor)), symbol))
         elif len(symbol) != 1:
             raise BrokenCall
-        elif symbol in notation.punctuation:
+        elif symbol in lexicon.punctuation:
             tokens.append((yield from cursor.take()))
             depth += (symbol in _CLOSERS) - (symbol in _CLOSERS.values())
         else:
-            word = yield from cursor.take_while(
-                lambda symbol: not is_tag(symbol) and symbol not in notation.punctuation
-            )
+            word = yield from cursor.take_while(lambda symbol: not is_tag(symbol) and symbol not in lexicon.punctuation)
             tokens.append(word.rstrip())
     return tokens
 
 
-def parse(tokens: deque[Token], notation: Notation = JSON) -> Value:
-    return _Parser(tokens, notation).value(depth=0)
+def parse(tokens: deque[Token], lexicon: Lexicon = LENIENT_JSON) -> Value:
+    return _Parser(tokens, lexicon).value(depth=0)
 
 
 def parse_keywords(tokens: deque[Token]) -> dict[str, Value]:
@@ -141,13 +141,13 @@ def to_json(value: Value) -> str:
         case Number(digits):
             return digits
         case _:  # A lone surrogate stays an escape, since UTF-8 cannot carry it.
-            return _SURROGATE.sub(lambda found: f"\\u{ord(found[0]):04x}", json.dumps(value, ensure_ascii=False))
+            return SURROGATE.sub(lambda found: f"\\u{ord(found[0]):04x}", json.dumps(value, ensure_ascii=False))
 
 
 class _Parser:
-    def __init__(self, tokens: deque[Token], notation: Notation) -> None:
+    def __init__(self, tokens: deque[Token], lexicon: Lexicon) -> None:
         self._tokens = tokens
-        self._notation = notation
+        self._lexicon = lexicon
 
     def value(self, depth: int) -> Value:
         token = self._next()
@@ -158,7 +158,7 @@ class _Parser:
         if depth == MAX_DEPTH:
             raise BrokenCall
         if token == "{":
-            return self.members(":", "}", bare_keys=self._notation.bare_keys, depth=depth + 1)
+            return self.members(":", "}", bare_keys=self._lexicon.bare_keys, depth=depth + 1)
         items: list[Value] = []
         while not self._accept(_CLOSERS[token]):
             items.append(self.value(depth + 1))
@@ -181,12 +181,12 @@ class _Parser:
         token = self._next()
         if isinstance(token, Quoted):
             return self._string(token)
-        return token if bare and token not in self._notation.punctuation else _number(token).digits
+        return token if bare and token not in self._lexicon.punctuation else _number(token).digits
 
     def _string(self, token: Quoted) -> str:
-        if token.quote == self._notation.quote_tag:
+        if token.quote == self._lexicon.quote_tag:
             return token.body
-        return strings.unescape(token.body, python=self._notation.python_escapes or token.quote == "'")
+        return strings.unescape(token.body, python=self._lexicon.python_escapes or token.quote == "'")
 
     def _end_item(self, closer: str) -> None:
         if not self._accept(",") and not (self._tokens and self._tokens[0] == closer):

@@ -3,10 +3,10 @@
 from dataclasses import dataclass
 
 from io_processing.conversation import ToolCall
-from io_processing.grammar.characters import WORD
-from io_processing.grammar.notation import space
-from io_processing.grammar.rules import NEVER, Row, Rules, literal
-from io_processing.output.cursor import Cursor, Reading
+from io_processing.ebnf.characters import WORD
+from io_processing.ebnf.notation import space
+from io_processing.ebnf.rules import NEVER, Row, Rules, literal
+from io_processing.symbols.cursor import Cursor, Reading
 from io_processing.syntaxes import literals
 from io_processing.syntaxes.base import Attempt, BrokenCall, Syntax, read_name
 
@@ -33,6 +33,9 @@ class NameJson(Syntax):
         if not (yield from cursor.accept(self.arguments_start)):
             raise BrokenCall
         return ToolCall(name, (yield from literals.read_arguments(cursor, attempt)))
+
+    def write_call(self, call: ToolCall) -> str:
+        return call.name + self.arguments_start + call.arguments
 
     def call_rule(self, rules: Rules, name: str, arguments: Row) -> Row:
         call_id = literal(self.id_start) + rules.repeat(WORD.row, 1, _LONGEST_ID) if self.id_start else NEVER

@@ -2,16 +2,13 @@
 
 import re
 from collections.abc import Iterable, Iterator, Mapping
-from typing import Any
-from urllib.parse import unquote
 
 from io_processing.conversation import JsonObject
+from io_processing.json_schema import TYPES, follow, type_of
 from io_processing.syntaxes import literals
 from io_processing.syntaxes.base import BrokenCall
 from io_processing.syntaxes.literals import Number, Value
 
-_JSON_TYPES = {"string", "integer", "number", "boolean", "null", "array", "object"}
-_TYPE_NAMES = {str: "string", int: "integer", float: "number", bool: "boolean", list: "array", dict: "object"}
 _WHOLE = re.compile(r"-?\d+(?:\.0+)?(?:[eE]\+?\d+)?")
 
 
@@ -41,7 +38,7 @@ class ParameterTypes:
             return text
         if not types:
             return value if literals.is_json(text) else text
-        if not types <= _JSON_TYPES:  # such as "float" or "dict"
+        if not types.issubset(TYPES):  # such as "float" or "dict"
             return text if isinstance(value, str) else value
         return value if _fits(value, types) else text
 
@@ -53,25 +50,16 @@ class ParameterTypes:
             if isinstance(schema, Mapping) and id(schema) not in seen:
                 seen.add(id(schema))
                 yield schema
-                pending.append(self._resolve(schema.get("$ref")))
+                reference = schema.get("$ref")
+                if isinstance(reference, str) and reference.startswith("#") and (to := follow(self._root, reference)):
+                    pending.append(to[1])
                 pending += [branch for key in ("anyOf", "oneOf", "allOf") for branch in _listed(schema.get(key))]
-
-    def _resolve(self, reference: object) -> object:
-        if not isinstance(reference, str) or not reference.startswith("#"):
-            return None
-        target: Any = self._root
-        for step in unquote(reference).split("/")[1:]:
-            try:
-                target = target[int(step) if isinstance(target, list) else step.replace("~1", "/").replace("~0", "~")]
-            except (LookupError, TypeError, ValueError):
-                return None
-        return target
 
 
 def _types(schema: JsonObject) -> list[str]:
     declared = schema.get("type")
     names = [declared] if isinstance(declared, str) else [name for name in _listed(declared) if isinstance(name, str)]
-    names = names or [_TYPE_NAMES.get(type(choice), "null") for choice in _choices(schema)]
+    names = names or [type_of(choice) for choice in _choices(schema)]
     return [*names, "null"] if names and schema.get("nullable") is True else names
 
 
@@ -87,4 +75,4 @@ def _fits(value: Value, types: set[str]) -> bool:
     """A string never does: it is written without quotes, so any quotes are part of it."""
     if isinstance(value, Number):
         return "number" in types or ("integer" in types and bool(_WHOLE.fullmatch(value.digits)))
-    return not isinstance(value, str) and _TYPE_NAMES.get(type(value), "null") in types
+    return not isinstance(value, str) and type_of(value) in types

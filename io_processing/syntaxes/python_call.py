@@ -1,13 +1,14 @@
 """`[get_weather(city="Oslo"), get_time()]`: keyword arguments with literal values."""
 
+import json
 from collections.abc import Collection
 from dataclasses import dataclass
 
 from io_processing.conversation import ToolCall
-from io_processing.grammar.notation import Notation
-from io_processing.grammar.rules import Row, Rules, literal
-from io_processing.grammar.strings import DOUBLE_QUOTES, Quoting
-from io_processing.output.cursor import Cursor, Reading
+from io_processing.ebnf.notation import Notation
+from io_processing.ebnf.quoting import DOUBLE_QUOTES, Quoting
+from io_processing.ebnf.rules import Row, Rules, literal
+from io_processing.symbols.cursor import Cursor, Reading
 from io_processing.syntaxes import literals
 from io_processing.syntaxes.base import Attempt, BrokenCall, NoCall, Syntax, read_name
 
@@ -32,6 +33,10 @@ class PythonCall(Syntax):
                 raise NoCall from None  # an answer such as [sin(x), cos(x)]
             raise
         return ToolCall(name, literals.to_json(arguments))
+
+    def write_call(self, call: ToolCall) -> str:
+        keywords = ", ".join(f"{key}={value!r}" for key, value in json.loads(call.arguments).items())
+        return f"{call.name}({keywords})"
 
     @property
     def notation(self) -> Notation:

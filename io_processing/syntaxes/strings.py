@@ -2,8 +2,8 @@
 
 import re
 
-from io_processing.output.cursor import Cursor, Reading
-from io_processing.output.lexer import is_tag
+from io_processing.symbols.cursor import Cursor, Reading
+from io_processing.symbols.lexer import is_tag
 from io_processing.syntaxes.base import BrokenCall
 
 _ESCAPE = re.compile(

@@ -3,16 +3,17 @@
 This is not XML: nothing is escaped, a value is raw text, and its type comes from the tool's schema.
 """
 
+import json
 import re
 from collections.abc import Collection
 from dataclasses import dataclass
 
 from io_processing.conversation import ToolCall
-from io_processing.grammar.notation import JSON, Notation, gap
-from io_processing.grammar.rules import EMPTY, NEVER, Row, Rules, literal
-from io_processing.grammar.strings import Quoting
-from io_processing.output.cursor import END, Cursor, Reading
-from io_processing.output.lexer import is_blank, is_tag
+from io_processing.ebnf.notation import JSON, Notation, gap
+from io_processing.ebnf.quoting import Quoting
+from io_processing.ebnf.rules import EMPTY, NEVER, Row, Rules, literal
+from io_processing.symbols.cursor import END, Cursor, Reading
+from io_processing.symbols.lexer import is_blank, is_tag
 from io_processing.syntaxes import literals
 from io_processing.syntaxes.base import Attempt, BrokenCall, Syntax, at_end_of_call, checked_name, read_name
 from io_processing.syntaxes.parameter_types import ParameterTypes
@@ -60,6 +61,17 @@ class XmlParameters(Syntax):
                 raise BrokenCall
             attempt.repaired = True
         return ToolCall(name, literals.to_json(arguments))
+
+    def write_call(self, call: ToolCall) -> str:
+        written = self.name_label.format(call.name) + self.line_break
+        for key, value in json.loads(call.arguments).items():
+            text = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+            if self.cdata and any(character in text for character in "<&\n"):
+                text = f"<![CDATA[{text}]]>"
+            written += self.key_start + self.key_label.format(key)
+            written += self.key_end + self.line_break + self.value_start if self.key_end else ""
+            written += self.margin + text + self.margin + self.value_end + self.line_break
+        return written
 
     @property
     def notation(self) -> Notation:

@@ -9,7 +9,7 @@ import jinja2
 
 from io_processing import OutputFormat, TagError, Vocabulary
 from io_processing.conversation import Conversation
-from io_processing.detection import Choice, detect_reasoning_parser, detect_tool_parser
+from io_processing.detection import Verdict, detect_reasoning_parser, detect_tool_parser
 from io_processing.formats import find_family
 from io_processing.prompt import ChatTemplate, Prompt, PromptBuilder, PromptError
 from io_processing.prompt.probe import after_answer, probe
@@ -35,8 +35,8 @@ class Dialect:
     context_length: int | None
     sampling_defaults: Mapping[str, float]
     pad_token: int | None
-    tool_parser: Choice
-    reasoning_parser: Choice
+    tool_parser: Verdict
+    reasoning_parser: Verdict
     builders: Mapping[str, PromptBuilder]  # under "default" and "tool_use"; empty without a chat template
     template_origins: Mapping[str, str]
     damage: str | None = None
@@ -84,15 +84,14 @@ def load_dialect(settings: ModelSettings) -> Dialect:
     templates = {use: compiled[text] for use, text in texts.items()}
     tools, reasoning = _choose_parsers(settings, templates.get("tool_use"), vocabulary)
 
-    # The built-in tool prompt follows the parser as resolved, and the end tokens follow the template.
-    family = _output_format(settings, vocabulary, tools, reasoning, []).family
-    builders = {
-        use: PromptBuilder(template, vocabulary, family, built_in_tools=tools.built_in_tools)
-        for use, template in templates.items()
-    }
     end_tokens = [*described.end_tokens, *_named_token(described, "eos_token")]
     if templates:
         end_tokens += _turn_end(templates["default"], vocabulary)
+    output_format = _output_format(settings, vocabulary, tools, reasoning, end_tokens)
+    builders = {
+        use: PromptBuilder(template, output_format, built_in_tools=tools.built_in_tools)
+        for use, template in templates.items()
+    }
 
     if described.damage:
         logger.warning("%s", described.damage)
@@ -103,7 +102,7 @@ def load_dialect(settings: ModelSettings) -> Dialect:
     return Dialect(
         vocabulary=vocabulary,
         encode=described.tokenizer.encode,
-        output_format=_output_format(settings, vocabulary, tools, reasoning, end_tokens),
+        output_format=output_format,
         context_length=described.context_length,
         sampling_defaults=described.sampling_defaults,
         pad_token=next(_named_token(described, "pad_token"), None),
@@ -160,9 +159,9 @@ def _compile(text: TemplateText, described: Description) -> ChatTemplate:
 
 def _choose_parsers(
     settings: ModelSettings, template: ChatTemplate | None, vocabulary: Vocabulary
-) -> tuple[Choice, Choice]:
+) -> tuple[Verdict, Verdict]:
     if not settings.kind.writes_text:
-        return Choice(None, "the model writes no text"), Choice(None, "the model writes no text")
+        return Verdict(None, "the model writes no text"), Verdict(None, "the model writes no text")
     detected = detect_tool_parser(template, vocabulary)
     tools = _asked_for(settings.tool_parser) or detected
     family = detected.parser
@@ -171,12 +170,12 @@ def _choose_parsers(
     return tools, _asked_for(settings.reasoning_parser) or detect_reasoning_parser(template, vocabulary, family)
 
 
-def _asked_for(name: str | None) -> Choice | None:
-    return Choice(None if name == "none" else name, "set by the user") if name else None
+def _asked_for(name: str | None) -> Verdict | None:
+    return Verdict(None if name == "none" else name, "set by the user") if name else None
 
 
 def _output_format(
-    settings: ModelSettings, vocabulary: Vocabulary, tools: Choice, reasoning: Choice, end_tokens: list[int]
+    settings: ModelSettings, vocabulary: Vocabulary, tools: Verdict, reasoning: Verdict, end_tokens: list[int]
 ) -> OutputFormat:
     try:
         return OutputFormat(vocabulary, tools.parser, reasoning.parser, end_tokens)

@@ -4,8 +4,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import Literal
 
 from io_processing import Content, Event, OutputParser, ToolCall
-from io_processing.output import TextDecoder
-from io_processing.vocabulary import Vocabulary
+from io_processing.vocabulary import TextDecoder, Vocabulary
 from ovms_py.engine.protocol import Tokens
 from ovms_py.text.request import Finished, Request, TokenLogprob
 from ovms_py.text.stop_strings import StopStrings

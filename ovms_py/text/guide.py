@@ -1,13 +1,12 @@
 """Decides what a request's reply must be like, and gets the grammar for it."""
 
 import logging
-from collections.abc import Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
-from io_processing.conversation import Conversation
-from io_processing.grammar.reply import ALLOWANCES, Demand, Grammar, Markup
-from io_processing.grammar.schema import Fault
+from io_processing.grammar.constraints import Fault
+from io_processing.grammar.demand import ALLOWANCES, Demand, Grammar, Markup
+from io_processing.prompt import Prompt
 from ovms_py.engine.snapshot import Origin
 from ovms_py.errors import InvalidRequest
 from ovms_py.settings import ModelSettings
@@ -39,19 +38,17 @@ class Guide:
     async def aclose(self) -> None:
         await self._preflight.aclose()
 
-    async def grammar(self, request: Request, prompt: Sequence[int]) -> str | None:
+    async def grammar(self, request: Request, prompt: Prompt) -> str | None:
         """An XGrammar structural tag, or None if the reply is free. Raises InvalidRequest."""
-        demand = self._demand(request)
+        demand = self._demand(request, prompt)
         is_asked_for = demand.must_call or bool(demand.response_format) or any(tool.strict for tool in demand.tools)
         if not is_asked_for and not (self._guides_tools and demand.tools):
             return None
-        if isinstance(request.prompt, Conversation):
-            demand = replace(demand, markup=Markup.of(self._format, prompt, prefill=request.prompt.prefill))
         try:
             if self._drafts_on_npu:  # that pipeline picks its tokens without the sampler, which applies grammars
                 message = "Guided generation cannot be used with a draft model on an NPU."
                 raise InvalidRequest(message, param="response_format" if demand.response_format else "tools")
-            _check_compatible(request, demand)
+            _check_compatible(request, prompt, demand)
             return (await checked(self._preflight, demand)).text
         except InvalidRequest as error:
             if is_asked_for:
@@ -59,13 +56,14 @@ class Guide:
             _log.info("Tool calls are not guided in this request. %s", error.message)
             return None
 
-    def _demand(self, request: Request) -> Demand:
-        tools = request.prompt.tools if isinstance(request.prompt, Conversation) else ()
+    def _demand(self, request: Request, prompt: Prompt) -> Demand:
+        tools = prompt.tools
         must_call = request.tool_choice not in ("auto", "none")
         if must_call and not (tools and self._format.family):
             missing = "a tool parser, which this model lacks (see --tool_parser)" if tools else "at least one tool"
             raise InvalidRequest(f"tool_choice: forcing a call needs {missing}.", param="tool_choice")
         return Demand(
+            markup=Markup.of(self._format, prompt.handover) if prompt.handover else Markup(),
             tools=[replace(tool, description="") for tool in tools] if self._format.family else (),
             must_call=must_call,
             several_calls=request.parallel_tool_calls and isinstance(request.tool_choice, str),
@@ -94,14 +92,13 @@ def _blame(demand: Demand, failure: Rejection, costliest: Fault | None) -> Fault
     return Fault(param, param, (), failure.reason)
 
 
-def _check_compatible(request: Request, demand: Demand) -> None:
+def _check_compatible(request: Request, prompt: Prompt, demand: Demand) -> None:
     """The engine would go on past the grammar's end with the first two, and pass over it with the third."""
     sampling = request.sampling
     uses = {"ignore_eos": sampling.ignore_eos, "min_tokens": sampling.min_tokens > 0, "best_of": sampling.best_of > 1}
     for param, is_used in uses.items():
         if is_used:
             raise InvalidRequest(f"{param} cannot be used with guided generation.", param=param)
-    is_prefill = isinstance(request.prompt, Conversation) and request.prompt.prefill
-    if is_prefill and demand.response_format and not demand.markup.is_reasoning:
+    if prompt.prefill and demand.response_format and not demand.markup.is_reasoning:
         message = "response_format cannot be enforced on an answer that the last message has begun."
         raise InvalidRequest(message, param="response_format")

@@ -7,7 +7,7 @@ from dataclasses import replace
 
 from io_processing import OutputParser
 from io_processing.conversation import Conversation
-from io_processing.output import TextDecoder
+from io_processing.vocabulary import TextDecoder
 from ovms_py.dialect import Dialect, Prompt
 from ovms_py.engine.snapshot import Origin
 from ovms_py.errors import InvalidRequest
@@ -47,7 +47,7 @@ class LanguageModel(Model):
             self.engine.available().check_room()
             request = _apply_tool_choice(request)
             prompt = await self.tokenizing(lambda: self._prompt(request))
-            grammar = await self._guide.grammar(request, prompt.ids)
+            grammar = await self._guide.grammar(request, prompt)
             tasks = plan(request, prompt.ids, grammar, self.settings, self.dialect, self.engine.available().limits)
             readers = [self._reader(request, prompt, guided=bool(grammar)) for _ in range(request.n)]
             choices = [Choice(request, reader, self.dialect.vocabulary) for reader in readers]
@@ -73,12 +73,10 @@ class LanguageModel(Model):
         return prompt
 
     def _reader(self, request: Request, prompt: Prompt, *, guided: bool) -> OutputParser | PlainText:
-        given, skip_special = request.prompt, request.skip_special_tokens
-        if isinstance(given, Conversation) and skip_special:
-            return OutputParser(
-                self.dialect.output_format, prompt.ids, given.tools, guided=guided, prefill=prompt.prefill
-            )
-        continues = not isinstance(given, Conversation) or prompt.prefill
+        format, skip_special = self.dialect.output_format, request.skip_special_tokens
+        if prompt.handover and skip_special:
+            return OutputParser(format, prompt.handover, prompt.tools, guided=guided, prefill=prompt.prefill)
+        continues = prompt.prefill or not prompt.handover
         return PlainText(TextDecoder(self.dialect.vocabulary, skip_special=skip_special, continues=continues))
 
 

@@ -19,8 +19,8 @@ from typing import Any
 
 import psutil
 
-from io_processing.grammar.reply import Demand, Grammar
-from io_processing.grammar.schema import Fault
+from io_processing.grammar.constraints import Fault
+from io_processing.grammar.demand import Demand, Grammar
 from ovms_py.engine.process import ChildExited, ChildProcess
 from ovms_py.engine.snapshot import Origin
 from ovms_py.errors import Overloaded, SetupError, Unavailable

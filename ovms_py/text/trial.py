@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from multiprocessing.connection import Connection
 from pathlib import Path
 
-from io_processing.grammar.reply import Demand, build
-from io_processing.grammar.schema import Unenforceable
+from io_processing.grammar.constraints import Unenforceable
+from io_processing.grammar.demand import Demand, build
 
 
 @dataclass(frozen=True)

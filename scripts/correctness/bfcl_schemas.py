@@ -13,7 +13,7 @@ from pathlib import Path
 
 from io_processing import Tool
 from io_processing.formats import find_family
-from io_processing.grammar.reply import Demand, Markup
+from io_processing.grammar.demand import Demand, Markup
 from io_processing.syntaxes import Channels
 from ovms_py.errors import InvalidRequest
 from ovms_py.text.guide import checked
@@ -47,7 +47,7 @@ def distinct_tools() -> list[Tool]:
 
 async def check(tools: list[Tool], model: Path, tool_parser: str) -> Counter[str]:
     syntax = find_family(tool_parser).syntax
-    markup = Markup(channels=syntax, calls_in_channels=True) if isinstance(syntax, Channels) else Markup([syntax])
+    markup = Markup(channels=syntax) if isinstance(syntax, Channels) else Markup([syntax])
     outcomes, reasons = Counter(exact=0, loosened=0, refused=0), Counter[str]()
     preflight = Preflight(model)
     try:

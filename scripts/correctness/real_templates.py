@@ -21,7 +21,7 @@ from typing import Any
 import jinja2
 from transformers.utils.chat_template_utils import render_jinja_template
 
-from io_processing import Tool, ToolCall, Vocabulary
+from io_processing import OutputFormat, Tool, ToolCall, Vocabulary
 from io_processing.conversation import Conversation, Message
 from io_processing.detection import detect_reasoning_parser, detect_tool_parser
 from io_processing.formats import find_family
@@ -153,8 +153,9 @@ def check(path: Path) -> bool:
         print(f"{path.stem:52} does not load: {error.__cause__ or error}")
         return False
     reasoning = detect_reasoning_parser(template, vocabulary, tools.parser)
-    family = find_family(tools.parser) if tools.parser else None
-    builder = PromptBuilder(template, vocabulary, family, built_in_tools=tools.built_in_tools)
+    if tools.parser:  # a tag such as <param does not look like one
+        vocabulary = Vocabulary.of_bytes(sorted({*vocabulary.control_tokens, *find_family(tools.parser).tokens}))
+    builder = PromptBuilder(template, OutputFormat(vocabulary, tools.parser, None), built_in_tools=tools.built_in_tools)
     try:
         verdict, faults = compare(builder), [*awkward_faults(builder), *forgery_faults(builder, vocabulary)]
     except (jinja2.TemplateError, PromptError) as error:

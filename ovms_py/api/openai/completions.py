@@ -10,7 +10,7 @@ from fastapi import Response
 from pydantic import Field
 
 from io_processing import Content
-from io_processing.output import TextDecoder
+from io_processing.vocabulary import TextDecoder
 from ovms_py.api import limits
 from ovms_py.api.fields import UINT32_MAX, GenerationRequest, Items, TokenId, enforced, refuse
 from ovms_py.api.http.failures import invalid

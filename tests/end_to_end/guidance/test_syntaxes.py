@@ -10,7 +10,7 @@ from pydantic import BaseModel, Field
 from io_processing.formats import FAMILIES
 from scripts.support import playback
 from scripts.support.launcher import serve_model
-from tests.io_processing.output.writers import write_calls
+from tests.io_processing.output.replies import write_calls
 from tests.support.chat import post_chat
 
 TRIP = {

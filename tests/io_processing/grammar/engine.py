@@ -10,7 +10,7 @@ import openvino as ov
 import openvino.opset13 as op
 import openvino_genai as genai
 
-from io_processing.grammar.reply import Demand, build
+from io_processing.grammar.demand import Demand, build
 from scripts.support.tested_models import pulled
 
 END = 2

@@ -9,8 +9,9 @@ from hypothesis import strategies as st
 
 from io_processing import Tool
 from io_processing.formats import FAMILIES
-from io_processing.grammar.reply import ALLOWANCES, Demand, Markup, build
-from io_processing.grammar.schema import MAX_CHARACTERS, MAX_DEPTH, TYPES, Unenforceable
+from io_processing.grammar.constraints import MAX_CHARACTERS, MAX_NESTING, Unenforceable
+from io_processing.grammar.demand import ALLOWANCES, Demand, Markup, build
+from io_processing.json_schema import TYPES
 from tests.io_processing.grammar.engine import allowed, json_grammar
 
 DEVSTRAL = Markup([FAMILIES["devstral"].syntax])
@@ -53,7 +54,7 @@ FAULTY = [
     ({"properties": {"x": {}}, "required": ["y"], "additionalProperties": False}, "required", {}),
     ({"properties": {"x/y": 5}}, "properties/x~1y", {"x/y": 1}),
     ({"type": "object", "minProperties": 2}, "minProperties", {"x": 1}),
-    (nested(MAX_DEPTH), "/".join(["items"] * (MAX_DEPTH - 1)), [[]]),
+    (nested(MAX_NESTING), "/".join(["items"] * (MAX_NESTING - 1)), [[]]),
 ]
 
 

@@ -1,7 +1,7 @@
 import pytest
 
-from io_processing.grammar.reply import Demand, build
-from io_processing.grammar.schema import Unenforceable
+from io_processing.grammar.constraints import Unenforceable
+from io_processing.grammar.demand import Demand, build
 from tests.io_processing.grammar.engine import allowed
 
 ANY_TEXT, NUMBER = {"type": "any_text"}, {"type": "json_schema", "json_schema": {"type": "integer"}}

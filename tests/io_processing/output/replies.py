@@ -2,7 +2,7 @@
 
 import json
 import re
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields, is_dataclass, replace
 from itertools import cycle
 from pathlib import Path
 
@@ -20,6 +20,23 @@ MARKED = re.compile("⟦(.*?)⟧")
 
 def spelled(marked):
     return MARKED.sub(r"\1", marked)
+
+
+def write_calls(model, calls):
+    """`calls` are (name, arguments) pairs. The syntax's tags are marked as tokens, but not those inside a value."""
+    syntax = _with_marked_tags(model.format.family.syntax, model.control)
+    return syntax.write([ToolCall(name, json.dumps(arguments, ensure_ascii=False)) for name, arguments in calls])
+
+
+def _with_marked_tags(syntax, tokens):
+    def mark(name, value):
+        if is_dataclass(value):
+            return _with_marked_tags(value, tokens)
+        if name == "call_header":
+            return re.sub(r"<\|\w+\|>", lambda tag: mark("", tag[0]), value)
+        return f"⟦{value}⟧" if value in tokens else value
+
+    return replace(syntax, **{part.name: mark(part.name, getattr(syntax, part.name)) for part in fields(syntax)})
 
 
 @dataclass

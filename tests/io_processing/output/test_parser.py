@@ -3,7 +3,7 @@
 import pytest
 
 from io_processing import Content, Reasoning, Tool
-from io_processing.output import cursor
+from io_processing.symbols import cursor
 from io_processing.syntaxes.literals import MAX_DEPTH
 from tests.io_processing.output.replies import TOOLS, Model, Reply, spelled
 

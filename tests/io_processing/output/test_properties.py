@@ -10,8 +10,7 @@ from hypothesis import strategies as st
 
 from io_processing import Tool, formats
 from io_processing.syntaxes import XmlParameters
-from tests.io_processing.output.replies import CASES, MARKED, TAGS, Model, Reply, spelled
-from tests.io_processing.output.writers import write_calls
+from tests.io_processing.output.replies import CASES, MARKED, TAGS, Model, Reply, spelled, write_calls
 from tests.support.fuzzing import fuzzed
 
 many = fuzzed(25)

@@ -1,6 +1,6 @@
 """Templates written for these tests, each with the habits of some real family, and ways to talk to them."""
 
-from io_processing import Tool, ToolCall, Vocabulary
+from io_processing import OutputFormat, Tool, ToolCall, Vocabulary
 from io_processing.conversation import Conversation, Message
 from io_processing.formats import find_family
 from io_processing.prompt import ChatTemplate, PromptBuilder
@@ -54,7 +54,8 @@ WEATHER = Tool("weather", "The weather.", {"type": "object", "properties": {"cit
 
 
 def builder(source, family="hermes3", **options):
-    return PromptBuilder(ChatTemplate(source, SPECIAL_TOKENS), VOCABULARY, find_family(family), **options)
+    vocabulary = Vocabulary.of_bytes([*TOKENS, *find_family(family).tokens])
+    return PromptBuilder(ChatTemplate(source, SPECIAL_TOKENS), OutputFormat(vocabulary, family, None), **options)
 
 
 def rendered(source, *messages, tools=(), **variables):

@@ -5,7 +5,7 @@ import pytest
 from io_processing import OutputFormat, OutputParser, ToolCall, Vocabulary
 from io_processing.conversation import Conversation
 from io_processing.formats import FAMILIES
-from io_processing.prompt.tool_prompt import ToolPrompt
+from io_processing.prompt.tool_prompt import shown_syntax
 from tests.io_processing.prompt.templates import (
     PLAIN,
     WEATHER,
@@ -60,7 +60,7 @@ def test_each_parser_reads_back_what_is_written_for_it(name, template_lists_tool
     family = FAMILIES[name]
     arguments = {"city": "Ås <&> 'x'\n", "days": [1, {"hourly": True, "unit": None}]}
     calls = [ToolCall("weather", json.dumps(arguments)), ToolCall("time", "{}")]
-    text = ToolPrompt(family, template_lists_tools=template_lists_tools).calls(calls)
+    text = shown_syntax(family, template_lists_tools=template_lists_tools).write(calls)
 
     vocabulary = Vocabulary.of_bytes(sorted(set(family.syntax.tags)))
     parser = OutputParser(OutputFormat(vocabulary, name, None), [], [WEATHER])

@@ -5,7 +5,7 @@ import pytest
 
 from io_processing import Tool
 from io_processing.formats import FAMILIES
-from io_processing.grammar.reply import Demand, Markup
+from io_processing.grammar.demand import Demand, Markup
 from ovms_py.errors import InvalidRequest, Overloaded, Unavailable
 from ovms_py.text import preflight as module
 from ovms_py.text.guide import checked

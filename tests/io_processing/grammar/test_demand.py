@@ -6,10 +6,10 @@ import pytest
 
 from io_processing import OutputParser, Tool
 from io_processing.formats import FAMILIES
-from io_processing.grammar.reply import Demand, Markup, build
+from io_processing.grammar.demand import Demand, Markup, build
+from io_processing.output.handover import read_handover
 from tests.io_processing.grammar.engine import allowed
-from tests.io_processing.output.replies import CASES, Model, Reply, spelled
-from tests.io_processing.output.writers import write_calls
+from tests.io_processing.output.replies import CASES, Model, Reply, spelled, write_calls
 
 PLAN = {
     "type": "object",
@@ -36,7 +36,8 @@ JSON_OBJECT = {"type": "json_object"}
 
 
 def grammar(model, tools=TWO_TOOLS, prompt="", **demands):
-    return build(Demand(Markup.of(model.format, model.encode(prompt)), tools, **demands)).text
+    markup = Markup.of(model.format, read_handover(model.format, model.encode(prompt)))
+    return build(Demand(markup, tools, **demands)).text
 
 
 def read(model, text, tools=TWO_TOOLS, prompt=""):

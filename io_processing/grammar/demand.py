@@ -6,16 +6,15 @@ from dataclasses import dataclass, field, replace
 from functools import cache
 
 from io_processing.conversation import JsonObject, Tool
+from io_processing.ebnf.characters import CONTROL, Characters
+from io_processing.ebnf.notation import JSON, Notation, gap
+from io_processing.ebnf.rules import EMPTY, MAX_RULES, NEVER, Row, Rules, TooManyRules, literal
 from io_processing.formats import ThinkTags
-from io_processing.grammar.budget import Budget
-from io_processing.grammar.characters import CONTROL, Characters
-from io_processing.grammar.notation import JSON, Notation, gap
+from io_processing.grammar.compiler import Compiler
+from io_processing.grammar.constraints import Budget, ClientSchema, Fault, Unenforceable
 from io_processing.grammar.response_format import ResponseFormat
-from io_processing.grammar.rules import EMPTY, MAX_RULES, NEVER, Row, Rules, TooManyRules, literal
-from io_processing.grammar.schema import Fault, Schema, Unenforceable
-from io_processing.grammar.values import Values
-from io_processing.output.format import OutputFormat
-from io_processing.output.handover import read_handover
+from io_processing.output.binding import OutputFormat
+from io_processing.output.handover import Handover
 from io_processing.syntaxes.base import Syntax
 from io_processing.syntaxes.channels import Channels
 
@@ -27,17 +26,14 @@ ALLOWANCES = (128, 0, None)
 class Markup:
     """An output format without its vocabulary, and how far into it the prompt has written."""
 
-    syntaxes: Sequence[Syntax] = ()  # the last is the model's own
+    syntaxes: Sequence[Syntax] = ()  # the last is the model's own; with none, calls are messages of the channels
     channels: Channels | None = None
-    calls_in_channels: bool = False
     think: ThinkTags | None = None
     written: Sequence[str] = ()
 
     @classmethod
-    def of(cls, format: OutputFormat, prompt: Sequence[int], *, prefill: bool = False) -> "Markup":
-        written = tuple(read_handover(format, prompt, prefill=prefill).symbols)
-        calls_in_channels = bool(format.family and format.family.syntax is format.channels)
-        return cls(format.syntaxes, format.channels, calls_in_channels, format.think_tags, written)
+    def of(cls, format: OutputFormat, handover: Handover) -> "Markup":
+        return cls(format.syntaxes, format.channels, format.think_tags, tuple(handover.symbols))
 
     @property
     def is_reasoning(self) -> bool:
@@ -84,7 +80,7 @@ class _Reply:
         self.rules = Rules()
         self.budget = Budget(allowance or 0)
         self.schemas = {
-            tool.name: Schema(tool.parameters, "tools", f"The parameters of the tool {tool.name!r}", tool.strict)
+            tool.name: ClientSchema(tool.parameters, "tools", f"The parameters of the tool {tool.name!r}", tool.strict)
             for tool in demand.tools
         }
         self.has_reached_tools = False
@@ -154,11 +150,11 @@ class _Reply:
 
     def _compile_arguments(self, name: str, notation: Notation) -> Row:
         schema = self.schemas[name]
-        values = Values(self.rules, schema, self.budget, any_order=True)
+        compiler = Compiler(self.rules, schema, self.budget, any_order=True)
         if self._frees_arguments and not schema.strict:
             schema.give_up((), "together, the tools are too costly to enforce")
-            return values.any_arguments(notation)
-        return values.arguments(notation)
+            return compiler.any_arguments(notation)
+        return compiler.arguments(notation)
 
     def _messages(self, channels: Channels) -> Row:
         rules, written = self.rules, "".join(self._markup.written)
@@ -188,5 +184,5 @@ class _Reply:
         def body(name: str) -> Row:
             return self._block(channels.body, only=name) if channels.body else self._arguments(name, JSON)
 
-        names = self.schemas if self._markup.calls_in_channels else ()
+        names = () if self._markup.syntaxes else self.schemas
         return rules.choice(*(channels.call_header_rule(rules, name) + body(name) for name in names))

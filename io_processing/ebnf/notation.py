@@ -4,9 +4,9 @@ import json
 import re
 from dataclasses import dataclass
 
-from io_processing.grammar.characters import WORD, Characters
-from io_processing.grammar.rules import EMPTY, NEVER, Row, Rules, literal
-from io_processing.grammar.strings import DOUBLE_QUOTES, Quoting
+from io_processing.ebnf.characters import WORD, Characters
+from io_processing.ebnf.quoting import DOUBLE_QUOTES, Quoting
+from io_processing.ebnf.rules import EMPTY, NEVER, Row, Rules, literal
 
 MAX_INDENT, MAX_GAP = 32, 4
 _IN_KEY = WORD | Characters.of("-.")

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from tokenizers import AddedToken, Tokenizer, decoders, models, normalizers, pre_tokenizers, trainers
 
 from io_processing import OutputFormat, OutputParser
-from io_processing.output import TextDecoder
+from io_processing.vocabulary import TextDecoder
 from ovms_py.dialect.tokenizer import from_library
 from tests.io_processing.output.replies import Reply
 

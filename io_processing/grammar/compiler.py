@@ -2,26 +2,26 @@
 
 from itertools import combinations
 
+from io_processing.ebnf.notation import Notation
+from io_processing.ebnf.rules import EMPTY, NEVER, Row, Rules
 from io_processing.grammar import scalars
-from io_processing.grammar.budget import Budget
-from io_processing.grammar.notation import Notation
+from io_processing.grammar.constraints import MAX_NESTING, OURS, Budget, ClientSchema, Constraints, Part
 from io_processing.grammar.objects import Objects, property_of
-from io_processing.grammar.rules import EMPTY, NEVER, Row, Rules
-from io_processing.grammar.scalars import Scalars, place_of
-from io_processing.grammar.schema import MAX_DEPTH, OURS, Constraints, Part, Path, Schema
+from io_processing.grammar.scalars import Scalars
+from io_processing.json_schema import Path
 
 _UNIONS = "anyOf", "oneOf"
 _AN_OBJECT = Constraints([Part(OURS, {"type": "object"})])
 _LISTED_KEYS_ONLY = Constraints([Part(OURS, {"type": "object", "unevaluatedProperties": False})])
 
 
-class Values:
+class Compiler:
     """With `any_order`, the keys of an object need not follow the order of the schema."""
 
-    def __init__(self, rules: Rules, schema: Schema, budget: Budget, *, any_order: bool = False) -> None:
+    def __init__(self, rules: Rules, schema: ClientSchema, budget: Budget, *, any_order: bool = False) -> None:
         self._rules, self._schema = rules, schema
         self._scalars = Scalars(rules, schema, budget)
-        self._objects = Objects(rules, schema, self._scalars, self._row, any_order=any_order)
+        self._objects = Objects(rules, schema, self._scalars, self._row, any_order)
         self._depth = 0
 
     def document(self, notation: Notation) -> Row:
@@ -45,8 +45,8 @@ class Values:
 
     def _row(self, constraints: Constraints, notation: Notation) -> Row:
         def build() -> Row:
-            if constraints.parts and self._depth >= MAX_DEPTH:
-                self._schema.give_up(constraints.parts[0].path, f"it is nested more than {MAX_DEPTH} levels deep")
+            if constraints.parts and self._depth >= MAX_NESTING:
+                self._schema.give_up(constraints.parts[0].path, f"it is nested more than {MAX_NESTING} levels deep")
                 return self._row(Constraints(), notation)
             self._depth += 1
             row = self._alternatives(constraints, notation)
@@ -101,7 +101,7 @@ class Values:
             return None
         kinds = {"array" if isinstance(value, list) else "object" for value in values if isinstance(value, list | dict)}
         if any(constraints.without("unevaluatedProperties").constrains(kind) for kind in kinds):
-            self._schema.give_up(place_of(constraints, "enum", "const"), "it cannot go with items or properties")
+            self._schema.give_up(constraints.place_of("enum", "const"), "it cannot go with items or properties")
             return None
         if not values and self._scalars.contradiction(
             constraints, ("enum", "const"), "no value fits the other keywords"
@@ -133,7 +133,7 @@ class Values:
         if most == 0:
             return notation.array(rules, EMPTY)
         if most != 1 and any(constraints.all("uniqueItems")):
-            self._schema.give_up(place_of(constraints, "uniqueItems"), "this keyword is not supported")
+            self._schema.give_up(constraints.place_of("uniqueItems"), "this keyword is not supported")
 
         def item(index: int) -> Row:
             paths = [path for part in constraints.parts if (path := _item_path(part, index))]

@@ -5,14 +5,12 @@ import math
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
-from urllib.parse import unquote
+
+from io_processing.json_schema import TYPES, Path, follow
 
 MAX_CHARACTERS = 200_000
-MAX_DEPTH = 32
+MAX_NESTING = 32
 
-TYPES = ("object", "array", "string", "number", "integer", "boolean", "null")
-
-Path = tuple[str | int, ...]
 OURS: Path = (-1,)  # begins the path of constraints that are in no schema
 
 
@@ -129,6 +127,10 @@ class Constraints:
     def all(self, keyword: str) -> list[Any]:
         return [part.keywords[keyword] for part in self.having(keyword)]
 
+    def place_of(self, *keywords: str) -> Path:
+        """Of the first of the keywords that is there."""
+        return next((*part.path, keyword) for keyword in keywords for part in self.having(keyword))
+
     def without(self, *keywords: str, of: Part | None = None) -> "Constraints":
         return Constraints([part.without(*keywords) if of in (None, part) else part for part in self.parts])
 
@@ -158,7 +160,7 @@ class Constraints:
 
 
 @dataclass
-class Schema:
+class ClientSchema:
     """What cannot be enforced raises Unenforceable. If the schema is not `strict`, it is left out and noted instead."""
 
     root: object
@@ -220,13 +222,26 @@ class Schema:
         if reference != "#" and not reference.startswith("#/"):
             self.give_up((*part.path, "$ref"), "only a pointer into the same schema, such as #/$defs/name, is followed")
             return []
-        target: Any = self.root
-        path: list[str | int] = []
-        try:
-            for step in unquote(reference).split("/")[1:]:
-                path.append(int(step) if isinstance(target, list) else step.replace("~1", "/").replace("~0", "~"))
-                target = target[path[-1]]
-        except (LookupError, TypeError, ValueError):
-            self.give_up((*part.path, "$ref"), f"there is nothing at {reference}")
-            return []
-        return [tuple(path)]
+        if found := follow(self.root, reference):
+            return [found[0]]
+        self.give_up((*part.path, "$ref"), f"there is nothing at {reference}")
+        return []
+
+
+@dataclass
+class Budget:
+    """Keeps count of what a grammar will cost the engine to compile, in walks of the vocabulary."""
+
+    allowance: int  # for any one constraint of a schema that is not strict
+    spent: int = 0
+    highest: int = 0
+    costliest: Fault | None = None  # of the constraints that must not be loosened
+
+    def affords(self, schema: ClientSchema, path: Path, cost: int) -> bool:
+        if not schema.strict and cost > self.allowance:
+            schema.give_up(path, "it is too costly to enforce")
+            return False
+        self.spent += cost
+        if schema.strict and cost > self.highest:
+            self.highest, self.costliest = cost, schema.fault(path, "it is too costly to enforce")
+        return True

@@ -8,8 +8,8 @@ the closing quote where they can, and count in blocks where that would take too 
 import json
 from dataclasses import dataclass
 
-from io_processing.grammar.characters import ANY, CONTROL, DIGIT, Characters, between
-from io_processing.grammar.rules import EMPTY, NEVER, Row, Rules, literal
+from io_processing.ebnf.characters import ANY, CONTROL, DIGIT, Characters, between
+from io_processing.ebnf.rules import EMPTY, NEVER, Row, Rules, literal
 
 _BLOCK, _LONGEST_SPELLED_OUT = 32, 100
 _SHORT_ESCAPES = {"\b": "b", "\f": "f", "\n": "n", "\r": "r", "\t": "t", "\\": "\\"}

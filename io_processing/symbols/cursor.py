@@ -7,7 +7,7 @@ written as if the whole reply were there, with `yield from` before each step tha
 from collections.abc import Callable, Generator, Iterable, Sequence
 from typing import TypeVar
 
-from io_processing.output.lexer import Hidden, is_blank
+from io_processing.symbols.lexer import Hidden, is_blank
 
 T = TypeVar("T")
 Reading = Generator[None, None, T]

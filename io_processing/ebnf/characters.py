@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from io_processing.grammar.rules import NEVER, Row, escaped, literal
+from io_processing.ebnf.rules import NEVER, Row, escaped, literal
 
 _LAST = 0x10FFFF
 

@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from io_processing import Tool, ToolCall, Vocabulary
+from io_processing import OutputFormat, Tool, ToolCall, Vocabulary
 from io_processing.conversation import Conversation, Message
 from io_processing.prompt import ChatTemplate, PromptBuilder
 from tests.io_processing.prompt.templates import (
@@ -120,5 +120,5 @@ def test_the_template_still_sees_what_it_looks_for_in_client_text():
 @pytest.mark.parametrize("token", ["STOP", "§"])
 def test_tokens_without_brackets_are_guarded_too(token):
     vocabulary = Vocabulary.of_bytes([token])
-    prompts = PromptBuilder(ChatTemplate("{{ messages[0].content }}" + token), vocabulary, None)
+    prompts = PromptBuilder(ChatTemplate("{{ messages[0].content }}" + token), OutputFormat(vocabulary, None, None))
     assert prompts.build(Conversation([user(f"a{token}b")])).ids == [*f"a{token}b".encode(), 256]

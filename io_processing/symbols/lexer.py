@@ -5,11 +5,10 @@ never of the same characters as text, and joining symbols spells their tags out.
 """
 
 import re
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Mapping
 from functools import cache
 
-from io_processing.output.decoder import TextDecoder
-from io_processing.vocabulary import Vocabulary
+from io_processing.vocabulary import TextDecoder, Vocabulary, any_of
 
 
 class Hidden(str):
@@ -39,7 +38,7 @@ class Lexer:
         self._vocabulary = vocabulary
         self._end_tokens = end_tokens
         self._tags = {token: tag for tag, token in tags.items() if token is not None}
-        self._spelling = _spelling(frozenset(tag for tag, token in tags.items() if guided or token is None))
+        self._spelled = _spelled_tags(frozenset(tag for tag, token in tags.items() if guided or token is None))
         self._decoder = TextDecoder(vocabulary, skip_special=True, continues=continues)
         self._undecided = ""
 
@@ -51,7 +50,7 @@ class Lexer:
         if token in self._vocabulary.special:
             text = self._vocabulary.text(token)
             return [*self._decide(""), Hidden(text)] if text else []
-        symbols, self._undecided = self._spelling.split_stream(self._undecided + self._decoder.feed((token,)))
+        symbols, self._undecided = self._spelled.split_stream(self._undecided + self._decoder.feed((token,)))
         return symbols
 
     def finish(self) -> list[str]:
@@ -59,18 +58,18 @@ class Lexer:
 
     def _decide(self, ending: str) -> list[str]:
         text, self._undecided = self._undecided + ending, ""
-        return self._spelling.split(text)
+        return self._spelled.split(text)
 
 
-class _Spelling:
+class _SpelledTags:
     """Finds the tags that are written in ordinary tokens."""
 
     def __init__(self, tags: Collection[str]) -> None:
         self._initials = {tag[0] for tag in tags}
         self._beginnings = {tag[:length] for tag in tags for length in range(1, len(tag))}
-        symbol = f"{_any_of(tags)}|."
+        symbol = f"{any_of(tags)}|."
         self._symbol = re.compile(symbol, re.DOTALL)
-        self._symbol_or_beginning = re.compile(rf"(?:{_any_of(self._beginnings)})\Z|{symbol}", re.DOTALL)
+        self._symbol_or_beginning = re.compile(rf"(?:{any_of(self._beginnings)})\Z|{symbol}", re.DOTALL)
 
     def split(self, text: str) -> list[str]:
         return self._symbol.findall(text)
@@ -83,8 +82,4 @@ class _Spelling:
         return (symbols[:-1], symbols[-1]) if symbols[-1] in self._beginnings else (symbols, "")
 
 
-_spelling = cache(_Spelling)
-
-
-def _any_of(texts: Iterable[str]) -> str:
-    return "|".join(map(re.escape, sorted(texts, key=len, reverse=True))) or "(?!)"
+_spelled_tags = cache(_SpelledTags)

@@ -1,0 +1,1 @@
+"""What a grammar is written with: rules, sets of characters, quoted strings and the notation of values."""
