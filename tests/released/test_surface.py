@@ -13,6 +13,7 @@ import pytest
 
 from io_processing import OutputFormat, OutputParser, Reasoning, TagError, Tool, Vocabulary
 from scripts.support import playback
+from scripts.support.checkout import ROOT
 from scripts.support.launcher import serve_model
 from scripts.support.processes import clean_environment, wait_until
 from scripts.support.tested_models import COMMAND
@@ -23,7 +24,8 @@ RELEASED = json.loads((observe.FOLDER / "surface.json").read_text(encoding="utf-
 
 
 def run(*flags, cwd):
-    return subprocess.run([*COMMAND, *flags], capture_output=True, text=True, cwd=cwd, env=clean_environment())
+    env = clean_environment() | {"PYTHONPATH": str(ROOT)}  # this checkout, whichever one is installed
+    return subprocess.run([*COMMAND, *flags], capture_output=True, text=True, cwd=cwd, env=env)
 
 
 def test_every_flag_takes_what_it_took(tmp_path):
