@@ -29,3 +29,8 @@ class Overloaded(RequestError):
 
 class Unavailable(RequestError):
     status = 503
+
+
+def invalid(param: str, problem: str) -> InvalidRequest:
+    """The message repeats the field's name, as many clients show nothing else."""
+    return InvalidRequest(f"{param}: {problem}", param=param)

@@ -7,7 +7,7 @@ from fastapi.responses import PlainTextResponse
 from pydantic import BaseModel
 
 from ovms_py.api.http.failures import Refused
-from ovms_py.api.http.routing import CurrentRegistry, CurrentSettings, json_router
+from ovms_py.api.http.routing import HttpRequest, json_router, registry_of, settings_of
 from ovms_py.errors import NotFound, SetupError, Unavailable
 from ovms_py.serving import metrics
 from ovms_py.serving.registry import Status
@@ -47,18 +47,19 @@ async def live() -> Health:
 
 @router.get("/health")
 @router.get("/v2/health/ready")
-async def ready(registry: CurrentRegistry) -> Health:
+async def ready(http: HttpRequest) -> Health:
     """Succeeds once the models have loaded, except while a worker is down."""
-    if not registry.is_ready:
+    if not registry_of(http).is_ready:
         raise Unavailable("The server is not ready. /v1/config has the state of each model.", code="not_ready")
     return Health()
 
 
 @router.get("/v2/models/{name:path}/ready")
-async def model_ready(name: str, registry: CurrentRegistry) -> Health:
+async def model_ready(name: str, http: HttpRequest) -> Health:
     """Succeeds if this model can answer."""
     # This route needs no key, so its errors name neither other models nor causes.
-    status = registry.statuses().get(name) or registry.statuses().get(name.removesuffix("/versions/1"))
+    statuses = registry_of(http).statuses()
+    status = statuses.get(name) or statuses.get(name.removesuffix("/versions/1"))
     if status is None:
         raise NotFound("There is no such model.", code="model_not_found")
     if status.state != "available":
@@ -73,27 +74,27 @@ async def server_metadata() -> ServerMetadata:
 
 
 @router.get("/v1/config")
-async def config(registry: CurrentRegistry) -> dict[str, ModelStatus]:
+async def config(http: HttpRequest) -> dict[str, ModelStatus]:
     """The state of each model, and its error if it has one."""
-    return {name: _as_ovms_reports(status) for name, status in registry.statuses().items()}
+    return {name: _as_ovms_reports(status) for name, status in registry_of(http).statuses().items()}
 
 
 @router.post("/v1/config/reload")
-async def reload(registry: CurrentRegistry) -> dict[str, ModelStatus]:
+async def reload(http: HttpRequest) -> dict[str, ModelStatus]:
     """Read the configuration now, reload the models whose files have changed, and try again those that failed."""
     try:
-        await registry.reload()
+        await registry_of(http).reload()
     except SetupError as error:
         raise Refused(412, f"The configuration was not applied: {error}", code="invalid_config") from None
-    return await config(registry)
+    return await config(http)
 
 
 @router.get("/metrics", response_class=PlainTextResponse)
-async def scrape(registry: CurrentRegistry, settings: CurrentSettings) -> Response:
+async def scrape(http: HttpRequest) -> Response:
     """Prometheus metrics."""
-    if not settings.metrics_enable:
+    if not (settings := settings_of(http)).metrics_enable:
         raise NotFound("Metrics are off. Start the server with --metrics_enable.")
-    engines = {name: model.engine for name, model in registry.loaded().items()}
+    engines = {name: model.engine for name, model in registry_of(http).loaded().items()}
     return Response(metrics.exposition(engines, settings.metrics_list), media_type="text/plain; version=0.0.4")
 
 

@@ -7,12 +7,13 @@ from importlib.metadata import version
 from fastapi import FastAPI
 from starlette.middleware.cors import CORSMiddleware
 
-from ovms_py.api import admin, page
-from ovms_py.api import anthropic as messages
+from ovms_py.api import admin, page, shapes
+from ovms_py.api.anthropic import messages
 from ovms_py.api.http.failures import handle_errors
 from ovms_py.api.http.guards import KeyGuard, OriginGuard, RebindingGuard, is_open
 from ovms_py.api.http.wire import Json
-from ovms_py.api.openai import chat, completions, models, responses, retrieval, schemas
+from ovms_py.api.openai import chat, completions, models, retrieval
+from ovms_py.api.openai.responses import routes as responses
 from ovms_py.api.openai.responses.store import ResponseStore
 from ovms_py.serving.registry import Registry
 from ovms_py.settings import ServerSettings
@@ -37,10 +38,10 @@ def create_app(registry: Registry, settings: ServerSettings) -> FastAPI:
 
 def _add_routes(app: FastAPI) -> None:
     app.include_router(page.router)
-    app.include_router(admin.router, responses=schemas.failures(schemas.Error))
+    app.include_router(admin.router, responses=shapes.failures(shapes.Error))
     for prefix in PREFIXES:
         for module in (chat, completions, responses, messages, models, retrieval):
-            failures = schemas.failures(schemas.MessagesError if module is messages else schemas.Error)
+            failures = shapes.failures(shapes.MessagesError if module is messages else shapes.Error)
             app.include_router(module.router, prefix=prefix, responses=failures, include_in_schema=prefix == "/v1")
 
 

@@ -17,10 +17,10 @@ from pydantic_core import CoreSchema, core_schema
 from io_processing.conversation import Conversation, JsonObject, Message, Tool
 from ovms_py.api import limits
 from ovms_py.api.http.body import RequestModel
-from ovms_py.api.http.failures import invalid
 from ovms_py.api.http.wire import Json
 from ovms_py.engine.protocol import Sampling
-from ovms_py.text.request import NamedTool, Request
+from ovms_py.errors import invalid
+from ovms_py.text.request import NamedTool, Request, ToolChoice
 
 UINT32_MAX = 2**32 - 1
 
@@ -30,9 +30,8 @@ Name = Annotated[str, Field(min_length=1, max_length=limits.NAME_LENGTH)]
 Count = Annotated[int, Field(ge=1, le=UINT32_MAX)]
 TokenId = Annotated[int, Field(strict=True, ge=0, le=UINT32_MAX)]
 StopString = Annotated[str, Field(max_length=limits.STOP_LENGTH)]
-StopStrings = Annotated[Items[StopString], Field(max_length=limits.STOP_STRINGS)]
+Stops = Annotated[Items[StopString], Field(max_length=limits.STOP_STRINGS)]
 Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
-ToolChoice = Literal["auto", "none", "required"] | NamedTool
 
 
 def refuse(reason: str, *, even_empty: bool = False) -> BeforeValidator:
@@ -133,7 +132,7 @@ class GenerationRequest(RequestModel):
     repetition_penalty: float | None = Field(None, ge=0.01, le=100)
     seed: int | None = Field(None, ge=-(2**63), lt=2**64, description="-1 draws a fresh one, as does leaving it out.")
     ignore_eos: bool = False
-    stop: StopString | StopStrings = Field([])
+    stop: StopString | Stops = Field([])
     stop_token_ids: Items[TokenId] = Field([], max_length=limits.STOP_TOKENS)
     include_stop_str_in_output: bool = False
     skip_special_tokens: bool = True
@@ -155,12 +154,8 @@ class GenerationRequest(RequestModel):
 
     def request(self, prompt: Conversation | str | Sequence[int], **sampling: Any) -> Request:
         """`sampling` holds the values that a protocol spells in its own way."""
-        if self.best_of > 1 and self.stream:
-            raise invalid("best_of", "a beam search cannot be streamed")
         if self.n > self.best_of > 1:
             raise invalid("n", f"a beam search of width {self.best_of} (best_of) cannot give {self.n} choices")
-        if self.num_assistant_tokens and self.assistant_confidence_threshold:
-            raise invalid("assistant_confidence_threshold", "cannot be set together with num_assistant_tokens")
         values = {name: getattr(self, name) for name in _SAME_NAME}
         values["top_k"] = -1 if self.top_k == 0 else self.top_k
         values["seed"] = None if self.seed in (None, -1) else values["seed"] & UINT32_MAX

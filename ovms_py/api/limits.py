@@ -2,8 +2,8 @@
 
 BODY_BYTES = 16 * 2**20
 JSON_DEPTH = 128
-JSON_VALUES = 500_000
-NUMBER_LENGTH = 400  # characters; the largest double, written out, has 309 digits
+JSON_VALUES = 500_000  # counted by their commas; arrays and objects are counted again, by their brackets
+NUMBER_LENGTH = 400  # of an integer; the largest double, written out, has 309 digits
 MESSAGES = 10_000
 TOOLS = 1024
 NAME_LENGTH = 512  # of a model or a tool

@@ -140,7 +140,7 @@ _GROUPS: dict[str, dict[str, tuple[dict[str, Any], str]]] = {
         "allow_credentials": (_SWITCH, "let them send credentials"),
     },
     "running unattended": {
-        "file_system_poll_wait_seconds": (_SECONDS, "between looks at config.json; 0 never looks (default: 1)"),
+        "file_system_poll_wait_seconds": (_SECONDS, "between looks for changed files; 0 never looks (default: 1)"),
         "load_on_demand": (_SWITCH, "load each model at its first request"),
         "idle_unload_seconds": (_SECONDS, "unload a model that was idle this long (default: 0, never)"),
         "max_queue_size": (_COUNT | {"type": values.integer(0)}, "requests that may wait for a model (default: 256)"),

@@ -27,9 +27,7 @@ def run(given: Namespace) -> None:
 
 def _serve(given: Namespace) -> None:
     if given.config_path is None and (given.model_path or given.source_model):
-        settings = translate.server_settings(given, None)
-        catalog = Catalog([one_model.settings(given)])
-        _run_server(settings, lambda: catalog)
+        _run_server(translate.server_settings(given, None), one_model.catalog_reader(given))
     elif path := translate.config_path(given):
         single = ("model_path", "source_model", "model_name", "chat_template")
         if flags := translate.among(given, *single, *translate.MODEL_FLAGS, *translate.PULL_FLAGS):

@@ -4,6 +4,8 @@ import dataclasses
 import logging
 import os
 from argparse import Namespace
+from collections.abc import Callable
+from functools import cache, partial
 from pathlib import Path
 
 from io_processing import formats
@@ -14,25 +16,42 @@ from ovms_py.repository.graph import GRAPH_FILE, Graph, read_graph, write_graph
 from ovms_py.repository.model_settings import default_graph, model_settings
 from ovms_py.repository.pull import HubModel, pull
 from ovms_py.repository.recognition import WEIGHTS, NotServed, refuse_other_pipelines
-from ovms_py.settings import ModelSettings
+from ovms_py.settings import Catalog, ModelSettings
 
 logger = logging.getLogger(__name__)
 
 
 def settings(given: Namespace) -> ModelSettings:
+    return _settings(given, *_obtain(given), logger.warning)
+
+
+def catalog_reader(given: Namespace) -> Callable[[], Catalog]:
+    """Pulls once, and reads the folder at every call: another model in its place has its own graph and pooling."""
+    read = partial(_settings, given, *_obtain(given), cache(logger.warning))
+    name = read().name
+
+    def catalog() -> Catalog:
+        try:
+            return Catalog([read()])
+        except (SetupError, OSError) as error:
+            return Catalog((), {name: str(error)})
+
+    return catalog
+
+
+def _settings(given: Namespace, folder: Path, weights: str | None, warn: Callable[[str], None]) -> ModelSettings:
     """As in OVMS, the settings come from the graph or from the flags, never from a mix. Nothing is stored."""
-    folder, weights = _obtain(given)
     stored = _stored_graph(folder)
     same_weights = stored and weights in (None, stored.options["models_path"].removeprefix("./"))
     if stored and same_weights and not translate.among(given, *translate.MODEL_FLAGS):
         graph = stored
         for warning in graph.warnings:
-            logger.warning("%s", warning)
+            warn(warning)
     else:
         graph = _fresh_graph(given, folder, weights, stored)
-        graph = Graph(graph.kind, {**graph.options, **translate.graph_options(given, graph.kind)})
+        graph = Graph(graph.kind, {**graph.options, **translate.graph_options(given, graph.kind, warn)})
         if stored and (unused := [key for key in stored.options if key not in graph.options]):
-            logger.warning("The flags replace %s, so its %s will not apply.", folder / GRAPH_FILE, ", ".join(unused))
+            warn(f"The flags replace {folder / GRAPH_FILE}, so its {', '.join(unused)} will not apply.")
     name = given.model_name or given.source_model or (Path(weights).stem if weights else folder.name)
     model = model_settings(name, folder, graph, translate.cache_dir(given))
     return dataclasses.replace(model, chat_template=given.chat_template and given.chat_template.absolute())
@@ -45,7 +64,7 @@ def store(given: Namespace) -> Path:
     folder, weights = _obtain(given)
     stored = _stored_graph(folder)
     graph = _fresh_graph(given, folder, weights, stored)
-    options = dict(translate.graph_options(given, graph.kind))
+    options = dict(translate.graph_options(given, graph.kind, logger.warning))
     options |= {flag: name for flag, name in _parser_names(given).items() if flag in options}
     kept = stored.options if stored and stored.kind == graph.kind else {}
     if not kept:

@@ -1,9 +1,8 @@
 """From flags and the environment to settings."""
 
-import logging
 import os
 from argparse import Namespace
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from copy import deepcopy
 from pathlib import Path
 from typing import Any
@@ -16,8 +15,6 @@ from ovms_py.repository.export.stages import ExportSettings
 from ovms_py.repository.graph import Options
 from ovms_py.settings import ServerSettings
 from ovms_py.text_files import read_text
-
-logger = logging.getLogger(__name__)
 
 REPOSITORY_VARIABLE = "OVMS_MODEL_REPOSITORY_PATH"
 _NPU_PREFIX_CACHING = "NPUW_LLM_ENABLE_PREFIX_CACHING"
@@ -107,7 +104,7 @@ def plugin_config(given: Namespace, stored: Options | None = None) -> dict[str, 
     return properties
 
 
-def graph_options(given: Namespace, kind: Kind) -> Options:
+def graph_options(given: Namespace, kind: Kind, warn: Callable[[str], None]) -> Options:
     """What the flags say of a model, in its graph's terms."""
     options = {}
     for flag, field in _GRAPH.items():
@@ -116,7 +113,7 @@ def graph_options(given: Namespace, kind: Kind) -> Options:
         if field == "device" or field in calculator_of(kind).schema:
             options[field] = value
         else:
-            logger.warning("--%s has no effect on a model for %s.", flag, kind.name)
+            warn(f"--{flag} has no effect on a model for {kind.name}.")
     if (properties := plugin_config(given)) or given.plugin_config is not None:
         options["plugin_config"] = properties
     if given.draft_source_model:

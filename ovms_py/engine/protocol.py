@@ -1,7 +1,7 @@
 """Everything that crosses the pipe between the server and a worker."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Literal
 
 Speculation = Literal["draft", "lookup"] | None
@@ -118,6 +118,10 @@ class Limits:
     max_prompt_flag: str = ""  # what raises max_prompt
     max_total: int | None = None  # a reply is cut where it and its prompt reach this
     speculation: Speculation = None
+    max_speculated: int = 32  # tokens a step; the scheduler's slack has room for these
+    # Why one request cannot have all of these features. The first of them is the one to blame.
+    conflicts: Mapping[tuple[str, ...], str] = field(default_factory=dict)
+    greedy: Literal["on request", "guided", "always"] = "on request"  # which replies cannot be sampled
 
 
 @dataclass(frozen=True)

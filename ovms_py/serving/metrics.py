@@ -45,7 +45,6 @@ class RequestMeter:
 
     def __init__(self, model: str, *, stream: bool) -> None:
         self.responses = 0
-        self.failed = False  # for an error that is sent in the stream rather than raised
         self._model, self._method = model, "Stream" if stream else "Unary"
         self._labels = (model, "V3", "REST", self._method)
         self._generated = _generated_tokens.labels(model)
@@ -65,11 +64,10 @@ class RequestMeter:
             _accepted.labels(*self._labels).inc()  # as OVMS counts an invalid request
         microseconds = self.seconds * 1e6
         _processing.labels(self._model, self._method).observe(microseconds)
-        is_whole = not (error or self.failed)
-        _responses.labels(*self._labels).inc(self.responses if self._method == "Stream" else is_whole)
-        if is_whole:
+        _responses.labels(*self._labels).inc(self.responses if self._method == "Stream" else not error)
+        if not error:
             _latency.labels(self._model, self._method).observe(microseconds)
-        elif self.failed or isinstance(error, RequestError):
+        elif isinstance(error, RequestError):
             _errors.labels(*self._labels).inc()
 
     @property

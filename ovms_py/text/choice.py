@@ -4,8 +4,10 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import Literal
 
 from io_processing import Content, Event, OutputParser, ToolCall
-from io_processing.vocabulary import TextDecoder, Vocabulary
+from io_processing.vocabulary import TextDecoder
+from ovms_py.dialect import Dialect, Prompt
 from ovms_py.engine.protocol import Tokens
+from ovms_py.serving.metrics import RequestMeter
 from ovms_py.text.request import Finished, Request, TokenLogprob
 from ovms_py.text.stop_strings import StopStrings
 
@@ -15,7 +17,7 @@ ChoiceEvent = Event | TokenLogprob | Finished
 class PlainText:
     """Stands where the parser would, for a reply that is all content."""
 
-    reasoning_tokens = 0
+    reasoning_tokens, counts = 0, None
 
     def __init__(self, decoder: TextDecoder) -> None:
         self._decoder = decoder
@@ -28,27 +30,39 @@ class PlainText:
 
 
 class Choice:
-    def __init__(self, request: Request, reader: OutputParser | PlainText, vocabulary: Vocabulary) -> None:
-        self.reader = reader
-        self.tokens: list[int] = []
-        self.finished = False
-        self._request, self._vocabulary = request, vocabulary
+    def __init__(
+        self, request: Request, prompt: Prompt, dialect: Dialect, meter: RequestMeter, *, guided: bool
+    ) -> None:
+        self.meter = meter
+        self._request, self._vocabulary = request, dialect.vocabulary
+        self._reader: OutputParser | PlainText
+        if prompt.handover and request.skip_special_tokens:
+            self._reader = OutputParser(
+                dialect.output_format, prompt.handover, prompt.tools, guided=guided, prefill=prompt.prefill
+            )
+        else:
+            continues = prompt.prefill or not prompt.handover
+            self._reader = PlainText(
+                TextDecoder(dialect.vocabulary, skip_special=request.skip_special_tokens, continues=continues)
+            )
+        self.call_counts = self._reader.counts
+        self._tokens: list[int] = []
         self._stops = StopStrings(request.stop, include=request.include_stop)
         self._has_called = False
 
     def feed(self, output: Tokens) -> Iterator[ChoiceEvent]:
         # A token at a time, so that where the reply stops does not depend on how the engine grouped them.
         for position, token in enumerate(output.ids):
-            self.tokens.append(token)
+            self._tokens.append(token)
             if output.logprobs:
                 yield TokenLogprob(self._vocabulary.piece(token), output.logprobs[position])
             if token not in self._request.sampling.stop_token_ids:
-                yield from self._filter(self.reader.feed([token]))
+                yield from self._filter(self._reader.feed([token]))
             if self._has_stopped:
                 yield self._finish("stop")
                 return
         if output.finish:
-            yield from self._filter(self.reader.finish(cut=output.finish == "length"))
+            yield from self._filter(self._reader.finish(cut=output.finish == "length"))
             yield from _content(self._stops.flush())
             yield self._finish("stop" if self._stops.found else output.finish)
 
@@ -69,14 +83,11 @@ class Choice:
                 yield event
 
     def _finish(self, reason: Literal["stop", "length"]) -> Finished:
-        self.finished = True
         return Finished(
             "tool_calls" if reason == "stop" and self._has_called else reason,
-            completion_tokens=len(self.tokens),
-            reasoning_tokens=self.reader.reasoning_tokens,
+            reasoning_tokens=self._reader.reasoning_tokens,
             stop_string=self._stops.found,
-            tokens=self.tokens,
-            broken_calls=self.reader.counts.broken if isinstance(self.reader, OutputParser) else 0,
+            tokens=self._tokens,
         )
 
 

@@ -1,15 +1,15 @@
 """A reply under way: the engine's jobs for one request, read as one stream of events."""
 
 import asyncio
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncIterator, Callable, Sequence
 from functools import partial
 
-from ovms_py.dialect import Prompt
+from ovms_py.dialect import Dialect, Prompt
 from ovms_py.engine.protocol import Generate, Tokens
 from ovms_py.engine.scheduler import Delivery, Job, Scheduler
 from ovms_py.errors import RequestError
-from ovms_py.serving.metrics import RequestMeter
 from ovms_py.text.choice import Choice, ChoiceEvent
+from ovms_py.text.request import Finished
 
 
 class Generation:
@@ -18,51 +18,67 @@ class Generation:
     first_token_seconds: float | None = None  # since the request began
     last_token_seconds: float | None = None
 
-    def __init__(
-        self,
-        prompt: Prompt,
-        tasks: Sequence[Generate],
-        choices: Sequence[Choice],
-        scheduler: Scheduler,
-        meter: RequestMeter,
-    ) -> None:
-        self.prompt = prompt
-        self._choices, self._scheduler, self._meter = choices, scheduler, meter
+    def __init__(self, dialect: Dialect) -> None:
+        self.dialect = dialect
+        self.prompts: list[Prompt] = []
+        self.choices: list[Choice] = []  # numbered through, in the order of the prompts
+        self.finished: dict[int, Finished] = {}
+        self._cancels: dict[int, Callable[[], None]] = {}  # of each job, by its first choice
         self._outputs: asyncio.Queue[tuple[int, Delivery]] = asyncio.Queue()
-        self._jobs = [Job(task, partial(self._deliver, index)) for index, task in enumerate(tasks)]
+
+    @property
+    def prompt_tokens(self) -> int:
+        return sum(len(prompt.ids) for prompt in self.prompts)
+
+    @property
+    def completion_tokens(self) -> int:
+        return sum(len(end.tokens) for end in self.finished.values())
+
+    @property
+    def reasoning_tokens(self) -> int:
+        return sum(end.reasoning_tokens for end in self.finished.values())
+
+    def start(self, prompt: Prompt, tasks: Sequence[Generate], choices: Sequence[Choice], scheduler: Scheduler) -> None:
+        """Either each choice has a task, or one task has them all."""
+        jobs = {first: Job(task, partial(self._deliver, first)) for first, task in enumerate(tasks, len(self.choices))}
+        self.prompts.append(prompt)
+        self.choices += choices
         if tasks[0].max_tokens:
-            scheduler.submit(*self._jobs)
+            scheduler.submit(*jobs.values())
+            self._cancels |= {first: partial(scheduler.cancel, job) for first, job in jobs.items()}
         else:
-            for index in range(len(choices)):
+            for index in range(len(self.choices) - len(choices), len(self.choices)):
                 self._deliver(index, Tokens((), finish="length"))
 
     async def __aiter__(self) -> AsyncIterator[tuple[int, ChoiceEvent]]:
-        while not all(choice.finished for choice in self._choices):
+        while len(self.finished) < len(self.choices):
             if not self._outputs.empty():
                 await asyncio.sleep(0)  # a backlog must not keep the event loop to itself
-            job, output = await self._outputs.get()
+            first, output = await self._outputs.get()
             if isinstance(output, RequestError):
-                self._meter.failed = True
                 raise output
             assert isinstance(output, Tokens)
-            index = job + output.choice  # either each choice has a job, or one job has them all
-            choice = self._choices[index]
-            if choice.finished:
-                continue
-            events = list(choice.feed(output))
-            if choice.finished and len(self._jobs) == len(self._choices):
-                self._scheduler.cancel(self._jobs[job])
-            for event in events:
-                self._meter.responses += 1
+            index = first + output.choice
+            for event in () if index in self.finished else self.choices[index].feed(output):
+                if isinstance(event, Finished):
+                    self.finished[index] = event
+                    if not output.finish:  # a stop string or the one allowed call has ended it
+                        self._cancels[first]()
+                self.choices[index].meter.responses += 1
                 yield index, event
 
-    def cancel(self) -> None:
-        self._scheduler.cancel(*self._jobs)
+    def close(self) -> None:
+        for cancel in reversed(self._cancels.values()):  # or each would make room for the next to start
+            cancel()
+        for choice in self.choices:
+            if counts := choice.call_counts:
+                choice.meter.count_calls(counts.parsed, counts.repaired, counts.broken)
 
-    def _deliver(self, job: int, output: Delivery) -> None:
+    def _deliver(self, first: int, output: Delivery) -> None:
         if isinstance(output, Tokens):
-            self._meter.count_output(len(output.ids))
+            meter = self.choices[first].meter
+            meter.count_output(len(output.ids))
             if output.ids:
-                self.last_token_seconds = self._meter.seconds
+                self.last_token_seconds = meter.seconds
                 self.first_token_seconds = self.first_token_seconds or self.last_token_seconds
-        self._outputs.put_nowait((job, output))
+        self._outputs.put_nowait((first, output))

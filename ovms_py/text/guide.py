@@ -2,53 +2,39 @@
 
 import logging
 from dataclasses import replace
-from typing import TYPE_CHECKING
 
 from io_processing.grammar.constraints import Fault
 from io_processing.grammar.demand import ALLOWANCES, Demand, Grammar, Markup
 from io_processing.prompt import Prompt
-from ovms_py.engine.snapshot import Origin
+from ovms_py.dialect import Dialect
+from ovms_py.engine.protocol import Limits
 from ovms_py.errors import InvalidRequest
 from ovms_py.settings import ModelSettings
+from ovms_py.text.plan import check_features
 from ovms_py.text.preflight import Preflight
 from ovms_py.text.request import Request
 from ovms_py.text.trial import Rejection
-
-if TYPE_CHECKING:  # The pre-flight's process imports this package too, and is to stay small.
-    from ovms_py.dialect import Dialect
-
-GUIDES_TOOLS_BY_DEFAULT = False
 
 _log = logging.getLogger(__name__)
 
 
 class Guide:
-    def __init__(self, settings: ModelSettings, dialect: "Dialect") -> None:
-        chosen = settings.enable_tool_guided_generation
-        # With a draft model, a guided reply is decoded greedily, which is too much to impose unasked.
-        self._guides_tools = GUIDES_TOOLS_BY_DEFAULT and not settings.draft if chosen is None else chosen
-        devices = (settings.device, settings.draft.device) if settings.draft else ()
-        self._drafts_on_npu = any(device.startswith("NPU") for device in devices if device)
+    def __init__(self, settings: ModelSettings, dialect: Dialect, preflight: Preflight) -> None:
+        self._guides_tools = settings.enable_tool_guided_generation
         self._format = dialect.output_format
-        self._preflight = Preflight(settings.path)
+        self._preflight = preflight
 
-    def keep_to(self, origin: Origin) -> None:
-        self._preflight.origin = origin
-
-    async def aclose(self) -> None:
-        await self._preflight.aclose()
-
-    async def grammar(self, request: Request, prompt: Prompt) -> str | None:
+    async def grammar(self, request: Request, prompt: Prompt, limits: Limits) -> str | None:
         """An XGrammar structural tag, or None if the reply is free. Raises InvalidRequest."""
         demand = self._demand(request, prompt)
         is_asked_for = demand.must_call or bool(demand.response_format) or any(tool.strict for tool in demand.tools)
         if not is_asked_for and not (self._guides_tools and demand.tools):
             return None
         try:
-            if self._drafts_on_npu:  # that pipeline picks its tokens without the sampler, which applies grammars
-                message = "Guided generation cannot be used with a draft model on an NPU."
-                raise InvalidRequest(message, param="response_format" if demand.response_format else "tools")
-            _check_compatible(request, prompt, demand)
+            check_features(request, limits, guided=True)
+            if prompt.prefill and demand.response_format and not demand.markup.is_reasoning:
+                message = "response_format cannot be enforced on an answer that the last message has begun."
+                raise InvalidRequest(message, param="response_format")
             return (await checked(self._preflight, demand)).text
         except InvalidRequest as error:
             if is_asked_for:
@@ -90,15 +76,3 @@ def _blame(demand: Demand, failure: Rejection, costliest: Fault | None) -> Fault
         return replace(costliest, reason=failure.reason)
     param = "response_format" if demand.response_format else "tools"
     return Fault(param, param, (), failure.reason)
-
-
-def _check_compatible(request: Request, prompt: Prompt, demand: Demand) -> None:
-    """The engine would go on past the grammar's end with the first two, and pass over it with the third."""
-    sampling = request.sampling
-    uses = {"ignore_eos": sampling.ignore_eos, "min_tokens": sampling.min_tokens > 0, "best_of": sampling.best_of > 1}
-    for param, is_used in uses.items():
-        if is_used:
-            raise InvalidRequest(f"{param} cannot be used with guided generation.", param=param)
-    if prompt.prefill and demand.response_format and not demand.markup.is_reasoning:
-        message = "response_format cannot be enforced on an answer that the last message has begun."
-        raise InvalidRequest(message, param="response_format")

@@ -2,12 +2,11 @@
 
 import asyncio
 from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
+from contextlib import ExitStack, asynccontextmanager, closing
 from dataclasses import replace
+from functools import partial
 
-from io_processing import OutputParser
 from io_processing.conversation import Conversation
-from io_processing.vocabulary import TextDecoder
 from ovms_py.dialect import Dialect, Prompt
 from ovms_py.engine.snapshot import Origin
 from ovms_py.errors import InvalidRequest
@@ -15,11 +14,12 @@ from ovms_py.kinds import TEXT
 from ovms_py.serving.metrics import RequestMeter
 from ovms_py.serving.model import Model
 from ovms_py.settings import ModelSettings, ServerSettings
-from ovms_py.text.choice import Choice, PlainText
+from ovms_py.text.choice import Choice
 from ovms_py.text.generation import Generation
 from ovms_py.text.guide import Guide
 from ovms_py.text.plan import plan
-from ovms_py.text.request import NamedTool, Request
+from ovms_py.text.preflight import Preflight
+from ovms_py.text.request import NamedTool, Request, ToolChoice
 
 
 class LanguageModel(Model):
@@ -27,43 +27,39 @@ class LanguageModel(Model):
 
     def __init__(self, settings: ModelSettings, dialect: Dialect, server: ServerSettings) -> None:
         super().__init__(settings, dialect, server)
-        self._guide = Guide(settings, dialect)
+        self._preflight = Preflight(settings.path)
+        self._guide = Guide(settings, dialect, self._preflight)
 
     async def start(self, origin: Origin) -> None:
-        self._guide.keep_to(origin)
+        self._preflight.origin = origin
         await super().start(origin)
 
     async def aclose(self) -> None:
-        await asyncio.gather(self._guide.aclose(), super().aclose())
+        await asyncio.gather(self._preflight.aclose(), super().aclose())
 
     async def count_tokens(self, request: Request) -> int:
         """The length of the prompt that `generate` would use."""
-        return len((await self.tokenizing(lambda: self._prompt(_apply_tool_choice(request)))).ids)
+        return len((await self.tokenizing(partial(self._prompt, request))).ids)
 
     @asynccontextmanager
-    async def generate(self, request: Request) -> AsyncIterator[Generation]:
-        """Whatever is wrong with the request is raised on entry. Leaving cancels what is still running."""
-        with RequestMeter(self.settings.name, stream=request.stream) as meter:
-            self.engine.available().check_room()
-            request = _apply_tool_choice(request)
-            prompt = await self.tokenizing(lambda: self._prompt(request))
-            grammar = await self._guide.grammar(request, prompt)
-            tasks = plan(request, prompt.ids, grammar, self.settings, self.dialect, self.engine.available().limits)
-            readers = [self._reader(request, prompt, guided=bool(grammar)) for _ in range(request.n)]
-            choices = [Choice(request, reader, self.dialect.vocabulary) for reader in readers]
-            generation = Generation(prompt, tasks, choices, self.engine.available(), meter)
-            meter.accept(len(prompt.ids))
-            try:
-                yield generation
-            finally:
-                generation.cancel()
-                for reader in readers:
-                    if isinstance(reader, OutputParser):
-                        meter.count_calls(reader.counts.parsed, reader.counts.repaired, reader.counts.broken)
+    async def generate(self, *requests: Request) -> AsyncIterator[Generation]:
+        """Whatever is wrong with a request is raised on entry. Leaving cancels what is still running."""
+        with ExitStack() as meters, closing(Generation(self.dialect)) as generation:
+            for request in requests:
+                meter = meters.enter_context(RequestMeter(self.settings.name, stream=request.stream))
+                self.engine.available().check_room()
+                prompt = await self.tokenizing(partial(self._prompt, request))
+                grammar = await self._guide.grammar(request, prompt, self.engine.available().limits)
+                scheduler = self.engine.available()
+                tasks = plan(request, prompt.ids, grammar, self.settings, self.dialect, scheduler.limits)
+                choices = [Choice(request, prompt, self.dialect, meter, guided=bool(grammar)) for _ in range(request.n)]
+                generation.start(prompt, tasks, choices, scheduler)
+                meter.accept(len(prompt.ids))
+            yield generation
 
     def _prompt(self, request: Request) -> Prompt:
         if isinstance(request.prompt, Conversation):
-            prompt = self.dialect.render(request.prompt)
+            prompt = self.dialect.render(_with_callable_tools(request.prompt, request.tool_choice))
         elif isinstance(request.prompt, str):
             prompt = self.dialect.render_text(request.prompt)
         else:
@@ -72,18 +68,8 @@ class LanguageModel(Model):
             raise InvalidRequest("The prompt has no tokens.", param=request.prompt_field)
         return prompt
 
-    def _reader(self, request: Request, prompt: Prompt, *, guided: bool) -> OutputParser | PlainText:
-        format, skip_special = self.dialect.output_format, request.skip_special_tokens
-        if prompt.handover and skip_special:
-            return OutputParser(format, prompt.handover, prompt.tools, guided=guided, prefill=prompt.prefill)
-        continues = prompt.prefill or not prompt.handover
-        return PlainText(TextDecoder(self.dialect.vocabulary, skip_special=skip_special, continues=continues))
 
-
-def _apply_tool_choice(request: Request) -> Request:
-    """Leave the conversation only the tools that the model may call."""
-    choice, conversation = request.tool_choice, request.prompt
-    if not isinstance(conversation, Conversation) or choice in ("auto", "required"):
-        return request
-    tools = [tool for tool in conversation.tools if NamedTool(tool.name) == choice]
-    return replace(request, prompt=replace(conversation, tools=tools))
+def _with_callable_tools(conversation: Conversation, choice: ToolChoice) -> Conversation:
+    if choice in ("auto", "required"):
+        return conversation
+    return replace(conversation, tools=[tool for tool in conversation.tools if NamedTool(tool.name) == choice])

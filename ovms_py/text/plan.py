@@ -3,18 +3,17 @@
 import secrets
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any, NoReturn
+from typing import Any
 
 from ovms_py.dialect import Dialect
 from ovms_py.engine.protocol import Generate, Limits, Sampling
 from ovms_py.engine.scheduler import can_pause, reply_room
-from ovms_py.errors import InvalidRequest
+from ovms_py.errors import InvalidRequest, invalid
 from ovms_py.settings import ModelSettings
 from ovms_py.text.request import Request
 
 _DEFAULTS = {"temperature": 1.0, "top_p": 1.0, "top_k": 40}
 _GREEDY_BELOW = 1e-5  # dividing logits by less overflows
-_MAX_ASSISTANT_TOKENS = 32  # what the scheduler's slack has room for
 _UNKNOWN_CONTEXT = 32768
 _AMPLE_REPLY = 4096
 
@@ -23,11 +22,11 @@ def plan(
     request: Request, prompt: Sequence[int], grammar: str | None, model: ModelSettings, dialect: Dialect, limits: Limits
 ) -> list[Generate]:
     """A task for each choice, or one for all in a beam search."""
-    _check_supported(request.sampling, model, limits)
+    check_features(request, limits, guided=False)
+    _check_amounts(request.sampling, model, limits)
     _check_tokens(request, prompt, dialect, limits)
     sampling = _with_defaults(request.sampling, dialect)
-    # The engine samples past a grammar when it checks a draft's tokens, and EAGLE3 cannot sample at all.
-    if model.draft and (grammar or model.draft.eagle3_mode):
+    if limits.greedy == "always" or (grammar and limits.greedy == "guided"):
         sampling = replace(sampling, temperature=0)
     max_tokens = _reply_length(request, len(prompt), model, dialect, limits)
     seed = secrets.randbits(32) if sampling.seed is None else sampling.seed
@@ -41,6 +40,22 @@ def plan(
     return [replace(task, seed=seed + index * 0x9E3779B9) for index in range(request.n)]
 
 
+def check_features(request: Request, limits: Limits, *, guided: bool) -> None:
+    sampling = request.sampling
+    uses = vars(sampling) | {
+        "best_of": sampling.best_of > 1,
+        "penalty": sampling.frequency_penalty
+        or sampling.presence_penalty
+        or sampling.repetition_penalty not in (None, 1),
+        "stream": request.stream,
+        "grammar": guided,
+    }
+    for features, why in limits.conflicts.items():
+        if all(uses[feature] for feature in features):
+            grammar_field = "response_format" if request.response_format else "tools"
+            raise invalid(grammar_field if features[0] == "grammar" else features[0], why)
+
+
 def _with_defaults(sampling: Sampling, dialect: Dialect) -> Sampling:
     defaults: dict[str, Any] = {**_DEFAULTS, **dialect.sampling_defaults}
     sampling = replace(sampling, **{name: value for name, value in defaults.items() if getattr(sampling, name) is None})
@@ -50,26 +65,14 @@ def _with_defaults(sampling: Sampling, dialect: Dialect) -> Sampling:
     return replace(sampling, stop_token_ids=(*end_tokens, *sampling.stop_token_ids))
 
 
-def _check_supported(sampling: Sampling, model: ModelSettings, limits: Limits) -> None:
-    def refuse(param: str, why: str) -> NoReturn:
-        raise InvalidRequest(f"{param}: {why}", param=param)
-
+def _check_amounts(sampling: Sampling, model: ModelSettings, limits: Limits) -> None:
     for param, value, limit in (
-        ("best_of", sampling.best_of, model.best_of_limit),
+        ("best_of", sampling.best_of, min(model.best_of_limit or limits.max_beams, limits.max_beams)),
         ("max_tokens", sampling.max_tokens, model.max_tokens_limit),
-        ("num_assistant_tokens", sampling.num_assistant_tokens, _MAX_ASSISTANT_TOKENS),
+        ("num_assistant_tokens", sampling.num_assistant_tokens, limits.max_speculated),
     ):
         if value and limit and value > limit:
-            refuse(param, f"{value} is above this model's limit of {limit}")
-    if limits.backend == "stateful" and (sampling.logprobs or sampling.best_of > 1):
-        refuse("logprobs" if sampling.logprobs else "best_of", "needs continuous batching; this model runs stateful")
-    if sampling.best_of > 1 and limits.speculation:
-        refuse("best_of", "a beam search cannot use this model's draft model or prompt lookup")
-    if sampling.best_of > limits.max_beams:
-        refuse("best_of", f"this model's steps and cache have room for {limits.max_beams} beams")
-    penalises = sampling.frequency_penalty or sampling.presence_penalty or sampling.repetition_penalty not in (None, 1)
-    if sampling.best_of > 1 and penalises:
-        refuse("best_of", "a beam search cannot apply a frequency, presence or repetition penalty")
+            raise invalid(param, f"{value} is above this model's limit of {limit}")
 
 
 def _check_tokens(request: Request, prompt: Sequence[int], dialect: Dialect, limits: Limits) -> None:
@@ -77,7 +80,7 @@ def _check_tokens(request: Request, prompt: Sequence[int], dialect: Dialect, lim
     size = min(len(dialect.vocabulary), limits.vocabulary_size or len(dialect.vocabulary))
     for param, ids in ((request.prompt_field, prompt), ("stop_token_ids", request.sampling.stop_token_ids)):
         if (token := max(ids, default=0)) >= size:
-            raise InvalidRequest(f"{param}: the token {token} is outside the vocabulary of {size}", param=param)
+            raise invalid(param, f"the token {token} is outside the vocabulary of {size}")
 
 
 def _reply_length(request: Request, prompt_tokens: int, model: ModelSettings, dialect: Dialect, limits: Limits) -> int:

@@ -10,7 +10,6 @@ import itertools
 import json
 import logging
 import time
-from collections import OrderedDict
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -18,6 +17,7 @@ from pathlib import Path
 from typing import Any
 
 import psutil
+from cachetools import LRUCache
 
 from io_processing.grammar.constraints import Fault
 from io_processing.grammar.demand import Demand, Grammar
@@ -58,7 +58,7 @@ class Preflight:
     def __init__(self, model: Path, *, deadline: float = DEADLINE_SECONDS, idle_seconds: float = IDLE_SECONDS) -> None:
         self._model, self._deadline, self._idle_seconds = model, deadline, idle_seconds
         self.origin: Origin | None = None  # of the pipeline that the grammars are for
-        self._cache = _Cache()
+        self._cache: LRUCache[bytes, object] = LRUCache(CACHE_BYTES, _size)
         self._waiting: list[_Queued] = []
         self._arrivals = itertools.count()
         self._arrived = asyncio.Event()
@@ -116,7 +116,7 @@ class Preflight:
         outcome: object = Unavailable("The model was unloaded.")
         try:
             if job.key not in self._cache and not job.outcome.done():
-                self._cache.put(job.key, tried := await self._try(job.task))
+                self._cache[job.key] = tried = await self._try(job.task)
                 _report(tried.loosened if isinstance(tried, Grammar) else ())
             outcome = self._cache.get(job.key)
         except Exception as error:
@@ -185,28 +185,8 @@ class Preflight:
             await child.kill()
 
 
-class _Cache:
-    """Drops what was used longest ago."""
-
-    def __init__(self) -> None:
-        self._entries: OrderedDict[bytes, tuple[object, int]] = OrderedDict()
-        self._bytes = 0
-
-    def __contains__(self, key: bytes) -> bool:
-        return key in self._entries
-
-    def get(self, key: bytes) -> object:
-        if key not in self._entries:
-            return None
-        self._entries.move_to_end(key)
-        return self._entries[key][0]
-
-    def put(self, key: bytes, outcome: object) -> None:
-        size = _ENTRY_BYTES + len(repr(outcome))
-        while self._entries and self._bytes + size > CACHE_BYTES:
-            self._bytes -= self._entries.popitem(last=False)[1][1]
-        self._entries[key] = outcome, size
-        self._bytes += size
+def _size(outcome: object) -> int:
+    return min(_ENTRY_BYTES + len(repr(outcome)), CACHE_BYTES)
 
 
 def _report(loosened: Sequence[Fault]) -> None:

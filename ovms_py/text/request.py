@@ -13,6 +13,9 @@ class NamedTool:
     name: str
 
 
+ToolChoice = Literal["auto", "none", "required"] | NamedTool
+
+
 @dataclass(frozen=True)
 class Request:
     """A conversation goes through the chat template and the parsers. Text or ids are continued as they are."""
@@ -22,7 +25,7 @@ class Request:
     n: int = 1
     stop: Sequence[str] = ()
     include_stop: bool = False
-    tool_choice: Literal["auto", "none", "required"] | NamedTool = "auto"
+    tool_choice: ToolChoice = "auto"
     parallel_tool_calls: bool = True
     response_format: JsonObject | None = None  # as a chat request writes it
     skip_special_tokens: bool = True  # False also turns the parsers off
@@ -44,8 +47,6 @@ class Finished:
     """The last event of a choice."""
 
     reason: Literal["stop", "length", "tool_calls"]
-    completion_tokens: int
     reasoning_tokens: int
     stop_string: str | None
     tokens: Sequence[int]  # all that the model wrote
-    broken_calls: int = 0  # cut or unreadable, and so sent as content

@@ -179,7 +179,7 @@ class _Traffic:
         self._counts["requests"] += 1
         logprobs: list[list[float]] = [[] for _ in range(request.n)]
         async with self._model.generate(request) as generation:
-            prompt = generation.prompt.ids
+            prompt = generation.prompts[0].ids
             async for choice, event in generation:
                 if isinstance(event, TokenLogprob):
                     logprobs[choice].append(event.logprob)

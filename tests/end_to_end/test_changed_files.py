@@ -19,6 +19,10 @@ pytestmark = pytest.mark.skipif(sys.platform == "win32", reason="needs POSIX sig
 NO_POLLING = ("--file_system_poll_wait_seconds", 0)
 # The first token that each model adds has the same id, so either one's weights read wrongly with the other's tokenizer.
 OLD, NEW = "[TOOL_CALLS] is old.", "<tool_call> is new."
+SHORT_REPLIES = (
+    'node { calculator: "HttpLLMCalculator" node_options { [type.googleapis.com/mediapipe.LLMCalculatorOptions]'
+    '{ models_path: "./" max_tokens_limit: 20 colour: 1 } } }'
+)
 
 
 @pytest.fixture(scope="module")
@@ -159,9 +163,20 @@ def test_a_model_that_was_unloaded_comes_back_with_its_new_files_and_their_graph
         assert says(server, old) == OLD
         wait_until(lambda: not is_running(server.workers()[-1]))
         shutil.copytree(new.folder, folder, dirs_exist_ok=True)
-        (folder / "graph.pbtxt").write_text(
-            'node { calculator: "HttpLLMCalculator" node_options { [type.googleapis.com/mediapipe.LLMCalculatorOptions]'
-            '{ models_path: "./" max_tokens_limit: 20 } } }'
-        )
+        (folder / "graph.pbtxt").write_text(SHORT_REPLIES)
         assert says(server, new) == NEW
         assert post_chat(server, "Hi", max_tokens=21).status_code == 400
+
+
+def test_a_lone_model_takes_the_graph_of_the_folder_that_replaces_it(old, new, folder, tmp_path):
+    with serve_model(folder, *NO_POLLING) as server:
+        folder.rename(tmp_path / "before")
+        state, error = reload(server)
+        assert (state, "does not exist" in error, says(server, old)) == ("AVAILABLE", True, OLD)
+
+        shutil.copytree(new.folder, folder)
+        (folder / "graph.pbtxt").write_text(SHORT_REPLIES)
+        assert reload(server) == reload(server) == ("AVAILABLE", "OK")
+        assert says(server, new) == NEW
+        assert post_chat(server, "Hi", max_tokens=21).status_code == 400
+        assert server.log.count("colour has no effect") == 1

@@ -1,92 +1,30 @@
-"""A reply of the Messages API: a list of content blocks, and the events that build it."""
+"""Anthropic's Messages API."""
 
-from collections.abc import Iterator
-from dataclasses import dataclass, field
+import asyncio
 
-from io_processing import Content, Reasoning, ToolCall
-from ovms_py.api.http.failures import anthropic_error
-from ovms_py.api.http.wire import Json, encode, encode_with, new_id
-from ovms_py.api.replying import Reply
-from ovms_py.errors import RequestError
-from ovms_py.text.choice import ChoiceEvent
+from fastapi import Response
 
-_STOP_REASONS = {"stop": "end_turn", "length": "max_tokens", "tool_calls": "tool_use"}
+from ovms_py.api import shapes
+from ovms_py.api.anthropic.messages_reply import MessagesReply
+from ovms_py.api.anthropic.messages_request import MessagesRequest
+from ovms_py.api.http.routing import HttpRequest, json_router, registry_of
+from ovms_py.api.http.wire import JsonResponse
+from ovms_py.api.replying import respond
+from ovms_py.text.language_model import LanguageModel
 
-
-@dataclass
-class _Block:
-    empty: Json
-    pieces: list[str] = field(default_factory=list)
-
-    def encoded(self) -> bytes:
-        kind, text = self.empty["type"], "".join(self.pieces)
-        if kind == "tool_use":  # as the model wrote it: decoding and encoding again would change its digits
-            return encode_with({key: self.empty[key] for key in ("type", "id", "name")}, "input", text.encode())
-        return encode(self.empty | {kind: text})
+router = json_router()
 
 
-class MessagesReply(Reply):
-    ends_with_done = False
+@router.post("/messages", responses=shapes.replies(shapes.MessageReply, streams=True))
+async def create_message(body: MessagesRequest, http: HttpRequest) -> Response:
+    """The next message of a conversation, as blocks of thinking, text and tool use."""
+    request = await asyncio.to_thread(body.translate)
+    return await respond(http, body.model, [request], MessagesReply(body.model))
 
-    def __init__(self, model: str, *, verbose: bool) -> None:
-        super().__init__(model, verbose=verbose)
-        self._head = {"id": new_id("msg_"), "type": "message", "role": "assistant", "model": model}
-        self._blocks: list[_Block] = []
-        self._open: str | None = None  # the type of the last block, until it stops
 
-    def start(self) -> Iterator[Json]:
-        message: Json = {**self._head, "content": [], "stop_reason": None, "stop_sequence": None}
-        yield {"type": "message_start", "message": message | {"usage": self._usage()}}
-
-    def add(self, index: int, event: ChoiceEvent) -> Iterator[Json]:
-        match event:
-            case Reasoning(text):
-                yield from self._write({"type": "thinking", "thinking": "", "signature": ""}, text)
-            case Content(text):
-                yield from self._write({"type": "text", "text": ""}, text)
-            case ToolCall(name, arguments, call_id):
-                yield from self._write({"type": "tool_use", "id": call_id, "name": name, "input": {}}, arguments)
-                yield from self._close()
-
-    def end(self) -> Iterator[Json]:
-        yield from self._close()
-        yield {"type": "message_delta", "delta": self._stop(), "usage": self._usage()}
-        yield {"type": "message_stop", **self.verbose()}
-
-    def fail(self, error: RequestError) -> Iterator[Json]:
-        yield anthropic_error(error)
-
-    def whole(self) -> bytes:
-        content = b"[%b]" % b",".join(block.encoded() for block in self._blocks)
-        return encode_with({**self._head, **self._stop(), "usage": self._usage(), **self.verbose()}, "content", content)
-
-    def _write(self, empty: Json, text: str) -> Iterator[Json]:
-        kind = empty["type"]
-        if self._open != kind:
-            yield from self._close()
-            self._open = kind
-            self._blocks.append(_Block(empty))
-            yield self._block_event("start", content_block=empty)
-        self._blocks[-1].pieces.append(text)
-        if kind == "tool_use":
-            yield self._block_event("delta", delta={"type": "input_json_delta", "partial_json": text})
-        else:
-            yield self._block_event("delta", delta={"type": f"{kind}_delta", kind: text})
-
-    def _close(self) -> Iterator[Json]:
-        if self._open:
-            self._open = None
-            yield self._block_event("stop")
-
-    def _block_event(self, step: str, **fields: Json) -> Json:
-        return {"type": f"content_block_{step}", "index": len(self._blocks) - 1, **fields}
-
-    def _stop(self) -> Json:
-        end = self.finished[0]
-        if end.reason == "stop" and end.stop_string is not None:
-            return {"stop_reason": "stop_sequence", "stop_sequence": end.stop_string}
-        return {"stop_reason": _STOP_REASONS[end.reason], "stop_sequence": None}
-
-    def _usage(self) -> Json:
-        usage = self.usage()
-        return {"input_tokens": usage.prompt, "output_tokens": usage.completion}
+@router.post("/messages/count_tokens", responses=shapes.replies(shapes.TokenCount))
+async def count_message_tokens(body: MessagesRequest, http: HttpRequest) -> Response:
+    """How many tokens the prompt of this request has, its tools included."""
+    request = await asyncio.to_thread(body.translate)
+    async with registry_of(http).use(body.model, LanguageModel) as model:
+        return JsonResponse({"input_tokens": await model.count_tokens(request)})

@@ -16,10 +16,9 @@ from ovms_py.api.fields import (
     Effort,
     Items,
     Name,
-    StopStrings,
+    Stops,
     Text,
     TextPart,
-    ToolChoice,
     assistant_turn,
     check_tool_choice,
     function_tool,
@@ -28,9 +27,9 @@ from ovms_py.api.fields import (
     thinking_variables,
 )
 from ovms_py.api.http.body import RequestModel
-from ovms_py.api.http.failures import invalid
 from ovms_py.api.http.wire import Json
-from ovms_py.text.request import NamedTool, Request
+from ovms_py.errors import invalid
+from ovms_py.text.request import NamedTool, Request, ToolChoice
 
 
 class ThinkingBlock(RequestModel):
@@ -149,14 +148,14 @@ class ThinkingOptions(RequestModel):
     type: Literal["enabled", "adaptive", "between_tools", "disabled"]
 
 
-class OutputFormat(RequestModel):
+class OutputSchema(RequestModel):
     type: Literal["json_schema"] = "json_schema"
     json_schema: Json = Field(alias="schema")
 
 
 class OutputOptions(RequestModel):
     effort: Effort | None = None
-    format: OutputFormat | None = None
+    format: OutputSchema | None = None
 
 
 class MessagesRequest(ConversationRequest):
@@ -164,10 +163,10 @@ class MessagesRequest(ConversationRequest):
     system: Text = ""
     tools: Items[Annotated[ClientTool | AnthropicTool, ByType()]] = Field([], max_length=limits.TOOLS)
     tool_choice: ToolChoiceOptions = ToolChoiceOptions()
-    stop_sequences: StopStrings = Field([])
+    stop_sequences: Stops = Field([])
     thinking: ThinkingOptions | None = None
     output_config: OutputOptions = OutputOptions()
-    output_format: OutputFormat | None = Field(None, description="The earlier spelling of output_config.format.")
+    output_format: OutputSchema | None = Field(None, description="The earlier spelling of output_config.format.")
     n: Literal[1] = 1
 
     mcp_servers: Annotated[None, refuse("this server runs no tools of its own")] = None

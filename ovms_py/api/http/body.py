@@ -10,8 +10,8 @@ from pydantic import BaseModel, ConfigDict, ValidationError, model_validator
 
 from ovms_py.api import limits
 from ovms_py.api.http.decoding import decode
-from ovms_py.api.http.failures import Refused, invalid
-from ovms_py.errors import InvalidRequest
+from ovms_py.api.http.failures import Refused
+from ovms_py.errors import InvalidRequest, invalid
 
 _SMALL_BYTES = 2**12  # read in about the time that a hop to a thread takes
 _LARGE_BYTES = 2**18
@@ -50,10 +50,10 @@ class RequestModel(BaseModel):
         return {key: value for key, value in data.items() if value is not None} if isinstance(data, dict) else data
 
 
-Model = TypeVar("Model", bound=BaseModel)
+Body = TypeVar("Body", bound=BaseModel)
 
 
-async def read_body(request: Request, model: type[Model]) -> Model:
+async def read_body(request: Request, model: type[Body]) -> Body:
     """The content type is not consulted: `curl -d` calls everything a form."""
     body = await _receive(request)
     if len(body) <= _SMALL_BYTES:
@@ -62,7 +62,7 @@ async def read_body(request: Request, model: type[Model]) -> Model:
     return await asyncio.get_running_loop().run_in_executor(reader, parse, body, model)
 
 
-def parse(body: bytes, model: type[Model]) -> Model:
+def parse(body: bytes, model: type[Body]) -> Body:
     data = decode(body)
     if not isinstance(data, dict):
         raise InvalidRequest("The request body must be a JSON object.", code="invalid_json")

@@ -9,7 +9,7 @@ from fastapi.exceptions import RequestValidationError
 from starlette.exceptions import HTTPException
 
 from ovms_py.api.http.wire import Json, JsonResponse
-from ovms_py.errors import InvalidRequest, RequestError
+from ovms_py.errors import RequestError, invalid
 
 log = logging.getLogger(__name__)
 
@@ -28,11 +28,6 @@ class Refused(RequestError):
     def __init__(self, status: int, message: str, *, code: str | None = None) -> None:
         super().__init__(message, code=code)
         self.status = status
-
-
-def invalid(param: str, problem: str) -> InvalidRequest:
-    """The message repeats the field's name, as many clients show nothing else."""
-    return InvalidRequest(f"{param}: {problem}", param=param)
 
 
 def expected(error: Exception) -> RequestError:

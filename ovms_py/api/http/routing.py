@@ -2,11 +2,10 @@
 
 import asyncio
 from collections.abc import Callable, Coroutine
-from typing import Annotated, Any
+from typing import Any, cast
 
-from fastapi import APIRouter, Depends, Request, Response
+from fastapi import APIRouter, Request, Response
 from fastapi.routing import APIRoute
-from pydantic import BaseModel
 from starlette.requests import ClientDisconnect
 from starlette.types import Receive
 
@@ -14,23 +13,20 @@ from ovms_py.api.http.body import read_body
 from ovms_py.serving.registry import Registry
 from ovms_py.settings import ServerSettings
 
+HttpRequest = Request  # as opposed to what a client asks of a model
 _CLIENT_LEFT = 499  # nginx's status for a reply that nobody receives
 
 
-async def _registry(request: Request) -> Any:
-    return request.app.state.registry
+def registry_of(http: HttpRequest) -> Registry:
+    return cast(Registry, http.app.state.registry)
 
 
-async def _settings(request: Request) -> Any:
-    return request.app.state.settings
-
-
-CurrentRegistry = Annotated[Registry, Depends(_registry)]
-CurrentSettings = Annotated[ServerSettings, Depends(_settings)]
+def settings_of(http: HttpRequest) -> ServerSettings:
+    return cast(ServerSettings, http.app.state.settings)
 
 
 def json_router() -> APIRouter:
-    """Its routes declare a body as usual, with a subclass of RequestModel."""
+    """A route with a body takes `(body, http)`: a subclass of RequestModel, and the request."""
     return APIRouter(route_class=_JsonRoute)
 
 
@@ -55,33 +51,17 @@ async def while_connected(receive: Receive, work: Coroutine[Any, Any, Any]) -> A
 
 
 class _JsonRoute(APIRoute):
+    """FastAPI describes the body, but does not read it: that would be on the event loop, and without limits."""
+
     def get_route_handler(self) -> Callable[[Request], Coroutine[Any, Any, Response]]:
-        handle = super().get_route_handler()
         if self.body_field is None:
-            return handle
+            return super().get_route_handler()
         model: Any = self.body_field.field_info.annotation
 
-        async def read_and_handle(request: Request) -> Response:
+        async def handle(http: Request) -> Any:
             try:
-                body = await read_body(request, model)
-                response: Response = await while_connected(request.receive, handle(_ReadRequest(request, body)))
+                return await while_connected(http.receive, self.endpoint(await read_body(http, model), http))
             except ClientDisconnect:
                 return Response(status_code=_CLIENT_LEFT)
-            return response
 
-        return read_and_handle
-
-
-class _ReadRequest(Request):
-    """Hands FastAPI a body that is already validated, which it would otherwise do on the event loop."""
-
-    def __init__(self, request: Request, body: BaseModel) -> None:
-        headers = [(b"content-type", b"application/json"), *request.scope["headers"]]
-        super().__init__({**request.scope, "headers": headers}, request.receive)
-        self._model = body
-
-    async def body(self) -> bytes:
-        return b"{}"
-
-    async def json(self) -> BaseModel:
-        return self._model
+        return handle

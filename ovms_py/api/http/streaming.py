@@ -2,8 +2,9 @@
 
 import asyncio
 import time
-from collections.abc import AsyncIterator
-from contextlib import AbstractAsyncContextManager, suppress
+from collections.abc import Callable, Coroutine, Iterable
+from contextlib import suppress
+from typing import Any
 
 from fastapi import Response
 from starlette.requests import ClientDisconnect
@@ -14,52 +15,54 @@ from ovms_py.api.http.wire import Json, encode
 
 KEEP_ALIVE_SECONDS = 3.0
 STALL_SECONDS = 60.0
-DONE = b"data: [DONE]\n\n"
-
-
-def frame(data: Json) -> bytes:
-    """Data that has a `type` is sent as an event of that name, without which Anthropic's clients drop it."""
-    name = b"event: %b\n" % data["type"].encode() if "type" in data else b""
-    return b"%bdata: %b\n\n" % (name, encode(data))
 
 
 class EventStream(Response):
-    """Nothing is sent until `source` has been entered, so what it raises there is an ordinary HTTP error."""
+    """The status waits for `write` to call `send`, so what it raises before that is an ordinary HTTP error."""
 
-    def __init__(self, source: AbstractAsyncContextManager[AsyncIterator[bytes]]) -> None:
+    def __init__(self, write: Callable[["EventStream"], Coroutine[Any, Any, None]], end: bytes) -> None:
         super().__init__(
             media_type="text/event-stream", headers={"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
         )
         del self.headers["content-length"]
-        self._source = source
-        self._last_sent = 0.0
+        self._write, self._end = write, end
+        self._keeping_alive: asyncio.Task[None] | None = None
+
+    @property
+    def has_begun(self) -> bool:
+        return self._keeping_alive is not None
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        with suppress(ClientDisconnect, TimeoutError):
-            await while_connected(receive, self._stream(send))
-            await send({"type": "http.response.body", "body": b""})
-
-    async def _stream(self, send: Send) -> None:
-        async with self._source as frames:
-            await send({"type": "http.response.start", "status": 200, "headers": self.raw_headers})
-            self._last_sent = time.monotonic()
-            keeping_alive = asyncio.create_task(self._keep_alive(send))
+        self._to_client = send
+        with suppress(ClientDisconnect):
             try:
-                async for data in frames:
-                    # A client that has stopped reading would hold its reply, and its model, in memory for ever.
-                    async with asyncio.timeout(STALL_SECONDS):
-                        await self._send(send, data)
+                await while_connected(receive, self._write(self))
             finally:
-                keeping_alive.cancel()
+                if self._keeping_alive:
+                    self._keeping_alive.cancel()
+            await self._send_bytes(self._end, more_body=False)
 
-    async def _keep_alive(self, send: Send) -> None:
+    async def send(self, events: Iterable[Json]) -> None:
+        """One that has a `type` is sent under that name, without which Anthropic's clients drop it."""
+        if not self.has_begun:
+            await self._to_client({"type": "http.response.start", "status": 200, "headers": self.raw_headers})
+            self._last_sent, self._keeping_alive = time.monotonic(), asyncio.create_task(self._keep_alive())
+        for event in events:
+            name = b"event: %b\n" % event["type"].encode() if "type" in event else b""
+            await self._send_bytes(b"%bdata: %b\n\n" % (name, encode(event)))
+
+    async def _keep_alive(self) -> None:
         """A queue, a long prefill or a call that is held until it closes must not look like a dead link."""
-        while True:
-            if (wait := self._last_sent + KEEP_ALIVE_SECONDS - time.monotonic()) > 0:
-                await asyncio.sleep(wait)
-            else:
-                await self._send(send, b": keep-alive\n\n")
+        with suppress(ClientDisconnect):
+            while True:
+                await asyncio.sleep(self._last_sent + KEEP_ALIVE_SECONDS - time.monotonic())
+                if time.monotonic() >= self._last_sent + KEEP_ALIVE_SECONDS:
+                    await self._send_bytes(b": keep-alive\n\n")
 
-    async def _send(self, send: Send, data: bytes) -> None:
+    async def _send_bytes(self, data: bytes, *, more_body: bool = True) -> None:
         self._last_sent = time.monotonic()
-        await send({"type": "http.response.body", "body": data, "more_body": True})
+        try:
+            async with asyncio.timeout(STALL_SECONDS):
+                await self._to_client({"type": "http.response.body", "body": data, "more_body": more_body})
+        except TimeoutError:  # a client that has stopped reading would hold its reply, and its model, for ever
+            raise ClientDisconnect from None

@@ -12,7 +12,7 @@ from pydantic import AliasChoices, Field
 
 from io_processing import Content, Reasoning, ToolCall
 from io_processing.conversation import Message, Role
-from ovms_py.api import limits
+from ovms_py.api import limits, shapes
 from ovms_py.api.fields import (
     ConversationRequest,
     Count,
@@ -20,7 +20,6 @@ from ovms_py.api.fields import (
     Items,
     Name,
     Text,
-    ToolChoice,
     allowed_tools,
     check_tool_choice,
     enforced,
@@ -30,14 +29,13 @@ from ovms_py.api.fields import (
     thinking_variables,
 )
 from ovms_py.api.http.body import RequestModel
-from ovms_py.api.http.routing import CurrentRegistry, CurrentSettings, json_router
+from ovms_py.api.http.routing import HttpRequest, json_router
 from ovms_py.api.http.wire import Json
-from ovms_py.api.openai import schemas
 from ovms_py.api.openai.choices import ChoicesReply, StreamOptions
 from ovms_py.api.openai.token_runs import inspection
 from ovms_py.api.replying import respond
 from ovms_py.text.choice import ChoiceEvent
-from ovms_py.text.request import Finished, NamedTool, Request, TokenLogprob
+from ovms_py.text.request import Finished, NamedTool, Request, TokenLogprob, ToolChoice
 
 router = json_router()
 
@@ -147,16 +145,13 @@ class ChatRequest(ConversationRequest):
 class ChatReply(ChoicesReply):
     id_prefix, whole_object, chunk_object = "chatcmpl-", "chat.completion", "chat.completion.chunk"
 
-    def __init__(self, body: ChatRequest, *, verbose: bool) -> None:
-        super().__init__(body.model, body.stream_options, choices=body.n, logprobs=body.logprobs, verbose=verbose)
+    def __init__(self, body: ChatRequest) -> None:
+        super().__init__(body.model, body.stream_options, logprobs=body.logprobs)
         self._said: dict[int, dict[str, list[Any]]] = {}  # the pieces of each field of each choice's message
         self._inspect = body.inspect
 
     def verbose(self) -> Json:
-        if not self._inspect:
-            return super().verbose()
-        found = inspection(self.generations[0], self.finished[0], self.vocabulary, self.output_format)
-        return super().verbose() | {"inspection": found}
+        return super().verbose() | ({"inspection": inspection(self.generation)} if self._inspect else {})
 
     def deltas(self, index: int, event: ChoiceEvent) -> Iterator[Json]:
         if index not in self._said:  # and no sooner, for benchmarks take the first chunk as the first token
@@ -196,8 +191,8 @@ class ChatReply(ChoicesReply):
         return {"content": content, "refusal": None}
 
 
-@router.post("/chat/completions", responses=schemas.replies(schemas.ChatCompletion, streams=True))
-async def create_chat_completion(body: ChatRequest, registry: CurrentRegistry, settings: CurrentSettings) -> Response:
+@router.post("/chat/completions", responses=shapes.replies(shapes.ChatCompletion, streams=True))
+async def create_chat_completion(body: ChatRequest, http: HttpRequest) -> Response:
     """The next message of a conversation, with the model's reasoning and tool calls set apart from its text."""
     request = await asyncio.to_thread(body.translate)
-    return await respond(registry, [request], ChatReply(body, verbose=settings.verbose_response))
+    return await respond(http, body.model, [request], ChatReply(body))

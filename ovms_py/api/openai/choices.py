@@ -27,10 +27,8 @@ class ChoicesReply(Reply):
     whole_object: str
     chunk_object: str
 
-    def __init__(self, model: str, options: StreamOptions, *, choices: int, logprobs: bool, verbose: bool) -> None:
-        super().__init__(model, verbose=verbose)
+    def __init__(self, model: str, options: StreamOptions, *, logprobs: bool) -> None:
         self._head = {"id": new_id(self.id_prefix), "created": int(time.time()), "model": model}
-        self._choices = choices
         self._include_usage = options.include_usage
         self._wants_logprobs = logprobs
         self._logprobs: dict[int, list[TokenLogprob]] = defaultdict(list)
@@ -57,7 +55,9 @@ class ChoicesReply(Reply):
             logprobs = self.logprobs(index, unsent, whole=False) if unsent else None
             choice = {"index": index, **delta, "logprobs": logprobs}
             finishes = choice.setdefault("finish_reason", None) is not None
-            is_last = finishes and len(self.finished) == self._choices and not self._include_usage
+            is_last = (
+                finishes and len(self.generation.finished) == len(self.generation.choices) and not self._include_usage
+            )
             yield self._chunk([choice]) | (self.verbose() if is_last else {})
 
     def end(self) -> Iterator[Json]:
@@ -75,7 +75,7 @@ class ChoicesReply(Reply):
                 "logprobs": self.logprobs(index, self._logprobs[index], whole=True) if self._wants_logprobs else None,
                 "finish_reason": end.reason,
             }
-            for index, end in sorted(self.finished.items())
+            for index, end in sorted(self.generation.finished.items())
         ]
         return {**self._head, "object": self.whole_object, "choices": choices, "usage": self._usage(), **self.verbose()}
 
@@ -83,10 +83,10 @@ class ChoicesReply(Reply):
         return {**self._head, "object": self.chunk_object, "choices": choices}
 
     def _usage(self) -> Json:
-        usage = self.usage()
+        used = self.generation
         return {
-            "prompt_tokens": usage.prompt,
-            "completion_tokens": usage.completion,
-            "total_tokens": usage.prompt + usage.completion,
-            "completion_tokens_details": {"reasoning_tokens": usage.reasoning},
+            "prompt_tokens": used.prompt_tokens,
+            "completion_tokens": used.completion_tokens,
+            "total_tokens": used.prompt_tokens + used.completion_tokens,
+            "completion_tokens_details": {"reasoning_tokens": used.reasoning_tokens},
         }

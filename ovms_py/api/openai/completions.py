@@ -11,14 +11,13 @@ from pydantic import Field
 
 from io_processing import Content
 from io_processing.vocabulary import TextDecoder
-from ovms_py.api import limits
+from ovms_py.api import limits, shapes
 from ovms_py.api.fields import UINT32_MAX, GenerationRequest, Items, TokenId, enforced, refuse
-from ovms_py.api.http.failures import invalid
-from ovms_py.api.http.routing import CurrentRegistry, CurrentSettings, json_router
+from ovms_py.api.http.routing import HttpRequest, json_router
 from ovms_py.api.http.wire import Json
-from ovms_py.api.openai import schemas
 from ovms_py.api.openai.choices import ChoicesReply, StreamOptions
 from ovms_py.api.replying import respond
+from ovms_py.errors import invalid
 from ovms_py.text.choice import ChoiceEvent
 from ovms_py.text.request import Finished, Request, TokenLogprob
 
@@ -57,9 +56,8 @@ class CompletionRequest(GenerationRequest):
 class CompletionReply(ChoicesReply):
     id_prefix, whole_object, chunk_object = "cmpl-", "text_completion", "text_completion"
 
-    def __init__(self, body: CompletionRequest, *, verbose: bool) -> None:
-        choices, logprobs = len(body.prompts) * body.n, body.logprobs is not None
-        super().__init__(body.model, body.stream_options, choices=choices, logprobs=logprobs, verbose=verbose)
+    def __init__(self, body: CompletionRequest) -> None:
+        super().__init__(body.model, body.stream_options, logprobs=body.logprobs is not None)
         self._body = body
         self._texts: dict[int, list[str]] = defaultdict(list)
         self._offsets: dict[int, int] = defaultdict(int)  # where the next streamed logprob's token starts
@@ -93,11 +91,13 @@ class CompletionReply(ChoicesReply):
         prompt = self._body.prompts[index // self._body.n]
         if isinstance(prompt, str):
             return prompt
-        decoder = TextDecoder(self.vocabulary, skip_special=self._body.skip_special_tokens, continues=False)
+        decoder = TextDecoder(
+            self.generation.dialect.vocabulary, skip_special=self._body.skip_special_tokens, continues=False
+        )
         return decoder.feed(prompt) + decoder.finish()
 
 
-@router.post("/completions", responses=schemas.replies(schemas.Completion, streams=True))
-async def create_completion(body: CompletionRequest, registry: CurrentRegistry, settings: CurrentSettings) -> Response:
+@router.post("/completions", responses=shapes.replies(shapes.Completion, streams=True))
+async def create_completion(body: CompletionRequest, http: HttpRequest) -> Response:
     """The continuation of a text, or of several. No chat template or parser is involved."""
-    return await respond(registry, body.translate(), CompletionReply(body, verbose=settings.verbose_response))
+    return await respond(http, body.model, body.translate(), CompletionReply(body))

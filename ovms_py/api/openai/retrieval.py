@@ -9,14 +9,13 @@ from typing import Annotated, Any, Literal
 from fastapi import Response
 from pydantic import BaseModel, Field, field_validator
 
-from ovms_py.api import limits
+from ovms_py.api import limits, shapes
 from ovms_py.api.fields import Items, Name
 from ovms_py.api.http.body import RequestModel
-from ovms_py.api.http.failures import invalid
-from ovms_py.api.http.routing import CurrentRegistry, json_router
+from ovms_py.api.http.routing import HttpRequest, json_router, registry_of
 from ovms_py.api.http.wire import Json, JsonResponse, encode, encode_with
-from ovms_py.api.openai import schemas
 from ovms_py.dialect import Dialect
+from ovms_py.errors import invalid
 from ovms_py.scoring.scoring_model import EmbeddingModel, RerankModel
 from ovms_py.serving.model import Model
 
@@ -93,10 +92,10 @@ class Tokenized(BaseModel):
     tokens: list[int] | list[list[int]]
 
 
-@router.post("/embeddings", responses=schemas.replies(Embeddings))
-async def embeddings(body: EmbeddingsRequest, registry: CurrentRegistry) -> Response:
+@router.post("/embeddings", responses=shapes.replies(Embeddings))
+async def embeddings(body: EmbeddingsRequest, http: HttpRequest) -> Response:
     """A vector for each text."""
-    async with registry.use(body.model, EmbeddingModel) as model:
+    async with registry_of(http).use(body.model, EmbeddingModel) as model:
         scored = await model.embed([body.input] if isinstance(body.input, str) else body.input)
     if body.dimensions not in (None, len(scored.rows[0])):
         raise invalid("dimensions", f"this model's vectors have {len(scored.rows[0])} and cannot be resized")
@@ -108,11 +107,11 @@ async def embeddings(body: EmbeddingsRequest, registry: CurrentRegistry) -> Resp
     return JsonResponse(encode_with({"object": "list", "model": body.model, "usage": usage}, "data", b"[%b]" % data))
 
 
-@router.post("/rerank", responses=schemas.replies(Ranking))
-async def rerank(body: RerankRequest, registry: CurrentRegistry) -> Response:
+@router.post("/rerank", responses=shapes.replies(Ranking))
+async def rerank(body: RerankRequest, http: HttpRequest) -> Response:
     """The documents, most relevant to the query first."""
     texts = [document if isinstance(document, str) else document.text for document in body.documents]
-    async with registry.use(body.model, RerankModel) as model:
+    async with registry_of(http).use(body.model, RerankModel) as model:
         scored = await model.rerank(body.query, texts)
     results: list[Json] = [{"index": index, "relevance_score": row[0]} for index, row in enumerate(scored.rows)]
     results = sorted(results, key=lambda result: -result["relevance_score"])[: body.top_n]
@@ -121,10 +120,10 @@ async def rerank(body: RerankRequest, registry: CurrentRegistry) -> Response:
     return JsonResponse({"results": results})
 
 
-@router.post("/tokenize", responses=schemas.replies(Tokenized))
-async def tokenize(body: TokenizeRequest, registry: CurrentRegistry) -> Response:
+@router.post("/tokenize", responses=shapes.replies(Tokenized))
+async def tokenize(body: TokenizeRequest, http: HttpRequest) -> Response:
     """The token ids of a text, or of each of several."""
-    async with registry.use(body.model, Model) as model:
+    async with registry_of(http).use(body.model, Model) as model:
         rows = await model.tokenizing(lambda: _tokenize(body, model.dialect))
     return JsonResponse({"tokens": rows[0] if isinstance(body.text, str) else rows})
 

@@ -2,40 +2,20 @@
 
 from collections.abc import Iterable, Iterator
 from itertools import groupby
-from typing import Literal
 
-from pydantic import BaseModel, Field
-
-from io_processing import OutputFormat
 from io_processing.vocabulary import Vocabulary
 from ovms_py.api.http.wire import Json
+from ovms_py.api.shapes import Inspection, TokenRun
 from ovms_py.text.generation import Generation
-from ovms_py.text.request import Finished
 
 
-class TokenRun(BaseModel):
-    """A control token, ordinary tokens that spell one, or other text."""
-
-    kind: Literal["control", "spelled", "text"]
-    text: str
-    id: int | None = Field(description="Of the control token that it is or spells.")
-
-
-class Inspection(BaseModel):
-    prompt: list[TokenRun]
-    reply: list[TokenRun] = Field(description="All that the model wrote for the first choice.")
-    tool_parser: str | None
-    broken_calls: int = Field(description="Calls of the first choice that were cut or unreadable, and became content.")
-    first_token_seconds: float | None = Field(description="From the start of the request, time in the queue included.")
-    last_token_seconds: float | None
-
-
-def inspection(generation: Generation, end: Finished, vocabulary: Vocabulary, output_format: OutputFormat) -> Json:
+def inspection(generation: Generation) -> Json:
+    vocabulary, counts = generation.dialect.vocabulary, generation.choices[0].call_counts
     return Inspection(
-        prompt=list(token_runs(generation.prompt.ids, vocabulary)),
-        reply=list(token_runs(end.tokens, vocabulary)),
-        tool_parser=output_format.tool_parser,
-        broken_calls=end.broken_calls,
+        prompt=list(token_runs(generation.prompts[0].ids, vocabulary)),
+        reply=list(token_runs(generation.finished[0].tokens, vocabulary)),
+        tool_parser=generation.dialect.output_format.tool_parser,
+        broken_calls=counts.broken if counts else 0,
         first_token_seconds=generation.first_token_seconds,
         last_token_seconds=generation.last_token_seconds,
     ).model_dump()

@@ -13,6 +13,7 @@ from ovms_py.engine.genai.blank_model import CompiledGrammars
 from ovms_py.engine.genai.intake import Intake, Run
 from ovms_py.engine.genai.ledger import Ledger
 from ovms_py.engine.genai.model_files import model_shape
+from ovms_py.engine.genai.restrictions import restricted
 from ovms_py.engine.link import cause
 from ovms_py.engine.protocol import Failure, Generate, Limits, Sampling, Tokens
 from ovms_py.settings import ModelSettings
@@ -89,7 +90,7 @@ class Batch:
         self.complete([configs.TRIAL])
         # The engine tells only the share of its cache in use, so see what share the trial's one block was.
         ledger.capacity = scheduler.num_kv_blocks or round(100 / float(self.pipeline.get_metrics().max_cache_usage))
-        self.limits = Limits(
+        limits = Limits(
             device,
             "batching",
             vocabulary_size=vocabulary_size,
@@ -101,6 +102,7 @@ class Batch:
             max_prompt_flag="--max_num_batched_tokens",
             speculation=self._speculation,
         )
+        self.limits = restricted(limits, model.draft)
 
     @property
     def has_jobs(self) -> bool:

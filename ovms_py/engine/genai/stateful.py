@@ -7,6 +7,7 @@ from openvino_genai import LLMPipeline, StreamerBase, StreamingStatus
 from ovms_py.engine.genai import configs, devices, tuning
 from ovms_py.engine.genai.blank_model import CompiledGrammars
 from ovms_py.engine.genai.model_files import model_shape
+from ovms_py.engine.genai.restrictions import restricted
 from ovms_py.engine.link import Link, cause
 from ovms_py.engine.protocol import Failure, Generate, Limits, Tokens
 from ovms_py.settings import ModelSettings
@@ -49,7 +50,7 @@ class Stateful:
         self._pipeline = LLMPipeline(tuning.model_path(model, device), device, **properties)
         self._grammars = CompiledGrammars(self._pipeline.get_tokenizer())
         self._generate(configs.TRIAL, None)
-        self.limits = Limits(
+        limits = Limits(
             device,
             "stateful",
             vocabulary_size=model_shape(model.path).get("vocab_size"),
@@ -58,6 +59,7 @@ class Stateful:
             max_total=max_total,
             speculation=self._speculation,
         )
+        self.limits = restricted(limits, model.draft)
 
     def serve(self, link: Link) -> None:
         while True:

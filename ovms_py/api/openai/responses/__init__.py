@@ -1,5 +1,1 @@
 """OpenAI's Responses API."""
-
-from ovms_py.api.openai.responses.routes import router
-
-__all__ = ["router"]

@@ -56,15 +56,8 @@ class ResponsesReply(Reply):
     """`keep` gets the finished response before the client does, so that its id is good at once."""
 
     def __init__(
-        self,
-        response_id: str,
-        body: ResponsesRequest,
-        toolbox: Toolbox,
-        keep: Callable[[Json], None] | None,
-        *,
-        verbose: bool,
+        self, response_id: str, body: ResponsesRequest, toolbox: Toolbox, keep: Callable[[Json], None] | None
     ) -> None:
-        super().__init__(body.model, verbose=verbose)
         self._toolbox, self._keep = toolbox, keep
         self._sequence = itertools.count()
         self._output: list[Json] = []
@@ -102,16 +95,16 @@ class ResponsesReply(Reply):
                 yield from self._close("incomplete" if reason == "length" else "completed")
 
     def end(self) -> Iterator[Json]:
-        usage = self.usage()
+        used = self.generation
         self._response["usage"] = {
-            "input_tokens": usage.prompt,
+            "input_tokens": used.prompt_tokens,
             # The SDK's types require these, and the engine gives no such count.
             "input_tokens_details": {"cached_tokens": 0, "cache_write_tokens": 0},
-            "output_tokens": usage.completion,
-            "output_tokens_details": {"reasoning_tokens": usage.reasoning},
-            "total_tokens": usage.prompt + usage.completion,
+            "output_tokens": used.completion_tokens,
+            "output_tokens_details": {"reasoning_tokens": used.reasoning_tokens},
+            "total_tokens": used.prompt_tokens + used.completion_tokens,
         }
-        if self.finished[0].reason == "length":
+        if self.generation.finished[0].reason == "length":
             self._response |= {"status": "incomplete", "incomplete_details": {"reason": "max_output_tokens"}}
         else:
             self._response |= {"status": "completed", "completed_at": int(time.time())}

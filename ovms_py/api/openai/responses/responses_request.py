@@ -15,7 +15,6 @@ from ovms_py.api.fields import (
     Effort,
     Items,
     Name,
-    ToolChoice,
     allowed_tools,
     check_tool_choice,
     enforced,
@@ -23,11 +22,11 @@ from ovms_py.api.fields import (
     thinking_variables,
 )
 from ovms_py.api.http.body import RequestModel
-from ovms_py.api.http.failures import invalid
 from ovms_py.api.http.wire import Json
 from ovms_py.api.openai.responses.items import Item
 from ovms_py.api.openai.responses.tools import AnyTool, Flat, HostedTool, flat_name
-from ovms_py.text.request import NamedTool, Request
+from ovms_py.errors import invalid
+from ovms_py.text.request import NamedTool, Request, ToolChoice
 
 _NO_LOGPROBS = "only chat/completions and completions report logprobs"
 

@@ -4,71 +4,76 @@ import asyncio
 import re
 from collections.abc import Sequence
 from functools import partial
-from typing import Annotated, Any
+from typing import Annotated, cast
 
-from fastapi import Depends, Header, Request, Response
+from fastapi import Response
 from pydantic import TypeAdapter
 
 from io_processing.conversation import Message
+from ovms_py.api import shapes
 from ovms_py.api.fields import ByType
-from ovms_py.api.http.failures import invalid
-from ovms_py.api.http.routing import CurrentRegistry, CurrentSettings, json_router
+from ovms_py.api.http.routing import HttpRequest, json_router
 from ovms_py.api.http.wire import Json, JsonResponse, encode, new_id
-from ovms_py.api.openai import schemas
 from ovms_py.api.openai.responses.items import HostedItem, ItemReference, MessageItem, SpokenItem, to_messages
 from ovms_py.api.openai.responses.responses_reply import ResponsesReply
 from ovms_py.api.openai.responses.responses_request import ResponsesRequest
 from ovms_py.api.openai.responses.store import ResponseStore, StoredResponse, size_of
 from ovms_py.api.openai.responses.tools import Toolbox
 from ovms_py.api.replying import respond
-from ovms_py.text import request as generation
+from ovms_py.errors import invalid
+from ovms_py.text.request import Request
 
 router = json_router()
 
+_REPLICA = {
+    "name": "x-replica",
+    "in": "header",
+    "schema": {"type": "string"},
+    "description": "A load balancer's name for this server. It goes into the response's id.",
+}
 _REPLICA_NAME = re.compile(r"[A-Za-z0-9-]{1,32}")
 _OUTPUT_ITEM: TypeAdapter[SpokenItem] = TypeAdapter(Annotated[SpokenItem, ByType()])
 
 
-async def _store(request: Request) -> Any:
-    return request.app.state.responses
-
-
-Store = Annotated[ResponseStore, Depends(_store)]
-Replica = Annotated[str, Header(description="A load balancer's name for this server. It goes into the response's id.")]
-
-
-@router.post("/responses", responses=schemas.replies(schemas.Response, streams=True))
-async def create_response(
-    body: ResponsesRequest, registry: CurrentRegistry, settings: CurrentSettings, store: Store, x_replica: Replica = ""
-) -> Response:
+@router.post(
+    "/responses",
+    responses=shapes.replies(shapes.ResponseObject, streams=True),
+    openapi_extra={"parameters": [_REPLICA]},
+)
+async def create_response(body: ResponsesRequest, http: HttpRequest) -> Response:
     """The next turn of a conversation, as items of reasoning, text and tool calls."""
+    store, replica = _store(http), http.headers.get("x-replica", "")
     earlier = store.get(body.previous_response_id, "previous_response_id").history if body.previous_response_id else ()
     items = _input_items(body, store)
-    response_id = new_id(f"resp_{x_replica}_" if _REPLICA_NAME.fullmatch(x_replica) else "resp_")
+    response_id = new_id(f"resp_{replica}_" if _REPLICA_NAME.fullmatch(replica) else "resp_")
 
-    def prepare() -> tuple[generation.Request, ResponsesReply]:
+    def prepare() -> tuple[Request, ResponsesReply]:
         history, toolbox = [*earlier, *to_messages(items)], Toolbox(body.tools)
         keep = partial(_keep, store, history, size_of(history)) if body.store else None
-        reply = ResponsesReply(response_id, body, toolbox, keep, verbose=settings.verbose_response)
+        reply = ResponsesReply(response_id, body, toolbox, keep)
         return body.translate(history, toolbox.functions()), reply
 
     request, reply = await asyncio.to_thread(prepare)
-    return await respond(registry, [request], reply)
+    return await respond(http, body.model, [request], reply)
 
 
-@router.get("/responses/{response_id}", responses=schemas.replies(schemas.Response))
-async def get_response(response_id: str, store: Store, stream: bool = False) -> Response:
+@router.get("/responses/{response_id}", responses=shapes.replies(shapes.ResponseObject))
+async def get_response(response_id: str, http: HttpRequest, stream: bool = False) -> Response:
     """A stored response. It cannot be streamed again."""
     if stream:
         raise invalid("stream", "not supported: a response's events are not stored")
-    return JsonResponse(store.get(response_id).body)
+    return JsonResponse(_store(http).get(response_id).body)
 
 
-@router.delete("/responses/{response_id}", responses=schemas.replies(schemas.DeletedResponse))
-async def delete_response(response_id: str, store: Store) -> Response:
+@router.delete("/responses/{response_id}", responses=shapes.replies(shapes.DeletedResponse))
+async def delete_response(response_id: str, http: HttpRequest) -> Response:
     """Forget a stored response. Those that followed it keep their own copy of the conversation."""
-    store.delete(response_id)
+    _store(http).delete(response_id)
     return JsonResponse({"id": response_id, "object": "response.deleted", "deleted": True})
+
+
+def _store(http: HttpRequest) -> ResponseStore:
+    return cast(ResponseStore, http.app.state.responses)
 
 
 def _input_items(body: ResponsesRequest, store: ResponseStore) -> list[SpokenItem]:

@@ -11,8 +11,8 @@ from io_processing.vocabulary import well_formed
 from ovms_py.api import limits
 from ovms_py.api.fields import ByType, Items, Name, function_tool
 from ovms_py.api.http.body import RequestModel
-from ovms_py.api.http.failures import invalid
 from ovms_py.api.http.wire import Json
+from ovms_py.errors import invalid
 
 _CUSTOM_PARAMETERS = {"type": "object", "properties": {"input": {"type": "string"}}, "required": ["input"]}
 

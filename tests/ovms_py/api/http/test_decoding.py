@@ -39,17 +39,26 @@ def test_brackets_and_commas_in_a_string_count_for_nothing():
     assert decode(json.dumps([text]).encode()) == [text]
 
 
+@pytest.mark.parametrize("value", ["0", '""', "[]", '"a,\\"["'])
+def test_too_many_values_are_refused_before_any_is_built(value, monkeypatch):
+    monkeypatch.setattr(limits, "JSON_VALUES", 100)
+    assert len(decode(("{" + ",".join(f'"{key},": {value}' for key in range(100)) + "}").encode())) == 100
+    for crowded in (",".join([value] * 1000), ",".join([f"[[[{value}]]]"] * 50)):
+        with pytest.raises(InvalidRequest, match="more than 100 values"):
+            decode(f"[{crowded} and no JSON".encode())
+
+
 @pytest.mark.parametrize("unit", ["😀", "a😀", '\\"', "é\n", "x" * 300])
 @pytest.mark.parametrize("escaped", [False, True])
-def test_a_string_of_many_slices_is_read_whole(unit, escaped):
+def test_a_long_string_is_read_whole(unit, escaped):
     assert decode(json.dumps(unit * 3000, ensure_ascii=escaped).encode()) == unit * 3000
 
 
 @pytest.mark.parametrize(
     ("body", "cause"),
     [
-        (rb'["C:\Users"]', "Invalid escape .line 1, column 5"),
-        (rb'["\u12"]', "Invalid escape"),
+        (rb'["C:\Users"]', r"Invalid .escape .line 1, column 5"),
+        (rb'["\u12"]', "Invalid .uXXXX escape"),
         (b'["ab', "Unterminated"),
     ],
 )

@@ -5,7 +5,6 @@ from typing import Any, Literal
 from pydantic import BaseModel, Field
 
 from ovms_py.api.http.wire import Json
-from ovms_py.api.openai.token_runs import Inspection
 
 
 def replies(model: type[BaseModel], *, streams: bool = False) -> dict[int | str, Json]:
@@ -34,7 +33,7 @@ class Error(BaseModel):
     error: ErrorDetail
 
 
-class Model(BaseModel):
+class ModelEntry(BaseModel):
     id: str
     object: Literal["model"]
     created: int
@@ -43,7 +42,7 @@ class Model(BaseModel):
 
 class ModelList(BaseModel):
     object: Literal["list"]
-    data: list[Model]
+    data: list[ModelEntry]
 
 
 class CompletionUsage(BaseModel):
@@ -89,6 +88,23 @@ class ChatChoice(BaseModel):
     finish_reason: Literal["stop", "length", "tool_calls"]
 
 
+class TokenRun(BaseModel):
+    """A control token, ordinary tokens that spell one, or other text."""
+
+    kind: Literal["control", "spelled", "text"]
+    text: str
+    id: int | None = Field(description="Of the control token that it is or spells.")
+
+
+class Inspection(BaseModel):
+    prompt: list[TokenRun]
+    reply: list[TokenRun] = Field(description="All that the model wrote for the first choice.")
+    tool_parser: str | None
+    broken_calls: int = Field(description="Calls of the first choice that were cut or unreadable, and became content.")
+    first_token_seconds: float | None = Field(description="From the start of the request, time in the queue included.")
+    last_token_seconds: float | None
+
+
 class ChatCompletion(BaseModel):
     id: str
     object: Literal["chat.completion"]
@@ -114,7 +130,7 @@ class OutputItem(BaseModel, extra="allow"):
     type: Literal["reasoning", "message", "function_call", "custom_tool_call"]
 
 
-class Response(BaseModel, extra="allow"):
+class ResponseObject(BaseModel, extra="allow"):
     """It also repeats the request's settings."""
 
     id: str
@@ -144,7 +160,7 @@ class ContentBlock(BaseModel, extra="allow"):
     type: Literal["thinking", "text", "tool_use"]
 
 
-class Message(BaseModel):
+class MessageReply(BaseModel):
     id: str
     type: Literal["message"]
     role: Literal["assistant"]
