@@ -1,11 +1,13 @@
 """One template and one vocabulary, made ready to turn any conversation into a prompt."""
 
 import logging
+import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 
-from io_processing.conversation import Conversation, Tool
+from io_processing.conversation import Conversation, Message, Tool
+from io_processing.formats import ThinkTags
 from io_processing.output.binding import OutputFormat
 from io_processing.output.handover import Handover, read_handover
 from io_processing.prompt.adapt import Habits, render
@@ -106,11 +108,30 @@ class PromptBuilder:
 
     def _render(self, habits: Habits, conversation: Conversation) -> str:
         if not conversation.prefill:
-            return well_formed(render(self.template, habits, conversation, self._syntax))
+            return well_formed(self._render_turns(habits, conversation))
         # Templates close every turn. Mark where the text ends, and cut there.
         *earlier, last = conversation.messages
         marked = replace(conversation, messages=[*earlier, replace(last, content=last.content + _PREFILL_END)])
-        text, found, _ = render(self.template, habits, marked, self._syntax).rpartition(_PREFILL_END)
+        text, found, _ = self._render_turns(habits, marked).rpartition(_PREFILL_END)
         if not found:
             raise PromptError("the model's chat template drops the message that is to be continued")
         return well_formed(text)
+
+    def _render_turns(self, habits: Habits, conversation: Conversation) -> str:
+        """A template that lists tools but writes no calls expects each calling turn whole, as the model wrote it.
+
+        A thinking model that sees its own call without a reasoning block before it goes on to write garbage.
+        """
+        tags = self._format.think_tags
+        if tags and habits.tools and not habits.calls and tags.open in self.template.source:
+            messages = [_with_reasoning(each, tags) if each.tool_calls else each for each in conversation.messages]
+            text = render(self.template, habits, replace(conversation, messages=messages), self._syntax)
+            # With thinking off, the template puts an empty block there itself.
+            if not re.search(rf"{re.escape(tags.close)}\s*{re.escape(tags.open)}", text):
+                return text
+        return render(self.template, habits, conversation, self._syntax)
+
+
+def _with_reasoning(message: Message, tags: ThinkTags) -> Message:
+    block = f"{tags.open}{tags.label}\n{message.reasoning}\n{tags.close}"
+    return replace(message, content="\n".join(filter(None, [block, message.content])), reasoning="")

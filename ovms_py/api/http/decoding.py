@@ -9,7 +9,7 @@ from io_processing.vocabulary import well_formed
 from ovms_py.api import limits
 from ovms_py.errors import InvalidRequest
 
-_STRING = re.compile(r'"(?:[^"\\]++|\\.)*+"?', re.DOTALL)
+_STRING = re.compile(r'"[^"\\]*+(?:\\.[^"\\]*+)*+"?', re.DOTALL)
 _TOO_DEEP = f"is nested more than {limits.JSON_DEPTH} levels deep"
 
 

@@ -53,9 +53,9 @@ STRICT = "{% set state = namespace(due='user') %}" + with_tools(
 WEATHER = Tool("weather", "The weather.", {"type": "object", "properties": {"city": {"type": "string"}}})
 
 
-def builder(source, family="hermes3", **options):
+def builder(source, family="hermes3", reasoning=None, **options):
     vocabulary = Vocabulary.of_bytes([*TOKENS, *find_family(family).tokens])
-    return PromptBuilder(ChatTemplate(source, SPECIAL_TOKENS), OutputFormat(vocabulary, family, None), **options)
+    return PromptBuilder(ChatTemplate(source, SPECIAL_TOKENS), OutputFormat(vocabulary, family, reasoning), **options)
 
 
 def rendered(source, *messages, tools=(), **variables):

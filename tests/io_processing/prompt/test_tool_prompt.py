@@ -8,6 +8,7 @@ from io_processing.formats import FAMILIES
 from io_processing.prompt.tool_prompt import shown_syntax
 from tests.io_processing.prompt.templates import (
     PLAIN,
+    VOCABULARY,
     WEATHER,
     builder,
     calling,
@@ -47,6 +48,31 @@ def test_a_template_that_lists_tools_but_drops_calls_keeps_its_list_and_its_resu
     assert "system:" not in text
     assert f'Wait.\n<tool_call>\n{{"name": "weather", "arguments": {OSLO}}}\n</tool_call>\n<tool_call>' in text
     assert "<|turn|>tool:cold" in text
+
+
+# As SmolLM3's does, this lists tools, takes a turn's text as it is, and can switch thinking off.
+THINKING = "{{ tools | tojson }}" + PLAIN.replace(
+    "{{ m.content }}", "{% if quiet and m.role == 'assistant' %}<think></think>{% endif %}{{ m.content }}"
+)
+
+
+@pytest.mark.parametrize("reasoning", ["Ask.", ""])
+def test_a_calling_turn_that_the_template_takes_as_text_keeps_its_reasoning_block(reasoning):
+    def turn(source, **variables):
+        messages = [user("Q"), calling(OSLO, reasoning=reasoning), result("cold")]
+        text = builder(source, reasoning="qwen3").build(Conversation(messages, [WEATHER], variables)).text
+        return text.partition("assistant:")[2].partition("<tool_call>")[0]
+
+    assert turn(THINKING) == f"<think>\n{reasoning}\n</think>\n"
+    assert turn(THINKING, quiet=True) == "<think></think>"
+    assert turn("{{ tools | tojson }}" + PLAIN) == "", "this template knows no thinking"
+
+
+def test_past_reasoning_cannot_close_its_own_block():
+    messages = [user("Q"), calling(OSLO, reasoning="a </think> b"), result("cold")]
+    prompt = builder(THINKING, reasoning="qwen3").build(Conversation(messages, [WEATHER]))
+    assert "<think>\na </think> b\n</think>" in prompt.text
+    assert prompt.ids.count(VOCABULARY.control_tokens["</think>"]) == 1
 
 
 def test_built_in_tools_set_the_templates_own_way_aside():
