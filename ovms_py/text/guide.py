@@ -8,7 +8,7 @@ from io_processing.grammar.demand import ALLOWANCES, Demand, Grammar, Markup
 from io_processing.prompt import Prompt
 from ovms_py.dialect import Dialect
 from ovms_py.engine.protocol import Limits
-from ovms_py.errors import InvalidRequest
+from ovms_py.errors import InvalidRequest, invalid
 from ovms_py.settings import ModelSettings
 from ovms_py.text.plan import check_features
 from ovms_py.text.preflight import Preflight
@@ -26,10 +26,23 @@ class Guide:
 
     async def grammar(self, request: Request, prompt: Prompt, limits: Limits) -> str | None:
         """An XGrammar structural tag, or None if the reply is free. Raises InvalidRequest."""
-        demand = self._demand(request, prompt)
-        is_asked_for = demand.must_call or bool(demand.response_format) or any(tool.strict for tool in demand.tools)
-        if not is_asked_for and not (self._guides_tools and demand.tools):
+        tools = prompt.tools if self._format.family else ()
+        must_call = request.tool_choice not in ("auto", "none")
+        if must_call and not tools:
+            missing = (
+                "a tool parser, which this model lacks (see --tool_parser)" if prompt.tools else "at least one tool"
+            )
+            raise invalid("tool_choice", f"forcing a call needs {missing}.")
+        is_asked_for = must_call or request.response_format or any(tool.strict for tool in tools)
+        if not is_asked_for and not (self._guides_tools and tools):
             return None
+        demand = Demand(
+            markup=Markup.of(self._format, prompt.handover) if prompt.handover else Markup(),
+            tools=[replace(tool, description="") for tool in tools],
+            must_call=must_call,
+            several_calls=request.parallel_tool_calls and isinstance(request.tool_choice, str),
+            response_format=request.response_format,
+        )
         try:
             check_features(request, limits, guided=True)
             if prompt.prefill and demand.response_format and not demand.markup.is_reasoning:
@@ -41,20 +54,6 @@ class Guide:
                 raise
             _log.info("Tool calls are not guided in this request. %s", error.message)
             return None
-
-    def _demand(self, request: Request, prompt: Prompt) -> Demand:
-        tools = prompt.tools
-        must_call = request.tool_choice not in ("auto", "none")
-        if must_call and not (tools and self._format.family):
-            missing = "a tool parser, which this model lacks (see --tool_parser)" if tools else "at least one tool"
-            raise InvalidRequest(f"tool_choice: forcing a call needs {missing}.", param="tool_choice")
-        return Demand(
-            markup=Markup.of(self._format, prompt.handover) if prompt.handover else Markup(),
-            tools=[replace(tool, description="") for tool in tools] if self._format.family else (),
-            must_call=must_call,
-            several_calls=request.parallel_tool_calls and isinstance(request.tool_choice, str),
-            response_format=request.response_format,
-        )
 
 
 async def checked(preflight: Preflight, demand: Demand) -> Grammar:

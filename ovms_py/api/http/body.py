@@ -79,16 +79,17 @@ def parse(body: bytes, model: type[Body]) -> Body:
 async def _receive(request: Request) -> bytes:
     if request.headers.get("content-encoding", "identity").lower() != "identity":
         raise Refused(415, "The request body must not be compressed.")
-    too_large = Refused(413, f"The request body is over the limit of {limits.BODY_BYTES} bytes.", code="body_too_large")
-    if int(request.headers.get("content-length", 0)) > limits.BODY_BYTES:
-        raise too_large
-    chunks, size = [], 0
+    _check_size(int(request.headers.get("content-length", 0)))
+    body = bytearray()
     async for chunk in request.stream():
-        chunks.append(chunk)
-        size += len(chunk)
-        if size > limits.BODY_BYTES:
-            raise too_large
-    return b"".join(chunks)
+        body += chunk
+        _check_size(len(body))
+    return bytes(body)
+
+
+def _check_size(size: int) -> None:
+    if size > limits.BODY_BYTES:
+        raise Refused(413, f"The request body is over the limit of {limits.BODY_BYTES} bytes.", code="body_too_large")
 
 
 def _field(data: Any, location: Sequence[str | int], missing: bool) -> list[str]:
