@@ -36,7 +36,7 @@ def _is_embedder(folder: Path, name: str, architecture: str) -> bool:
     return is_bare or (folder / "modules.json").exists() or "embedding" in name.lower()
 
 
-def _is_any_other(folder: Path, name: str, architecture: str) -> bool:
+def _is_any_other(folder: Path, name: str, architecture: str) -> bool:  # no lambda: a Kind is pickled
     return True
 
 

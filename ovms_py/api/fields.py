@@ -90,9 +90,15 @@ def joined(text: Text) -> str:
     return text if isinstance(text, str) else "\n".join(part.text for part in text)
 
 
-def function_tool(name: str, description: str, parameters: JsonObject | None, *, strict: bool) -> Tool:
-    tool = Tool(name, description, strict=strict)
-    return replace(tool, parameters=parameters) if parameters else tool
+class Function(RequestModel):
+    name: Name
+    description: str = ""
+    parameters: Json | None = None
+    strict: bool = False
+
+    def tool(self) -> Tool:
+        tool = Tool(self.name, self.description, strict=self.strict)
+        return replace(tool, parameters=self.parameters) if self.parameters else tool
 
 
 def check_tool_choice(choice: ToolChoice, tools: Sequence[Tool]) -> ToolChoice:

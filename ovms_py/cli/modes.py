@@ -13,7 +13,6 @@ from ovms_py.repository import config
 from ovms_py.repository.catalog import CatalogReader, list_models
 from ovms_py.repository.graph import GRAPH_FILE
 from ovms_py.repository.paths import stays_inside
-from ovms_py.settings import Catalog, ServerSettings
 
 logger = logging.getLogger(__name__)
 
@@ -27,7 +26,7 @@ def run(given: Namespace) -> None:
 
 def _serve(given: Namespace) -> None:
     if given.config_path is None and (given.model_path or given.source_model):
-        _run_server(translate.server_settings(given, None), one_model.catalog_reader(given))
+        settings, read_catalog = translate.server_settings(given, None), one_model.catalog_reader(given)
     elif path := translate.config_path(given):
         single = ("model_path", "source_model", "model_name", "chat_template")
         if flags := translate.among(given, *single, *translate.MODEL_FLAGS, *translate.PULL_FLAGS):
@@ -35,12 +34,10 @@ def _serve(given: Namespace) -> None:
                 f"{flags} cannot be used with a config.json, where each model's settings are in its {GRAPH_FILE}.\n"
                 "Store them there with --configure, or serve one model with --model_path or --source_model."
             )
-        _run_server(translate.server_settings(given, path), CatalogReader(path, translate.cache_dir(given)))
+        settings, read_catalog = translate.server_settings(given, path), CatalogReader(path, translate.cache_dir(given))
     else:
         raise SetupError("Say what to serve with --source_model, --model_path or --config_path. --help has examples.")
 
-
-def _run_server(settings: ServerSettings, read_catalog: Callable[[], Catalog]) -> None:
     from ovms_py.cli.server import serve
 
     serve(settings, read_catalog)

@@ -8,20 +8,19 @@ from typing import Annotated, Literal, Self
 
 from pydantic import Field, field_validator, model_validator
 
-from io_processing.conversation import Conversation, Message, Role, Tool, ToolCall
+from io_processing.conversation import Conversation, Message, Role, ToolCall
 from ovms_py.api import limits
 from ovms_py.api.fields import (
     ByType,
     ConversationRequest,
     Effort,
+    Function,
     Items,
-    Name,
     Stops,
     Text,
     TextPart,
     assistant_turn,
     check_tool_choice,
-    function_tool,
     joined,
     refuse,
     thinking_variables,
@@ -115,12 +114,9 @@ def _piece(role: Role, block: SpokenBlock) -> Message:
             return Message("tool", f"Error: {text}" if needs_label else text, tool_call_id=block.tool_use_id)
 
 
-class ClientTool(RequestModel):
+class ClientTool(Function):
     type: Literal["custom"] = "custom"
-    name: Name
-    description: str = ""
-    input_schema: Json | None = None
-    strict: bool = False
+    parameters: Json | None = Field(None, alias="input_schema")
 
 
 class AnthropicTool(RequestModel):
@@ -180,7 +176,8 @@ class MessagesRequest(ConversationRequest):
             raise invalid("messages", f"there are more than {limits.MESSAGES}, with each tool result counted as one")
         enabled = None if self.thinking is None else self.thinking.type != "disabled"
         thinking = thinking_variables(self.output_config.effort, enabled=enabled)
-        return self.conversation(messages, self._tools(), thinking, prefill=messages[-1].role == "assistant")
+        tools = [tool.tool() for tool in self.tools if isinstance(tool, ClientTool)]
+        return self.conversation(messages, tools, thinking, prefill=messages[-1].role == "assistant")
 
     def translate(self) -> Request:
         choices: dict[str, ToolChoice] = {"auto": "auto", "any": "required", "none": "none"}
@@ -194,7 +191,3 @@ class MessagesRequest(ConversationRequest):
             parallel_tool_calls=not self.tool_choice.disable_parallel_tool_use,
             response_format={"type": "json_schema", "json_schema": {"schema": output.json_schema}} if output else None,
         )
-
-    def _tools(self) -> list[Tool]:
-        tools = [tool for tool in self.tools if isinstance(tool, ClientTool)]
-        return [function_tool(tool.name, tool.description, tool.input_schema, strict=tool.strict) for tool in tools]

@@ -17,13 +17,12 @@ from ovms_py.api.fields import (
     ConversationRequest,
     Count,
     Effort,
+    Function,
     Items,
-    Name,
     Text,
     allowed_tools,
     check_tool_choice,
     enforced,
-    function_tool,
     joined,
     refuse,
     thinking_variables,
@@ -74,13 +73,6 @@ class ChatMessage(RequestModel):
         return Message(self.role, joined(self.content), self.reasoning_content, calls, self.tool_call_id, self.name)
 
 
-class Function(RequestModel):
-    name: Name
-    description: str = ""
-    parameters: Json | None = None
-    strict: bool = False
-
-
 class ChatTool(RequestModel):
     type: Literal["function"] = "function"
     function: Function
@@ -118,8 +110,7 @@ class ChatRequest(ConversationRequest):
     function_call: LegacyFunctions = None
 
     def translate(self) -> Request:
-        functions = [tool.function for tool in self.tools]
-        tools = [function_tool(each.name, each.description, each.parameters, strict=each.strict) for each in functions]
+        tools = [tool.function.tool() for tool in self.tools]
         choice: ToolChoice
         match self.tool_choice:
             case ChatTool(function=named):

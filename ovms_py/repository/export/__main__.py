@@ -1,15 +1,15 @@
-"""Runs one stage for as long as the pull that started it lives: `python -m ... PULL_PID STAGE CONVERSION`."""
+"""Runs one stage for as long as the pull that started it lives: `python -m ... PULL_PID STAGE CONVERSION_FILE`."""
 
 import contextlib
 import importlib
 import os
+import pickle
 import sys
 import threading
 import time
+from pathlib import Path
 
 import psutil
-
-from ovms_py.repository.export.conversion import Conversion
 
 
 def _exit_with(pid: int) -> None:
@@ -23,4 +23,4 @@ def _exit_with(pid: int) -> None:
 if __name__ == "__main__":
     pull_pid, stage, conversion = sys.argv[1:]
     threading.Thread(target=_exit_with, args=(int(pull_pid),), daemon=True).start()
-    importlib.import_module(f"{__package__}.{stage}").run(Conversion.from_json(conversion))
+    importlib.import_module(f"{__package__}.{stage}").run(pickle.loads(Path(conversion).read_bytes()))

@@ -1,13 +1,13 @@
 """One conversion, as the pull describes it to the exporter's processes."""
 
-import json
+import pickle
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import pairwise
 from pathlib import Path
-from typing import Self
+from typing import Any
 
-from ovms_py.kinds import KINDS, Kind
+from ovms_py.kinds import Kind
 
 
 @dataclass(frozen=True)
@@ -32,14 +32,9 @@ class Conversion:
         """Beside the output: scratch files are as large as the model, and a system's /tmp is often small."""
         return self.output.with_name("scratch")
 
-    @property
-    def checks_file(self) -> Path:
-        return self.scratch / "checks.json"
+    def leave(self, name: str, result: object) -> None:
+        """For a later stage, or the pull, to take."""
+        (self.scratch / name).write_bytes(pickle.dumps(result))
 
-    def to_json(self) -> str:
-        return json.dumps(vars(self) | {"kind": self.kind.name}, default=str)
-
-    @classmethod
-    def from_json(cls, text: str) -> Self:
-        fields = json.loads(text)
-        return cls(KINDS[fields["kind"]], Path(fields["source"]), Path(fields["output"]), fields["arguments"])
+    def take(self, name: str) -> Any:
+        return pickle.loads((self.scratch / name).read_bytes())

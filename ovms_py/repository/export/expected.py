@@ -1,9 +1,6 @@
 """What the source model computes on the samples, as one stage leaves it for another."""
 
-import json
 from dataclasses import dataclass, field
-from pathlib import Path
-from typing import Self
 
 import numpy
 from numpy.typing import NDArray
@@ -19,12 +16,3 @@ class Expected:
     values: Values = field(default_factory=lambda: numpy.empty(0, numpy.float32))
     missing: list[str] = field(default_factory=list)  # weights that the output needs and the source lacks
     obstacle: str = ""  # why the source could not be run
-
-    def save(self, folder: Path) -> None:
-        numpy.save(folder / "expected.npy", self.values)
-        rest = {name: value for name, value in vars(self).items() if name != "values"}
-        (folder / "expected.json").write_text(json.dumps(rest))
-
-    @classmethod
-    def load(cls, folder: Path) -> Self:
-        return cls(**json.loads((folder / "expected.json").read_text()), values=numpy.load(folder / "expected.npy"))

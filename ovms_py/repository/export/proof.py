@@ -1,8 +1,6 @@
 """The stage that compares the converted model with what its source computed. It loads no PyTorch."""
 
-import json
 from collections.abc import Callable, Iterator
-from dataclasses import asdict
 from pkgutil import resolve_name
 
 import numpy
@@ -32,11 +30,11 @@ _EXACT = {"INFERENCE_PRECISION_HINT": "f32", "KV_CACHE_PRECISION": "f32", "DYNAM
 
 
 def run(conversion: Conversion) -> None:
-    conversion.checks_file.write_text(json.dumps([asdict(check) for check in compare(conversion)]))
+    conversion.leave("checks", compare(conversion))
 
 
 def compare(conversion: Conversion) -> list[Check]:
-    expected = Expected.load(conversion.scratch)
+    expected = conversion.take("expected")
     return [*_tokenizers(conversion, expected), _output(conversion, expected)]
 
 

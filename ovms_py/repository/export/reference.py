@@ -35,7 +35,7 @@ def run(conversion: Conversion) -> None:
             expected = _with_output(conversion, tokenizer, expected)
     except Exception as error:  # optimum converts some models that transformers cannot run on a CPU, such as GPTQ's
         expected = replace(expected, obstacle=f"{type(error).__name__}: {error}".splitlines()[0][:200])
-    expected.save(conversion.scratch)
+    conversion.leave("expected", expected)
 
 
 def _encode(conversion: Conversion, tokenizer: Any, texts: list[str]) -> list[list[int]]:

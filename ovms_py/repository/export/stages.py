@@ -2,7 +2,6 @@
 
 import errno
 import importlib.util
-import json
 import logging
 import os
 import subprocess
@@ -61,13 +60,14 @@ def optimum_arguments(kind: Kind, settings: ExportSettings) -> list[str]:
 def export(name: str, conversion: Conversion) -> list[Check]:
     """Each stage's process has ended before the next starts, so that only one copy of the weights is in memory."""
     conversion.scratch.mkdir()
+    conversion.leave("conversion", conversion)
     logger.info("Converting %s (%s). This takes a few minutes, once.", name, " ".join(conversion.arguments))
     _run(name, "convert", conversion)
     if missing := [product for product in _PRODUCTS if not (conversion.output / product).exists()]:
         raise SetupError(f"Converting {name} gave no {missing[0]}. --log_level DEBUG shows optimum's output.")
     _run(name, "reference", conversion)
     _run(name, "proof", conversion)
-    checks = [Check(**fields) for fields in json.loads(conversion.checks_file.read_text())]
+    checks: list[Check] = conversion.take("checks")
     judge(name, checks)
     return checks
 
@@ -85,7 +85,8 @@ def judge(name: str, checks: Sequence[Check]) -> None:
 
 def _run(name: str, stage: str, conversion: Conversion) -> None:
     log = conversion.output.with_name("export.log")
-    command = [sys.executable, "-P", "-m", "ovms_py.repository.export", str(os.getpid()), stage, conversion.to_json()]
+    described = conversion.scratch / "conversion"
+    command = [sys.executable, "-P", "-m", "ovms_py.repository.export", str(os.getpid()), stage, str(described)]
     environment = os.environ | {"TMPDIR": str(conversion.scratch), "PYTHONUNBUFFERED": "1", "PYTHONUTF8": "1"}
     with log.open("wb") as sink:
         process = subprocess.Popen(command, stdin=subprocess.DEVNULL, stdout=sink, stderr=sink, env=environment)

@@ -91,4 +91,4 @@ def _keep(store: ResponseStore, history: Sequence[Message], history_size: int, r
     output = {item["id"]: _OUTPUT_ITEM.validate_python(item) for item in response["output"]}
     turn, body = to_messages(output.values()), encode(response)
     size = history_size + size_of(turn) + len(body)
-    store.put(response["id"], StoredResponse(body, [*history, *turn], output, size))
+    store.put(StoredResponse(response["id"], body, [*history, *turn], output, size))

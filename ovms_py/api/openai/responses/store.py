@@ -1,9 +1,11 @@
 """Past responses, kept in memory within bounds."""
 
 import sys
-from collections import OrderedDict
 from collections.abc import Sequence
 from dataclasses import dataclass
+from weakref import WeakValueDictionary
+
+from cachetools import LRUCache
 
 from io_processing.conversation import Message
 from ovms_py.api import limits
@@ -15,6 +17,7 @@ _OBJECT_BYTES = 400  # about what a message or a call takes beyond its text
 
 @dataclass(frozen=True)
 class StoredResponse:
+    id: str
     body: bytes  # as it was sent
     history: Sequence[Message]  # the whole conversation up to its end, less the instructions
     output: dict[str, SpokenItem]  # by id
@@ -34,36 +37,28 @@ class ResponseStore:
 
     def __init__(self, max_count: int = limits.STORED_RESPONSES, max_bytes: int = limits.STORED_BYTES) -> None:
         self._max_count, self._max_bytes = max_count, max_bytes
-        self._responses: OrderedDict[str, StoredResponse] = OrderedDict()
-        self._owners: dict[str, str] = {}  # the response that each output item is in
-        self._bytes = 0
+        self._responses: LRUCache[str, StoredResponse] = LRUCache(max_bytes, lambda response: response.size)
+        self._owners: WeakValueDictionary[str, StoredResponse] = WeakValueDictionary()  # of each output item
 
-    def put(self, response_id: str, response: StoredResponse) -> None:
-        if response.size > self._max_bytes:  # it would push out all the others, and then itself
-            return
-        self._responses[response_id] = response
-        self._owners.update(dict.fromkeys(response.output, response_id))
-        self._bytes += response.size
-        while len(self._responses) > self._max_count or self._bytes > self._max_bytes:
-            self.delete(next(iter(self._responses)))
+    def put(self, response: StoredResponse) -> None:
+        if response.size <= self._max_bytes:  # or it would push out all the others, and then itself
+            self._responses[response.id] = response
+            self._owners.update(dict.fromkeys(response.output, response))
+        if len(self._responses) > self._max_count:
+            self._responses.popitem()
 
     def get(self, response_id: str, param: str | None = None) -> StoredResponse:
         if response_id not in self._responses:
             raise self._gone("response", response_id, param)
-        self._responses.move_to_end(response_id)
         return self._responses[response_id]
 
     def item(self, item_id: str) -> SpokenItem:
-        if item_id not in self._owners:
+        if not (owner := self._owners.get(item_id)):
             raise self._gone("item", item_id, "input")
-        return self.get(self._owners[item_id]).output[item_id]
+        return self.get(owner.id).output[item_id]
 
     def delete(self, response_id: str) -> None:
-        response = self.get(response_id)
-        del self._responses[response_id]
-        self._bytes -= response.size
-        for item_id in response.output:
-            del self._owners[item_id]
+        del self._responses[self.get(response_id).id]
 
     def _gone(self, kind: str, missing: str, param: str | None) -> NotFound:
         message = (

@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from typing import Annotated, Any, Literal
 
 from pydantic import Field, model_validator
@@ -9,7 +10,7 @@ from pydantic import Field, model_validator
 from io_processing.conversation import Tool, ToolCall
 from io_processing.vocabulary import well_formed
 from ovms_py.api import limits
-from ovms_py.api.fields import ByType, Items, Name, function_tool
+from ovms_py.api.fields import ByType, Function, Items, Name
 from ovms_py.api.http.body import RequestModel
 from ovms_py.api.http.wire import Json
 from ovms_py.errors import invalid
@@ -27,12 +28,8 @@ class Flat(RequestModel):
         return nested if isinstance(nested, dict) else data
 
 
-class FunctionTool(Flat):
+class FunctionTool(Flat, Function):
     type: Literal["function"] = "function"
-    name: Name
-    description: str = ""
-    parameters: Json | None = None
-    strict: bool = False
 
 
 class CustomFormat(RequestModel):
@@ -125,7 +122,7 @@ class Toolbox:
 def _function(name: str, namespace: Namespace | None, tool: FunctionTool | CustomTool) -> Tool:
     about = [namespace.description if namespace else "", tool.description]
     if isinstance(tool, FunctionTool):
-        return function_tool(name, "\n".join(filter(None, about)), tool.parameters, strict=tool.strict)
+        return replace(tool.tool(), name=name, description="\n".join(filter(None, about)))
     if tool.format.definition:
         about.append(f"The input must match this {tool.format.syntax or 'formal'} grammar:\n{tool.format.definition}")
     return Tool(name, "\n".join(filter(None, about)), _CUSTOM_PARAMETERS)

@@ -7,7 +7,7 @@ from ovms_py.errors import NotFound
 
 
 def put(store, name, size=1):
-    store.put(name, StoredResponse(b"{}", [], {f"item of {name}": MessageItem(role="assistant", content=name)}, size))
+    store.put(StoredResponse(name, b"{}", [], {f"item of {name}": MessageItem(role="assistant", content=name)}, size))
 
 
 def kept(store, names):
