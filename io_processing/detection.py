@@ -80,7 +80,8 @@ def _reads_back(family: Family, tags: list[str], prompt: str, reply: str) -> boo
     if not set(family.tokens) <= set(tags):
         return False
     vocabulary = Vocabulary.of_bytes(tags)
-    parser = OutputParser(OutputFormat(vocabulary, family.name, None), vocabulary.encode(prompt), [probe.TOOL])
+    format = OutputFormat(vocabulary, family.name, None)
+    parser = OutputParser(format, vocabulary.encode(prompt), [probe.TOOL], guided=True)  # only the family's own form
     events = parser.feed(vocabulary.encode(reply)) + parser.finish(cut=False)
     calls = [(event.name, json.loads(event.arguments)) for event in events if isinstance(event, ToolCall)]
     return calls[:1] == [(probe.CALL.name, json.loads(probe.CALL.arguments))]

@@ -14,8 +14,9 @@ from io_processing.symbols.lexer import Lexer
 class OutputParser:
     """Parses one reply: `feed` it the generated ids, in any grouping, then `finish`.
 
-    Calls are looked for only if there are `tools`. Set `guided` if a grammar constrains the reply, because a grammar
-    may force a tag to be spelled out. Set `prefill` if the prompt ends with the start of the assistant's own text.
+    Calls are looked for only if there are `tools`. Set `guided` if a grammar constrains the reply: it may force a tag
+    to be spelled out, and a call counts only in the family's own form, since any other has escaped the grammar.
+    Set `prefill` if the prompt ends with the start of the assistant's own text.
     `prompt` is the prompt's ids, or the handover that has been read from them already.
     """
 
@@ -34,7 +35,15 @@ class OutputParser:
         self._cursor = Cursor(handover.symbols)
         self._transcript = Transcript(format.new_call_id, expects_calls=bool(tools and format.family))
         by_name = {tool.name: tool for tool in tools}
-        reader = Reader(format, by_name, self._cursor, self._transcript, guided=guided, resumes=handover.mid_text)
+        reader = Reader(
+            format,
+            by_name,
+            self._cursor,
+            self._transcript,
+            guided=guided,
+            resumes=handover.mid_text,
+            continues=continues,
+        )
         self._reading = reader.read()
         self.counts = self._transcript.counts
         self.reasoning_tokens = 0

@@ -1,23 +1,25 @@
-"""Reads a reply from start to end: messages, reasoning, prose and blocks of calls.
+"""Reads a reply from start to end: messages, reasoning and prose, and the places where calls may begin.
 
-Each symbol is read a bounded number of times. A broken call is given up where it broke and reading goes on from
-there, so the work is linear, and a tag that was quoted inside the call is never obeyed.
+Each symbol is read a bounded number of times.
 """
 
 from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
 
-from io_processing.conversation import Tool, ToolCall
+from io_processing.conversation import Tool
+from io_processing.formats import ThinkTags
 from io_processing.output.binding import OutputFormat
-from io_processing.output.transcript import Passage, Transcript
+from io_processing.output.blocks import Blocks, openers_of
+from io_processing.output.transcript import Transcript
 from io_processing.symbols.cursor import Cursor, Reading
+from io_processing.symbols.lexer import is_blank
 from io_processing.syntaxes import literals
-from io_processing.syntaxes.base import Attempt, BrokenCall, NoCall, Syntax
-from io_processing.syntaxes.channels import Channels, Header
+from io_processing.syntaxes.base import BrokenCall, Syntax
+from io_processing.syntaxes.channels import Channels
 
 
 class Reader:
-    """With `resumes`, the prompt ended in the middle of the first block of reasoning."""
+    """With `continues`, the prompt wrote the reply's first words. With `resumes`, they are in its first block."""
 
     def __init__(
         self,
@@ -28,6 +30,7 @@ class Reader:
         *,
         guided: bool,
         resumes: bool,
+        continues: bool,
     ) -> None:
         self._format = format
         self._tools = tools
@@ -35,10 +38,13 @@ class Reader:
         self._transcript = transcript
         self._resumes = resumes
         self._json_starts = ("{", "[", '"') if guided else ("{", "[")
-        self._syntaxes = format.syntaxes if tools else ()
-        self._boundaries = format.channels.boundaries if format.channels else frozenset()
+        # A grammar knows only the family's own form. A call in any other has escaped it, or is a response format.
+        self._blocks = Blocks(format, tools, cursor, transcript, own_form_only=guided)
+        self._may_be_envelope = bool(tools and format.family) and not guided and not continues
+        self._unclosed_channels = None if guided else format.channels
+        self._syntaxes = self._blocks.syntaxes
+        self._boundaries = self._blocks.boundaries
         self._think_tags = format.think_tags.tags if format.think_tags else ()
-        self._reads_drafts = True
 
     def read(self) -> Reading[None]:
         if channels := self._format.channels:
@@ -54,23 +60,33 @@ class Reader:
         """Read to the end of the reply, or of the message."""
         while (yield from self._think_tag()):
             pass
-        openers = _openers(syntaxes)
         # Once the answer has begun, a spelled <think> is the answer's subject. Only its token is still a tag.
         think_tokens = {tag for tag in self._think_tags if self._format.tags[tag] is not None}
-        marks = openers | think_tokens | self._boundaries
-        if marks and not (yield from self._block([syntax for syntax in syntaxes if syntax.bare], bare=True)):
+        marks = openers_of(syntaxes) | self._blocks.tokens | think_tokens | self._boundaries
+        if not (yield from self._calls_without_tag(syntaxes)) and marks:
             yield from self._json_answer()
         while (mark := (yield from self._prose(marks))) and mark not in self._boundaries:
-            if mark in openers:
-                yield from self._tagged_block(syntaxes)
-            else:
+            if mark in think_tokens:
                 yield from self._think_tag()
+            else:
+                yield from self._blocks.read_tagged(syntaxes)
+
+    def _calls_without_tag(self, syntaxes: Sequence[Syntax]) -> Reading[bool]:
+        if (yield from self._blocks.read_bare(syntaxes)):
+            return True
+        is_first = self._may_be_envelope and not self._transcript.has_answered
+        return is_first and (yield from self._blocks.read_whole_answer())
 
     def _prose(self, marks: Collection[str]) -> Reading[str]:
         """Pass text on as it arrives. Gives the mark that it stopped before, or END."""
+        channels = self._unclosed_channels
+        stops = {*marks, "t"} if channels else marks  # "to=" may begin a header whose start tag is missing
         while (symbol := (yield from self._cursor.peek())) and symbol not in marks:
-            self._cursor.skip_arrived(lambda symbol: symbol not in marks)
-            self._pass_on()
+            if channels and symbol in stops and (yield from channels.sees_header(self._cursor)):
+                return channels.start
+            self._cursor.position += 1
+            self._cursor.skip_arrived(lambda symbol: symbol not in stops)
+            self._blocks.pass_on()
         return symbol
 
     def _json_answer(self) -> Reading[None]:
@@ -78,9 +94,9 @@ class Reader:
         if (yield from self._cursor.upcoming()) in self._json_starts:
             with suppress(BrokenCall):
                 for _ in literals.scan(self._cursor):
-                    self._pass_on()
+                    self._blocks.pass_on()
                     yield
-            self._pass_on()
+            self._blocks.pass_on()
 
     def _think_tag(self) -> Reading[bool]:
         """Read a block of reasoning if one is next, or drop a closing tag that closes nothing."""
@@ -91,115 +107,66 @@ class Reader:
             self._transcript.thinking = True
             if not self._resumes:
                 yield from self._cursor.take_exactly(think.label)
-                yield from self._cursor.accept(think.open)  # the prompt opened the block, and so did the model
+                while (yield from self._repeated_opening(think)):
+                    pass
                 self._transcript.trim()
             self._resumes = False
             self._cursor.release()
             if not (yield from self._thoughts(think.close)):
                 return False
-        self._cursor.release()
         self._transcript.thinking = False
         self._transcript.trim()
+        yield from self._drop_markup()
         return True
+
+    def _repeated_opening(self, think: ThinkTags) -> Reading[bool]:
+        """Take the opening tag, or the label on a line of its own. Models write them again after the prompt."""
+        cursor, start = self._cursor, self._cursor.position
+        if (yield from cursor.accept(think.open)):
+            yield from cursor.take_exactly(think.label)
+            return True
+        yield from cursor.take_while(is_blank)
+        if think.label and (yield from cursor.take_exactly(think.label + "\n")):
+            return True
+        cursor.position = start
+        return False
 
     def _thoughts(self, close: str) -> Reading[bool]:
         """Gives whether the block was closed."""
-        openers = _openers(self._syntaxes if self._reads_drafts else ())
+        openers = openers_of(self._syntaxes if self._blocks.reads_drafts else ())
         while (yield from self._prose({close, *openers, *self._boundaries})) in openers:
-            yield from self._tagged_block(self._syntaxes)
+            yield from self._blocks.read_tagged(self._syntaxes)
         closed = yield from self._cursor.take_exactly([close])
         self._transcript.settle_drafts(as_calls=not closed and self._cursor.at_stop)
         return closed
 
-    # Calls
-
-    def _tagged_block(self, syntaxes: Sequence[Syntax]) -> Reading[None]:
-        if not (yield from self._block(syntaxes)):
-            opener = yield from self._cursor.take()
-            self._give_up(counted=not opener.isalpha())
-
-    def _block(self, syntaxes: Sequence[Syntax], *, bare: bool = False) -> Reading[bool]:
-        """Read a block of calls. If none starts here, read nothing and give False."""
-        start = self._cursor.position
-        for syntax in syntaxes:
-            with suppress(NoCall):
-                yield from self._calls(syntax, bare=bare)
-                return True
-            self._cursor.position = start
-        return False
-
-    def _calls(self, syntax: Syntax, *, bare: bool) -> Reading[None]:
-        """Each call is judged alone, and the markup after it shares its fate."""
-        opening = yield from syntax.open_block(self._cursor, bare=bare)
-        first, sound, more = True, True, not opening.is_empty
-        while more:
-            attempt = self._attempt(bare=bare)
-            sound = yield from self._call(syntax.read_call(self._cursor, attempt), attempt, tentative=bare and first)
-            first, more = False, (yield from syntax.continue_block(self._cursor, opening))
-            self._pass_on(is_markup=sound)
-        yield from syntax.close_block(self._cursor, opening)
-        self._pass_on(is_markup=sound)
-
-    def _call(self, reading: Reading[ToolCall], attempt: Attempt, *, tentative: bool = False) -> Reading[bool]:
-        try:
-            call = yield from reading
-        except BrokenCall as fault:
-            if tentative and isinstance(fault, NoCall):
-                raise
-            self._give_up()
-            return False
-        self._transcript.add(Passage(self._cursor.release(), call, repaired=attempt.repaired))
-        return True
-
-    def _attempt(self, *, bare: bool = False) -> Attempt:
-        closers = self._think_tags[1:] if self._transcript.thinking else ()
-        return Attempt(self._tools, self._boundaries.union(closers), bare)
-
-    def _give_up(self, *, counted: bool = True) -> None:
-        """What looked like a call is text."""
-        if not self._transcript.thinking:
-            self._transcript.counts.broken += counted
-        elif (think := self._format.think_tags) and self._cursor.back_to(think.close):
-            # An abandoned draft ran over the end of the reasoning. Going back only once keeps the work linear.
-            self._reads_drafts = False
-        self._pass_on()
-
-    def _pass_on(self, *, is_markup: bool = False) -> None:
-        if source := self._cursor.release():
-            self._transcript.add(Passage(source, is_markup=is_markup))
+    def _drop_markup(self) -> Reading[None]:
+        """Drop what is held, and the surplus tokens after it."""
+        yield from self._blocks.skip_surplus()
+        self._cursor.release()
 
     # Channels
 
     def _message(self, channels: Channels) -> Reading[None]:
         self._transcript.thinking = False
-        header = yield from channels.read_header(self._cursor)
+        header = yield from channels.read_header(self._cursor, self._tools)
+        reads_calls = bool(self._tools and self._format.family and self._format.family.syntax is channels)
+        bodies = [channels.body] if reads_calls and channels.body else []
         if header is None:
-            self._pass_on()
+            self._blocks.pass_on()
             yield from self._answer(self._syntaxes)
         elif header.tool:
-            yield from self._call_message(channels, header)
+            if reads_calls:
+                yield from self._blocks.read_message(channels, header)
+            self._blocks.pass_on()
+            yield from self._answer(bodies)
         elif header.is_reasoning and self._format.reasoning_parser:
-            self._cursor.release()
             self._transcript.thinking = True
+            yield from self._drop_markup()
             yield from self._prose(self._boundaries)
         else:
-            self._cursor.release()
-            yield from self._answer(self._syntaxes)
+            yield from self._drop_markup()
+            yield from self._answer(bodies if bodies and header.may_call else self._syntaxes)
         if (yield from self._cursor.accept(*channels.ends)):
             self._cursor.release()
             self._transcript.thinking = False
-
-    def _call_message(self, channels: Channels, header: Header) -> Reading[None]:
-        """The header is still held, so that a call which breaks comes back with its recipient."""
-        wanted = bool(self._tools and self._format.family and self._format.family.syntax is channels)
-        bodies = [channels.body] if wanted and channels.body else []
-        if wanted and not bodies:
-            attempt = self._attempt()
-            yield from self._call(channels.read_call(self._cursor, header, attempt), attempt)
-        elif not (yield from self._block(bodies)):
-            self._give_up(counted=wanted)
-        yield from self._answer(bodies)
-
-
-def _openers(syntaxes: Sequence[Syntax]) -> set[str]:
-    return {opener for syntax in syntaxes for opener in syntax.openers}

@@ -43,6 +43,10 @@ class Transcript:
         else:
             self._send(passage)
 
+    @property
+    def has_answered(self) -> bool:
+        return self._content.begun or bool(self.counts.parsed)
+
     def settle_drafts(self, *, as_calls: bool) -> None:
         drafts, self._drafts = self._drafts, []
         for draft in drafts:
@@ -90,11 +94,11 @@ class _Field:
         self.event = event
         self._holds_blanks = holds_blanks
         self._blanks: list[str] = []
-        self._begun = False
+        self.begun = False
         self._trims = False
 
     def trim(self) -> None:
-        self._trims = not self._begun
+        self._trims = not self.begun
 
     def write(self, text: str) -> str:
         """Gives what is ready to be sent."""
@@ -105,7 +109,7 @@ class _Field:
         ready, self._blanks = "".join(self._blanks) + words, [text[len(words) :]]
         if self._trims:
             ready = _without_layout(ready)
-        self._begun, self._trims = True, False
+        self.begun, self._trims = True, False
         return ready
 
     def flush(self) -> str:

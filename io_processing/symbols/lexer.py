@@ -23,6 +23,11 @@ def is_blank(symbol: str) -> bool:
     return symbol.isspace() or isinstance(symbol, Hidden)
 
 
+def symbols_of(text: str, tags: Collection[str]) -> list[str]:
+    """A finished text, in which each of `tags` counts wherever it is spelled."""
+    return _spelled_tags(frozenset(tags)).split(text)
+
+
 class Lexer:
     """`tags` gives each tag's token. A tag without one is matched as text, and so is every tag under a grammar."""
 

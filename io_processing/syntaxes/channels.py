@@ -4,24 +4,27 @@ The reply is a row of messages, and the header of each says whether its body is 
 """
 
 import re
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
 from io_processing.conversation import ToolCall
 from io_processing.ebnf.rules import Row, Rules, literal
 from io_processing.symbols.cursor import Cursor, Reading
 from io_processing.symbols.lexer import is_blank
-from io_processing.syntaxes import literals
+from io_processing.syntaxes import slips
 from io_processing.syntaxes.base import Attempt, Syntax, checked_name
 
 _RECIPIENT = re.compile(r"(?<!\w)to=([^\s<]+)")
 _PEOPLE = ("user", "assistant")
+_CHANNELS = ("analysis", "commentary", "final")  # models write them as recipients too; the first is for reasoning
+_CONTENT_TYPE = "json"
 
 
 @dataclass(frozen=True)
 class Header:
     tool: str = ""
     is_reasoning: bool = False
+    may_call: bool = False  # the recipient is neither a person nor a tool, so a block of calls in the body counts
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -60,7 +63,7 @@ class Channels:
     def tags(self) -> tuple[str, ...]:
         return self.start, *self.header_tags, *self.ends, *(self.body.tags if self.body else ())
 
-    def read_header(self, cursor: Cursor) -> Reading[Header | None]:
+    def read_header(self, cursor: Cursor, tools: Collection[str] = ()) -> Reading[Header | None]:
         """Read up to the body. Gives None if there is no header, and then whatever was read is content."""
         start = cursor.position
         yield from cursor.take_while(is_blank)
@@ -72,7 +75,7 @@ class Channels:
             return None
         stops = {self.start, self.message, *self.ends}
         text = yield from cursor.take_while(lambda symbol: symbol not in stops)
-        header = self._route(text)
+        header = self._route(text, tools)
         if (yield from cursor.take_exactly([self.message])):
             return header
         # A header that breaks off is dropped, unless it holds more than a header's own words.
@@ -80,7 +83,19 @@ class Channels:
 
     def read_call(self, cursor: Cursor, header: Header, attempt: Attempt) -> Reading[ToolCall]:
         name = checked_name(header.tool, attempt)
-        return ToolCall(name, (yield from literals.read_arguments(cursor, attempt)))
+        return (yield from slips.read_json_arguments(cursor, name, attempt))
+
+    def sees_header(self, cursor: Cursor) -> Reading[bool]:
+        """In the middle of a body: whether a recipient and a header's tag are next, which begin a new message."""
+        start = cursor.position
+        if cursor.text_since(start - 1).isalnum() or not (yield from cursor.take_exactly("to=")):
+            return False
+        recipient = yield from cursor.take_while(lambda symbol: len(symbol) == 1 and symbol not in " \n=")
+        yield from cursor.take_exactly(" ")
+        yield from cursor.take_exactly(_CONTENT_TYPE)
+        seen = bool(recipient) and (yield from cursor.peek()) in self.header_tags
+        cursor.position = start
+        return seen
 
     def write(self, calls: Sequence[ToolCall]) -> str:
         """The calls as a model writes them, a message each, from the first header to the last body."""
@@ -100,12 +115,17 @@ class Channels:
         """Up to the body. A call's header without its recipient opens content too."""
         return rules.one_of([self.content_header, self.call_header.partition(" to=")[0]]) + literal(self.message)
 
-    def _route(self, text: str) -> Header:
+    def _route(self, text: str, tools: Collection[str]) -> Header:
         recipient = found[1] if (found := _RECIPIENT.search(text)) else ""
         if recipient and f"to={recipient}" == self.reasoning_header.strip():
             return Header(is_reasoning=True)
+        if recipient in _CHANNELS and recipient not in tools:
+            return Header(is_reasoning=recipient == _CHANNELS[0], may_call=True)
         if recipient and recipient not in _PEOPLE:
-            return Header(tool=recipient.removeprefix(self.tool_prefix) or recipient)
+            name = recipient.removeprefix(self.tool_prefix) or recipient
+            # The header's next word may be glued to the name.
+            readings = (name.removesuffix(word) for word in ("", _CONTENT_TYPE, *_CHANNELS))
+            return Header(tool=next((reading for reading in readings if reading in tools), name))
         return Header(is_reasoning=bool(self.channel) and self.reasoning_header in "".join(text.split()))
 
     def _is_only_header(self, text: str) -> bool:

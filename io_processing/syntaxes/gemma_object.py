@@ -9,7 +9,7 @@ from io_processing.ebnf.quoting import Quoting
 from io_processing.ebnf.rules import Row, Rules, literal
 from io_processing.symbols.cursor import Cursor, Reading
 from io_processing.symbols.lexer import is_blank
-from io_processing.syntaxes import literals
+from io_processing.syntaxes import literals, slips
 from io_processing.syntaxes.base import Attempt, BrokenCall, Syntax, read_name
 
 
@@ -26,15 +26,16 @@ class GemmaObject(Syntax):
     def read_call(self, cursor: Cursor, attempt: Attempt) -> Reading[ToolCall]:
         yield from cursor.take_while(is_blank)
         yield from cursor.take_exactly(self.first_characters)
+        attempt.repaired |= yield from cursor.take_exactly(self.first_characters)  # doubled
         name = yield from read_name(cursor, attempt)
         upcoming = yield from cursor.upcoming()
         if upcoming and upcoming == self.end:
-            return ToolCall(name, literals.as_arguments(None, attempt))
+            return slips.call_with(name, None, attempt)
         if upcoming != "{":
             raise BrokenCall
         lexicon = literals.Lexicon(punctuation="{}[],:", bare_keys=True, quote_tag=self.quote)
         tokens = yield from literals.scan(cursor, lexicon)
-        return ToolCall(name, literals.to_json(literals.parse(tokens, lexicon)))
+        return slips.call_with(name, literals.parse(tokens, lexicon), attempt)
 
     def write_call(self, call: ToolCall) -> str:
         return self.first_characters + call.name + self._written(json.loads(call.arguments))

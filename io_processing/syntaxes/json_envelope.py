@@ -8,10 +8,11 @@ from io_processing.conversation import ToolCall
 from io_processing.ebnf.notation import JSON
 from io_processing.ebnf.rules import Row, Rules
 from io_processing.symbols.cursor import Cursor, Reading
-from io_processing.syntaxes import literals
+from io_processing.syntaxes import literals, slips
 from io_processing.syntaxes.base import Attempt, BrokenCall, NoCall, Syntax
+from io_processing.syntaxes.parameter_types import ParameterTypes
+from io_processing.syntaxes.slips import ARGUMENT_KEYS, LOOSE_ARGUMENT_KEYS
 
-_ARGUMENT_KEYS = ("arguments", "parameters")
 _LABEL_KEYS = {"name", "id", "type"}
 
 
@@ -43,7 +44,7 @@ class JsonEnvelope(Syntax):
         return JSON.object(rules, label + members)
 
     def lookalike_rule(self, rules: Rules, stops: Collection[str]) -> Row:
-        return rules.text_without([*stops, *(quote + key + quote for key in _ARGUMENT_KEYS for quote in "\"'")])
+        return rules.text_without([*stops, *(quote + key + quote for key in ARGUMENT_KEYS for quote in "\"'")])
 
     def _open(self, envelope: literals.Value, attempt: Attempt) -> ToolCall:
         if not isinstance(envelope, dict):
@@ -51,11 +52,33 @@ class JsonEnvelope(Syntax):
         name = envelope.get("name")
         if not isinstance(name, str) or not (name := name.strip()) or not name.isprintable():
             raise BrokenCall
-        match [key for key in _ARGUMENT_KEYS if key in envelope]:
+        others = envelope.keys() - _LABEL_KEYS
+        match [key for key in ARGUMENT_KEYS if key in envelope]:
             case [key]:
-                attempt.repaired |= key != self.arguments_key
-                return ToolCall(name, literals.as_arguments(envelope[key], attempt))
-            # Any other key may be an argument that has strayed, and sending {} would lose it.
-            case [] if not attempt.bare and envelope.keys() <= _LABEL_KEYS:
-                return ToolCall(name, literals.as_arguments(None, attempt))
-        raise BrokenCall
+                arguments = literals.as_object(envelope[key], attempt)
+                strays = others - {key} - arguments.keys()
+                if any(envelope[stray] for stray in strays.intersection(LOOSE_ARGUMENT_KEYS)):
+                    raise BrokenCall
+            case [] if not attempt.bare and len(others) <= 1 and others.issubset(LOOSE_ARGUMENT_KEYS):
+                key = next(iter(others), "")
+                arguments = literals.as_object(envelope.get(key), attempt)
+                strays = envelope.keys() - {"name"} if not key else others
+            case _:
+                raise BrokenCall
+        # A parameter of the tool that has strayed into the envelope would be lost.
+        if strays and not strays.isdisjoint(ParameterTypes.of(name, attempt).names):
+            raise BrokenCall
+        attempt.repaired |= key != self.arguments_key
+        return slips.call_with(name, arguments, attempt)
+
+
+def calls_in(value: literals.Value, attempt: Attempt) -> list[ToolCall]:
+    """The calls of an envelope or an array of them, also wrapped as OpenAI's API does it. Raises BrokenCall."""
+    if isinstance(value, dict) and value.keys() == {"tool_calls"}:
+        value = value["tool_calls"]
+    calls = []
+    for envelope in value if isinstance(value, list) and value else [value]:
+        if isinstance(envelope, dict) and envelope.keys() - {"id", "type"} == {"function"}:
+            envelope = envelope["function"]
+        calls.append(JsonEnvelope()._open(envelope, attempt))
+    return calls

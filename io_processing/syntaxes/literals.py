@@ -7,6 +7,7 @@ it once. Nothing is evaluated, and numbers stay text.
 import json
 import re
 from collections import deque
+from collections.abc import Collection
 from dataclasses import dataclass
 from typing import TypeAlias
 
@@ -21,12 +22,22 @@ MAX_DEPTH = 100
 
 _CLOSERS = {"{": "}", "[": "]", "(": ")"}
 _WORDS = {"true": True, "false": False, "null": None, "True": True, "False": False, "None": None}
-_NUMBER = re.compile(r"(?:\+|(-))?(?=\.?\d)(0|[1-9]\d*+(?:_\d++)*+)?(\.\d*+)?([eE][+-]?\d++)?", re.ASCII)
+_NUMBER = re.compile(r"(?:\+|(-))?(?=\.?\d)(\d++(?:_\d++)*+)?(\.\d*+)?([eE][+-]?\d++)?", re.ASCII)
+_PADDING = re.compile(r"^(-?)0+(?=\d)")
+_STRING_PREFIXES = frozenset("fFrRuU")
+
+
+class PaddedNumber(BrokenCall):
+    """Whether `07` is seven, or a code that needs its zero, only a schema can tell."""
 
 
 @dataclass(frozen=True)
 class Number:
     digits: str
+
+    @property
+    def unpadded(self) -> "Number":
+        return Number(_PADDING.sub(r"\1", self.digits))
 
 
 Value: TypeAlias = "dict[str, Value] | list[Value] | str | Number | bool | None"
@@ -50,6 +61,7 @@ PYTHON = Lexicon(python_escapes=True)
 class Quoted:
     body: str
     quote: str
+    prefix: str = ""  # Python's f, r or u
 
 
 Token = Quoted | str
@@ -69,6 +81,9 @@ def scan(cursor: Cursor, lexicon: Lexicon = LENIENT_JSON) -> Reading[deque[Token
         elif symbol in lexicon.punctuation:
             tokens.append((yield from cursor.take()))
             depth += (symbol in _CLOSERS) - (symbol in _CLOSERS.values())
+        elif symbol in _STRING_PREFIXES and (quote := (yield from cursor.peek(1))) in ('"', "'"):
+            yield from cursor.take()
+            tokens.append(Quoted((yield from strings.read_body(cursor)), quote, symbol.lower()))
         else:
             word = yield from cursor.take_while(lambda symbol: not is_tag(symbol) and symbol not in lexicon.punctuation)
             tokens.append(word.rstrip())
@@ -79,10 +94,10 @@ def parse(tokens: deque[Token], lexicon: Lexicon = LENIENT_JSON) -> Value:
     return _Parser(tokens, lexicon).value(depth=0)
 
 
-def parse_keywords(tokens: deque[Token]) -> dict[str, Value]:
-    """`(key=value, ...)`. Keys need not be identifiers."""
-    tokens.popleft()
-    return _Parser(tokens, PYTHON).members("=", ")", bare_keys=True, depth=1)
+def parse_keywords(tokens: deque[Token], lexicon: Lexicon = PYTHON, signs: str = "=") -> dict[str, Value]:
+    """`(key=value, ...)`, in any brackets and with any of `signs` after a key. Keys need not be identifiers."""
+    closer = _CLOSERS[str(tokens.popleft())]
+    return _Parser(tokens, lexicon).members(signs, closer, bare_keys=True, depth=1)
 
 
 def parse_text(text: str) -> Value:
@@ -113,23 +128,33 @@ def read_json(cursor: Cursor, attempt: Attempt) -> Reading[Value]:
     return value
 
 
-def read_arguments(cursor: Cursor, attempt: Attempt) -> Reading[str]:
+def read_object(cursor: Cursor, attempt: Attempt) -> Reading[dict[str, Value]]:
     """A JSON object, or nothing at all before the next tag."""
     if (yield from at_end_of_call(cursor)):
-        return as_arguments(None, attempt)
+        return as_object(None, attempt)
     if (yield from cursor.peek()) not in ("{", '"'):
         raise BrokenCall
-    return as_arguments((yield from read_json(cursor, attempt)), attempt)
+    return as_object((yield from read_json(cursor, attempt)), attempt)
 
 
-def as_arguments(value: Value, attempt: Attempt) -> str:
-    """The JSON text of an object that may have been left out or encoded twice."""
+def as_object(value: Value, attempt: Attempt) -> dict[str, Value]:
+    """An object that may have been left out or encoded twice."""
     if value is None or isinstance(value, str):
         attempt.repaired = True
         value = parse_text(value) if value and not value.isspace() else {}
     if not isinstance(value, dict):
         raise BrokenCall
-    return to_json(value)
+    return value
+
+
+def read_arguments(cursor: Cursor, attempt: Attempt) -> Reading[str]:
+    """`read_object` as JSON text, for third parties' syntaxes."""
+    return to_json((yield from read_object(cursor, attempt)))
+
+
+def as_arguments(value: Value, attempt: Attempt) -> str:
+    """`as_object` as JSON text, for third parties' syntaxes."""
+    return to_json(as_object(value, attempt))
 
 
 def to_json(value: Value) -> str:
@@ -139,6 +164,8 @@ def to_json(value: Value) -> str:
         case list():
             return "[" + ", ".join(map(to_json, value)) + "]"
         case Number(digits):
+            if _PADDING.match(digits):
+                raise PaddedNumber
             return digits
         case _:  # A lone surrogate stays an escape, since UTF-8 cannot carry it.
             return SURROGATE.sub(lambda found: f"\\u{ord(found[0]):04x}", json.dumps(value, ensure_ascii=False))
@@ -157,7 +184,7 @@ class _Parser:
             return _WORDS[token] if token in _WORDS else _number(token)
         if depth == MAX_DEPTH:
             raise BrokenCall
-        if token == "{":
+        if token == "{" and not self._sees_set():
             return self.members(":", "}", bare_keys=self._lexicon.bare_keys, depth=depth + 1)
         items: list[Value] = []
         while not self._accept(_CLOSERS[token]):
@@ -167,15 +194,28 @@ class _Parser:
             self._end_item(_CLOSERS[token])
         return items
 
-    def members(self, colon: str, closer: str, *, bare_keys: bool, depth: int) -> dict[str, Value]:
+    def members(self, signs: Collection[str], closer: str, *, bare_keys: bool, depth: int) -> dict[str, Value]:
         members: dict[str, Value] = {}
         while not self._accept(closer):
-            key = self._key(bare_keys)
-            if not self._accept(colon):
-                raise BrokenCall
-            members[key] = self.value(depth)
+            if self._accept("**"):
+                if not isinstance(unpacked := self.value(depth), dict):
+                    raise BrokenCall
+                members |= unpacked
+            else:
+                key = self._key(bare_keys)
+                if not any(map(self._accept, signs)):
+                    raise BrokenCall
+                value = self.value(depth)
+                if isinstance(members.get(key), dict) and members[key] != value:
+                    raise BrokenCall  # A second "arguments" would wipe out the first.
+                members[key] = value
             self._end_item(closer)
         return members
+
+    def _sees_set(self) -> bool:
+        """After an opening brace. A set is read as an array, in the order written."""
+        tokens = self._tokens
+        return len(tokens) > 1 and tokens[0] != "}" and (tokens[0] == "(" or tokens[1] in (",", "}"))
 
     def _key(self, bare: bool) -> str:
         token = self._next()
@@ -184,9 +224,11 @@ class _Parser:
         return token if bare and token not in self._lexicon.punctuation else _number(token).digits
 
     def _string(self, token: Quoted) -> str:
-        if token.quote == self._lexicon.quote_tag:
+        if token.quote == self._lexicon.quote_tag or token.prefix == "r":
             return token.body
-        return strings.unescape(token.body, python=self._lexicon.python_escapes or token.quote == "'")
+        body = _without_placeholders(token.body) if token.prefix == "f" else token.body
+        python = self._lexicon.python_escapes or token.quote == "'" or bool(token.prefix)
+        return strings.unescape(body, token.quote, python=python)
 
     def _end_item(self, closer: str) -> None:
         if not self._accept(",") and not (self._tokens and self._tokens[0] == closer):
@@ -201,6 +243,13 @@ class _Parser:
         if not self._tokens:
             raise BrokenCall
         return self._tokens.popleft()
+
+
+def _without_placeholders(body: str) -> str:
+    """The text of an f-string that has nothing to evaluate."""
+    if re.search("[{}]", re.sub(r"\{\{|\}\}", "", body)):
+        raise BrokenCall
+    return body.replace("{{", "{").replace("}}", "}")
 
 
 def _number(word: str) -> Number:

@@ -7,7 +7,7 @@ from io_processing.ebnf.characters import WORD
 from io_processing.ebnf.notation import space
 from io_processing.ebnf.rules import NEVER, Row, Rules, literal
 from io_processing.symbols.cursor import Cursor, Reading
-from io_processing.syntaxes import literals
+from io_processing.syntaxes import slips
 from io_processing.syntaxes.base import Attempt, BrokenCall, Syntax, read_name
 
 _LONGEST_ID = 32
@@ -25,14 +25,16 @@ class NameJson(Syntax):
         return self.id_start, self.arguments_start
 
     def read_call(self, cursor: Cursor, attempt: Attempt) -> Reading[ToolCall]:
-        yield from cursor.accept(self.call_start)
+        yield from slips.skip_tags(cursor, self.call_start)
         name = yield from read_name(cursor, attempt)
-        if (yield from cursor.accept(self.id_start)):
+        if (yield from slips.skip_tags(cursor, self.id_start)):
             # Models repeat their ids, so the call gets a fresh one.
             yield from cursor.take_while(lambda symbol: len(symbol) == 1 and symbol != "{")
-        if not (yield from cursor.accept(self.arguments_start)):
+        tags = yield from slips.skip_tags(cursor, *self.inner_tags)
+        if not tags and not (name in attempt.tools and (yield from cursor.upcoming()) == "{"):
             raise BrokenCall
-        return ToolCall(name, (yield from literals.read_arguments(cursor, attempt)))
+        attempt.repaired |= tags != 1
+        return (yield from slips.read_json_arguments(cursor, name, attempt))
 
     def write_call(self, call: ToolCall) -> str:
         return call.name + self.arguments_start + call.arguments

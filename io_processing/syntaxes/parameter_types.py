@@ -1,4 +1,4 @@
-"""Gives a parameter that was written as raw text the type that its schema asks for."""
+"""What a tool's schema says of a value that could be read in several ways: raw text, or a number such as `07`."""
 
 import re
 from collections.abc import Iterable, Iterator, Mapping
@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from io_processing.conversation import JsonObject
 from io_processing.json_schema import TYPES, follow, type_of
 from io_processing.syntaxes import literals
-from io_processing.syntaxes.base import BrokenCall
+from io_processing.syntaxes.base import Attempt, BrokenCall
 from io_processing.syntaxes.literals import Number, Value
 
 _WHOLE = re.compile(r"-?\d+(?:\.0+)?(?:[eE]\+?\d+)?")
@@ -26,6 +26,11 @@ class ParameterTypes:
                     self._declared.setdefault(key, []).append(declaration)
         self.names = self._declared.keys()
 
+    @classmethod
+    def of(cls, name: str, attempt: Attempt) -> "ParameterTypes":
+        """An unlisted tool declares nothing."""
+        return cls(attempt.tools[name].parameters if name in attempt.tools else {})
+
     def convert(self, key: str, text: str) -> Value:
         """Text that does not fit the schema stays a string."""
         schemas = list(self._branches(self._declared.get(key, self._undeclared)))
@@ -33,7 +38,7 @@ class ParameterTypes:
         if types == {"string"} or any(text in _choices(schema) for schema in schemas):
             return text
         try:
-            value = literals.parse_text(text)
+            value = self.unpadded(literals.parse_text(text), schemas)
         except BrokenCall:
             return text
         if not types:
@@ -41,6 +46,21 @@ class ParameterTypes:
         if not types.issubset(TYPES):  # such as "float" or "dict"
             return text if isinstance(value, str) else value
         return value if _fits(value, types) else text
+
+    def unpadded(self, value: Value, schemas: Iterable[object]) -> Value:
+        """With `07` as 7 where the schemas ask for a number and allow no string. Elsewhere that raises BrokenCall."""
+        if isinstance(value, Number) and value != value.unpadded:
+            types = {name for schema in self._branches(schemas) for name in _types(schema)}
+            if "string" in types or types.isdisjoint(("integer", "number")):
+                raise BrokenCall
+            return value.unpadded
+        if isinstance(value, list):
+            items = [schema.get("items") for schema in self._branches(schemas)]
+            return [self.unpadded(item, items) for item in value]
+        if isinstance(value, dict):
+            branches = list(self._branches(schemas))
+            return {key: self.unpadded(item, (_member(it, key) for it in branches)) for key, item in value.items()}
+        return value
 
     def _branches(self, schemas: Iterable[object]) -> Iterator[JsonObject]:
         """The schemas, and all that they refer to or combine."""
@@ -61,6 +81,12 @@ def _types(schema: JsonObject) -> list[str]:
     names = [declared] if isinstance(declared, str) else [name for name in _listed(declared) if isinstance(name, str)]
     names = names or [type_of(choice) for choice in _choices(schema)]
     return [*names, "null"] if names and schema.get("nullable") is True else names
+
+
+def _member(schema: JsonObject, key: str) -> object:
+    properties = schema.get("properties")
+    is_declared = isinstance(properties, Mapping) and key in properties
+    return schema["properties"][key] if is_declared else schema.get("additionalProperties")
 
 
 def _choices(schema: JsonObject) -> list[object]:

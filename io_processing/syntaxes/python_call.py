@@ -9,7 +9,7 @@ from io_processing.ebnf.notation import Notation
 from io_processing.ebnf.quoting import DOUBLE_QUOTES, Quoting
 from io_processing.ebnf.rules import Row, Rules, literal
 from io_processing.symbols.cursor import Cursor, Reading
-from io_processing.syntaxes import literals
+from io_processing.syntaxes import literals, slips
 from io_processing.syntaxes.base import Attempt, BrokenCall, NoCall, Syntax, read_name
 
 
@@ -28,11 +28,11 @@ class PythonCall(Syntax):
             raise NoCall
         try:
             arguments = literals.parse_keywords((yield from literals.scan(cursor, literals.PYTHON)))
+            return slips.call_with(name, arguments, attempt)
         except BrokenCall:
             if attempt.bare and name not in attempt.tools:
                 raise NoCall from None  # an answer such as [sin(x), cos(x)]
             raise
-        return ToolCall(name, literals.to_json(arguments))
 
     def write_call(self, call: ToolCall) -> str:
         keywords = ", ".join(f"{key}={value!r}" for key, value in json.loads(call.arguments).items())

@@ -6,14 +6,20 @@ from io_processing.symbols.cursor import Cursor, Reading
 from io_processing.symbols.lexer import is_tag
 from io_processing.syntaxes.base import BrokenCall
 
-_ESCAPE = re.compile(
-    r"""\\(?:
-        (?P<shared> ["'\\bfnrt] | u[0-9a-fA-F]{4} | x[0-9a-fA-F]{2} | U[0-9a-fA-F]{8} )
-      | (?P<python> [av\n] | [0-3][0-7]{2} | [0-7]{1,2} | N\{[\w -]{1,100}\} )
-      | /
-    )""",
-    re.VERBOSE | re.ASCII,
+_SHARED = r"""["'\\bfnrt]|u[0-9a-fA-F]{4}"""
+_JSON = rf"{_SHARED}|/"
+_PYTHON = _SHARED + r"|[av\n]|x[0-9a-fA-F]{2}|U[0-9a-fA-F]{8}|[0-3][0-7]{2}|[0-7]{1,2}|N\{[\w -]{1,100}\}"
+_ESCAPE = re.compile(rf"\\(?:{_PYTHON}|/)", re.ASCII)
+_SOUND_JSON, _SOUND_PYTHON = (re.compile(rf"(?:[^\\]++|\\(?:{valid}))*+", re.ASCII) for valid in (_JSON, _PYTHON))
+
+# A \n that no name goes on from is a line's end, as in `with open(p) as f:\n    data = f.read()`.
+_SEPARATOR = r"""\\(?!["']|(?:r\\)?n(?![a-z0-9_.-]))"""
+_PLAIN_NAME = r"""[^\s\\"']*+"""
+_NAME_WITH_BLANKS = rf"[\w.-]++(?: [\w().-]++){{1,3}}(?<!\.)(?={_SEPARATOR})"
+_DRIVE_PATH = re.compile(
+    rf"(?:(?<!\w)|(?<=\\[nrt]))[A-Za-z]:(?:{_SEPARATOR}\\?(?:{_NAME_WITH_BLANKS}|{_PLAIN_NAME}))++"
 )
+_PATH_OR_ESCAPE = re.compile(rf"""{_DRIVE_PATH.pattern}|(?P<escape>\\(?:["'\\nrt]|u[0-9a-fA-F]{{4}}))""")
 
 
 def read_body(cursor: Cursor) -> Reading[str]:
@@ -35,18 +41,26 @@ def read_body(cursor: Cursor) -> Reading[str]:
             yield from cursor.take()
 
 
-def unescape(body: str, *, python: bool) -> str:
-    r"""A backslash that starts no escape, as in `\d`, stays, as it does in Python."""
-
-    def meaning(escape: re.Match[str]) -> str:
-        if not escape.lastgroup:
-            return escape[0] if python else "/"
-        if escape["python"] and not python:
-            raise BrokenCall  # In JSON, "C:\apps" and "(a)\1" hardly mean the control characters that Python reads.
-        try:
-            return escape[0].encode().decode("unicode_escape")
-        except UnicodeDecodeError:
-            raise BrokenCall from None
-
-    text = _ESCAPE.sub(meaning, body)
+def unescape(body: str, quote: str, *, python: bool) -> str:
+    """One invalid escape shows that the string was not escaped with care, and then most of its backslashes stay."""
+    if _is_escaped_with_care(body, python=python):
+        text = _ESCAPE.sub(_meaning, body)
+    elif re.search(r"\s", body):  # prose, a command or source code, which is to keep its lines
+        text = _PATH_OR_ESCAPE.sub(lambda found: _meaning(found) if found["escape"] else found[0], body)
+    else:  # a path or a pattern
+        text = body.replace("\\" + quote, quote)
     return text.encode("utf-16-le", "surrogatepass").decode("utf-16-le", "surrogatepass")  # joins surrogate pairs
+
+
+def _is_escaped_with_care(body: str, *, python: bool) -> bool:
+    if _SOUND_JSON.fullmatch(body):
+        return not python or bool(_SOUND_PYTHON.fullmatch(body))
+    # Python can read 'C:\apps\x64', but nobody means a bell by it.
+    return python and bool(_SOUND_PYTHON.fullmatch(body)) and all(map(_SOUND_JSON.fullmatch, _DRIVE_PATH.findall(body)))
+
+
+def _meaning(escape: re.Match[str]) -> str:
+    try:
+        return "/" if escape[0] == "\\/" else escape[0].encode().decode("unicode_escape")
+    except UnicodeDecodeError:
+        raise BrokenCall from None

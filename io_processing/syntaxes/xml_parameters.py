@@ -14,9 +14,11 @@ from io_processing.ebnf.quoting import Quoting
 from io_processing.ebnf.rules import EMPTY, NEVER, Row, Rules, literal
 from io_processing.symbols.cursor import END, Cursor, Reading
 from io_processing.symbols.lexer import is_blank, is_tag
-from io_processing.syntaxes import literals
+from io_processing.syntaxes import literals, slips
 from io_processing.syntaxes.base import Attempt, BrokenCall, Syntax, at_end_of_call, checked_name, read_name
 from io_processing.syntaxes.parameter_types import ParameterTypes
+
+_SLIPPED_LABEL = re.compile(r"""<?(?:[\w:]*+(?: name)?=)?["']?([^"'=<]+)["']?""")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -45,22 +47,26 @@ class XmlParameters(Syntax):
 
     def read_call(self, cursor: Cursor, attempt: Attempt) -> Reading[ToolCall]:
         name = yield from self._name(cursor, attempt)
-        types = ParameterTypes(attempt.tools[name].parameters if name in attempt.tools else {})
+        types = ParameterTypes.of(name, attempt)
         arguments: dict[str, literals.Value] = {}
-        awaited = set(types.names)
-        while (yield from cursor.upcoming()) == self.key_start:
-            key = yield from self._key(cursor)
-            if not key or (self.value_start and not (yield from cursor.accept(self.value_start))):
-                raise BrokenCall
+        if name in attempt.tools and (yield from cursor.upcoming()) == "{":
+            arguments, attempt.repaired = (yield from literals.read_object(cursor, attempt)), True
+        awaited = types.names - arguments.keys()
+        while key := (yield from self._next_key(cursor, attempt, awaited)):
             awaited.discard(key)
+            yield from self._open_value(cursor, attempt)
             text = yield from self._value(cursor, attempt, key, awaited)
+            if attempt.repaired and _holds_parameter(text, key, awaited):
+                raise BrokenCall
             arguments.setdefault(key, types.convert(key, text))
         if not (yield from cursor.accept(self.call_end)):
             # A tag and one unknown word, with nothing to close them, are more likely prose.
             if not (yield from self._at_next_part(cursor, attempt)) or not (arguments or name in attempt.tools):
                 raise BrokenCall
+            if (yield from self._sees_rest_of_call(cursor)):
+                raise BrokenCall
             attempt.repaired = True
-        return ToolCall(name, literals.to_json(arguments))
+        return slips.call_with(name, arguments, attempt)
 
     def write_call(self, call: ToolCall) -> str:
         written = self.name_label.format(call.name) + self.line_break
@@ -84,12 +90,65 @@ class XmlParameters(Syntax):
         return literal(self.call_start + self.name_label.format(name)) + arguments + literal(self.call_end)
 
     def _name(self, cursor: Cursor, attempt: Attempt) -> Reading[str]:
-        yield from cursor.accept(self.call_start)
+        yield from slips.skip_tags(cursor, self.call_start)
         if self.name_label == "{}":
-            return (yield from read_name(cursor, attempt))
+            return (yield from self._name_before_key(cursor, attempt)) or (yield from read_name(cursor, attempt))
         name = checked_name((yield from _attribute(cursor, self.call_start)), attempt)
         half = name[: len(name) // 2]  # Where tools are offered as NAME.*, models write NAME.NAME.
         return half if name == f"{half}.{half}" and half in attempt.tools and name not in attempt.tools else name
+
+    def _name_before_key(self, cursor: Cursor, attempt: Attempt) -> Reading[str]:
+        """A name that runs into its first key, if only one split gives a listed tool and its parameter. Else ""."""
+        yield from cursor.take_while(is_blank)
+        start = cursor.position
+        text = yield from cursor.take_while(lambda symbol: len(symbol) == 1 and symbol not in "\n{(")
+        runs_on = self.key_end and (yield from cursor.peek()) == self.key_end
+        names = [name for name in attempt.tools if text.startswith(name)] if runs_on else []
+        names = [name for name in names if text[len(name) :].strip() in ParameterTypes.of(name, attempt).names]
+        name = names[0] if len(names) == 1 else ""
+        cursor.position = start + len(name)
+        return name
+
+    def _next_key(self, cursor: Cursor, attempt: Attempt, awaited: Collection[str]) -> Reading[str]:
+        """The next parameter's key, or "" if the parameters end here."""
+        start, upcoming = cursor.position, (yield from cursor.upcoming())
+        if upcoming == self.call_end:
+            return ""
+        if upcoming == self.key_start and (key := (yield from self._key(cursor))):
+            return key
+        broke_at, cursor.position = cursor.position, start
+        if (key := (yield from self._slipped_key(cursor, attempt, awaited))) and key in awaited:
+            attempt.repaired = True
+            return key
+        cursor.position = broke_at
+        if key or upcoming == self.key_start:
+            raise BrokenCall
+        return ""
+
+    def _slipped_key(self, cursor: Cursor, attempt: Attempt, awaited: Collection[str]) -> Reading[str]:
+        """A key with a tag that is missing, doubled or the wrong one, or "" if what is next is no key."""
+        yield from slips.skip_tags(cursor, *self.openers, self.key_start, self.key_end, self.value_start)
+        yield from cursor.take_while(is_blank)
+        label = yield from cursor.take_while(lambda symbol: len(symbol) == 1 and symbol not in ">\n")
+        key = found[1] if (found := _SLIPPED_LABEL.fullmatch(label.strip())) else ""
+        if self.key_end:
+            is_key = (yield from cursor.upcoming()) in (self.key_end, self.value_start or self.key_end)
+        else:  # Here only the schema tells a key from text, or from the name of the next call.
+            is_key = key in awaited and key not in attempt.tools and (yield from cursor.take_exactly(">"))
+        return key if is_key else ""
+
+    def _open_value(self, cursor: Cursor, attempt: Attempt) -> Reading[None]:
+        """Read up to the value. Without its start tag, it has to be plain text that its own end tag closes."""
+        if not self.key_end or (yield from cursor.accept(self.value_start)):
+            return
+        surplus = (self.key_start, self.value_end) if self.value_start else ()
+        attempt.repaired |= bool((yield from slips.skip_tags(cursor, self.key_end, *surplus)))
+        if self.value_start and not (yield from cursor.accept(self.value_start)):
+            yield from cursor.take_exactly(self.line_break)
+            start, text = cursor.position, (yield from cursor.take_while(lambda symbol: not is_tag(symbol)))
+            if not text.strip() or (yield from cursor.peek()) != self.value_end:
+                raise BrokenCall
+            cursor.position, attempt.repaired = start, True
 
     def _key(self, cursor: Cursor) -> Reading[str]:
         """The key, or "" if it is malformed."""
@@ -103,7 +162,7 @@ class XmlParameters(Syntax):
         """A value may quote any tag, so a tag ends it only if what follows fits the rest of the call."""
         if self.cdata and (yield from cursor.upcoming()) == "<" and (text := (yield from self._cdata(cursor))):
             return text.removesuffix("]]>")
-        start = cursor.position
+        start, opens_twice = cursor.position, (yield from cursor.peek()) == self.value_start
         quoted: set[str] = set()
         while True:
             run = yield from cursor.take_while(lambda symbol: not is_tag(symbol))
@@ -111,7 +170,11 @@ class XmlParameters(Syntax):
             if tag == END or tag in attempt.boundaries:
                 raise BrokenCall
             if tag == self.value_end:
-                closes = yield from self._closes_value(cursor, attempt)
+                yield from cursor.take()
+                # Of two end tags in a row, the first is text only if the value has opened a tag for it to close.
+                if run.endswith(self.margin) and quoted.isdisjoint((self.key_start, self.value_start)):
+                    yield from cursor.accept(self.value_end)
+                closes = yield from self._follows_value(cursor, attempt, awaited)
             else:
                 is_example = self.call_start in quoted
                 in_place = run.endswith(self.margin) or self.value_end in quoted
@@ -122,11 +185,14 @@ class XmlParameters(Syntax):
             quoted.add((yield from cursor.take()))
 
         text = cursor.text_since(start)
-        if not (yield from cursor.accept(self.value_end)):
+        ends = yield from slips.skip_tags(cursor, self.value_end)
+        attempt.repaired |= ends != 1
+        if not ends:
             if self.value_end in quoted or (self.verbatim and text[-1:].isspace()):
                 raise BrokenCall  # where the value ended would be a guess
-            attempt.repaired = True
             text = _without_misspelled_end(text, key)
+        if opens_twice and self.value_end not in quoted:
+            text, attempt.repaired = text.removeprefix(self.value_start), True
         return text if self.verbatim else text.removeprefix("\n").removesuffix("\n")
 
     def _cdata(self, cursor: Cursor) -> Reading[str]:
@@ -144,20 +210,31 @@ class XmlParameters(Syntax):
                     raise BrokenCall
             elif (yield from cursor.upcoming()) == self.value_end:
                 text = cursor.text_since(start)
-                yield from cursor.accept(self.value_end)
+                yield from slips.skip_tags(cursor, self.value_end)
                 return text
 
-    def _closes_value(self, cursor: Cursor, attempt: Attempt) -> Reading[bool]:
-        yield from cursor.take()
+    def _follows_value(self, cursor: Cursor, attempt: Attempt, awaited: Collection[str]) -> Reading[bool]:
         if (yield from cursor.upcoming()) in (self.key_start, self.call_end, END):
             return True
-        return (yield from self._at_next_part(cursor, attempt))
+        if (yield from self._at_next_part(cursor, attempt)):
+            return True
+        return bool((yield from self._slipped_key(cursor, attempt, awaited)))
 
     def _shows_missing_end(self, cursor: Cursor, attempt: Attempt, awaited: Collection[str]) -> Reading[bool]:
         """Whether the tool's next parameter starts here, or the call ends, though the value has not been closed."""
         if (yield from cursor.peek()) == self.key_start:
             return (yield from self._key(cursor)) in awaited
         return (yield from cursor.take()) == self.call_end and (yield from self._at_next_part(cursor, attempt))
+
+    def _sees_rest_of_call(self, cursor: Cursor) -> Reading[bool]:
+        """Whether the opening tag that is next begins no call, since a piece of a parameter follows it."""
+        start, seen = cursor.position, False
+        if (yield from slips.skip_tags(cursor, *self.openers)):
+            name = yield from cursor.take_while(lambda symbol: not is_tag(symbol))
+            tag = yield from cursor.peek()
+            seen = tag != END and tag in self.inner_tags and not (tag == self.key_start and name.strip())
+        cursor.position = start
+        return seen
 
     def _at_next_part(self, cursor: Cursor, attempt: Attempt) -> Reading[bool]:
         """Whether what comes next can only follow a call."""
@@ -191,6 +268,12 @@ def _without_misspelled_end(text: str, key: str) -> str:
     """Models close a value with `</city>` or `</paramter>` at times."""
     found = re.search(r"</([\w-]+)>\s*\Z", text)
     return text[: found.start()] if found and (found[1] == key or found[1].startswith("param")) else text
+
+
+def _holds_parameter(text: str, key: str, awaited: Collection[str]) -> bool:
+    """Whether a value has run over a misspelled end, as in `Oslo</city><days>3`."""
+    labels = re.findall(rf"</(?:{re.escape(key)}|param[\w-]*+)>\s*+(<[^<>]*+)>", text)
+    return any((found := _SLIPPED_LABEL.fullmatch(label)) and found[1] in awaited for label in labels)
 
 
 def _attribute(cursor: Cursor, tag: str) -> Reading[str]:

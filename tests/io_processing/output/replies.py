@@ -10,7 +10,11 @@ from io_processing import Content, OutputFormat, OutputParser, Reasoning, Tool, 
 from scripts.support.playback import TAGS
 
 FOLDER = Path(__file__).parents[2] / "cases"
-CASES = [json.loads(line) for line in (FOLDER / "replies.jsonl").read_text(encoding="utf-8").splitlines()]
+CASES = [
+    json.loads(line)
+    for name in ("replies.jsonl", "drift.jsonl")
+    for line in (FOLDER / name).read_text(encoding="utf-8").splitlines()
+]
 TOOLS = {
     name: Tool(name, parameters=tool["function"]["parameters"])
     for name, tool in json.loads((FOLDER / "tools.json").read_text(encoding="utf-8")).items()

@@ -46,6 +46,12 @@ def test_a_byte_at_a_time_gives_the_same_reply_as_all_at_once(case):
 
 # Nothing shows that the arguments of the last call in these are whole, until the turn ends.
 OPEN_ENDED = {"devstral-empty-arguments", "gptoss-preamble-and-two-calls", "glm45-missing-end-tag"}
+# An answer without tags is known to be wholly a call only then, too.
+OPEN_ENDED |= {"hermes3-bare-json-is-a-call", "hermes3-untagged-envelope", "hermes3-fenced-envelope"}
+OPEN_ENDED |= {"gemma4-tool-calls-object"}
+# Another syntax's body has to fill the family's tags.
+OTHER_BODIES = {"qwen3coder-json-envelope", "hermes3-xml-body", "gemma4-round-brackets", "gemma4-keyword-arguments"}
+OTHER_BODIES |= {"gemma4-bare-colon", "gemma4-no-call-word"}
 CALL_CLOSERS = ("}", ")", "</function>", "</atem:invoke>")
 AFTER_NO_ARGUMENTS = ("[ARGS][TOOL_CALLS]", "<｜tool▁sep｜><｜tool▁call▁end｜>")
 
@@ -54,6 +60,7 @@ AFTER_NO_ARGUMENTS = ("[ARGS][TOOL_CALLS]", "<｜tool▁sep｜><｜tool▁call�
 def test_each_call_is_sent_on_the_token_that_closes_it(case):
     model, parser, ids = play(case, sizes=[1])
     closers = ("</tool_call>",) if case["tool_parser"] == "glm45" else CALL_CLOSERS + AFTER_NO_ARGUMENTS
+    closers = model.format.family.syntax.end if case["id"] in OTHER_BODIES else closers
     sent = 0
     for length, token in enumerate(ids, start=1):
         if any(isinstance(event, ToolCall) for event in parser.feed([token])):

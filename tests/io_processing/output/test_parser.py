@@ -49,7 +49,6 @@ def test_arguments_become_strict_json(written, sent):
         '{"a": 1,, "b": 2}',
         '{"a": 1 "b": 2}',
         "{a: 1}",
-        '{"a": "C:\\apps"}',
         "{'a': '\\N{NO SUCH NAME}'}",
         '"{\\"a\\": 1"',
         '{"a": ' + "[" * 20_000 + "]" * 20_000 + "}",

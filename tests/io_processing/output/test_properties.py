@@ -3,6 +3,7 @@
 import json
 import re
 from collections import Counter
+from itertools import product
 
 import pytest
 from hypothesis import given
@@ -11,6 +12,7 @@ from hypothesis import strategies as st
 from io_processing import Tool, formats
 from io_processing.syntaxes import XmlParameters
 from tests.io_processing.output.replies import CASES, MARKED, TAGS, Model, Reply, spelled, write_calls
+from tests.io_processing.output.test_slips import BODIES, FRAMES
 from tests.support.fuzzing import fuzzed
 
 many = fuzzed(25)
@@ -44,6 +46,8 @@ def calls_for(model):
         tags = [tag for tag in tags if spelled(tag) not in enders and tag.strip("⟦⟧") not in boundaries]
     tags = [tag for tag in tags if tag != '⟦<|"|>⟧']
     texts = st.lists(st.sampled_from(PUNCTUATION + tags) | st.text(letters, max_size=4), max_size=6).map("".join)
+    if getattr(syntax, "value_start", ""):  # Nor can it begin with what would be its start tag, doubled.
+        texts = texts.filter(lambda text: not spelled(text).startswith(syntax.value_start))
     keys = st.sampled_from(["name", "arguments", "from", "max-age", "città", "都市", "a"])
     scalars = texts | st.none() | st.booleans() | st.integers() | st.floats(allow_nan=False, allow_infinity=False)
     values = st.recursive(scalars, lambda inner: st.lists(inner) | st.dictionaries(keys, inner), max_leaves=5)
@@ -71,6 +75,26 @@ def test_written_calls_are_read_back(family):
     check()
 
 
+@pytest.mark.parametrize("family", [name for name in FAMILIES if name not in ("llama3", "pythonic")])
+def test_a_slipped_tag_never_costs_a_call_an_argument(family):
+    """Up to the last value: once the model has closed a call, that call has been sent."""
+    model = Model(family)
+    arguments = {"city": "Oslo", "unit": "celsius", "days": 7}
+    head, last, tail = write_calls(model, [("get_weather", arguments)]).partition("7")
+    syntax = getattr(model.format.family.syntax, "body", None) or model.format.family.syntax
+    closers = {
+        getattr(syntax, "end", ""),
+        getattr(syntax, "call_end", ""),
+        *getattr(model.format.channels, "boundaries", ()),
+    }
+    tags = [f"⟦{tag}⟧" if tag in model.control else tag for tag in model.format.tags]
+    parts = re.split(f"({'|'.join(map(re.escape, tags))})", head)
+    slips = ["", *(tag for tag in tags if spelled(tag) not in closers)]
+    for place, slip, keeps in product(range(1, len(parts), 2), slips, (False, True)):
+        output = "".join([*parts[: place + keeps], slip, *parts[place + 1 :], last, tail])
+        assert all(found.keys() >= arguments.keys() for _, found in model.reply(output).values), output
+
+
 @each_family
 def test_calls_spelled_out_under_a_grammar_are_read_back(family):
     model = Model(family)
@@ -93,6 +117,7 @@ def test_the_description_of_a_family_gives_the_form_that_its_models_write(family
 def soups_for(model, family):
     """Tags, punctuation, and pieces of real replies that are spliced at random."""
     outputs = [case["output"] for case in CASES if case["tool_parser"] == family]
+    outputs += [FRAMES.get(family, "BODY").replace("BODY", body) for body in BODIES]
     pieces = [re.findall(r"⟦.*?⟧|\w+|.", output, re.DOTALL) for output in outputs]
     pieces = [row for row in pieces if all(tag in model.control for tag in MARKED.findall("".join(row)))]
     excerpts = st.builds(
@@ -103,6 +128,19 @@ def soups_for(model, family):
     )
     parts = excerpts | st.sampled_from(tags_of(model, ends=True)) | st.sampled_from([*PUNCTUATION, "Ж", "Ю", "🌧"])
     return st.lists(parts, max_size=12).map("".join)
+
+
+@pytest.mark.parametrize("family", ["hermes3", "lfm2"])
+def test_a_word_with_an_invalid_escape_arrives_as_written(family):
+    model = Model(family)
+
+    @many
+    @given(st.lists(st.sampled_from([*"aC:/.01é", *(f"\\{letter}" for letter in "\\abfnrtuxUN1/")])).map("".join))
+    def check(word):
+        written = write_calls(model, [("f", {"a": "WORD"})]).replace("WORD", word + "\\d")
+        assert model.reply(written).values == [("f", {"a": word + "\\d"})]
+
+    check()
 
 
 def refuse(constant):

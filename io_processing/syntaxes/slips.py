@@ -1,0 +1,75 @@
+"""Steps that the syntaxes share in mending a slip. Each looks only a short way ahead, which keeps the work linear."""
+
+from collections.abc import Collection
+
+from io_processing.conversation import ToolCall
+from io_processing.symbols.cursor import Cursor, Reading
+from io_processing.symbols.lexer import is_blank, is_tag
+from io_processing.syntaxes import literals
+from io_processing.syntaxes.base import Attempt, BrokenCall
+from io_processing.syntaxes.parameter_types import ParameterTypes
+
+ARGUMENT_KEYS = ("arguments", "parameters")
+LOOSE_ARGUMENT_KEYS = ("args", "params", "input")  # everyday keys, which count only in a plain envelope
+_LONGEST_RUN = 3
+_FENCE = "```"
+
+
+def skip_tags(cursor: Cursor, *tags: str) -> Reading[int]:
+    """Skip a short run of these tags, and give its length."""
+    length = 0
+    while length < _LONGEST_RUN and (yield from cursor.accept(*tags)):
+        length += 1
+    return length
+
+
+def take_word(cursor: Cursor, words: Collection[str]) -> Reading[str]:
+    """Read as long as the text may become one of `words`. Gives that word, or "" if it has become none."""
+    text, candidates = "", list(words)
+    while symbol := (yield from cursor.peek()):
+        if not (candidates := [word for word in candidates if word.startswith(text + symbol)]):
+            break
+        text += yield from cursor.take()
+    return text if text in words else ""
+
+
+def accept_fence(cursor: Cursor, languages: Collection[str] = ()) -> Reading[bool]:
+    """Take a code fence, which may name one of `languages`. Raises BrokenCall at other text in backticks."""
+    if (yield from cursor.upcoming()) != _FENCE[0]:
+        return False
+    yield from cursor.take_while(is_blank)
+    if not (yield from take_word(cursor, [_FENCE + language for language in ("", *languages)])):
+        raise BrokenCall
+    return True
+
+
+def read_json_arguments(cursor: Cursor, name: str, attempt: Attempt) -> Reading[ToolCall]:
+    """A tag in place of the arguments means that there are none, unless they come right after it."""
+    if is_tag((yield from cursor.upcoming())):
+        declared, start = ParameterTypes.of(name, attempt).names, cursor.position
+        if declared or name not in attempt.tools:
+            yield from cursor.take_while(is_blank)
+            yield from cursor.take()
+            if (yield from cursor.upcoming()) == "{":
+                arguments = yield from literals.read_object(cursor, attempt)
+                if not arguments.keys() <= declared:
+                    raise BrokenCall
+                attempt.repaired = True
+                return call_with(name, arguments, attempt)
+        cursor.position = start
+    return call_with(name, (yield from literals.read_object(cursor, attempt)), attempt)
+
+
+def call_with(name: str, value: literals.Value, attempt: Attempt) -> ToolCall:
+    """The call, if `value` can be read as this tool's arguments. Raises BrokenCall."""
+    arguments = literals.as_object(value, attempt)
+    if arguments.get("name") == name and name in attempt.tools:  # a whole envelope, where only its inside belongs
+        for key in {*ARGUMENT_KEYS, *LOOSE_ARGUMENT_KEYS} - ParameterTypes.of(name, attempt).names:
+            if arguments.keys() == {"name", key}:
+                arguments, attempt.repaired = literals.as_object(arguments[key], attempt), True
+    try:
+        return ToolCall(name, literals.to_json(arguments))
+    except literals.PaddedNumber:
+        attempt.repaired = True
+        schema = attempt.tools[name].parameters if name in attempt.tools else {}
+        return ToolCall(name, literals.to_json(ParameterTypes(schema).unpadded(arguments, [schema])))
