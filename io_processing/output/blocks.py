@@ -38,6 +38,7 @@ class Blocks:
         self.syntaxes = format.syntaxes if tools else ()
         self.boundaries = format.channels.boundaries if format.channels else frozenset()
         self.reads_drafts = True
+        self._is_after_broken = False
 
         tokens = {tag for tag, token in format.tags.items() if token is not None}
         tags = {tag for syntax in self.syntaxes for tag in syntax.tags}
@@ -107,7 +108,9 @@ class Blocks:
     def _surplus_in_front(self, syntaxes: Sequence[Syntax]) -> Reading[str]:
         """Take a tag's token, and the blanks after it, if another tag follows that it does not lead to."""
         cursor, start = self._cursor, self._cursor.position
-        if (tag := (yield from cursor.take())) in self.tokens:
+        tag = yield from cursor.take()
+        # A broken call comes back with its end tags.
+        if tag in self.tokens and not (self._is_after_broken and tag in self._non_openers):
             yield from cursor.take_while(is_blank)
             following = yield from cursor.peek()
             if following in self.tokens or following in openers_of(syntaxes):
@@ -187,6 +190,7 @@ class Blocks:
         self.pass_on(is_markup=sound)
 
     def _add(self, calls: Collection[ToolCall], *, repaired: bool) -> None:
+        self._is_after_broken = False
         for call in calls:
             self._transcript.add(Passage(self._cursor.release(), call, repaired=repaired))
 
@@ -196,6 +200,7 @@ class Blocks:
 
     def _give_up(self, *, counted: bool = True) -> None:
         """What looked like a call is text."""
+        self._is_after_broken |= counted
         if not self._transcript.thinking:
             self._transcript.counts.broken += counted
         elif self._think and self._cursor.back_to(self._think.close):

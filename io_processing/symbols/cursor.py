@@ -83,17 +83,23 @@ class Cursor:
     def upcoming(self) -> Reading[str]:
         """The next symbol that is not blank, or END."""
         start = self.position
-        yield from self.take_while(is_blank)
-        symbol = yield from self.peek()
+        symbol = yield from self._past_blanks()
         self.position = start
         return symbol
 
     def accept(self, *choices: str) -> Reading[str]:
         """Take the upcoming symbol and the blanks before it, if it is one of `choices`. Otherwise give ""."""
-        if not any(choices) or not (symbol := (yield from self.upcoming())) or symbol not in choices:
-            return ""
-        yield from self.take_while(is_blank)
-        return (yield from self.take())
+        start = self.position
+        if any(choices) and (symbol := (yield from self._past_blanks())) and symbol in choices:
+            self.position += 1
+            return symbol
+        self.position = start
+        return ""
+
+    def _past_blanks(self) -> Reading[str]:
+        while is_blank(symbol := (yield from self.peek())):
+            self.position += 1
+        return symbol
 
     def text_since(self, start: int) -> str:
         return "".join(self._symbols[start : self.position])

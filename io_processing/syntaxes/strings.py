@@ -10,7 +10,8 @@ _SHARED = r"""["'\\bfnrt]|u[0-9a-fA-F]{4}"""
 _JSON = rf"{_SHARED}|/"
 _PYTHON = _SHARED + r"|[av\n]|x[0-9a-fA-F]{2}|U[0-9a-fA-F]{8}|[0-3][0-7]{2}|[0-7]{1,2}|N\{[\w -]{1,100}\}"
 _ESCAPE = re.compile(rf"\\(?:{_PYTHON}|/)", re.ASCII)
-_SOUND_JSON, _SOUND_PYTHON = (re.compile(rf"(?:[^\\]++|\\(?:{valid}))*+", re.ASCII) for valid in (_JSON, _PYTHON))
+_REPR = rf"{_SHARED}|x[01]|U000"
+_SOUND_JSON, _SOUND_PYTHON, _SOUND_REPR = (re.compile(rf"(?:[^\\]++|\\(?:{valid}))*+", re.ASCII) for valid in (_JSON, _PYTHON, _REPR))
 
 # A \n that no name goes on from is a line's end, as in `with open(p) as f:\n    data = f.read()`.
 _SEPARATOR = r"""\\(?!["']|(?:r\\)?n(?![a-z0-9_.-]))"""
@@ -43,6 +44,8 @@ def read_body(cursor: Cursor) -> Reading[str]:
 
 def unescape(body: str, quote: str, *, python: bool) -> str:
     """One invalid escape shows that the string was not escaped with care, and then most of its backslashes stay."""
+    if "\\" not in body:
+        return body
     if _is_escaped_with_care(body, python=python):
         text = _ESCAPE.sub(_meaning, body)
     elif re.search(r"\s", body):  # prose, a command or source code, which is to keep its lines
@@ -53,10 +56,10 @@ def unescape(body: str, quote: str, *, python: bool) -> str:
 
 
 def _is_escaped_with_care(body: str, *, python: bool) -> bool:
-    if _SOUND_JSON.fullmatch(body):
-        return not python or bool(_SOUND_PYTHON.fullmatch(body))
-    # Python can read 'C:\apps\x64', but nobody means a bell by it.
-    return python and bool(_SOUND_PYTHON.fullmatch(body)) and all(map(_SOUND_JSON.fullmatch, _DRIVE_PATH.findall(body)))
+    if not (_SOUND_PYTHON if python else _SOUND_JSON).fullmatch(body):
+        return False
+    # Python can read 'C:\apps\x64', but would never write a bell or a "d" like that.
+    return not python or ":\\" not in body or all(map(_SOUND_REPR.fullmatch, _DRIVE_PATH.findall(body)))
 
 
 def _meaning(escape: re.Match[str]) -> str:

@@ -127,7 +127,9 @@ class XmlParameters(Syntax):
 
     def _slipped_key(self, cursor: Cursor, attempt: Attempt, awaited: Collection[str]) -> Reading[str]:
         """A key with a tag that is missing, doubled or the wrong one, or "" if what is next is no key."""
-        yield from slips.skip_tags(cursor, *self.openers, self.key_start, self.key_end, self.value_start)
+        closers = self.value_end, self.call_end, self.end, *attempt.boundaries
+        if is_tag(tag := (yield from cursor.upcoming())) and tag not in closers:
+            yield from slips.skip_tags(cursor, tag, *self.openers, self.key_start, self.key_end, self.value_start)
         yield from cursor.take_while(is_blank)
         label = yield from cursor.take_while(lambda symbol: len(symbol) == 1 and symbol not in ">\n")
         key = found[1] if (found := _SLIPPED_LABEL.fullmatch(label.strip())) else ""
@@ -164,8 +166,10 @@ class XmlParameters(Syntax):
             return text.removesuffix("]]>")
         start, opens_twice = cursor.position, (yield from cursor.peek()) == self.value_start
         quoted: set[str] = set()
+        tag, is_example = "", False
         while True:
             run = yield from cursor.take_while(lambda symbol: not is_tag(symbol))
+            is_example |= tag == self.call_start and bool(run.strip())  # The value shows a call, name and all.
             end, tag = cursor.position, (yield from cursor.peek())
             if tag == END or tag in attempt.boundaries:
                 raise BrokenCall
@@ -176,7 +180,6 @@ class XmlParameters(Syntax):
                     yield from cursor.accept(self.value_end)
                 closes = yield from self._follows_value(cursor, attempt, awaited)
             else:
-                is_example = self.call_start in quoted
                 in_place = run.endswith(self.margin) or self.value_end in quoted
                 closes = in_place and not is_example and (yield from self._shows_missing_end(cursor, attempt, awaited))
             cursor.position = end

@@ -103,6 +103,7 @@ class TestPythonLiterals:
             ("guests", "{(1, 2), 3}", [[1, 2], 3]),
             ("title", "f'{{a}}, b'", "{a}, b"),
             ("title", r"r'a\n, b'", r"a\n, b"),
+            ("title", r"'x:\x1b[0m'", "x:\x1b[0m"),
             ("when", "{'hour': 09}", {"hour": 9}),
             ("reminders", "[{'minutes': -005}, {'minutes': 00}]", [{"minutes": -5}, {"minutes": 0}]),
             ("title", "007", None),
@@ -245,6 +246,10 @@ class TestTags:
         events = parser.feed(model.encode(output.replace("CALL", write_calls(model, [TIME]))))
         assert Reply.of(events + parser.finish(cut=False)) == Reply(calls=[("get_time", "{}")])
         assert parser.counts.broken == 0
+
+    def test_a_broken_call_keeps_its_end_tag_before_a_sound_one(self):
+        broken = "⟦<tool_call>⟧the weather⟦</tool_call>⟧"
+        assert outcome("hermes3", f"{broken}⟦<tool_call>⟧{TIME_ENVELOPE}") == ([TIME], spelled(broken))
 
     def test_a_token_is_not_surplus_in_prose_or_at_a_cut(self):
         assert is_content("hermes3", "It ends with ⟦</tool_call>⟧ ⟦</tool_call>⟧.")
