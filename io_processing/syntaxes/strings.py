@@ -11,7 +11,9 @@ _JSON = rf"{_SHARED}|/"
 _PYTHON = _SHARED + r"|[av\n]|x[0-9a-fA-F]{2}|U[0-9a-fA-F]{8}|[0-3][0-7]{2}|[0-7]{1,2}|N\{[\w -]{1,100}\}"
 _ESCAPE = re.compile(rf"\\(?:{_PYTHON}|/)", re.ASCII)
 _REPR = rf"{_SHARED}|x[01]|U000"
-_SOUND_JSON, _SOUND_PYTHON, _SOUND_REPR = (re.compile(rf"(?:[^\\]++|\\(?:{valid}))*+", re.ASCII) for valid in (_JSON, _PYTHON, _REPR))
+_SOUND_JSON, _SOUND_PYTHON, _SOUND_REPR = (
+    re.compile(rf"(?:[^\\]++|\\(?:{valid}))*+", re.ASCII) for valid in (_JSON, _PYTHON, _REPR)
+)
 
 # A \n that no name goes on from is a line's end, as in `with open(p) as f:\n    data = f.read()`.
 _SEPARATOR = r"""\\(?!["']|(?:r\\)?n(?![a-z0-9_.-]))"""

@@ -11,6 +11,7 @@ from scripts.support.launcher import MODEL, serve_model
 from scripts.support.processes import free_port
 from scripts.support.tested_models import COMMAND
 from tests.support import mistral
+from tests.support.chat import post_chat
 
 CITY = {"type": "object", "properties": {"city": {"type": "string"}}}
 TOOLS = [{"type": "function", "function": {"name": "get-weather", "parameters": CITY}}]
@@ -117,3 +118,15 @@ def test_nemotron_without_a_template_reasons_calls_and_answers(nemotron):
         reply = ask(server, [*messages, *answered(message, "4", nemotron.cue("answer"))], enable_thinking=False)
         assert reply.choices[0].message.content == "Cold."
         assert "tool parser nemotron_nano_v2 (it reads back a call" in server.log
+
+
+def test_a_bare_envelope_is_a_call_unless_a_response_format_asked_for_json():
+    envelope = json.dumps({"name": "get-weather", "arguments": {"city": "Oslo"}})
+    model = playback.build({"bare": envelope}, "hermes3")
+    with serve_model(model.folder, "--tool_parser", "hermes3") as server:
+        for stream in (False, True):
+            message = ask(server, model.messages("bare"), stream=stream).choices[0].message
+            assert calls_in(message) == [("get-weather", {"city": "Oslo"})] and not message.content
+        response = post_chat(server, model.cue("bare"), tools=TOOLS, response_format={"type": "json_object"})
+        [choice] = response.json()["choices"]
+        assert (choice["message"]["content"], choice["finish_reason"]) == (envelope, "stop")
