@@ -16,6 +16,7 @@ from io_processing.symbols.cursor import Cursor, Reading
 from io_processing.symbols.lexer import is_blank
 from io_processing.syntaxes.base import Attempt, BrokenCall, NoCall, Syntax, at_end_of_call
 from io_processing.syntaxes.channels import Channels, Header
+from io_processing.syntaxes.slips import sees_arguments
 
 
 class Blocks:
@@ -87,11 +88,11 @@ class Blocks:
         if body:
             attempt.repaired = True
             yield from cursor.accept(body.start)
-        start, is_listed, sound = cursor.position, header.tool in self._tools, False
-        if not body or (is_listed and (yield from cursor.upcoming()) == "{"):
+        start, sound = cursor.position, False
+        if not body or (yield from sees_arguments(cursor, header.tool, attempt)):
             sound = yield from self._call(channels.read_call(cursor, header, attempt), attempt)
         frame = Frame.of(body) if body else Frame(ends=channels.ends)
-        if sound or (is_listed and (yield from self._other_body(frame, start))):
+        if sound or (header.tool in self._tools and (yield from self._other_body(frame, start))):
             yield from self._close(body)
         else:
             self._give_up()
@@ -196,7 +197,7 @@ class Blocks:
 
     def _attempt(self, *, bare: bool = False) -> Attempt:
         closers = [self._think.close] if self._think and self._transcript.thinking else []
-        return Attempt(self._tools, self.boundaries.union(closers), bare)
+        return Attempt(self._tools, self.boundaries.union(closers), bare, own_form_only=self._own_form_only)
 
     def _give_up(self, *, counted: bool = True) -> None:
         """What looked like a call is text."""

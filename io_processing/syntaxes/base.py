@@ -28,6 +28,7 @@ class Attempt:
     boundaries: frozenset[str]  # tags that end the message or the reasoning around the call
     bare: bool  # no tag announced the call
     repaired: bool = False
+    own_form_only: bool = False  # what would be another family's form is no slip
 
 
 @dataclass(frozen=True)

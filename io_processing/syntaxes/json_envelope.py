@@ -53,13 +53,14 @@ class JsonEnvelope(Syntax):
         if not isinstance(name, str) or not (name := name.strip()) or not name.isprintable():
             raise BrokenCall
         others = envelope.keys() - _LABEL_KEYS
+        loose_keys = () if attempt.own_form_only else LOOSE_ARGUMENT_KEYS
         match [key for key in ARGUMENT_KEYS if key in envelope]:
             case [key]:
                 arguments = literals.as_object(envelope[key], attempt)
                 strays = others - {key} - arguments.keys()
                 if any(envelope[stray] for stray in strays.intersection(LOOSE_ARGUMENT_KEYS)):
                     raise BrokenCall
-            case [] if not attempt.bare and len(others) <= 1 and others.issubset(LOOSE_ARGUMENT_KEYS):
+            case [] if not attempt.bare and len(others) <= 1 and others.issubset(loose_keys):
                 key = next(iter(others), "")
                 arguments = literals.as_object(envelope.get(key), attempt)
                 strays = envelope.keys() - {"name"} if not key else others

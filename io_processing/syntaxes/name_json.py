@@ -31,7 +31,7 @@ class NameJson(Syntax):
             # Models repeat their ids, so the call gets a fresh one.
             yield from cursor.take_while(lambda symbol: len(symbol) == 1 and symbol != "{")
         tags = yield from slips.skip_tags(cursor, *self.inner_tags)
-        if not tags and not (name in attempt.tools and (yield from cursor.upcoming()) == "{"):
+        if not tags and not (yield from slips.sees_arguments(cursor, name, attempt)):
             raise BrokenCall
         attempt.repaired |= tags != 1
         return (yield from slips.read_json_arguments(cursor, name, attempt))

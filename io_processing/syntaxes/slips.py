@@ -43,6 +43,11 @@ def accept_fence(cursor: Cursor, languages: Collection[str] = ()) -> Reading[boo
     return True
 
 
+def sees_arguments(cursor: Cursor, name: str, attempt: Attempt) -> Reading[bool]:
+    """Whether a JSON object follows a listed name, where the family would write a tag."""
+    return not attempt.own_form_only and name in attempt.tools and (yield from cursor.upcoming()) == "{"
+
+
 def read_json_arguments(cursor: Cursor, name: str, attempt: Attempt) -> Reading[ToolCall]:
     """A tag in place of the arguments means that there are none, unless they come right after it."""
     if is_tag((yield from cursor.upcoming())):

@@ -49,7 +49,7 @@ class XmlParameters(Syntax):
         name = yield from self._name(cursor, attempt)
         types = ParameterTypes.of(name, attempt)
         arguments: dict[str, literals.Value] = {}
-        if name in attempt.tools and (yield from cursor.upcoming()) == "{":
+        if (yield from slips.sees_arguments(cursor, name, attempt)):
             arguments, attempt.repaired = (yield from literals.read_object(cursor, attempt)), True
         awaited = types.names - arguments.keys()
         while key := (yield from self._next_key(cursor, attempt, awaited)):

@@ -176,6 +176,22 @@ def test_a_call_that_would_lose_an_argument_or_need_a_guess_is_content(family, o
     assert is_content(family, output)
 
 
+@pytest.mark.parametrize(
+    ("family", "body"),
+    [
+        ("qwen3coder", ENVELOPE),
+        ("qwen3coder", f"<function=get_weather>{ARGUMENTS}</function>"),
+        ("hermes3", ENVELOPE.replace("arguments", "args")),
+        ("devstral", f"get_weather{ARGUMENTS}"),
+        ("onyx", ARGUMENTS),
+    ],
+)
+def test_under_a_grammar_only_the_own_form_is_a_call(family, body):
+    output = FRAMES[family].replace("BODY", body)
+    assert outcome(family, output) == ([WEATHER], "")
+    assert not Model(family).reply(output, guided=True).calls
+
+
 @pytest.mark.parametrize(("key", "envelope"), [("id", '"id": 5'), ("input", '"input": {"a": 1}')])
 def test_a_parameter_is_not_taken_for_a_key_of_the_envelope(key, envelope):
     tools = [Tool("f", parameters={"properties": {key: {}}})]
