@@ -33,6 +33,7 @@ class _Format:
     aliases: tuple[str, ...] = ()
     tokens: tuple[str, ...] = ()
     end_tokens: tuple[str, ...] = ()  # they stop generation even if the model's settings forget them
+    hidden: tuple[str, ...] = ()  # tags that mean nothing, such as those around an answer; they are dropped from prose
 
 
 @dataclass(frozen=True)
@@ -223,14 +224,14 @@ REASONING_FORMATS: Mapping[str, ReasoningFormat] = {format.name: format for form
 F = TypeVar("F", bound=_Format)
 
 
-def find_family(name: str) -> Family:
-    """By name or alias, built in or installed. Raises ValueError."""
-    return _find(name, Family, FAMILIES, "tool")
+def find_family(name: str | Family) -> Family:
+    """By name or alias, built in or installed. A family stands for itself. Raises ValueError."""
+    return _find(name, Family, FAMILIES, "tool") if isinstance(name, str) else name
 
 
-def find_reasoning(name: str) -> ReasoningFormat:
-    """By name or alias, built in or installed. Raises ValueError."""
-    return _find(name, ReasoningFormat, REASONING_FORMATS, "reasoning")
+def find_reasoning(name: str | ReasoningFormat) -> ReasoningFormat:
+    """By name or alias, built in or installed. A format stands for itself. Raises ValueError."""
+    return _find(name, ReasoningFormat, REASONING_FORMATS, "reasoning") if isinstance(name, str) else name
 
 
 def _find(name: str, kind: type[F], built_in: Mapping[str, F], role: str) -> F:

@@ -15,6 +15,7 @@ from io_processing.grammar.constraints import Budget, ClientSchema, Fault, Unenf
 from io_processing.grammar.response_format import ResponseFormat
 from io_processing.output.binding import OutputFormat
 from io_processing.output.handover import Handover
+from io_processing.symbols.lexer import Hidden
 from io_processing.syntaxes.base import Syntax
 from io_processing.syntaxes.channels import Channels
 
@@ -30,10 +31,12 @@ class Markup:
     channels: Channels | None = None
     think: ThinkTags | None = None
     written: Sequence[str] = ()
+    hidden: Sequence[str] = ()
 
     @classmethod
     def of(cls, format: OutputFormat, handover: Handover) -> "Markup":
-        return cls(format.syntaxes, format.channels, format.think_tags, tuple(handover.symbols))
+        hidden = tuple(tag for tag in format.tags if isinstance(tag, Hidden))
+        return cls(format.syntaxes, format.channels, format.think_tags, tuple(handover.symbols), hidden)
 
     @property
     def is_reasoning(self) -> bool:
@@ -116,7 +119,7 @@ class _Reply:
         rules, demand = self.rules, self._demand
         syntaxes = self._markup.syntaxes if demand.tools else ()
         stops = [*stops, *(trigger for syntax in syntaxes for trigger in syntax.triggers)]
-        between = rules.text_without(stops) if self._allows_prose else gap(rules)
+        between = self._prose(stops, syntaxes) if self._allows_prose else gap(rules)
         if demand.must_call and syntaxes and syntaxes[-1].openers:  # only the form that the model was taught
             syntaxes = [replace(syntaxes[-1], bare=False)]
 
@@ -131,9 +134,26 @@ class _Reply:
         tagged = rules.choice(block, *last)
         bare = rules.choice(*(self._block(syntax, bare=True) for syntax in syntaxes if syntax.bare))
         if not self._allows_prose:
-            return rules.choice(self._formatted, gap(rules) + rules.choice(tagged, bare))
+            return self._among_hidden_tags(rules.choice(self._formatted, gap(rules) + rules.choice(tagged, bare)))
         prose = next((self._opening_prose(syntax, stops) for syntax in syntaxes if syntax.bare), between)
         return rules.choice(prose + rules.optional(tagged), gap(rules) + bare)
+
+    def _prose(self, stops: Collection[str], syntaxes: Sequence[Syntax]) -> Row:
+        """A tag that only begins as a call does, such as `<|say|><|text|>` beside `<|say|>`, opens no call."""
+        tags = [*self._markup.hidden, *(self._markup.think.tags if self._markup.think else ())]
+        longer = [tag for tag in tags if any(tag.startswith(syntax.triggers) for syntax in syntaxes)]
+        text = self.rules.text_without(stops)
+        if not longer:
+            return text
+        text = self.rules.optional(text)  # unless told that it may be empty, XGrammar refuses a call right after a call
+        return text + self.rules.loop(self.rules.one_of(longer) + text)
+
+    def _among_hidden_tags(self, row: Row) -> Row:
+        """A model that has learned to write them would be thrown off if it could not."""
+        if not (hidden := self._markup.hidden):
+            return row
+        tags = self.rules.repeat(gap(self.rules) + self.rules.one_of(hidden), 0, len(hidden))
+        return tags + gap(self.rules) + row + tags
 
     def _opening_prose(self, syntax: Syntax, stops: Collection[str]) -> Row:
         """Prose that the reader will not take for a call without a tag."""

@@ -5,7 +5,8 @@ import string
 from collections.abc import Iterable, Mapping
 
 from io_processing import formats
-from io_processing.formats import Family, ThinkTags
+from io_processing.formats import Family, ReasoningFormat, ThinkTags
+from io_processing.symbols.lexer import Hidden
 from io_processing.syntaxes.base import Syntax
 from io_processing.syntaxes.channels import Channels
 from io_processing.vocabulary import Vocabulary
@@ -16,14 +17,15 @@ _ID_CHARACTERS = string.ascii_letters + string.digits
 class OutputFormat:
     """How one model writes its replies. Build it once and share it between parsers.
 
-    Raises ValueError for an unknown name, and TagError if the vocabulary lacks a token that a format needs.
+    A parser is given by name or as an object. Raises ValueError for an unknown name, and TagError if the vocabulary
+    lacks a token that a format needs.
     """
 
     def __init__(
         self,
         vocabulary: Vocabulary,
-        tool_parser: str | None,
-        reasoning_parser: str | None,
+        tool_parser: str | Family | None,
+        reasoning_parser: str | ReasoningFormat | None,
         end_tokens: Iterable[int] = (),
     ) -> None:
         tokens = vocabulary.control_tokens
@@ -34,8 +36,8 @@ class OutputFormat:
             for tag in part.tokens:
                 vocabulary.require(tag)
         channels = {part.syntax for part in chosen if isinstance(part.syntax, Channels)}
-        if len(channels) > 1:
-            raise ValueError(f"the tool parser {tool_parser} cannot go with the reasoning parser {reasoning_parser}")
+        if family and reasoning and len(channels) > 1:
+            raise ValueError(f"the tool parser {family.name} cannot go with the reasoning parser {reasoning.name}")
 
         self.vocabulary = vocabulary
         self.family = family
@@ -48,6 +50,7 @@ class OutputFormat:
             self.syntaxes = (*family.also_reads, family.syntax)
 
         tags = [tag for part in (*(part.syntax for part in chosen), *self.syntaxes) for tag in part.tags]
+        tags += [Hidden(tag) for part in chosen for tag in part.hidden]  # of two equal keys, the first stays
         self.tags: Mapping[str, int | None] = {tag: tokens.get(tag) for tag in tags}
         own_ends = [tokens[text] for part in chosen for text in part.end_tokens if text in tokens]
         message_end = tokens.get(self.channels.end) if self.channels else None

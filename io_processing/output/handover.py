@@ -26,17 +26,19 @@ def read_handover(format: OutputFormat, prompt: Sequence[int], *, prefill: bool 
         return _in_message(channels, _last_turn(format, prompt, channels.header_tags))
     if think := format.think_tags:
         turn = _last_turn(format, prompt, think.tags)
-        return _in_reasoning(think, turn, spelled=format.tags[think.open] is None, prefill=prefill)
+        holds_token = len(format.vocabulary.split(think.open)) > 1
+        return _in_reasoning(think, turn, spelled=not holds_token, prefill=prefill)
     return Handover()
 
 
 def _last_turn(format: OutputFormat, prompt: Sequence[int], inner_tags: Collection[str]) -> list[str]:
-    """The symbols after the last special token, which only a template can write, other than `inner_tags`."""
+    """The symbols after the last special token, which only a template can write, other than in `inner_tags`."""
     tags = {tag: format.tags[tag] for tag in inner_tags}
-    special, inner = format.vocabulary.special, set(tags.values())
+    vocabulary, special = format.vocabulary, format.vocabulary.special
+    inner = {vocabulary.control_tokens[text] for tag in tags for text in vocabulary.split(tag)[1::2]}
     borders = {*format.end_tokens, *format.tags.values()} if format.channels else format.end_tokens
     turn = takewhile(lambda token: token in inner or not (token in special or token in borders), reversed(prompt))
-    lexer = Lexer(format.vocabulary, tags, ())
+    lexer = Lexer(vocabulary, tags, ())
     return [symbol for token in reversed(list(turn)) for symbol in lexer.feed(token)] + lexer.finish()
 
 

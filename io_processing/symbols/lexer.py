@@ -12,7 +12,7 @@ from io_processing.vocabulary import TextDecoder, Vocabulary, any_of
 
 
 class Hidden(str):
-    """A special token that is no tag of the format. It is dropped from prose, but is text inside an argument."""
+    """Markup that means nothing, such as a special token that is no tag: dropped from prose, text in an argument."""
 
 
 def is_tag(symbol: str) -> bool:
@@ -29,7 +29,11 @@ def symbols_of(text: str, tags: Collection[str]) -> list[str]:
 
 
 class Lexer:
-    """`tags` gives each tag's token. A tag without one is matched as text, and so is every tag under a grammar."""
+    """`tags` gives each tag's token. A tag without one is matched as text, and so is every tag under a grammar.
+
+    A tag such as `<|open|>call` holds a token, which has to come as that token. Each tag is given back as the very
+    key of `tags`, so one that is `Hidden` stays so.
+    """
 
     def __init__(
         self,
@@ -43,27 +47,51 @@ class Lexer:
         self._vocabulary = vocabulary
         self._end_tokens = end_tokens
         self._tags = {token: tag for tag, token in tags.items() if token is not None}
-        self._spelled = _spelled_tags(frozenset(tag for tag, token in tags.items() if guided or token is None))
+        spelled = {tag: vocabulary.split(tag) for tag, token in tags.items() if guided or token is None}
+        held = sorted({text for tag, parts in spelled.items() if tags[tag] is None for text in parts[1::2]})
+        # Such a token joins the text as half of a surrogate pair, which no ordinary token can spell.
+        stand_ins = {text: text if guided else chr(0xD800 + place) for place, text in enumerate(held)}
+        self._stand_ins = {vocabulary.control_tokens[text]: stand_in for text, stand_in in stand_ins.items()}
+        self._meanings = {stand_in: self._alone(token) for token, stand_in in self._stand_ins.items()}
+        for tag, parts in spelled.items():
+            parts[1::2] = [stand_ins.get(text, text) for text in parts[1::2]]
+            self._meanings["".join(parts)] = [tag]
+        self._spelled = _spelled_tags(frozenset(self._meanings))
+        self._translates = bool(held) or any(isinstance(tag, Hidden) for tag in spelled)
         self._decoder = TextDecoder(vocabulary, skip_special=True, continues=continues)
         self._undecided = ""
 
     def feed(self, token: int) -> list[str]:
         if token in self._end_tokens:
             return []
-        if token in self._tags:
+        if token in self._stand_ins:
+            text = self._decoder.finish() + self._stand_ins[token]
+        elif token in self._tags:
             return [*self.finish(), self._tags[token]]
-        if token in self._vocabulary.special:
+        elif token in self._vocabulary.special:
             text = self._vocabulary.text(token)
             return [*self._decide(""), Hidden(text)] if text else []
-        symbols, self._undecided = self._spelled.split_stream(self._undecided + self._decoder.feed((token,)))
-        return symbols
+        else:
+            text = self._decoder.feed((token,))
+        symbols, self._undecided = self._spelled.split_stream(self._undecided + text)
+        return self._translated(symbols) if self._translates else symbols
 
     def finish(self) -> list[str]:
         return self._decide(self._decoder.finish())
 
     def _decide(self, ending: str) -> list[str]:
         text, self._undecided = self._undecided + ending, ""
-        return self._spelled.split(text)
+        return self._translated(self._spelled.split(text))
+
+    def _translated(self, symbols: list[str]) -> list[str]:
+        return [meaning for symbol in symbols for meaning in self._meanings.get(symbol, (symbol,))]
+
+    def _alone(self, token: int) -> list[str]:
+        """The symbols of a token that turns out to be no part of a longer tag."""
+        if token in self._tags:
+            return [self._tags[token]]
+        text = self._vocabulary.text(token)
+        return [Hidden(text)] if token in self._vocabulary.special else list(text)
 
 
 class _SpelledTags:
