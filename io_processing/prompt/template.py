@@ -1,7 +1,9 @@
 """Chat templates, run in the same Jinja sandbox that transformers gives them."""
 
 import json
+import re
 from collections.abc import Mapping, Sequence
+from copy import deepcopy
 from datetime import datetime
 from importlib.resources import files
 from typing import Any, NoReturn
@@ -9,7 +11,7 @@ from typing import Any, NoReturn
 import jinja2
 from jinja2.ext import Extension, loopcontrols
 from jinja2.parser import Parser
-from jinja2.sandbox import ImmutableSandboxedEnvironment
+from jinja2.sandbox import ImmutableSandboxedEnvironment, SandboxedEnvironment
 
 from io_processing.conversation import JsonObject
 
@@ -53,9 +55,16 @@ def _format_now(layout: str) -> str:
 
 _FUNCTIONS = {"raise_exception": _refuse, "strftime_now": _format_now, "from_json": json.loads}
 
-SANDBOX = ImmutableSandboxedEnvironment(trim_blocks=True, lstrip_blocks=True, extensions=[_GenerationTag, loopcontrols])
-SANDBOX.filters.update(tojson=_to_json, from_json=json.loads)
-SANDBOX.globals.update(_FUNCTIONS)
+
+def _sandbox(kind: type[SandboxedEnvironment]) -> SandboxedEnvironment:
+    sandbox = kind(trim_blocks=True, lstrip_blocks=True, extensions=[_GenerationTag, loopcontrols])
+    sandbox.filters.update(tojson=_to_json, from_json=json.loads)
+    sandbox.globals.update(_FUNCTIONS)
+    return sandbox
+
+
+SANDBOX = _sandbox(ImmutableSandboxedEnvironment)
+_MUTABLE_SANDBOX = _sandbox(SandboxedEnvironment)
 
 
 def packaged(name: str) -> str:
@@ -69,7 +78,11 @@ class ChatTemplate:
     def __init__(self, source: str, special_tokens: Mapping[str, str] | None = None) -> None:
         self.source = source
         self._special_tokens = dict(special_tokens or {})
-        self._template = SANDBOX.from_string(source)
+        # Templates made for llama.cpp grow lists, which transformers forbids. They get a copy of all that they see.
+        self._grows_lists = ".append(" in source
+        self._template = (_MUTABLE_SANDBOX if self._grows_lists else SANDBOX).from_string(source)
+        # Templates older than the variable `tools` take JSON text, and the date.
+        self._takes_functions = {"functions", "tools"}.intersection(re.findall(r"\w+", source)) == {"functions"}
         self.reserved_names = frozenset(
             {"messages", "tools", "chat_template", "bos_token", "eos_token", *self._special_tokens, *SANDBOX.globals}
         )
@@ -79,10 +92,11 @@ class ChatTemplate:
         return f"'{word}'" in self.source or f'"{word}"' in self.source
 
     def render(self, messages: Sequence[JsonObject], tools: Sequence[JsonObject] | None, variables: JsonObject) -> str:
-        defaults = {"documents": None, "add_generation_prompt": True}
+        defaults: dict[str, Any] = {"documents": None, "add_generation_prompt": True}
+        if self._takes_functions:
+            defaults |= {"functions": _to_json(tools or [], indent=4), "datetime": _format_now("%b %d %Y")}
+        context = {**defaults, **variables, **self._special_tokens, "messages": messages, "tools": tools}
         try:
-            return self._template.render(
-                {**defaults, **variables, **self._special_tokens, "messages": messages, "tools": tools}
-            )
+            return self._template.render(deepcopy(context) if self._grows_lists else context)
         except Exception as error:  # a template is a program, and can fail in any way that Python can
             raise PromptError(f"the model's chat template refuses this conversation: {error}") from error

@@ -5,7 +5,7 @@ import pytest
 from io_processing import Tool
 from io_processing.conversation import Conversation
 from io_processing.prompt import PromptError
-from tests.io_processing.prompt.templates import PLAIN, assistant, builder, calling, rendered, user, with_tools
+from tests.io_processing.prompt.templates import PLAIN, WEATHER, assistant, builder, calling, rendered, user, with_tools
 
 
 @pytest.mark.parametrize(
@@ -33,6 +33,19 @@ def test_templates_know_the_date():
 def test_templates_stay_in_their_sandbox(source):
     with pytest.raises(PromptError):
         builder(source)
+
+
+def test_a_template_that_grows_lists_changes_only_its_own_copy():
+    given = ["a"]
+    assert rendered("{{ words.append('b') or words | join if words }}", user("Q"), words=given) == "ab"
+    assert given == ["a"]
+    with pytest.raises(PromptError):
+        builder("{{ [].append(1) }}{{ messages.__class__.__mro__ }}")
+
+
+def test_a_template_that_knows_no_tools_gets_them_as_functions():
+    source = "{{ datetime + (functions | from_json | map(attribute='function.name') | join) }}"
+    assert rendered(source, user("Q"), tools=[WEATHER]).endswith(f"{date.today().year}weather")
 
 
 def test_client_text_is_never_run_as_a_template():
