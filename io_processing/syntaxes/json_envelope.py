@@ -5,10 +5,11 @@ from collections.abc import Collection
 from dataclasses import dataclass
 
 from io_processing.conversation import ToolCall
-from io_processing.ebnf.notation import JSON
-from io_processing.ebnf.rules import Row, Rules
+from io_processing.ebnf.characters import DIGIT
+from io_processing.ebnf.notation import JSON, gap
+from io_processing.ebnf.rules import EMPTY, Row, Rules, literal
 from io_processing.symbols.cursor import Cursor, Reading
-from io_processing.syntaxes import literals, slips
+from io_processing.syntaxes import labels, literals, slips
 from io_processing.syntaxes.base import Attempt, BrokenCall, NoCall, Syntax
 from io_processing.syntaxes.parameter_types import ParameterTypes
 from io_processing.syntaxes.slips import ARGUMENT_KEYS, LOOSE_ARGUMENT_KEYS
@@ -19,20 +20,26 @@ _LABEL_KEYS = {"name", "id", "type"}
 @dataclass(frozen=True, kw_only=True)
 class JsonEnvelope(Syntax):
     arguments_key: str = "arguments"
+    name_key: str = "name"  # "": the name is the key of the arguments, as in {"get_weather": {"city": "Oslo"}}
+    id_key: str = ""  # of an id or a number that the model writes first or last; the call gets a fresh one
 
     first_characters = "{"
     reads_arrays = True
 
     def read_call(self, cursor: Cursor, attempt: Attempt) -> Reading[ToolCall]:
+        yield from cursor.accept(self.call_start)
         try:
-            return self._open((yield from literals.read_json(cursor, attempt)), attempt)
+            envelope = yield from literals.read_json(cursor, attempt)
+            return JsonEnvelope()._open(self._with_usual_keys(envelope, attempt), attempt)
         except BrokenCall:
             if attempt.bare:
                 raise NoCall from None  # an answer that happens to be JSON
             raise
 
     def write_call(self, call: ToolCall) -> str:
-        return f'{{"name": {json.dumps(call.name, ensure_ascii=False)}, "{self.arguments_key}": {call.arguments}}}'
+        name = json.dumps(call.name, ensure_ascii=False)
+        key = f'"{self.name_key}": {name}, "{self.arguments_key}"' if self.name_key else name
+        return f"{{{key}: {call.arguments}}}"
 
     def call_rule(self, rules: Rules, name: str, arguments: Row) -> Row:
         def member(key: str, value: Row) -> Row:
@@ -40,11 +47,36 @@ class JsonEnvelope(Syntax):
 
         comma = JSON.comma(rules)
         label = rules.optional(member("type", JSON.constant(rules, "function")) + comma)
-        members = member("name", JSON.constant(rules, name)) + comma + member(self.arguments_key, arguments)
-        return JSON.object(rules, label + members)
+        if self.name_key:
+            members = member(self.name_key, JSON.constant(rules, name)) + comma + member(self.arguments_key, arguments)
+        else:
+            label, members = EMPTY, member(name, arguments)
+        if self.id_key:
+            quoted = literal('"') + labels.word(rules) + literal('"')
+            call_id = member(self.id_key, rules.choice(quoted, rules.repeat(DIGIT.row, 1, 4)))
+            members = rules.named(members)
+            members = rules.choice(members, call_id + comma + members, members + comma + call_id)
+        call_start = literal(self.call_start) + gap(rules) if self.call_start else EMPTY
+        call_end = gap(rules) + literal(self.call_end) if self.call_end else EMPTY
+        return call_start + JSON.object(rules, label + members) + call_end
 
     def lookalike_rule(self, rules: Rules, stops: Collection[str]) -> Row:
-        return rules.text_without([*stops, *(quote + key + quote for key in ARGUMENT_KEYS for quote in "\"'")])
+        keys = {*ARGUMENT_KEYS, self.arguments_key}
+        return rules.text_without([*stops, *(quote + key + quote for key in keys for quote in "\"'")])
+
+    def _with_usual_keys(self, envelope: literals.Value, attempt: Attempt) -> literals.Value:
+        if not isinstance(envelope, dict):
+            return envelope
+        if not self.name_key:
+            name = next(iter(envelope), "")
+            is_own = len(envelope) == 1 and isinstance(envelope[name], dict)
+            return {"name": name, "arguments": envelope[name]} if is_own else envelope
+        usual = {self.name_key: "name", self.arguments_key: "arguments", self.id_key or "id": "id"}
+        renamed = {usual.get(key, key): value for key, value in envelope.items()}
+        if len(renamed) < len(envelope):  # it has both keys, and one value would be lost
+            raise BrokenCall
+        attempt.repaired |= self.arguments_key not in envelope
+        return renamed
 
     def _open(self, envelope: literals.Value, attempt: Attempt) -> ToolCall:
         if not isinstance(envelope, dict):

@@ -14,7 +14,7 @@ from io_processing.ebnf.quoting import Quoting
 from io_processing.ebnf.rules import EMPTY, NEVER, Row, Rules, literal
 from io_processing.symbols.cursor import END, Cursor, Reading
 from io_processing.symbols.lexer import is_blank, is_tag
-from io_processing.syntaxes import literals, slips
+from io_processing.syntaxes import labels, literals, slips
 from io_processing.syntaxes.base import Attempt, BrokenCall, Syntax, at_end_of_call, checked_name, read_name
 from io_processing.syntaxes.parameter_types import ParameterTypes
 
@@ -69,12 +69,12 @@ class XmlParameters(Syntax):
         return slips.call_with(name, arguments, attempt)
 
     def write_call(self, call: ToolCall) -> str:
-        written = self.name_label.format(call.name) + self.line_break
+        written = labels.write(self.name_label, call.name) + self.line_break
         for key, value in json.loads(call.arguments).items():
             text = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
             if self.cdata and any(character in text for character in "<&\n"):
                 text = f"<![CDATA[{text}]]>"
-            written += self.key_start + self.key_label.format(key)
+            written += self.key_start + labels.write(self.key_label, key, value)
             written += self.key_end + self.line_break + self.value_start if self.key_end else ""
             written += self.margin + text + self.margin + self.value_end + self.line_break
         return written
@@ -82,18 +82,19 @@ class XmlParameters(Syntax):
     @property
     def notation(self) -> Notation:
         # Either of the last two would tell the reader that the value's end tag is missing.
-        stops = self.value_end, self.key_start + self.key_label.partition("{}")[0], self.call_end
+        stops = self.value_end, self.key_start + labels.lead(self.key_label), self.call_end
         values = Notation(quotings=(Quoting("", stops, has_escapes=False),), python_words=True, members=JSON)
         return _Parameters(tags=self, bare_keys=True, members=values)
 
     def call_rule(self, rules: Rules, name: str, arguments: Row) -> Row:
-        return literal(self.call_start + self.name_label.format(name)) + arguments + literal(self.call_end)
+        head = literal(self.call_start) + labels.rule(rules, self.name_label, literal(name))
+        return head + arguments + literal(self.call_end)
 
     def _name(self, cursor: Cursor, attempt: Attempt) -> Reading[str]:
         yield from slips.skip_tags(cursor, self.call_start)
         if self.name_label == "{}":
             return (yield from self._name_before_key(cursor, attempt)) or (yield from read_name(cursor, attempt))
-        name = checked_name((yield from _attribute(cursor, self.call_start)), attempt)
+        name = checked_name((yield from _attribute(cursor, self.call_start, self.name_label)), attempt)
         half = name[: len(name) // 2]  # Where tools are offered as NAME.*, models write NAME.NAME.
         return half if name == f"{half}.{half}" and half in attempt.tools and name not in attempt.tools else name
 
@@ -156,7 +157,7 @@ class XmlParameters(Syntax):
         """The key, or "" if it is malformed."""
         yield from cursor.accept(self.key_start)
         if not self.key_end:
-            return (yield from _attribute(cursor, self.key_start))
+            return (yield from _attribute(cursor, self.key_start, self.key_label))
         key = yield from cursor.take_while(lambda symbol: not is_tag(symbol))
         return key.strip() if (yield from cursor.accept(self.key_end)) else ""
 
@@ -261,8 +262,7 @@ class _Parameters(Notation):
 
     def member(self, rules: Rules, key: Row, value: Row) -> Row:
         tags = self.tags
-        before, _, after = tags.key_label.partition("{}")
-        head = literal(tags.key_start + before) + key + literal(after + tags.key_end)
+        head = literal(tags.key_start) + labels.rule(rules, tags.key_label, key) + literal(tags.key_end)
         head += gap(rules) + literal(tags.value_start) if tags.value_start else EMPTY
         return head + literal(tags.margin) + value + literal(tags.margin + tags.value_end)
 
@@ -275,12 +275,14 @@ def _without_misspelled_end(text: str, key: str) -> str:
 
 def _holds_parameter(text: str, key: str, awaited: Collection[str]) -> bool:
     """Whether a value has run over a misspelled end, as in `Oslo</city><days>3`."""
-    labels = re.findall(rf"</(?:{re.escape(key)}|param[\w-]*+)>\s*+(<[^<>]*+)>", text)
-    return any((found := _SLIPPED_LABEL.fullmatch(label)) and found[1] in awaited for label in labels)
+    following = re.findall(rf"</(?:{re.escape(key)}|param[\w-]*+)>\s*+(<[^<>]*+)>", text)
+    return any((found := _SLIPPED_LABEL.fullmatch(label)) and found[1] in awaited for label in following)
 
 
-def _attribute(cursor: Cursor, tag: str) -> Reading[str]:
+def _attribute(cursor: Cursor, tag: str, form: str) -> Reading[str]:
     """The word in the rest of a tag such as `<parameter=city>` or `<param name="city">`, or "" if there is none."""
+    if not re.fullmatch(r"""[^\s=>]+( name)?=["']?\{\}["']?>""", tag + form):  # models mix these forms up
+        return (yield from labels.read(cursor, form))
     rest = yield from cursor.take_while(lambda symbol: len(symbol) == 1 and symbol not in "<>\n")
     label, _, word = (tag + rest).partition("=")
     if label.split()[1:] not in ([], ["name"]) or "=" in word or not (yield from cursor.take_exactly(">")):
