@@ -1,7 +1,7 @@
 """Put a model's files and the flags together."""
 
 import logging
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 
@@ -10,7 +10,7 @@ import jinja2
 from io_processing import OutputFormat, TagError, Vocabulary
 from io_processing.conversation import Conversation
 from io_processing.detection import Verdict, detect_reasoning_parser, detect_tool_parser
-from io_processing.formats import find_family
+from io_processing.formats import F, Family, ReasoningFormat, find_family
 from io_processing.prompt import ChatTemplate, Prompt, PromptBuilder, PromptError
 from io_processing.prompt.probe import after_answer, probe
 from io_processing.prompt.template import packaged
@@ -25,6 +25,11 @@ from ovms_py.text_files import read_text
 logger = logging.getLogger(__name__)
 
 _NEMOTRON = "nemotron_nano_v2"
+_NO_TEMPLATE = "has no chat template"
+
+
+class _NotForChat(SetupError):
+    """A template that cannot render a user's message, as those for speech or translation cannot."""
 
 
 @dataclass(frozen=True)
@@ -35,17 +40,18 @@ class Dialect:
     context_length: int | None
     sampling_defaults: Mapping[str, float]
     pad_token: int | None
-    tool_parser: Verdict
-    reasoning_parser: Verdict
+    tool_parser: Verdict[Family]
+    reasoning_parser: Verdict[ReasoningFormat]
     builders: Mapping[str, PromptBuilder]  # under "default" and "tool_use"; empty without a chat template
     template_origins: Mapping[str, str]
     damage: str | None = None
+    chat_obstacle: str = _NO_TEMPLATE  # why there are no builders, if there are none
 
     def render(self, conversation: Conversation) -> Prompt:
         """Thread-safe. Raises InvalidRequest."""
         if not self.builders:
             raise InvalidRequest(
-                "This model has no chat template, so it serves only completions. "
+                f"This model {self.chat_obstacle}, so it serves only completions. "
                 "Put chat_template.jinja in its folder, or start the server with --chat_template.",
                 param="messages",
             )
@@ -80,14 +86,20 @@ def load_dialect(settings: ModelSettings) -> Dialect:
     described = _describe(settings)
     vocabulary = described.tokenizer.vocabulary
     texts = _template_texts(settings, described) if settings.kind.writes_text else {}
-    compiled = {text: _compile(text, described) for text in dict.fromkeys(texts.values())}
-    templates = {use: compiled[text] for use, text in texts.items()}
-    tools, reasoning = _choose_parsers(settings, templates.get("tool_use"), vocabulary)
+    try:
+        compiled = {text: _compile(text, described) for text in dict.fromkeys(texts.values())}
+        templates, chat_obstacle = {use: compiled[text] for use, text in texts.items()}, _NO_TEMPLATE
+    except _NotForChat as refusal:
+        if settings.chat_template:
+            raise
+        logger.warning("%s", refusal)
+        templates, chat_obstacle = {}, "has a chat template that cannot render a user's message"
 
     end_tokens = [*described.end_tokens, *_named_token(described, "eos_token")]
-    if templates:
-        end_tokens += _turn_end(templates["default"], vocabulary)
+    tools, reasoning = _choose_parsers(settings, templates.get("tool_use"), vocabulary, end_tokens)
     output_format = _output_format(settings, vocabulary, tools, reasoning, end_tokens)
+    if templates and (turn_end := _turn_end(templates["default"], output_format)):
+        output_format = _output_format(settings, vocabulary, tools, reasoning, end_tokens + turn_end)
     builders = {
         use: PromptBuilder(template, output_format, built_in_tools=tools.built_in_tools)
         for use, template in templates.items()
@@ -98,7 +110,7 @@ def load_dialect(settings: ModelSettings) -> Dialect:
     if settings.kind.writes_text:
         logger.info("%s: tool parser %s; reasoning parser %s", settings.name, tools, reasoning)
         if not builders:
-            logger.warning("%s has no chat template, so it serves only completions.", settings.name)
+            logger.warning("%s %s, so it serves only completions.", settings.name, chat_obstacle)
     return Dialect(
         vocabulary=vocabulary,
         encode=described.tokenizer.encode,
@@ -111,6 +123,7 @@ def load_dialect(settings: ModelSettings) -> Dialect:
         builders=builders,
         template_origins={use: text.origin for use, text in texts.items()},
         damage=described.damage,
+        chat_obstacle=chat_obstacle,
     )
 
 
@@ -150,7 +163,7 @@ def _compile(text: TemplateText, described: Description) -> ChatTemplate:
     except jinja2.TemplateSyntaxError as error:
         raise SetupError(f"{text.origin}, line {error.lineno} of the chat template: {error.message}") from error
     except PromptError as error:
-        raise SetupError(
+        raise _NotForChat(
             f"{text.origin}: the chat template cannot render a user's message: {error.__cause__ or error}. "
             "Give another with --chat_template"
         ) from error
@@ -158,24 +171,30 @@ def _compile(text: TemplateText, described: Description) -> ChatTemplate:
 
 
 def _choose_parsers(
-    settings: ModelSettings, template: ChatTemplate | None, vocabulary: Vocabulary
-) -> tuple[Verdict, Verdict]:
+    settings: ModelSettings, template: ChatTemplate | None, vocabulary: Vocabulary, end_tokens: Sequence[int]
+) -> tuple[Verdict[Family], Verdict[ReasoningFormat]]:
     if not settings.kind.writes_text:
         return Verdict(None, "the model writes no text"), Verdict(None, "the model writes no text")
-    detected = detect_tool_parser(template, vocabulary)
+    detected = detect_tool_parser(template, vocabulary, end_tokens)
     tools = _asked_for(settings.tool_parser) or detected
-    family = detected.parser
+    family = detected.name
     with suppress(ValueError):  # an unknown name is reported when the format is built
         family = find_family(tools.parser).name if tools.parser else family
-    return tools, _asked_for(settings.reasoning_parser) or detect_reasoning_parser(template, vocabulary, family)
+    return tools, _asked_for(settings.reasoning_parser) or detect_reasoning_parser(
+        template, vocabulary, family, end_tokens
+    )
 
 
-def _asked_for(name: str | None) -> Verdict | None:
+def _asked_for(name: str | None) -> Verdict[F] | None:
     return Verdict(None if name == "none" else name, "set by the user") if name else None
 
 
 def _output_format(
-    settings: ModelSettings, vocabulary: Vocabulary, tools: Verdict, reasoning: Verdict, end_tokens: list[int]
+    settings: ModelSettings,
+    vocabulary: Vocabulary,
+    tools: Verdict[Family],
+    reasoning: Verdict[ReasoningFormat],
+    end_tokens: list[int],
 ) -> OutputFormat:
     try:
         return OutputFormat(vocabulary, tools.parser, reasoning.parser, end_tokens)
@@ -193,8 +212,12 @@ def _named_token(described: Description, name: str) -> Iterator[int]:
         yield token
 
 
-def _turn_end(template: ChatTemplate, vocabulary: Vocabulary) -> list[int]:
-    """The special token that the template closes an answer with. Fine-tunes often forget to list it as an end."""
+def _turn_end(template: ChatTemplate, format: OutputFormat) -> list[int]:
+    """The special token that the template closes an answer with. Fine-tunes often forget to list it as an end.
+
+    One that is part of a tag closes other things too, so the turn may go on after it.
+    """
+    vocabulary, tags = format.vocabulary, format.tags
     gap, *parts = vocabulary.split(after_answer(template))
     closing = vocabulary.control_tokens[parts[0]] if parts and not gap.strip() else -1
-    return [closing] if closing in vocabulary.special else []
+    return [closing] if closing in vocabulary.special and not any(parts[0] in tag for tag in tags) else []

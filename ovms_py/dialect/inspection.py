@@ -6,6 +6,7 @@ from dataclasses import asdict
 from io_processing import Tool, ToolCall, Vocabulary
 from io_processing.conversation import Conversation, Message
 from ovms_py.dialect.dialect import Dialect, load_dialect
+from ovms_py.dialect.plugin_source import plugin_source
 from ovms_py.errors import InvalidRequest
 from ovms_py.provenance import Provenance, read_provenance
 from ovms_py.settings import ModelSettings
@@ -35,6 +36,9 @@ def inspect(settings: ModelSettings) -> str:
     if tags := dialect.output_format.tags:
         described = {tag: _describe(tag, token, dialect.vocabulary) for tag, token in tags.items()}
         sections.append(f"Tags\n{_table(described, indent='  ')}")
+    parsers = {"TOOLS": dialect.tool_parser.parser, "REASONING": dialect.reasoning_parser.parser}
+    if learned := {name: parser for name, parser in parsers.items() if parser and not isinstance(parser, str)}:
+        sections.append(f"Learned from the template, as a plug-in would say it\n{plugin_source(learned)}")
     if dialect.builders:
         habits = asdict(dialect.builders["tool_use"].habits).items()
         answers = {name.replace("_", " "): {True: "yes", False: "no"}.get(value, value) for name, value in habits}

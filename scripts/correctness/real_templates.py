@@ -3,7 +3,7 @@
     scripts/check templates FOLDER
 
 FOLDER holds .jinja files, such as models/templates in llama.cpp's source. Needs transformers.
-Whatever looks like a tag in NAME.jinja counts as a token, and so does each line of NAME.tokens. The checks are:
+Whatever looks like a tag in NAME.jinja counts as a token, and so does each word of NAME.tokens. The checks are:
 
   same       a two-turn tool conversation renders to what transformers renders ("adapted" if the template
              cannot take it as it is, so that there is nothing to compare with)
@@ -14,7 +14,7 @@ Whatever looks like a tag in NAME.jinja counts as a token, and so does each line
 import json
 import re
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -27,6 +27,7 @@ from io_processing.detection import detect_reasoning_parser, detect_tool_parser
 from io_processing.formats import find_family
 from io_processing.prompt import ChatTemplate, PromptBuilder, PromptError
 from io_processing.prompt.adapt import Habits
+from io_processing.prompt.probe import probe
 from scripts.support.command import argument_parser, run
 
 SPECIAL_TOKENS = {"bos_token": "<s>", "eos_token": "</s>"}
@@ -76,6 +77,14 @@ AWKWARD = {
 }
 
 
+@dataclass(frozen=True)
+class Outcome:
+    passes: bool
+    chats: bool = True
+    has_tool_format: bool = False
+    uses_tool_format: bool = False
+
+
 def vocabulary_for(path: Path, source: str) -> Vocabulary:
     listing = path.with_suffix(".tokens")
     listed = listing.read_text(encoding="utf-8").split() if listing.exists() else []
@@ -107,13 +116,16 @@ def compare(builder: PromptBuilder) -> str:
         return "adapted"
     function = {"name": WEATHER.name, "description": WEATHER.description, "parameters": CITY}
     variables: dict[str, Any] = dict(SPECIAL_TOKENS)
-    expected = render_jinja_template(
-        [[as_openai(message, habits) for message in ORDINARY]],
-        tools=[{"type": "function", "function": function}],
-        chat_template=builder.template.source,
-        add_generation_prompt=True,
-        **variables,
-    )
+    try:
+        expected = render_jinja_template(
+            [[as_openai(message, habits) for message in ORDINARY]],
+            tools=[{"type": "function", "function": function}],
+            chat_template=builder.template.source,
+            add_generation_prompt=True,
+            **variables,
+        )
+    except jinja2.TemplateError:
+        return "transformers fails"
     return "same" if builder.build(Conversation(ORDINARY, [WEATHER])).text == expected[0][0] else "DIFFERS"
 
 
@@ -143,28 +155,36 @@ def forgery_faults(builder: PromptBuilder, vocabulary: Vocabulary) -> Iterator[s
         yield "forgery: client text changed the control tokens"
 
 
-def check(path: Path) -> bool:
+def check(path: Path) -> Outcome:
     source = path.read_text(encoding="utf-8")
     vocabulary = vocabulary_for(path, source)
     try:
         template = ChatTemplate(source, SPECIAL_TOKENS)
-        tools = detect_tool_parser(template, vocabulary)
-    except (jinja2.TemplateSyntaxError, PromptError) as error:
-        print(f"{path.stem:52} does not load: {error.__cause__ or error}")
-        return False
-    reasoning = detect_reasoning_parser(template, vocabulary, tools.parser)
+        habits = probe(template)
+    except jinja2.TemplateSyntaxError as error:
+        print(f"{path.stem:52} does not load: {error}")
+        return Outcome(passes=False, chats=False)
+    except PromptError as error:
+        print(f"{path.stem:52} serves only completions: {error.__cause__ or error}")
+        return Outcome(passes=True, chats=False)
+    end_tokens = [vocabulary.control_tokens[SPECIAL_TOKENS["eos_token"]]]
+    tools = detect_tool_parser(template, vocabulary, end_tokens)
+    reasoning = detect_reasoning_parser(template, vocabulary, tools.name, end_tokens)
     if tools.parser:  # a tag such as <param does not look like one
         vocabulary = Vocabulary.of_bytes(sorted({*vocabulary.control_tokens, *find_family(tools.parser).tokens}))
     builder = PromptBuilder(template, OutputFormat(vocabulary, tools.parser, None), built_in_tools=tools.built_in_tools)
     try:
         verdict, faults = compare(builder), [*awkward_faults(builder), *forgery_faults(builder, vocabulary)]
-    except (jinja2.TemplateError, PromptError) as error:
+    except PromptError as error:
         verdict, faults = "FAILS", [str(error)]
+    has_format = habits.tools or habits.calls
+    calls = "built-in" if tools.built_in_tools else "own"
     prompt = "own" if builder.habits.tools else "built-in"
-    print(f"{path.stem:52} {tools.parser:17} {reasoning.parser or '-':9} {prompt:9} {verdict}")
+    print(f"{path.stem:52} {tools.name:17} {reasoning.name or '-':9} {calls:9} {prompt:9} {verdict}")
     for fault in faults:
         print(f"    {fault}")
-    return verdict != "DIFFERS" and not faults
+    passes = verdict != "DIFFERS" and not faults
+    return Outcome(passes, has_tool_format=has_format, uses_tool_format=has_format and not tools.built_in_tools)
 
 
 def main(argv: Sequence[str]) -> int:
@@ -173,9 +193,15 @@ def main(argv: Sequence[str]) -> int:
     paths = sorted(parser.parse_args(argv).folder.glob("*.jinja"))
     if not paths:
         parser.error("the folder holds no .jinja file")
-    print(f"{'Template':52} {'Tool parser':17} {'Reasoning':9} {'Tool list':9} Against transformers")
-    passed = sum(map(check, paths))
-    print(f"{passed} of {len(paths)} templates pass")
+    print(f"{'Template':52} {'Tool parser':17} {'Reasoning':9} {'Calls':9} {'Tool list':9} Against transformers")
+    outcomes = {path.stem: check(path) for path in paths}
+    passed, chatting = sum(it.passes for it in outcomes.values()), sum(it.chats for it in outcomes.values())
+    with_format = [name for name, outcome in outcomes.items() if outcome.has_tool_format]
+    unused = [name for name in with_format if not outcomes[name].uses_tool_format]
+    print(f"{passed} of {len(paths)} templates pass, and {chatting} can chat")
+    print(f"{len(with_format) - len(unused)} of the {len(with_format)} with a tool format of their own use it")
+    if unused:
+        print(f"The built-in tool prompt is used for {', '.join(unused)}")
     return 0 if passed == len(paths) else 1
 
 

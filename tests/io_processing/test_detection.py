@@ -47,8 +47,25 @@ def test_the_parser_that_reads_the_templates_call_is_chosen(name):
 
 
 def test_a_template_whose_calls_nobody_reads_gets_the_built_in_prompt():
-    choice = tool_choice(with_tools(f"<tool_call>run {NAME} with {JSON}</tool_call>"), "<tool_call>", "</tool_call>")
+    call = f"<tool_call>run {NAME} with {each_argument('--{{k}} {{v}} ')}</tool_call>"
+    choice = tool_choice(with_tools(call), "<tool_call>", "</tool_call>")
     assert (choice.parser, choice.built_in_tools) == ("hermes3", True)
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        CALLS["qwen3coder"].replace("<tool_call>", "<acme:call>"),
+        f"<tool_call>{NAME}\n{JSON}</tool_call>",
+        ENVELOPE,  # llama3 would force another key on the model
+    ],
+)
+def test_a_family_that_reads_the_call_only_by_lenience_is_not_chosen(call):
+    assert tool_choice(with_tools(call)).name == "inferred"
+
+
+def test_the_tag_that_a_template_asks_for_counts_though_its_past_calls_lack_it():
+    assert tool_choice("Begin with functools[{...}]." + with_tools(ENVELOPE)).parser == "phi4"
 
 
 @pytest.mark.parametrize(

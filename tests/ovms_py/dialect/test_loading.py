@@ -17,6 +17,7 @@ END, TURN_END, PAD = 256, 257, 258
 QUESTION = Conversation([Message("user", "Q")])
 WITH_TOOL = Conversation([Message("user", "Q")], [Tool("tool")])
 DEVSTRAL = with_tools("[TOOL_CALLS]{{ c.function.name }}[ARGS]{{ c.function.arguments | tojson }}")
+THINKS_IN_A_MESSAGE = with_tools(extra="{% if m.reasoning_content %}<pad>{{ m.reasoning_content }}<|end|>{% endif %}")
 
 
 def named(word):
@@ -86,6 +87,16 @@ def test_without_a_template_text_is_still_encoded_and_chat_says_what_to_do(load)
         dialect.render(QUESTION)
 
 
+def test_a_template_that_cannot_chat_leaves_completions_unless_the_user_gave_it(load, tmp_path, caplog):
+    dialect = load({"chat_template.jinja": "{{ missing.key }}"})
+    assert "'missing' is undefined" in caplog.text
+    assert len(dialect.render_text("text").ids) == 4
+    with pytest.raises(InvalidRequest, match="cannot render a user's message"):
+        dialect.render(QUESTION)
+    with pytest.raises(SetupError, match=r"chat_template\.jinja.*'missing' is undefined"):
+        load(chat_template=tmp_path / "chat_template.jinja")
+
+
 def test_a_refusal_names_the_field(load):
     with pytest.raises(InvalidRequest) as refusal:
         load({"chat_template.jinja": PLAIN}).render(Conversation(QUESTION.messages, [], {"messages": []}))
@@ -100,6 +111,7 @@ def test_a_refusal_names_the_field(load):
         ({"tokenizer_config.json": {"eos_token": "<end>"}}, {END}),
         ({"config.json": {"eos_token_id": END}, "chat_template.jinja": PLAIN}, {END, TURN_END}),
         ({"chat_template.jinja": PLAIN.replace("<|end|>", "{{ '<end>' if loop.last else '<|end|>' }}")}, {END}),
+        ({"chat_template.jinja": THINKS_IN_A_MESSAGE}, set()),
     ],
 )
 def test_end_tokens(load, files, ends):
@@ -185,7 +197,6 @@ def test_the_nemotron_flag_brings_a_template_only_to_a_folder_without_one(load):
         ("chat_template.jinja", " \n", "chat_template.jinja: the chat template is empty"),
         ("chat_template.jinja", "\n\n{% if %}", "chat_template.jinja, line 3"),
         ("chat_template.jinja", "{{ 1 | nonesuch }}", "chat_template.jinja, line 1.*nonesuch"),
-        ("chat_template.jinja", "{{ missing.key }}", "chat_template.jinja.*'missing' is undefined"),
         ("chat_template.jinja", DEVSTRAL, r"\[TOOL_CALLS\] must be a single special token.*is devstral"),
     ],
     ids=lambda value: str(value)[:24],
@@ -224,3 +235,11 @@ def test_inspect_shows_parsers_tags_and_a_sample(load):
     assert "<think> added token 260" in report
     assert "</think> text, in the pieces ['<', '/', 't'," in report
     assert "⟦<|turn|>⟧user:How warm is it in Oslo?⟦<|end|>⟧" in report
+
+
+def test_inspect_shows_a_learned_format_as_a_plug_in(load):
+    files = {"chat_template.jinja": with_tools("<pad>{{ c.function.name }} => {{ c.function.arguments | tojson }}")}
+    source = load(files, using=inspect).partition("as a plug-in would say it\n")[2].partition("\n\nWhat the")[0]
+    exec(source, module := {})
+    assert module["TOOLS"] == load().output_format.family
+    assert module["TOOLS"].tokens == ("<pad>",)
