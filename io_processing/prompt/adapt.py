@@ -34,6 +34,7 @@ class Habits:
     calls: bool = False
     arguments_as_text: bool = False
     null_content: bool = False
+    calls_beside_preamble: bool = False
     results: bool = False
     stray_results: bool = False
     user_after_result: bool = False
@@ -145,6 +146,8 @@ def _message_object(message: Message, habits: Habits) -> JsonObject:
     text, reasoning = message.content, message.reasoning
     if message.role in ("user", "assistant") and not (text or message.tool_calls or habits.empty_turns):
         text = "..."
+    if message.tool_calls and not habits.calls_beside_preamble:
+        text = ""  # the template would write it in place of the calls
     if text and message.tool_calls and not habits.reasoning_beside_preamble:
         reasoning = ""
     content: Any = [{"type": "text", "text": text}] if habits.content_as_parts else text

@@ -126,6 +126,7 @@ def _probe_tools(trial: _Trial) -> None:
         calling = Message("assistant", tool_calls=[replace(CALL, id=_LONG_ID)])
         trial.adopt(QUESTION, calling, replace(RESULT, tool_call_id=_LONG_ID), any_call_id=True)
     if trial.habits.calls:
+        trial.adopt(QUESTION, replace(CALLING, content="Let me look."), RESULT, calls_beside_preamble=True)
         both = Message("assistant", tool_calls=[CALL, _SECOND_CALL])
         trial.adopt(QUESTION, both, RESULT, _SECOND_RESULT, parallel_calls=True)
 

@@ -25,11 +25,6 @@ from ovms_py.text_files import read_text
 logger = logging.getLogger(__name__)
 
 _NEMOTRON = "nemotron_nano_v2"
-_NO_TEMPLATE = "has no chat template"
-
-
-class _NotForChat(SetupError):
-    """A template that cannot render a user's message, as those for speech or translation cannot."""
 
 
 @dataclass(frozen=True)
@@ -45,13 +40,12 @@ class Dialect:
     builders: Mapping[str, PromptBuilder]  # under "default" and "tool_use"; empty without a chat template
     template_origins: Mapping[str, str]
     damage: str | None = None
-    chat_obstacle: str = _NO_TEMPLATE  # why there are no builders, if there are none
 
     def render(self, conversation: Conversation) -> Prompt:
         """Thread-safe. Raises InvalidRequest."""
         if not self.builders:
             raise InvalidRequest(
-                f"This model {self.chat_obstacle}, so it serves only completions. "
+                "This model has no chat template, so it serves only completions. "
                 "Put chat_template.jinja in its folder, or start the server with --chat_template.",
                 param="messages",
             )
@@ -86,14 +80,8 @@ def load_dialect(settings: ModelSettings) -> Dialect:
     described = _describe(settings)
     vocabulary = described.tokenizer.vocabulary
     texts = _template_texts(settings, described) if settings.kind.writes_text else {}
-    try:
-        compiled = {text: _compile(text, described) for text in dict.fromkeys(texts.values())}
-        templates, chat_obstacle = {use: compiled[text] for use, text in texts.items()}, _NO_TEMPLATE
-    except _NotForChat as refusal:
-        if settings.chat_template:
-            raise
-        logger.warning("%s", refusal)
-        templates, chat_obstacle = {}, "has a chat template that cannot render a user's message"
+    compiled = {text: _compile(text, described) for text in dict.fromkeys(texts.values())}
+    templates = {use: compiled[text] for use, text in texts.items()}
 
     end_tokens = [*described.end_tokens, *_named_token(described, "eos_token")]
     tools, reasoning = _choose_parsers(settings, templates.get("tool_use"), vocabulary, end_tokens)
@@ -110,7 +98,7 @@ def load_dialect(settings: ModelSettings) -> Dialect:
     if settings.kind.writes_text:
         logger.info("%s: tool parser %s; reasoning parser %s", settings.name, tools, reasoning)
         if not builders:
-            logger.warning("%s %s, so it serves only completions.", settings.name, chat_obstacle)
+            logger.warning("%s has no chat template, so it serves only completions.", settings.name)
     return Dialect(
         vocabulary=vocabulary,
         encode=described.tokenizer.encode,
@@ -123,7 +111,6 @@ def load_dialect(settings: ModelSettings) -> Dialect:
         builders=builders,
         template_origins={use: text.origin for use, text in texts.items()},
         damage=described.damage,
-        chat_obstacle=chat_obstacle,
     )
 
 
@@ -163,7 +150,7 @@ def _compile(text: TemplateText, described: Description) -> ChatTemplate:
     except jinja2.TemplateSyntaxError as error:
         raise SetupError(f"{text.origin}, line {error.lineno} of the chat template: {error.message}") from error
     except PromptError as error:
-        raise _NotForChat(
+        raise SetupError(
             f"{text.origin}: the chat template cannot render a user's message: {error.__cause__ or error}. "
             "Give another with --chat_template"
         ) from error

@@ -37,6 +37,13 @@ def test_a_template_that_takes_everything_gets_the_conversation_as_it_is():
     assert turns(rendered(PLAIN, *messages)) == [f"{message.role}:{message.content}" for message in messages]
 
 
+def test_text_beside_a_call_gives_way_only_where_it_would_take_the_calls_place():
+    messages = [user("Q"), calling(OSLO, text="Wait."), result("R")]
+    either = with_tools("{% if not m.content %}{{ c.function.arguments | tojson }}{% endif %}")
+    assert turns(rendered(either, *messages))[1] == f"assistant:{OSLO}"
+    assert turns(rendered(with_tools("{{ c.function.arguments | tojson }}"), *messages))[1] == f"assistant:Wait.{OSLO}"
+
+
 @pytest.mark.parametrize(
     "call",
     [

@@ -87,16 +87,6 @@ def test_without_a_template_text_is_still_encoded_and_chat_says_what_to_do(load)
         dialect.render(QUESTION)
 
 
-def test_a_template_that_cannot_chat_leaves_completions_unless_the_user_gave_it(load, tmp_path, caplog):
-    dialect = load({"chat_template.jinja": "{{ missing.key }}"})
-    assert "'missing' is undefined" in caplog.text
-    assert len(dialect.render_text("text").ids) == 4
-    with pytest.raises(InvalidRequest, match="cannot render a user's message"):
-        dialect.render(QUESTION)
-    with pytest.raises(SetupError, match=r"chat_template\.jinja.*'missing' is undefined"):
-        load(chat_template=tmp_path / "chat_template.jinja")
-
-
 def test_a_refusal_names_the_field(load):
     with pytest.raises(InvalidRequest) as refusal:
         load({"chat_template.jinja": PLAIN}).render(Conversation(QUESTION.messages, [], {"messages": []}))
@@ -197,6 +187,7 @@ def test_the_nemotron_flag_brings_a_template_only_to_a_folder_without_one(load):
         ("chat_template.jinja", " \n", "chat_template.jinja: the chat template is empty"),
         ("chat_template.jinja", "\n\n{% if %}", "chat_template.jinja, line 3"),
         ("chat_template.jinja", "{{ 1 | nonesuch }}", "chat_template.jinja, line 1.*nonesuch"),
+        ("chat_template.jinja", "{{ missing.key }}", "chat_template.jinja.*'missing' is undefined"),
         ("chat_template.jinja", DEVSTRAL, r"\[TOOL_CALLS\] must be a single special token.*is devstral"),
     ],
     ids=lambda value: str(value)[:24],
