@@ -50,14 +50,14 @@ class Registry:
 
     @asynccontextmanager
     async def use(self, name: str, service: type[M]) -> AsyncIterator[M]:
-        """The model stays loaded until the block ends."""
+        """The model stays loaded until the block ends. `Model` itself stands for a model of any kind."""
         slot = self._slot(name)
         if slot.model is None:
             if await slot.is_outdated():  # new files may come with new settings, such as their pooling
                 with suppress(SetupError):
                     await self._renew(slot)
             slot = self._slot(name)
-        if (kind := slot.settings.kind) != service.kind:
+        if service is not Model and (kind := slot.settings.kind) != service.kind:
             raise InvalidRequest(f"The model {name} is for {kind.purpose}, not {service.kind.purpose}.", param="model")
         async with slot.use() as model:
             yield cast(M, model)
