@@ -11,6 +11,7 @@ import safetensors.numpy
 from tokenizers import Regex, Tokenizer, pre_tokenizers
 
 from ovms_py.dialect import inspect
+from ovms_py.kinds import TEXT
 from ovms_py.provenance import Provenance, read_provenance
 from ovms_py.repository.catalog import list_models
 from ovms_py.repository.graph import read_graph, write_graph
@@ -46,7 +47,7 @@ def complaint(result):
 
 
 def graph_text(tmp_path, **options):
-    write_graph(tmp_path / "made.pbtxt", "text_generation", {"models_path": "./", **options})
+    write_graph(tmp_path / "made.pbtxt", TEXT, {"models_path": "./", **options})
     return b"# Tuned by its publisher\n" + (tmp_path / "made.pbtxt").read_bytes()
 
 
