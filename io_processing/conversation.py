@@ -16,6 +16,7 @@ class Tool:
     description: str = ""
     parameters: JsonObject = field(default_factory=lambda: {"type": "object", "properties": {}})
     strict: bool = False
+    deferred: bool = False  # it may be called, but the prompt's list of tools leaves it out
 
 
 @dataclass(frozen=True)
@@ -28,6 +29,13 @@ class ToolCall:
 
 
 @dataclass(frozen=True)
+class Image:
+    source: str  # a data URL, a web address or a path
+    field: str  # where the request holds it
+    at: int = 0  # its place in the message's content
+
+
+@dataclass(frozen=True)
 class Message:
     role: Role
     content: str = ""
@@ -35,6 +43,7 @@ class Message:
     tool_calls: Sequence[ToolCall] = ()
     tool_call_id: str = ""
     name: str = ""
+    images: Sequence[Image] = ()
 
 
 @dataclass(frozen=True)

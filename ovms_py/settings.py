@@ -14,7 +14,7 @@ class SchedulerSettings:
 
     max_num_seqs: int = 256
     max_num_batched_tokens: int = 256
-    cache_size: int = 0  # in GB; 0 sizes the cache from the model and the free memory
+    cache_size: float = 0  # in GB; 0 sizes the cache from the model and the free memory
     enable_prefix_caching: bool = True
     dynamic_split_fuse: bool = True
     cache_interval_multiplier: int | None = None
@@ -46,6 +46,8 @@ class ModelSettings:
     reasoning_parser: str | None = None
     enable_tool_guided_generation: bool | None = None
     chat_template: Path | None = None
+    text_only: bool = False  # leave a vision-language model's image encoder out
+    max_context: int | None = None
     max_tokens_limit: int | None = None
     best_of_limit: int = 20
     pooling: Literal["CLS", "LAST", "MEAN"] | None = None
@@ -70,6 +72,8 @@ class ServerSettings:
     allowed_methods: Sequence[str] = ("*",)
     allowed_headers: Sequence[str] = ("*",)
     allow_credentials: bool = False
+    allowed_media_domains: Sequence[str] = ()  # hosts from which a request's images may be fetched, or "all"
+    allowed_local_media_path: Path | None = None
     metrics_enable: bool = False
     metrics_list: Sequence[str] = ()  # empty means all
     verbose_response: bool = False

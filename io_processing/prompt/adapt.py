@@ -53,7 +53,7 @@ def render(
 ) -> str:
     """The text for a conversation whose history is mended. Calls that the template cannot write are in `syntax`."""
     messages = list(_place_system_text(conversation.messages, habits))
-    tools = [_tool_object(tool) for tool in conversation.tools]
+    tools = [_tool_object(tool) for tool in conversation.tools if not tool.deferred]
     if tools and not habits.tools:
         system = messages.pop(0) if messages and messages[0].role in _SYSTEM_ROLES else Message("system")
         messages.insert(0, replace(system, content=instructions(system.content, tools, syntax)))

@@ -114,7 +114,8 @@ def _rewrite(conversation: Conversation, change: Callable[[str], str]) -> Conver
         return Message(message.role, tool_calls=list(map(in_call, message.tool_calls)), **texts)
 
     def in_tool(tool: Tool) -> Tool:
-        return Tool(change(tool.name), change(tool.description), in_value(tool.parameters), tool.strict)
+        name, description = change(tool.name), change(tool.description)
+        return replace(tool, name=name, description=description, parameters=in_value(tool.parameters))
 
     return replace(
         conversation,

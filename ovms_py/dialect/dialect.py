@@ -40,6 +40,7 @@ class Dialect:
     builders: Mapping[str, PromptBuilder]  # under "default" and "tool_use"; empty without a chat template
     template_origins: Mapping[str, str]
     damage: str | None = None
+    takes_images: bool = False
 
     def render(self, conversation: Conversation) -> Prompt:
         """Thread-safe. Raises InvalidRequest."""

@@ -45,6 +45,7 @@ class RequestMeter:
 
     def __init__(self, model: str, *, stream: bool) -> None:
         self.responses = 0
+        self.cached_tokens = 0  # of the prompt
         self._model, self._method = model, "Stream" if stream else "Unary"
         self._labels = (model, "V3", "REST", self._method)
         self._generated = _generated_tokens.labels(model)

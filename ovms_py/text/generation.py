@@ -31,6 +31,11 @@ class Generation:
         return sum(len(prompt.ids) for prompt in self.prompts)
 
     @property
+    def cached_tokens(self) -> int:
+        """How many of the prompt tokens the engine did not have to read."""
+        return sum(meter.cached_tokens for meter in {choice.meter for choice in self.choices})
+
+    @property
     def completion_tokens(self) -> int:
         return sum(len(end.tokens) for end in self.finished.values())
 
