@@ -61,7 +61,8 @@ def convert(conversion):
 
 
 def _kept(name, part, make):
-    exporter = [ROOT / f"ovms_py/repository/export/{n}.py" for n in ("convert", "dense_granite", "original_tokenizer")]
+    parts = ("convert", "checkpoint", "original_tokenizer", "architectures/**/*")
+    exporter = [path for part in parts for path in sorted(ROOT.glob(f"ovms_py/repository/export/{part}.py"))]
     recipe = hashlib.sha256(b"".join(path.read_bytes() for path in (Path(__file__), *exporter))).hexdigest()[:12]
     folder = REPOSITORY / ".miniatures" / recipe / name / part
     folder.parent.mkdir(parents=True, exist_ok=True)

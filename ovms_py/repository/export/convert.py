@@ -1,13 +1,13 @@
 """The stage that writes the OpenVINO model: optimum-cli for the weights, and the original tokenizer beside them."""
 
+import importlib
 import runpy
-import shutil
 import sys
 from pathlib import Path
 
 from optimum.exporters.openvino.convert import export_tokenizer
 
-from ovms_py.repository.export import dense_granite, original_tokenizer
+from ovms_py.repository.export import architectures, checkpoint, original_tokenizer
 from ovms_py.repository.export.conversion import Conversion
 from ovms_py.text_files import read_json
 
@@ -28,9 +28,15 @@ def run(conversion: Conversion) -> None:
 
 def _exportable(conversion: Conversion) -> Path:
     """The source, or a copy in an equal architecture that exports rightly."""
-    if not dense_granite.applies(read_json(conversion.source / "config.json")):
+    config = read_json(conversion.source / "config.json")
+    if not (steps := list(architectures.adaptations(config))):
         return conversion.source
-    copy = conversion.scratch / "dense"
-    shutil.copytree(conversion.source, copy, ignore=shutil.ignore_patterns(".*", "*.safetensors*", "*.bin*"))
-    dense_granite.rewrite(conversion.source, copy)
+    weights = None
+    for adapter, taken in steps:
+        if adapter.weights:
+            weights = adapter.weights(taken, weights or checkpoint.read(conversion.source))
+        if adapter.registration:
+            importlib.import_module(adapter.registration)
+    copy = conversion.scratch / "adapted"
+    checkpoint.write(conversion.source, copy, architectures.exported_config(config), weights)
     return copy

@@ -5,7 +5,7 @@ import pytest
 import torch
 import transformers
 
-from ovms_py.repository.export import dense_granite
+from ovms_py.repository.export.architectures import dense_granite
 from ovms_py.text_files import read_json
 from tests.support.miniatures import miniature, miniature_source
 

@@ -1,0 +1,21 @@
+"""What an adapter is: a model that the exporter cannot take, expressed as one that it can."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+Config = dict[str, Any]  # as in config.json
+# A tensor is read only when it is called for, so that a checkpoint is rewritten in the memory of one shard.
+Weights = dict[str, Callable[[], Any]]
+
+
+@dataclass(frozen=True)
+class Adapter:
+    """`applies` and `config` run in the pull, before any download: they and their modules import no PyTorch."""
+
+    applies: Callable[[Config], bool]
+    config: Callable[[Config], Config]
+    # Is given the config that `applies` took. None if the tensors are right as they are.
+    weights: Callable[[Config, Weights], Weights] | None = None
+    # A module whose import registers the new config's model type with transformers and optimum.
+    registration: str | None = None
