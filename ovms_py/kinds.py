@@ -5,6 +5,15 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+VISION_EXPORT_TASK = "image-text-to-text"
+# Models that bring their own code describe their image encoder under other keys.
+_VISION_KEYS = ("vision_config", "img_processor", "mm_vision_tower", "vision_lora")
+
+
+def describes_vision(config: Mapping[str, Any]) -> bool:
+    """Whether a config.json is that of a vision-language model."""
+    return any(config.get(key) for key in _VISION_KEYS) or "vision_config" in (config.get("thinker_config") or ())
+
 
 @dataclass(frozen=True)
 class Kind:
@@ -23,6 +32,10 @@ class Kind:
     route: str
     example: Mapping[str, Any] = field(compare=False)  # a body for that route
     writes_text: bool = False
+
+    def task_for(self, config: Mapping[str, Any]) -> str:
+        """optimum's task for a model of this kind, given the config that optimum is shown."""
+        return VISION_EXPORT_TASK if self.writes_text and describes_vision(config) else self.export_task
 
 
 # Rerankers and embedders that were tuned from a language model keep its architecture, so the name counts too.
