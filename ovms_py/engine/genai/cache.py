@@ -11,6 +11,7 @@ import psutil
 from ovms_py.engine.genai import devices
 from ovms_py.engine.genai.model_files import weights_size
 from ovms_py.settings import SchedulerSettings
+from ovms_py.weights import language_graph
 
 _CONTEXTS = 4  # full-length conversations that the cache holds, memory allowing
 _SHARE_OF_MEMORY = 0.5  # of what is free once the weights are in
@@ -56,8 +57,8 @@ def is_hybrid(path: Path) -> bool:
 def cache_values(path: Path) -> tuple[int, int]:
     """How many numbers the graph's variables hold for each token, and for each sequence."""
     per_token = per_sequence = 0
-    if path.is_dir():
-        for variable in ElementTree.parse(path / "openvino_model.xml").iterfind(".//layer[@type='ReadValue']/data"):
+    if graph := language_graph(path):
+        for variable in ElementTree.parse(graph).iterfind(".//layer[@type='ReadValue']/data"):
             _batch, *sizes = variable.get("variable_shape", "").split(",")
             values = math.prod(int(size) for size in sizes if size.isdigit())
             if not all(map(str.isdigit, sizes)):

@@ -6,6 +6,7 @@ from xml.etree import ElementTree
 
 from ovms_py.errors import SetupError
 from ovms_py.text_files import read_json
+from ovms_py.weights import is_vision_export
 
 _REMEDY = "Pull the model again with --overwrite_models, or export it anew."
 
@@ -14,12 +15,13 @@ def check_model_files(path: Path, *, needs_detokenizer: bool) -> None:
     if not path.exists():
         raise SetupError(f"{path} does not exist.")
     if path.is_dir():
-        for part in ("model", "tokenizer", *(["detokenizer"] if needs_detokenizer else [])):
+        models = ["language_model", "text_embeddings_model"] if is_vision_export(path) else ["model"]
+        for part in (*models, "tokenizer", *(["detokenizer"] if needs_detokenizer else [])):
             _check_pair(path / f"openvino_{part}.xml", path / f"openvino_{part}.bin")
 
 
 def weights_size(path: Path) -> int:
-    return (path / "openvino_model.bin" if path.is_dir() else path).stat().st_size
+    return sum(file.stat().st_size for file in (path.glob("openvino_*model.bin") if path.is_dir() else [path]))
 
 
 def model_shape(path: Path) -> dict[str, Any]:
