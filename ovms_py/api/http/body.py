@@ -2,21 +2,17 @@
 
 import asyncio
 from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeVar
 
 from fastapi import Request
 from pydantic import BaseModel, ConfigDict, ValidationError, model_validator
 
-from ovms_py.api import limits
 from ovms_py.api.http.decoding import decode
-from ovms_py.api.http.failures import Refused
+from ovms_py.api.http.upload import LARGE_READER, upload
 from ovms_py.errors import InvalidRequest, invalid
 
 _SMALL_BYTES = 2**12  # read in about the time that a hop to a thread takes
 _LARGE_BYTES = 2**18
-# Large bodies take turns, so that they neither hold up the others nor crowd the event loop out of the GIL.
-_LARGE_READER = ThreadPoolExecutor(1, "large-body")
 _JSON_WORDS = {
     "model_type": "Input should be an object",
     "dict_type": "Input should be an object",
@@ -55,14 +51,14 @@ Body = TypeVar("Body", bound=BaseModel)
 
 async def read_body(request: Request, model: type[Body]) -> Body:
     """The content type is not consulted: `curl -d` calls everything a form."""
-    body = await _receive(request)
-    if len(body) <= _SMALL_BYTES:
-        return parse(body, model)
-    reader = _LARGE_READER if len(body) > _LARGE_BYTES else None
-    return await asyncio.get_running_loop().run_in_executor(reader, parse, body, model)
+    async with upload(request) as body:
+        if len(body) <= _SMALL_BYTES:
+            return parse(body, model)
+        reader = LARGE_READER if len(body) > _LARGE_BYTES else None
+        return await asyncio.get_running_loop().run_in_executor(reader, parse, body, model)
 
 
-def parse(body: bytes, model: type[Body]) -> Body:
+def parse(body: bytes | bytearray, model: type[Body]) -> Body:
     data = decode(body)
     if not isinstance(data, dict):
         raise InvalidRequest("The request body must be a JSON object.", code="invalid_json")
@@ -74,22 +70,6 @@ def parse(body: bytes, model: type[Body]) -> Body:
         field, fault = max(faults, key=lambda found: (len(found[0]), not found[1]["type"].endswith("_type")))
         problem = _JSON_WORDS.get(fault["type"], fault["msg"].removeprefix("Value error, "))
         raise invalid("".join(field).removeprefix(".") or "body", problem[:500]) from None
-
-
-async def _receive(request: Request) -> bytes:
-    if request.headers.get("content-encoding", "identity").lower() != "identity":
-        raise Refused(415, "The request body must not be compressed.")
-    _check_size(int(request.headers.get("content-length", 0)))
-    body = bytearray()
-    async for chunk in request.stream():
-        body += chunk
-        _check_size(len(body))
-    return bytes(body)
-
-
-def _check_size(size: int) -> None:
-    if size > limits.BODY_BYTES:
-        raise Refused(413, f"The request body is over the limit of {limits.BODY_BYTES} bytes.", code="body_too_large")
 
 
 def _field(data: Any, location: Sequence[str | int], missing: bool) -> list[str]:

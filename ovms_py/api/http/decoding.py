@@ -13,7 +13,7 @@ _STRING = re.compile(r'"[^"\\]*+(?:\\.[^"\\]*+)*+"?', re.DOTALL)
 _TOO_DEEP = f"is nested more than {limits.JSON_DEPTH} levels deep"
 
 
-def decode(body: bytes) -> Any:
+def decode(body: bytes | bytearray) -> Any:
     """UTF-8, -16 or -32, with or without a byte order mark. Raises InvalidRequest."""
     try:
         text = body.decode(json.detect_encoding(body))

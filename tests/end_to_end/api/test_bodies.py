@@ -72,7 +72,8 @@ def test_a_compressed_body_is_refused(server):
 
 def test_too_large_a_body_is_refused_unread(server):
     connection = http.client.HTTPConnection("127.0.0.1", server.port, timeout=60)
-    connection.request("POST", "/v1/messages", headers={"Content-Length": str(limits.BODY_BYTES + 1)})
+    size = limits.BODY_BYTES + limits.IMAGE_BYTES + 1
+    connection.request("POST", "/v1/messages", headers={"Content-Length": str(size)})
     response = connection.getresponse()
     assert (response.status, json.load(response)["error"]["type"]) == (413, "request_too_large")
     connection.close()
