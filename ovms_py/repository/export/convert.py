@@ -1,6 +1,5 @@
 """The stage that writes the OpenVINO model: optimum-cli for the weights, and the original tokenizer beside them."""
 
-import importlib
 import runpy
 import sys
 from pathlib import Path
@@ -35,8 +34,8 @@ def _exportable(conversion: Conversion) -> Path:
     for adapter, taken in steps:
         if adapter.weights:
             weights = adapter.weights(taken, weights or checkpoint.read(conversion.source))
-        if adapter.registration:
-            importlib.import_module(adapter.registration)
+        if adapter.register:
+            adapter.register()
     copy = conversion.scratch / "adapted"
     checkpoint.write(conversion.source, copy, architectures.exported_config(config), weights)
     return copy

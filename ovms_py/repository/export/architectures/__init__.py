@@ -2,12 +2,14 @@
 
 from collections.abc import Iterator
 
-from ovms_py.repository.export.architectures import dense_granite
+from ovms_py.repository.export.architectures import dense_granite, glm, nemotron
 from ovms_py.repository.export.architectures.adapter import Adapter, Config
 
 # Each is offered what those before it have made.
 ADAPTERS = [
     dense_granite.ADAPTER,
+    glm.ADAPTER,
+    nemotron.ADAPTER,
 ]
 
 
@@ -26,5 +28,5 @@ def exported_config(config: Config) -> Config:
 
 
 def brings_exporter(config: Config) -> bool:
-    """Whether it is exported by code of ours, as a model type that optimum does not list."""
-    return any(adapter.registration for adapter, _ in adaptations(config))
+    """Whether it is exported by code of ours, whether or not optimum lists its model type."""
+    return any(adapter.register for adapter, _ in adaptations(config))

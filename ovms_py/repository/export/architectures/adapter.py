@@ -17,5 +17,5 @@ class Adapter:
     config: Callable[[Config], Config]
     # Is given the config that `applies` took. None if the tensors are right as they are.
     weights: Callable[[Config, Weights], Weights] | None = None
-    # A module whose import registers the new config's model type with transformers and optimum.
-    registration: str | None = None
+    # Tells optimum how to export the new config's model type.
+    register: Callable[[], None] | None = None
