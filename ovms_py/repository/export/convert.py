@@ -6,9 +6,10 @@ from pathlib import Path
 
 from optimum.exporters.openvino.convert import export_tokenizer
 
-from ovms_py.repository.export import architectures, checkpoint, original_tokenizer
+from ovms_py.repository.export import architectures, checkpoint, original_tokenizer, processor_files
 from ovms_py.repository.export.conversion import Conversion
 from ovms_py.text_files import read_json
+from ovms_py.weights import is_vision_export
 
 
 def run(conversion: Conversion) -> None:
@@ -23,6 +24,11 @@ def run(conversion: Conversion) -> None:
     runpy.run_module("optimum.commands.optimum_cli", run_name="__main__")
     original_tokenizer.copy_files(conversion.source, conversion.output)
     export_tokenizer(original_tokenizer.load(conversion), conversion.output, task=conversion.kind.export_task)
+    if is_vision_export(conversion.output):
+        processor_files.copy(conversion.source, conversion.output)
+    for adapter, _ in architectures.adaptations(read_json(conversion.source / "config.json")):
+        if adapter.finish:
+            adapter.finish(conversion.output)
 
 
 def _exportable(conversion: Conversion) -> Path:

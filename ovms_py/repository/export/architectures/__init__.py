@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from ovms_py.repository.export.architectures import dense_granite, glm, nemotron
+from ovms_py.repository.export.architectures import dense_granite, glm, nemotron, smolvlm
 from ovms_py.repository.export.architectures.adapter import Adapter, Config
 
 # Each is offered what those before it have made.
@@ -10,6 +10,7 @@ ADAPTERS = [
     dense_granite.ADAPTER,
     glm.ADAPTER,
     nemotron.ADAPTER,
+    smolvlm.ADAPTER,
 ]
 
 

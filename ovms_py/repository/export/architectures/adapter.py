@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 Config = dict[str, Any]  # as in config.json
@@ -19,3 +20,5 @@ class Adapter:
     weights: Callable[[Config, Weights], Weights] | None = None
     # Tells optimum how to export the new config's model type.
     register: Callable[[], None] | None = None
+    # Changes the exported folder.
+    finish: Callable[[Path], None] | None = None
