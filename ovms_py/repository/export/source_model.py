@@ -1,0 +1,34 @@
+"""The source of a conversion as transformers loads it, with its LoRA adapter if it has one."""
+
+from typing import Any
+
+import torch
+import transformers
+
+from ovms_py.repository.export import peft_model
+from ovms_py.repository.export.architectures import fp8
+from ovms_py.repository.export.conversion import Conversion
+from ovms_py.text_files import read_json
+
+
+def load(conversion: Conversion) -> tuple[Any, list[str]]:
+    """The model, and the names of the weights that its files lack."""
+    folder = conversion.base or conversion.source
+    config = read_json(folder / "config.json")
+    sees = "vision_config" in config and conversion.kind.writes_text
+    options = peft_model.base_options(conversion.adapter) if conversion.adapter else {}
+    if fp8.applies(config):  # or it would stay in FP8 wherever there is a GPU
+        options["quantization_config"] = transformers.FineGrainedFP8Config(dequantize=True)
+    # In the precision in which it is stored: float32 could take twice the memory that the export does.
+    loader = getattr(transformers, "AutoModelForImageTextToText" if sees else conversion.kind.source_class)
+    model, loading = loader.from_pretrained(
+        folder, dtype="auto", trust_remote_code=conversion.trusts_code, output_loading_info=True, **options
+    )
+    model.requires_grad_(False)
+    # transformers fills in absent weights at random. NaN in their place shows whether the output depends on them.
+    absent = {name: weight for name, weight in model.named_parameters() if name in loading["missing_keys"]}
+    for weight in absent.values():
+        weight.fill_(torch.nan)
+    if conversion.adapter:
+        model = peft_model.attach(model, conversion.adapter)
+    return model.requires_grad_(False), sorted(absent)
