@@ -68,6 +68,8 @@ class ServerSettings:
     addresses: Sequence[str] = ("127.0.0.1",)
     port: int = 8000
     api_key: str | None = field(default=None, repr=False)
+    tls_certificate: Path | None = None
+    tls_key: Path | None = None  # unless it is in the certificate's file
     allowed_origins: Sequence[str] = ()
     allowed_methods: Sequence[str] = ("*",)
     allowed_headers: Sequence[str] = ("*",)
@@ -81,6 +83,12 @@ class ServerSettings:
     poll_seconds: float = 1  # between looks at config_path; 0 never looks
     load_on_demand: bool = False
     idle_unload_seconds: float = 0  # 0 never unloads
+    max_loaded_models: int = 0  # 0 is no limit; any other needs load_on_demand
     max_queue_size: int = 256  # requests that may wait, for each model
     hang_seconds: float = 60  # a worker that is silent and idle for this long is restarted
     drain_seconds: float = 30  # what SIGTERM leaves running requests
+
+    def url(self, address: str, port: int) -> str:
+        """Where this machine reaches a server that listens on `address`."""
+        host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(address.strip("[]"), address.strip("[]"))
+        return f"{'https' if self.tls_certificate else 'http'}://{f'[{host}]' if ':' in host else host}:{port}"

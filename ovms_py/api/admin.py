@@ -1,16 +1,20 @@
 """Routes for probes and operators: health, the state of the models, metrics."""
 
 from importlib.metadata import version
+from typing import Literal
 
 from fastapi import Response
 from fastapi.responses import PlainTextResponse
-from pydantic import BaseModel
+from pydantic import BaseModel, Field
 
+from ovms_py.api import limits
+from ovms_py.api.http.body import RequestModel
 from ovms_py.api.http.failures import Refused
 from ovms_py.api.http.routing import HttpRequest, json_router, registry_of, settings_of
+from ovms_py.api.http.wire import JsonResponse
 from ovms_py.errors import NotFound, SetupError, Unavailable
 from ovms_py.serving import metrics
-from ovms_py.serving.registry import Status
+from ovms_py.serving.reports import Status
 
 router = json_router()
 
@@ -33,18 +37,49 @@ class VersionStatus(BaseModel):
     version: str = "1"
     state: str
     status: StatusDetail
+    loaded: bool = Field(description="Whether it is in memory. An available model that is not loads on request.")
 
 
 class ModelStatus(BaseModel):
     model_version_status: list[VersionStatus]
 
 
+class LoadedModel(BaseModel):
+    name: str
+    aliases: list[str]
+    kind: str
+    state: Literal["loading", "ready", "restarting"]
+    device: str | None
+    process: int | None
+    memory_bytes: int = Field(description="The worker's resident memory. That of a discrete GPU is not counted.")
+    context_length: int | None
+    running: int = Field(description="Choices in the engine.")
+    waiting: int = Field(description="Choices in the queue, or requests that wait for the load.")
+    unloads_at: float | None = Field(description="Seconds since the epoch, if no more requests come. Null is never.")
+
+
+class ServerStatus(BaseModel):
+    models: list[LoadedModel]
+
+
+class UnloadRequest(RequestModel):
+    model: str = Field(max_length=limits.NAME_LENGTH)
+
+
+class Unloading(BaseModel):
+    model: str
+    loaded: bool = Field(description="True if it is in use. It is then unloaded when its requests have ended.")
+
+
+@router.head("/v2/health/live", include_in_schema=False)
 @router.get("/v2/health/live")
 async def live() -> Health:
     """Succeeds while the server runs."""
     return Health()
 
 
+@router.head("/health", include_in_schema=False)
+@router.head("/v2/health/ready", include_in_schema=False)
 @router.get("/health")
 @router.get("/v2/health/ready")
 async def ready(http: HttpRequest) -> Health:
@@ -54,6 +89,7 @@ async def ready(http: HttpRequest) -> Health:
     return Health()
 
 
+@router.head("/v2/models/{name:path}/ready", include_in_schema=False)
 @router.get("/v2/models/{name:path}/ready")
 async def model_ready(name: str, http: HttpRequest) -> Health:
     """Succeeds if this model can answer."""
@@ -89,6 +125,18 @@ async def reload(http: HttpRequest) -> dict[str, ModelStatus]:
     return await config(http)
 
 
+@router.get("/v1/status")
+async def server_status(http: HttpRequest) -> ServerStatus:
+    """What is loaded, on which device, in how much memory, and its queue."""
+    return ServerStatus(models=[LoadedModel(**vars(it) | {"kind": it.kind.name}) for it in registry_of(http).running()])
+
+
+@router.post("/v1/unload", response_model=Unloading)
+async def unload(body: UnloadRequest, http: HttpRequest) -> Response:
+    """Take a model out of memory. Its next request loads it again."""
+    return JsonResponse({"model": body.model, "loaded": not await registry_of(http).unload(body.model)})
+
+
 @router.get("/metrics", response_class=PlainTextResponse)
 async def scrape(http: HttpRequest) -> Response:
     """Prometheus metrics."""
@@ -101,4 +149,4 @@ async def scrape(http: HttpRequest) -> Response:
 def _as_ovms_reports(status: Status) -> ModelStatus:
     detail = StatusDetail(error_code="UNKNOWN" if status.error else "OK", error_message=status.error or "OK")
     state = "AVAILABLE" if status.state == "available" else "LOADING"
-    return ModelStatus(model_version_status=[VersionStatus(state=state, status=detail)])
+    return ModelStatus(model_version_status=[VersionStatus(state=state, status=detail, loaded=status.is_loaded)])

@@ -9,15 +9,13 @@ from ovms_py.serving.model import Model
 from ovms_py.serving.registry import Registry
 
 
-def banner(registry: Registry, address: tuple[str, int], *, has_key: bool) -> str:
-    host, port = address
-    host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host)
-    url = f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
+def banner(registry: Registry, url: str, *, has_key: bool) -> str:
     loaded = registry.loaded()
+    aliases = {alias: f"another name for {name}" for name in registry.names() for alias in registry.aliases(name)}
     lines = [f"{'Ready' if registry.is_ready else 'Listening'} at {url}/v1 (try it in a browser at {url})"]
     for name, status in registry.statuses().items():
         state = _describe(loaded[name]) if name in loaded else status.error or "loads on its first request"
-        lines.append(f"  {name}: {state}")
+        lines.append(f"  {name}: {aliases.get(name, state)}")
     if model := next(iter(loaded.values()), None):
         route, body = model.kind.route, dict(model.kind.example)
         quote = (lambda text: subprocess.list2cmdline([text])) if os.name == "nt" else shlex.quote
@@ -31,7 +29,8 @@ def _describe(model: Model) -> str:
     if not model.kind.writes_text:
         return f"{model.kind.purpose} on {limits.device}"
     cache = f", cache of {limits.cache_tokens} tokens" if limits.cache_tokens else ""
+    images = ", takes images" if model.dialect.takes_images else ""
     return (
-        f"{limits.device}, {limits.backend}{cache}, "
+        f"{limits.device}, {limits.backend}{cache}{images}, "
         f"tool parser {parsers.tool_parser or 'none'}, reasoning parser {parsers.reasoning_parser or 'none'}"
     )

@@ -6,11 +6,12 @@ from collections.abc import Sequence
 from typing import Any, NoReturn
 
 from ovms_py.cli import values
+from ovms_py.cli.hints import hint
 from ovms_py.cli.logs import LEVELS
 from ovms_py.kinds import KINDS
 
 _USAGE = "ovms-py [MODE] (--source_model ORG/NAME | --model_path DIR | --config_path FILE) [FLAGS]"
-_DESCRIPTION = "Serves language models on OpenVINO, with OpenAI's API and reliable tool calls."
+_DESCRIPTION = "Serves language models on OpenVINO, with reliable tool calls. A mode does something else instead."
 _EXAMPLES = """\
 examples:
   Pull a ready model and serve it at http://127.0.0.1:8000
@@ -21,6 +22,8 @@ examples:
     ovms-py --pull --source_model OpenVINO/Qwen3-8B-int4-ov
     ovms-py --add_to_config --config_path models --model_name OpenVINO/Qwen3-8B-int4-ov
     ovms-py --config_path models
+  Answer an app that insists on its own model name
+    ovms-py --source_model OpenVINO/Qwen3-8B-int4-ov --model_name qwen gpt-4o
   See why a model's tool calls do or do not parse
     ovms-py --inspect_model --model_path my-model
 
@@ -32,14 +35,22 @@ environment:
 """
 
 _MODES = {
-    "pull": "fetch --source_model and store the model flags in its graph.pbtxt",
-    "configure": "store the model flags in the graph.pbtxt of --model_path",
-    "list_models": "list the models in the repository",
-    "add_to_config": "add --model_name to --config_path",
-    "remove_from_config": "take --model_name out of --config_path",
-    "inspect_model": "show a model's parsers, tags and a rendered prompt, without loading its weights",
-    "list_devices": "show the devices that OpenVINO sees",
-    "version": "show the versions of ovms-py and OpenVINO",
+    "modes for models on disk": {
+        "pull": "fetch --source_model and store the model flags in its graph.pbtxt",
+        "configure": "store the model flags in the graph.pbtxt of --model_path",
+        "list_models": "list the models in the repository",
+        "add_to_config": "add --model_name to --config_path",
+        "remove_from_config": "take --model_name out of --config_path",
+        "inspect_model": "show a model's parsers, tags and a rendered prompt, without loading its weights",
+    },
+    "modes for the server that runs at --rest_port": {
+        "status": "show what is loaded, on which device, in how much memory, and its queue",
+        "unload": "take --model_name out of memory until its next request",
+    },
+    "other modes": {
+        "list_devices": "show the devices that OpenVINO sees",
+        "version": "show the versions of ovms-py and OpenVINO",
+    },
 }
 
 # Launch lines written for OVMS may carry these. Each is accepted, and named in a warning.
@@ -48,7 +59,6 @@ WITHOUT_EFFECT = {
         "port grpc_bind_address grpc_workers grpc_max_threads grpc_memory_quota grpc_channel_arguments"
     ),
     "one event loop serves all connections": "rest_workers",
-    "images and audio are not served": "allowed_local_media_path allowed_media_domains",
     "rerank requests are not split into chunks": "max_allowed_chunks",
     "classic models and custom nodes are not served": (
         "batch_size shape layout mean scale color_format precision model_version_policy nireq stateful cpu_extension "
@@ -76,7 +86,10 @@ _GROUPS: dict[str, dict[str, tuple[dict[str, Any], str]]] = {
         "source_model": (_NAME | {"metavar": "ORG/NAME"}, "a model on the hub, pulled unless the repository has it"),
         "model_path": (_PATH, "a model's folder, or a GGUF file"),
         "config_path": (_PATH, "a config.json that lists models, or its folder"),
-        "model_name": (_NAME, "the name that clients use (default: ORG/NAME, or the folder's name)"),
+        "model_name": (
+            _NAME | {"nargs": "+"},
+            "the name that clients use, and any aliases (default: ORG/NAME, or the folder's name)",
+        ),
         "model_repository_path": (_PATH, "where pulled models are kept (default: models)"),
     },
     "pulling": {
@@ -107,13 +120,17 @@ _GROUPS: dict[str, dict[str, tuple[dict[str, Any], str]]] = {
         "reasoning_parser": (_NAME, "how the model writes reasoning, or none (default: detected)"),
         "enable_tool_guided_generation": (_SWITCH, "hold tool calls to their schemas"),
         "chat_template": (_PATH, "a Jinja template to use in place of the model's"),
+        "max_context": (_COUNT | {"type": values.integer(0)}, "a cap on the context, in tokens (default: 0, none)"),
+        "text_only": (_SWITCH, "leave out a vision-language model's image encoder, to save memory"),
+    },
+    "memory and speed": {
+        "cache_size": ({"type": values.gigabytes, "metavar": "GB"}, "KV cache (default: 0, sized from free memory)"),
         "pipeline_type": (
             _choice("AUTO", "LM_CB", "LM", "VLM_CB", "VLM", "OMNI"),
-            "LM_CB batches requests; LM takes one at a time (default: AUTO, which is LM on an NPU)",
+            "LM_CB or VLM_CB batches requests; LM or VLM, as on an NPU, takes one at a time (default: AUTO)",
         ),
         "max_num_seqs": (_COUNT, "sequences that run together (default: 256)"),
         "max_num_batched_tokens": (_COUNT, "tokens in one step (default: 256)"),
-        "cache_size": ({"type": values.integer(0), "metavar": "GB"}, "KV cache (default: 0, sized from free memory)"),
         "enable_prefix_caching": (_SWITCH, "reuse the start that prompts share (default: true)"),
         "dynamic_split_fuse": (_SWITCH, "spread a long prompt over several steps (default: true)"),
         "cache_interval_multiplier": (_COUNT, "granularity of cache allocation"),
@@ -134,15 +151,31 @@ _GROUPS: dict[str, dict[str, tuple[dict[str, Any], str]]] = {
         "rest_port": ({"type": values.integer(0, 65535), "metavar": "PORT"}, "(default: 8000)"),
         "rest_bind_address": (_LIST, "addresses to listen on (default: 127.0.0.1)"),
         "api_key_file": (_PATH, "its first line is the key that clients must send"),
+        "tls_certificate": (_PATH, "serve HTTPS with this certificate chain, in PEM format"),
+        "tls_key": (_PATH, "its private key, unless that is in the same file"),
         "allowed_origins": (_LIST, "web origins that may call the server (default: none)"),
         "allowed_methods": (_LIST, "methods that they may use (default: *)"),
         "allowed_headers": (_LIST, "headers that they may send (default: *)"),
         "allow_credentials": (_SWITCH, "let them send credentials"),
+        "allowed_media_domains": (
+            _LIST | {"type": values.hosts, "nargs": "?"},
+            "hosts from which a request's images may be fetched, or all (default: none)",
+        ),
+        "allowed_local_media_path": (
+            _PATH | {"nargs": "?"},
+            "a folder whose images a request may name (default: none)",
+        ),
     },
-    "running unattended": {
-        "file_system_poll_wait_seconds": (_SECONDS, "between looks for changed files; 0 never looks (default: 1)"),
+    "loading and unloading": {
         "load_on_demand": (_SWITCH, "load each model at its first request"),
         "idle_unload_seconds": (_SECONDS, "unload a model that was idle this long (default: 0, never)"),
+        "max_loaded_models": (
+            _COUNT | {"type": values.integer(0)},
+            "load on demand, and past this many unload the longest idle (default: 0, no limit)",
+        ),
+        "file_system_poll_wait_seconds": (_SECONDS, "between looks for changed files; 0 never looks (default: 1)"),
+    },
+    "overload and faults": {
         "max_queue_size": (_COUNT | {"type": values.integer(0)}, "requests that may wait for a model (default: 256)"),
         "hang_seconds": (
             _SECONDS | {"type": values.positive_seconds},
@@ -176,9 +209,11 @@ def parse(arguments: Sequence[str]) -> argparse.Namespace:
     given, unknown = parser.parse_known_args(arguments)
     if unknown:
         word = unknown[0].partition("=")[0]
-        known = [f"--{name}" for name in itertools.chain(_MODES, *_GROUPS.values())]
-        hint = values.suggestion(f"--{word.lstrip('-')}", known) or " --help lists the flags."
-        parser.error(f"{word} is not a flag.{hint}")
+        parser.error(f"{word} is not a flag. {hint(word, itertools.chain(*_MODES.values(), *_GROUPS.values()))}")
+    given.mode, *others = dict.fromkeys(given.modes or [None])
+    if others:
+        parser.error(f"--{others[0]}: not allowed with --{given.mode}")
+    given.model_name, *given.aliases = given.model_name or [None]
     return given
 
 
@@ -191,9 +226,10 @@ def _parser() -> argparse.ArgumentParser:
         allow_abbrev=False,
         formatter_class=lambda prog: argparse.RawDescriptionHelpFormatter(prog, max_help_position=42),
     )
-    modes = parser.add_argument_group("modes (without one, ovms-py serves)").add_mutually_exclusive_group()
-    for mode, text in _MODES.items():
-        modes.add_argument(f"--{mode}", dest="mode", action="store_const", const=mode, help=text)
+    for title, modes in _MODES.items():
+        group = parser.add_argument_group(title)
+        for mode, text in modes.items():
+            group.add_argument(f"--{mode}", dest="modes", action="append_const", const=mode, help=text)
     for title, flags in _GROUPS.items():
         group = parser.add_argument_group(title)
         for name, (kind, text) in flags.items():

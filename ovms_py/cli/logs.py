@@ -1,6 +1,7 @@
 """Where log records go, and how they look."""
 
-import logging
+import logging.handlers
+from contextlib import suppress
 from pathlib import Path
 
 from ovms_py.errors import SetupError
@@ -20,13 +21,26 @@ class Formatter(logging.Formatter):
         return super().format(record).translate(_ESCAPES)
 
 
+class _RotatableFile(logging.handlers.WatchedFileHandler):
+    """Opens its path anew when the file has been renamed or deleted, as logrotate does."""
+
+    def reopenIfNeeded(self) -> None:
+        super().reopenIfNeeded()
+        if self.stream is None:  # the last try failed
+            self.stream = self._open()
+
+    def emit(self, record: logging.LogRecord) -> None:
+        with suppress(OSError):  # a folder that is gone must not fail whatever logs; standard error has the record
+            super().emit(record)
+
+
 def configure(level: str, path: Path | None) -> None:
     """TRACE is DEBUG with the libraries' records too."""
     handlers: list[logging.Handler] = [logging.StreamHandler()]
     if path:
         try:
             path.parent.mkdir(parents=True, exist_ok=True)
-            handlers.append(logging.FileHandler(path, encoding="utf-8", errors="backslashreplace"))
+            handlers.append(_RotatableFile(path, encoding="utf-8", errors="backslashreplace"))
         except OSError as error:
             raise SetupError(f"Cannot write the log to {path}: {error.strerror}. Choose another --log_path.") from None
     for handler in handlers:

@@ -3,7 +3,9 @@
 import logging
 import os
 from argparse import Namespace
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 from ovms_py.cli import one_model, translate
@@ -13,6 +15,7 @@ from ovms_py.repository import config
 from ovms_py.repository.catalog import CatalogReader, list_models
 from ovms_py.repository.graph import GRAPH_FILE
 from ovms_py.repository.paths import stays_inside
+from ovms_py.settings import Catalog
 
 logger = logging.getLogger(__name__)
 
@@ -26,7 +29,8 @@ def run(given: Namespace) -> None:
 
 def _serve(given: Namespace) -> None:
     if given.config_path is None and (given.model_path or given.source_model):
-        settings, read_catalog = translate.server_settings(given, None), one_model.catalog_reader(given)
+        settings = translate.server_settings(given, None)
+        read_catalog: Callable[[], Catalog] = partial(_with_aliases, one_model.catalog_reader(given), given.aliases)
     elif path := translate.config_path(given):
         single = ("model_path", "source_model", "model_name", "chat_template")
         if flags := translate.among(given, *single, *translate.MODEL_FLAGS, *translate.PULL_FLAGS):
@@ -41,6 +45,14 @@ def _serve(given: Namespace) -> None:
     from ovms_py.cli.server import serve
 
     serve(settings, read_catalog)
+
+
+def _with_aliases(read_catalog: Callable[[], Catalog], aliases: Sequence[str]) -> Catalog:
+    catalog = read_catalog()
+    models = {model.name: model for model in catalog.models}
+    models |= {alias: replace(model, name=alias) for model in catalog.models for alias in aliases}
+    refused = {name: why for main, why in catalog.refused.items() for name in (main, *aliases)}
+    return Catalog(list(models.values()), refused)
 
 
 def _pull(given: Namespace) -> None:
@@ -75,16 +87,18 @@ def _add_to_config(given: Namespace) -> None:
         folder = Path(given.model_name)
     if folder.is_relative_to(path.parent):
         folder = folder.relative_to(path.parent)  # so that the repository can be moved or mounted elsewhere
-    config.add_model(path, given.model_name, folder.as_posix())
+    for name in (given.model_name, *given.aliases):
+        config.add_model(path, name, folder.as_posix())
+        print(f"Added {name} to {path}")
     if not (path.parent / folder).exists():
         logger.warning("%s does not exist yet.", path.parent / folder)
-    print(f"Added {given.model_name} to {path}")
 
 
 def _remove_from_config(given: Namespace) -> None:
     path = _config_to_edit(given)
-    config.remove_model(path, given.model_name)
-    print(f"Removed {given.model_name} from {path}")
+    for name in (given.model_name, *given.aliases):
+        config.remove_model(path, name)
+        print(f"Removed {name} from {path}")
 
 
 def _config_to_edit(given: Namespace) -> Path:
@@ -104,6 +118,22 @@ def _inspect_model(given: Namespace) -> None:
     from ovms_py.dialect import inspect
 
     print(inspect(settings))
+
+
+def _status(given: Namespace) -> None:
+    from ovms_py.cli import remote
+
+    print(remote.status(translate.server_settings(given, None)))
+
+
+def _unload(given: Namespace) -> None:
+    if not (first := given.model_name or given.source_model):
+        raise SetupError("--unload needs --model_name. --status shows what is loaded.")
+
+    from ovms_py.cli import remote
+
+    for name in (first, *given.aliases):
+        print(remote.unload(translate.server_settings(given, None), name))
 
 
 def _list_devices(given: Namespace) -> None:
@@ -127,6 +157,8 @@ _MODES: dict[str | None, Callable[[Namespace], None]] = {
     "add_to_config": _add_to_config,
     "remove_from_config": _remove_from_config,
     "inspect_model": _inspect_model,
+    "status": _status,
+    "unload": _unload,
     "list_devices": _list_devices,
     "version": _version,
 }

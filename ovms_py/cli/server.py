@@ -5,14 +5,19 @@ import errno
 import gc
 import ipaddress
 import logging
+import os
 import signal
 import socket
+import ssl
 import sys
 from collections.abc import Callable
+from pathlib import Path
+from typing import NoReturn
 
 import uvicorn
 
 from ovms_py.api.app import create_app
+from ovms_py.api.http.request_log import RequestLog
 from ovms_py.cli.banner import banner
 from ovms_py.engine.process import STOP_SIGNALS
 from ovms_py.errors import SetupError
@@ -28,16 +33,40 @@ _FAREWELL_SECONDS = 2  # after the drain, for the errors to reach their clients
 
 def serve(settings: ServerSettings, read_catalog: Callable[[], Catalog]) -> None:
     """Return after SIGTERM or Ctrl-C."""
+    if settings.tls_certificate:
+        _check_certificate(settings.tls_certificate, settings.tls_key)
     listeners = [_listen(address, settings.port) for address in settings.addresses]
     exposed = [host for host in (s.getsockname()[0] for s in listeners) if not ipaddress.ip_address(host).is_loopback]
     if exposed and not settings.api_key:
         logger.warning("Listening on %s with no API key: anyone who reaches it can use it", ", ".join(exposed))
     if settings.metrics_enable and (unknown := metrics.unknown_names(settings.metrics_list)):
         logger.warning("Ignoring %s in metrics_list: this server has no such metric", ", ".join(unknown))
+    if settings.allowed_local_media_path and not settings.allowed_local_media_path.is_dir():
+        logger.warning("--allowed_local_media_path %s is not a folder", settings.allowed_local_media_path)
     # Threads render large prompts, and health checks should not wait long for them.
     sys.setswitchinterval(0.001)
     gc.freeze()  # or each full collection would pause them to walk all that was imported
     asyncio.run(_run(settings, Registry(settings, read_catalog), listeners))
+
+
+def _check_certificate(certificate: Path, key: Path | None) -> None:
+    """uvicorn would end in a traceback, or wait for a password."""
+
+    def refuse_password() -> NoReturn:
+        raise SetupError(f"The key in {key or certificate} is encrypted. Decrypt it with `openssl pkey`.")
+
+    for file in filter(None, (certificate, key)):
+        if not os.access(file, os.R_OK) or file.is_dir():
+            raise SetupError(f"Cannot read {file}. Check --tls_certificate and --tls_key.")
+    try:
+        ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER).load_cert_chain(certificate, key, refuse_password)
+    except ssl.SSLError as error:
+        if "MISMATCH" in str(error):
+            raise SetupError(f"The key in {key or certificate} is not that of the certificate {certificate}.") from None
+        raise SetupError(
+            f"TLS needs a certificate in {certificate} and its key in {key or 'the same file or --tls_key'}, "
+            f"both in PEM format: {error}"
+        ) from None
 
 
 def _listen(address: str, port: int) -> socket.socket:
@@ -56,7 +85,7 @@ def _listen(address: str, port: int) -> socket.socket:
 
 class _DrainingServer(uvicorn.Server):
     def __init__(self, settings: ServerSettings, registry: Registry) -> None:
-        app = create_app(registry, settings)
+        app = RequestLog(create_app(registry, settings), settings.api_key)
         super().__init__(
             uvicorn.Config(
                 app,
@@ -64,6 +93,8 @@ class _DrainingServer(uvicorn.Server):
                 log_config=None,
                 log_level="warning",
                 access_log=False,
+                ssl_certfile=settings.tls_certificate,
+                ssl_keyfile=settings.tls_key,
                 timeout_keep_alive=_KEEP_ALIVE_SECONDS,
                 timeout_graceful_shutdown=int(settings.drain_seconds) + 1 + _FAREWELL_SECONDS,
             )
@@ -105,6 +136,6 @@ async def _keep_models(settings: ServerSettings, registry: Registry, listener: s
         for name, status in registry.statuses().items():
             if status.state == "failed":
                 raise SetupError(f"{name} did not load: {status.error}")
-    print(banner(registry, listener.getsockname()[:2], has_key=bool(settings.api_key)), flush=True)
+    print(banner(registry, settings.url(*listener.getsockname()[:2]), has_key=bool(settings.api_key)), flush=True)
     if settings.poll_seconds:
         await registry.watch()

@@ -27,11 +27,13 @@ def _same(names: str) -> dict[str, str]:
 # Each table leads from a flag to the name of its value in ServerSettings, in a graph, or in plugin_config.
 _SERVER = _same(
     "allowed_origins allowed_methods allowed_headers allow_credentials metrics_enable metrics_list verbose_response "
-    "load_on_demand idle_unload_seconds max_queue_size hang_seconds drain_seconds"
+    "load_on_demand idle_unload_seconds max_queue_size hang_seconds drain_seconds max_loaded_models "
+    "tls_certificate tls_key allowed_media_domains"
 ) | {"rest_port": "port", "rest_bind_address": "addresses", "file_system_poll_wait_seconds": "poll_seconds"}
 _GRAPH = _same(
     "tool_parser reasoning_parser enable_tool_guided_generation pipeline_type max_num_seqs max_num_batched_tokens "
-    "cache_size enable_prefix_caching dynamic_split_fuse cache_interval_multiplier pooling truncate"
+    "cache_size enable_prefix_caching dynamic_split_fuse cache_interval_multiplier pooling truncate max_context "
+    "text_only"
 ) | {"normalize": "normalize_embeddings", "target_device": "device"}
 _PROPERTIES = {
     flag: flag.upper() for flag in ("kv_cache_precision", "max_prompt_len", "model_distribution_policy", "num_streams")
@@ -84,6 +86,12 @@ def server_settings(given: Namespace, config: Path | None) -> ServerSettings:
         raise SetupError("--metrics_list needs --metrics_enable.")
     if fields.get("addresses") == ():
         raise SetupError("--rest_bind_address is empty. Give an address, such as 127.0.0.1 or 0.0.0.0.")
+    if given.tls_key and not given.tls_certificate:
+        raise SetupError("--tls_key needs --tls_certificate.")
+    if given.max_loaded_models:
+        fields["load_on_demand"] = True
+    if folder := given.allowed_local_media_path:
+        fields["allowed_local_media_path"] = folder.absolute()
     return ServerSettings(api_key=_api_key(given.api_key_file), config_path=config, **fields)
 
 

@@ -1,7 +1,6 @@
 """Readers for the values of flags, each with an error that says what would have been right."""
 
 import difflib
-import math
 import shlex
 from argparse import ArgumentTypeError
 from collections.abc import Callable, Iterable
@@ -12,7 +11,7 @@ from ovms_py.repository.graph import parse_plugin_config
 from ovms_py.repository.paths import is_plain_text
 
 
-def suggestion(word: str, known: Iterable[str]) -> str:
+def _suggestion(word: str, known: Iterable[str]) -> str:
     close = difflib.get_close_matches(word, list(known), n=1)
     return f" Did you mean {close[0]}?" if close else ""
 
@@ -23,7 +22,7 @@ def one_of(*choices: str) -> Callable[[str], str]:
     def read(text: str) -> str:
         if text.lower() not in spellings:
             word = text.upper() if choices[0].isupper() else text
-            raise ArgumentTypeError(f"{text!r} is not one of {', '.join(choices)}.{suggestion(word, choices)}")
+            raise ArgumentTypeError(f"{text!r} is not one of {', '.join(choices)}.{_suggestion(word, choices)}")
         return spellings[text.lower()]
 
     return read
@@ -42,13 +41,28 @@ def integer(lowest: int, highest: int = 2**32 - 1) -> Callable[[str], int]:
     return read
 
 
-def seconds(text: str) -> float:
+def _amount(text: str, what: str) -> float:
     try:
-        if 0 <= float(text) < math.inf:
+        if 0 <= float(text) < 2**63:
             return float(text)
     except ValueError:
         pass
-    raise ArgumentTypeError(f"{text!r} is not a number of seconds, such as 0, 2.5 or 300.")
+    raise ArgumentTypeError(f"{text!r} is not {what}.")
+
+
+def seconds(text: str) -> float:
+    return _amount(text, "a number of seconds, such as 0, 2.5 or 300")
+
+
+def gigabytes(text: str) -> float:
+    return _amount(text, "a number of gigabytes, such as 0.5 or 4")
+
+
+def hosts(text: str) -> tuple[str, ...]:
+    for host in comma_list(text):
+        if "/" in host or "*" in host:
+            raise ArgumentTypeError(f"{host!r} is not a host. Give whole names, such as images.example.com, or all.")
+    return comma_list(text.lower())
 
 
 def positive_seconds(text: str) -> float:

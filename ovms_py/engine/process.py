@@ -16,6 +16,7 @@ from multiprocessing.connection import Connection
 from typing import Any, TypeVar, cast
 
 import psutil
+from setproctitle import setproctitle
 
 STOP_SIGNALS = [getattr(signal, name) for name in ("SIGINT", "SIGTERM", "SIGBREAK") if hasattr(signal, name)]
 _PR_SET_PDEATHSIG = 1
@@ -30,10 +31,11 @@ class ChildExited(Exception):
 class ChildProcess:
     """Runs `target(connection, *args)`. Create it on the loop's thread: Linux ties a child to its starting thread."""
 
-    def __init__(self, target: Callable[..., None], *args: object) -> None:
+    def __init__(self, target: Callable[..., None], *args: object, title: str = "helper") -> None:
+        """`ps` shows the `title`."""
         context = multiprocessing.get_context("spawn")
         self._connection, far_end = context.Pipe()
-        self._process = context.Process(target=_run, args=(target, far_end, *args))
+        self._process = context.Process(target=_run, args=(title, target, far_end, *args))
         self._process.start()
         far_end.close()
         atexit.register(self._process.kill)
@@ -95,11 +97,18 @@ class ChildProcess:
 
 def run_apart(function: Callable[[], Result]) -> Result:
     """Blocks while a process of its own runs `function`, and raises what that raises, or ChildProcessError."""
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), _follow_parent) as child:
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), _become_child, ("helper",)) as child:
         try:
             return child.submit(function).result()
         except BrokenExecutor as error:
             raise ChildProcessError("its process was killed, perhaps for lack of memory") from error
+
+
+def resident_bytes(pid: int | None) -> int:
+    try:
+        return psutil.Process(pid).memory_info().rss
+    except psutil.Error:
+        return 0
 
 
 class _ToParent(logging.handlers.QueueHandler):
@@ -109,8 +118,8 @@ class _ToParent(logging.handlers.QueueHandler):
         cast(Connection, self.queue).send(record)
 
 
-def _run(target: Callable[..., None], connection: Connection, *args: object) -> None:
-    _follow_parent()
+def _run(title: str, target: Callable[..., None], connection: Connection, *args: object) -> None:
+    _become_child(title)
     logger = logging.getLogger("ovms_py")
     logger.setLevel(logging.INFO)
     logger.addHandler(_ToParent(cast(Any, connection)))
@@ -118,7 +127,8 @@ def _run(target: Callable[..., None], connection: Connection, *args: object) -> 
         target(connection, *args)
 
 
-def _follow_parent() -> None:
+def _become_child(title: str) -> None:
+    setproctitle(f"ovms-py: {title}")
     # Ctrl-C and service managers signal the whole group, but the parent must drain its requests first.
     for stop_signal in STOP_SIGNALS:
         signal.signal(stop_signal, signal.SIG_IGN)

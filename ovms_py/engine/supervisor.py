@@ -34,6 +34,10 @@ class Engine:
         self._overwritten = asyncio.Event()
         self._period = max(server.hang_seconds, 2 * HEARTBEAT_SECONDS)
 
+    @property
+    def pid(self) -> int | None:
+        return self._worker.pid
+
     async def start(self, origin: Origin | None = None) -> None:
         """Return once the model has answered a trial request, or raise SetupError."""
         self._origin = origin
@@ -56,7 +60,7 @@ class Engine:
             self._overwritten.set()
 
     async def _load(self) -> None:
-        self._worker = ChildProcess(worker.main, self._model, self._context_length)
+        self._worker = ChildProcess(worker.main, self._model, self._context_length, title=self._model.name)
         logger.info("Loading %s in process %s", self._model.name, self._worker.pid)
         try:
             report = await self._wait_for_load()

@@ -31,7 +31,7 @@ _TEXT_GENERATION: OptionTypes = {
     "pipeline_type": ("LM", "VLM", "LM_CB", "VLM_CB", "AUTO", "OMNI"),
     "max_num_seqs": int,
     "max_num_batched_tokens": int,
-    "cache_size": int,
+    "cache_size": float,  # OVMS takes only a whole number
     "cache_interval_multiplier": int,
     "enable_prefix_caching": bool,
     "dynamic_split_fuse": bool,
@@ -40,6 +40,8 @@ _TEXT_GENERATION: OptionTypes = {
     "enable_tool_guided_generation": bool,
     "max_tokens_limit": int,
     "best_of_limit": int,
+    "max_context": int,
+    "text_only": bool,
     "draft_models_path": str,
     "draft_device": str,
     "draft_eagle3_mode": bool,
@@ -70,6 +72,7 @@ _TEXT_GENERATION: OptionTypes = {
         "xattention_stride": int,
     },
 }
+OWN_OPTIONS = ("max_context", "text_only")  # OVMS refuses a graph that has these as fields
 _RERANK: OptionTypes = {"models_path": str, "target_device": str, "plugin_config": str}
 _EMBEDDINGS: OptionTypes = {
     **_RERANK,

@@ -11,8 +11,8 @@ from ovms_py.repository.config import Entry, read_config
 from ovms_py.repository.graph import GRAPH_FILE, read_graph
 from ovms_py.repository.model_settings import default_graph, model_settings
 from ovms_py.repository.paths import locate, stays_inside
-from ovms_py.repository.recognition import WEIGHTS
 from ovms_py.settings import Catalog, ModelSettings
+from ovms_py.weights import language_graph
 
 logger = logging.getLogger(__name__)
 
@@ -28,8 +28,9 @@ class CatalogReader:
         models: list[ModelSettings] = []
         refused: dict[str, str] = {}
         names: set[str] = set()
-        warnings: list[str] = []
-        for entry in read_config(self._config_path).entries:
+        config = read_config(self._config_path)
+        warnings = [f"{self._config_path}: {remark}" for remark in config.remarks]
+        for entry in config.entries:
             if entry.name in names:
                 warnings.append(f"{self._config_path} lists {entry.name} more than once. The first entry counts.")
                 continue
@@ -37,7 +38,7 @@ class CatalogReader:
             try:
                 models.append(self._read(entry, warnings))
             except (SetupError, OSError) as error:
-                refused[entry.name] = str(error)
+                refused[entry.name] = " ".join([*entry.remarks, str(error)])  # a mistyped key may be the cause
         for warning in warnings:
             if warning not in self._warned:
                 logger.warning("%s", warning)
@@ -57,9 +58,7 @@ class CatalogReader:
             graph = default_graph(folder)
         settings = model_settings(entry.name, folder, graph, self._cache_dir)
         warnings += graph.warnings
-        if entry.other_keys:
-            keys = ", ".join(entry.other_keys)
-            warnings.append(f"{self._config_path}: {keys} of {entry.name} has no effect. Settings belong in {path}.")
+        warnings += [f"{self._config_path}: {remark}" for remark in entry.remarks]
         return settings
 
 
@@ -73,7 +72,7 @@ def list_models(repository: Path) -> list[str]:
 def _model_folders(repository: Path) -> Iterator[Path]:
     for parent, folders, files in os.walk(repository, followlinks=True):
         folder = Path(parent)
-        if folder != repository and (GRAPH_FILE in files or WEIGHTS in files):
+        if folder != repository and (GRAPH_FILE in files or language_graph(folder)):
             yield folder
             folders.clear()  # a draft model inside belongs to this one
         # Hidden folders hold unfinished pulls, and a link to a folder above would never end.

@@ -1,5 +1,6 @@
 """config.json, in which OVMS lists the models to serve."""
 
+import difflib
 import json
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -18,6 +19,9 @@ _JSON_NAMES = {dict: "an object", list: "a list", str: "a string", bool: "true o
 # JSON reads the backslashes of a pasted Windows path, such as models\bert, as control characters.
 _UNESCAPE = str.maketrans({"\b": "/b", "\f": "/f", "\n": "/n", "\r": "/r", "\t": "/t"})
 _MAX_BARE_BACKSLASHES = 2000
+_CLOSE = 0.8  # above the likeness of OVMS's own keys, such as pipeline_config_list, to ours
+_SETTINGS_ADVICE = "A model's folder is its base_path, and --configure stores its settings in its graph.pbtxt."
+_MODEL_FOLDER_ADVICE = "If it belongs to a model, serve that folder with --model_path."
 
 
 @dataclass(frozen=True)
@@ -25,7 +29,7 @@ class Entry:
     name: str
     base_path: str | None
     graph_path: str | None
-    other_keys: tuple[str, ...]
+    remarks: Sequence[str]  # on keys that have no effect
 
 
 @dataclass(frozen=True)
@@ -33,6 +37,7 @@ class Config:
     entries: Sequence[Entry]
     metrics_enable: bool
     metrics_list: Sequence[str]
+    remarks: Sequence[str]  # on keys outside the entries that have no effect
 
 
 def read_config(path: Path) -> Config:
@@ -122,20 +127,41 @@ def _interpret(path: Path, document: Any) -> Config:
         if not is_plain_text(name):
             raise SetupError(f"{path}: {where}.name must be printable text, not {name!r}.")
         base_path, graph_path = (optional(item, key, str, f"{where}.") or None for key in ("base_path", "graph_path"))
-        other_keys = tuple(key for key in item if key not in ("name", "base_path", "graph_path"))
-        return Entry(name, base_path, graph_path, other_keys)
+        remarks = _unknown_keys(item, ("name", "base_path", "graph_path"), name, _SETTINGS_ADVICE)
+        return Entry(name, base_path, graph_path, remarks)
 
     if _MODELS not in check(document, dict, "the top level") and _GRAPHS not in document:
-        raise SetupError(f"{path} has no {_MODELS}. If it belongs to a model, serve that folder with --model_path.")
+        close = difflib.get_close_matches(_MODELS, document, n=1, cutoff=_CLOSE)
+        advice = f"Is {close[0]} meant to be it?" if close else _MODEL_FOLDER_ADVICE
+        raise SetupError(f"{path} has no {_MODELS}. {advice}")
     entries = [
         entry(check(item, dict, f"{_MODELS}[{index}]").get("config"), f"{_MODELS}[{index}].config")
         for index, item in enumerate(optional(document, _MODELS, list))
     ]
     entries += [entry(item, f"{_GRAPHS}[{index}]") for index, item in enumerate(optional(document, _GRAPHS, list))]
-    metrics = optional(optional(document, "monitoring", dict), "metrics", dict, "monitoring.")
+    monitoring = optional(document, "monitoring", dict)
+    metrics = optional(monitoring, "metrics", dict, "monitoring.")
+    remarks = [
+        *_unknown_keys(document, (_MODELS, _GRAPHS, "monitoring"), "the top level"),
+        *_unknown_keys(monitoring, ("metrics",), "monitoring"),
+        *_unknown_keys(metrics, ("enable", "metrics_list"), "monitoring.metrics"),
+    ]
+    for index, item in enumerate(optional(document, _MODELS, list)):
+        remarks += _unknown_keys(item, ("config",), f"{_MODELS}[{index}]", 'A model\'s keys belong inside "config".')
     names = optional(metrics, "metrics_list", list, "monitoring.metrics.")
     return Config(
         entries,
         metrics_enable=optional(metrics, "enable", bool, "monitoring.metrics."),
         metrics_list=[check(name, str, "each of monitoring.metrics.metrics_list") for name in names],
+        remarks=remarks,
     )
+
+
+def _unknown_keys(holder: Mapping[str, Any], known: Sequence[str], owner: str, advice: str = "") -> list[str]:
+    remarks, others = [], []
+    for key in (key for key in holder if key not in known):
+        if close := difflib.get_close_matches(key.lower(), known, n=1, cutoff=_CLOSE):
+            remarks.append(f"{key} of {owner} has no effect. Did you mean {close[0]}?")
+        else:
+            others.append(key)
+    return remarks + ([f"{', '.join(others)} of {owner} has no effect. {advice}".rstrip()] if others else [])

@@ -1,7 +1,12 @@
-"""graph.pbtxt, in which OVMS keeps one model's settings."""
+"""graph.pbtxt, in which OVMS keeps one model's settings.
+
+What OVMS could not read is kept in *notes*, comments such as `# ovms-py max_context: 8192`.
+"""
 
 import difflib
 import json
+import math
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
@@ -13,13 +18,14 @@ from google.protobuf.message import Message
 
 from ovms_py.errors import SetupError
 from ovms_py.kinds import KINDS, Kind
-from ovms_py.repository.calculators import calculator_of, options_message
+from ovms_py.repository.calculators import OWN_OPTIONS, calculator_of, options_message
 from ovms_py.repository.paths import keep_network_paths, write_atomically
 from ovms_py.repository.recognition import NotServed
 from ovms_py.repository.textproto import Field, TextError, outline
 from ovms_py.text_files import read_text
 
 GRAPH_FILE = "graph.pbtxt"
+_NOTE = re.compile(r"^[ \t]*#[ \t]*ovms-py[ \t]+(?P<field>(?P<name>\w+)[ \t]*:.*)\n?", re.MULTILINE)
 
 # Keyed by the calculator's field names. The device is always "device", and "plugin_config" is a mapping.
 Options = Mapping[str, Any]
@@ -42,16 +48,7 @@ def write_graph(path: Path, kind: Kind, options: Options) -> None:
     text = read_text(path) if path.exists() and read_graph(path).kind == kind else calculator.graph
     for key, value in options.items():
         name = calculator.device_field if key == "device" else key
-        entry = f"{name}: {_spell(value, calculator.schema[name])}"
-        _, block = _find_options(path, text)
-        if present := block.named(name):
-            text = text[: present[0].start] + entry + text[present[0].end :]
-        else:
-            end = len(text[: block.end - 1].rstrip())
-            line = text[text.rfind("\n", 0, block.start) + 1 : block.start]
-            indent = line.removesuffix(line.lstrip())
-            # The text before may end in a comment, so the entry takes a line of its own.
-            text = f"{text[:end]}\n{indent}  {entry}\n{indent}{text[block.end - 1 :]}"
+        text = _set(path, text, name, value, calculator.schema[name])
     _parse(path, text)
     write_atomically(path, text)
 
@@ -67,21 +64,49 @@ def parse_plugin_config(text: str) -> dict[str, Any]:
     return properties
 
 
+def _set(path: Path, text: str, name: str, value: Any, option: Any) -> str:
+    text = _NOTE.sub(lambda note: "" if note["name"] == name else note[0], text)
+    _, block = _find_options(path, text)
+    entry, present = f"{name}: {_spell(value, option)}", block.named(name)
+    if name in OWN_OPTIONS and not present:
+        return _append(text, block, f"# ovms-py {entry}")
+    if option is float and value % 1:
+        return _set_fraction(path, text, name, value)
+    return text[: present[0].start] + entry + text[present[0].end :] if present else _append(text, block, entry)
+
+
+def _set_fraction(path: Path, text: str, name: str, value: float) -> str:
+    """OVMS gets the next whole number."""
+    text = _set(path, text, name, math.ceil(value), int)
+    return _append(text, _find_options(path, text)[1], f"# ovms-py {name}: {value}")
+
+
+def _append(text: str, block: Field, entry: str) -> str:
+    end = len(text[: block.end - 1].rstrip())
+    line = text[text.rfind("\n", 0, block.start) + 1 : block.start]
+    indent = line.removesuffix(line.lstrip())
+    # The text before may end in a comment, so the entry takes a line of its own.
+    return f"{text[:end]}\n{indent}  {entry}\n{indent}{text[block.end - 1 :]}"
+
+
 @lru_cache(maxsize=1024)  # every graph is read again at each look at config.json
 def _parse(path: Path, text: str) -> Graph:
     try:
         kind, block = _find_options(path, text)
-        calculator, message, warnings = calculator_of(kind), options_message(kind)(), []
-        for field in block.fields:
-            if field.name in calculator.schema:
-                _read_field(text, field, calculator.schema[field.name], message)
-            else:
-                close = difflib.get_close_matches(field.name, calculator.schema, n=1, cutoff=0.85)
-                hint = f" Did you mean {close[0]}?" if close else ""
-                warnings.append(f"{_place(path, text, field.start)}: {field.name} has no effect here.{hint}")
+        calculator, warnings = calculator_of(kind), []
+        message, notes = options_message(kind)(), options_message(kind)()
+        noted = {name: option for name, option in calculator.schema.items() if name in OWN_OPTIONS or option is float}
+        for fields, schema, holder in ((block.fields, calculator.schema, message), (_notes(text), noted, notes)):
+            for field in fields:
+                if field.name in schema:
+                    _read_field(text, field, schema[field.name], holder)
+                else:
+                    close = difflib.get_close_matches(field.name, schema, n=1, cutoff=0.85)
+                    hint = f" Did you mean {close[0]}?" if close else ""
+                    warnings.append(f"{_place(path, text, field.start)}: {field.name} has no effect here.{hint}")
         if missing := message.FindInitializationErrors():  # type: ignore[attr-defined]  # absent from the stubs
             raise TextError(block.start, f"{', '.join(missing)} must be set")
-        options = _as_mapping(message)
+        options = _with_notes(_as_mapping(message), _as_mapping(notes))
         if calculator.device_field in options:
             options["device"] = options.pop(calculator.device_field)
         for field in block.named("plugin_config"):
@@ -92,6 +117,16 @@ def _parse(path: Path, text: str) -> Graph:
     except TextError as error:
         raise SetupError(f"{_place(path, text, error.position)}: {str(error).rstrip('.')}.") from None
     return Graph(kind, options, warnings)
+
+
+def _notes(text: str) -> list[Field]:
+    return [Field(note["name"], *note.span("field")) for note in _NOTE.finditer(text)]
+
+
+def _with_notes(options: dict[str, Any], notes: Options) -> dict[str, Any]:
+    """A field overrules a note, unless it is the note's fraction rounded up."""
+    is_rounded = "cache_size" in notes and math.ceil(notes["cache_size"]) == options.get("cache_size")
+    return {**notes, **options} | ({"cache_size": notes["cache_size"]} if is_rounded else {})
 
 
 def _find_options(path: Path, text: str) -> tuple[Kind, Field]:
@@ -124,6 +159,8 @@ def _read_field(text: str, field: Field, option: Any, message: Message) -> None:
         # protobuf starts its message with a place in the fragment, and often quotes the line.
         cause = str(error).split(" : ", 1)[-1].removeprefix(f"'{lines[line]}': ")
         raise TextError(field.start + len("\n".join([*lines[:line], ""])), f"{field.name}: {cause}") from None
+    if option is float and not 0 <= getattr(message, field.name) < 2**64:
+        raise TextError(field.start, f"{field.name}: Value out of range")
 
 
 def _is_pasted_path(literal: str) -> bool:
@@ -146,6 +183,8 @@ def _as_mapping(message: Message) -> dict[str, Any]:
 
 
 def _spell(value: Any, option: Any) -> str:
+    if option is float:
+        return str(value if value % 1 else int(value))
     if option is not str:
         return str(value).lower() if option is bool else str(value)
     text = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)

@@ -9,7 +9,6 @@ from ovms_py.kinds import EMBEDDINGS, Kind
 from ovms_py.repository.graph import Graph, Options
 from ovms_py.repository.paths import locate
 from ovms_py.repository.recognition import (
-    WEIGHTS,
     NotServed,
     recognise,
     refuse_other_kinds,
@@ -17,9 +16,10 @@ from ovms_py.repository.recognition import (
     trained_pooling,
 )
 from ovms_py.settings import DraftSettings, ModelSettings, SchedulerSettings
+from ovms_py.weights import TEXT_GRAPH, is_vision_export, language_graph
 
 _SCHEDULER_FIELDS = [field.name for field in dataclasses.fields(SchedulerSettings)]
-_SAME_NAME = ("enable_tool_guided_generation", "max_tokens_limit", "best_of_limit", "pipeline_type", "truncate")
+_SAME_NAME = ("enable_tool_guided_generation", "max_tokens_limit", "best_of_limit", "text_only", "truncate")
 _AT_LEAST_ONE = ("max_num_seqs", "max_num_batched_tokens", "max_tokens_limit", "best_of_limit")
 
 
@@ -41,9 +41,10 @@ def model_settings(name: str, folder: Path, graph: Graph, cache_dir: Path | None
     path = locate(options["models_path"], folder)
     if not path.exists():
         raise SetupError(f"{path} does not exist. Correct models_path in the graph in {folder}.")
-    if path.is_dir() and not (path / WEIGHTS).exists():
+    if path.is_dir() and not language_graph(path):
         path = locate(_find_weights(path), path)
-    refuse_other_pipelines(options.get("pipeline_type"))
+    pipeline_type = options.get("pipeline_type", "AUTO").replace("VLM", "LM")  # the files say whether a model sees
+    refuse_other_pipelines(pipeline_type)
     for key, value in options.items():
         if key.removeprefix("draft_") in _AT_LEAST_ONE and value < 1:
             raise SetupError(f"{key} must be at least 1 in the graph in {folder}.")
@@ -55,10 +56,12 @@ def model_settings(name: str, folder: Path, graph: Graph, cache_dir: Path | None
         kind=graph.kind,
         device=options.get("device") or None,
         plugin_config=({"CACHE_DIR": cache_dir.as_posix()} if cache_dir else {}) | options.get("plugin_config", {}),
+        pipeline_type=pipeline_type,
         scheduler=scheduler,
         draft=_draft(folder, options, scheduler),
         tool_parser=options.get("tool_parser") or None,
         reasoning_parser=options.get("reasoning_parser") or None,
+        max_context=options.get("max_context") or None,
         pooling=options.get("pooling") or (trained_pooling(path) if graph.kind == EMBEDDINGS else None),
         normalize=options.get("normalize_embeddings", True),
         **{key: options[key] for key in _SAME_NAME if key in options},
@@ -87,8 +90,10 @@ def _find_weights(folder: Path) -> str:
     if not folder.is_dir():
         raise SetupError(f"{folder} is not a folder." if folder.exists() else f"{folder} does not exist.")
     names = {entry.name for entry in folder.iterdir()}
+    if is_vision_export(folder):
+        return "./"
     refuse_other_kinds(folder, names)
-    if WEIGHTS in names:
+    if language_graph(folder):
         return "./"
     ggufs = sorted(name for name in names if name.endswith(".gguf") and ("-of-" not in name or "-00001-of-" in name))
     if len(ggufs) == 1:
@@ -99,7 +104,7 @@ def _find_weights(folder: Path) -> str:
         raise NotServed(f"{folder} holds numbered versions of a classic model")
     if any(name.endswith(".safetensors") for name in names):
         raise SetupError(
-            f"{folder} holds PyTorch weights, and no {WEIGHTS}. "
+            f"{folder} holds PyTorch weights, and no {TEXT_GRAPH}. "
             "Convert them with `optimum-cli export openvino`, or pull the model with --source_model."
         )
-    raise SetupError(f"{folder} holds no model: it has neither {WEIGHTS} nor a GGUF file.")
+    raise SetupError(f"{folder} holds no model: it has neither {TEXT_GRAPH} nor a GGUF file.")

@@ -10,6 +10,7 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
 
 from ovms_py.engine.supervisor import Engine
 from ovms_py.errors import Overloaded, RequestError, Unavailable
+from ovms_py.serving.request_record import current_record
 
 _REGISTRY = CollectorRegistry()
 _OVMS_LABELS = ("name", "api", "interface", "method")
@@ -45,7 +46,9 @@ class RequestMeter:
 
     def __init__(self, model: str, *, stream: bool) -> None:
         self.responses = 0
+        self.prompt_tokens = self.generated_tokens = 0
         self.cached_tokens = 0  # of the prompt
+        self._record = current_record()
         self._model, self._method = model, "Stream" if stream else "Unary"
         self._labels = (model, "V3", "REST", self._method)
         self._generated = _generated_tokens.labels(model)
@@ -76,7 +79,8 @@ class RequestMeter:
         return time.perf_counter() - self._started
 
     def accept(self, prompt_tokens: int) -> None:
-        self._is_accepted = True
+        self._is_accepted, self.prompt_tokens = True, prompt_tokens
+        self._record.counts.append(self)
         _accepted.labels(*self._labels).inc()
         _prompt_tokens.labels(self._model).inc(prompt_tokens)
 
@@ -85,6 +89,10 @@ class RequestMeter:
             self._has_output = True
             _first_token.labels(self._model).observe(self.seconds)
         self._generated.inc(tokens)
+        if tokens:
+            self.generated_tokens += tokens
+            self._record.last_output = time.perf_counter()
+            self._record.first_output = self._record.first_output or (self._record.last_output, tokens)
 
     def count_calls(self, parsed: int, repaired: int, broken: int) -> None:
         for outcome, count in (("parsed", parsed), ("repaired", repaired), ("broken", broken)):

@@ -4,12 +4,15 @@ import asyncio
 import logging
 from collections.abc import AsyncIterator, Callable, Mapping
 from contextlib import asynccontextmanager, suppress
-from dataclasses import dataclass
-from typing import Literal, TypeVar, cast
+from typing import TypeVar, cast
 
 from ovms_py.engine.snapshot import Snapshot, overwritten, take_snapshot
-from ovms_py.errors import InvalidRequest, NotFound, SetupError
+from ovms_py.errors import InvalidRequest, NotFound, SetupError, Unavailable
+from ovms_py.serving.aliases import main_names
 from ovms_py.serving.model import Model
+from ovms_py.serving.reports import Profile, Running, Status
+from ovms_py.serving.request_record import current_record
+from ovms_py.serving.room import Room
 from ovms_py.serving.slot import Slot
 from ovms_py.settings import Catalog, ModelSettings, ServerSettings
 
@@ -17,13 +20,7 @@ logger = logging.getLogger(__name__)
 
 M = TypeVar("M", bound=Model)
 
-
-@dataclass(frozen=True)
-class Status:
-    """A model that loads on its first request counts as available."""
-
-    state: Literal["available", "loading", "restarting", "failed"]
-    error: str | None = None
+_LATEST = ":latest"  # Ollama's apps add it to a name, or leave it off
 
 
 class Registry:
@@ -31,6 +28,8 @@ class Registry:
         self._settings, self._read_catalog = settings, read_catalog
         self._catalog = Catalog(())
         self._slots: dict[str, Slot] = {}
+        self._main_names: dict[str, str] = {}  # from each name that is served to that of its slot
+        self._room = Room(settings.max_loaded_models)
         self._failed_changes: dict[str, str] = {}
         self._seen: dict[str, Snapshot] = {}  # at the last look
         self._broken: dict[str, tuple[ModelSettings, Snapshot]] = {}  # so that polling tries each only once
@@ -40,7 +39,7 @@ class Registry:
         self.is_closed = False
 
     def names(self) -> list[str]:
-        return list(self._slots)
+        return list(self._main_names)
 
     def created(self, name: str) -> int:
         return self._slot(name).created
@@ -48,23 +47,43 @@ class Registry:
     def loaded(self) -> dict[str, Model]:
         return {name: slot.model for name, slot in self._slots.items() if slot.model}
 
+    async def describe(self, name: str) -> Profile:
+        """Loads no weights."""
+        return await self._slot(name).describe()
+
+    def running(self) -> list[Running]:
+        return [report for name, slot in self._slots.items() if (report := slot.report(self.aliases(name)))]
+
+    def aliases(self, name: str) -> list[str]:
+        return [alias for alias, main in self._main_names.items() if main == name != alias]
+
     @asynccontextmanager
-    async def use(self, name: str, service: type[M]) -> AsyncIterator[M]:
-        """The model stays loaded until the block ends. `Model` itself stands for a model of any kind."""
-        slot = self._slot(name)
-        if slot.model is None:
-            if await slot.is_outdated():  # new files may come with new settings, such as their pooling
-                with suppress(SetupError):
-                    await self._renew(slot)
-            slot = self._slot(name)
+    async def use(self, name: str, service: type[M], keep_alive: float | None = None) -> AsyncIterator[M]:
+        """The model stays loaded until the block ends. `Model` itself stands for a model of any kind.
+
+        It then stays for `keep_alive` idle seconds, which may be infinite. Never nest two of these blocks: the inner
+        one could wait for the outer one's model to make room.
+        """
+        slot = self._asked_for(name)
+        if slot.model is None and await slot.is_outdated():  # new files may bring new settings, such as their pooling
+            with suppress(SetupError):
+                await self._renew(slot)
+        while self._room.is_leaving(slot := self._slot(name)):
+            await self._room.changed()
+        if self.is_closed:
+            raise Unavailable("The server is shutting down.", code="shutting_down")
         if service is not Model and (kind := slot.settings.kind) != service.kind:
             raise InvalidRequest(f"The model {name} is for {kind.purpose}, not {service.kind.purpose}.", param="model")
-        async with slot.use() as model:
+        async with slot.use(keep_alive) as model:
             yield cast(M, model)
+
+    async def unload(self, name: str) -> bool:
+        """Whether the model is out of memory. One in use goes when it is idle. The next request loads it again."""
+        return await self._asked_for(name).unload()
 
     def statuses(self) -> Mapping[str, Status]:
         refused = {name: Status("failed", why) for name, why in self._catalog.refused.items()}
-        return refused | {name: self._status(name, slot) for name, slot in self._slots.items()}
+        return refused | {name: self._status(name, self._slot(name)) for name in self._main_names}
 
     @property
     def is_ready(self) -> bool:
@@ -84,7 +103,7 @@ class Registry:
             if catalog != self._catalog or is_asked_for:
                 await self._apply(catalog)
             # One after another, so that each sizes its cache from the memory that is really left.
-            for model in catalog.models:
+            for model in (model for model in catalog.models if self._main_names[model.name] == model.name):
                 files = await take_snapshot(model)
                 has_settled = self._seen.get(model.name, files) == files
                 self._seen[model.name] = files
@@ -123,16 +142,24 @@ class Registry:
         """Give each listed model a slot, and another chance."""
         for name, why in catalog.refused.items() - self._catalog.refused.items():
             logger.error("%s is not served as configured: %s", name, why)
-        self._catalog = catalog
-        self._broken.clear()
+        names = main_names(catalog.models, {name: slot.settings for name, slot in self._slots.items()})
+        added = {
+            model.name: self._new_slot(model, await take_snapshot(model))
+            for model in catalog.models
+            if names[model.name] == model.name and model.name not in self._slots
+        }
         # A model whose graph has just been broken by an edit goes on as it was.
-        for name in self._slots.keys() - {model.name for model in catalog.models} - catalog.refused.keys():
+        kept = {name: main for name, main in self._main_names.items() if name in catalog.refused}
+        self._catalog, self._main_names = catalog, names | kept
+        self._slots |= added
+        self._broken.clear()
+        for name in self._slots.keys() - self._main_names.values():
             self._retire(self._slots.pop(name))
             self._seen.pop(name, None)
             self._failed_changes.pop(name, None)
-        for model in catalog.models:
-            if model.name not in self._slots:
-                self._slots[model.name] = Slot(model, await take_snapshot(model), self._settings, self._renew)
+
+    def _new_slot(self, settings: ModelSettings, files: Snapshot) -> Slot:
+        return Slot(settings, files, self._settings, self._room, self._renew)
 
     async def _renew(self, slot: Slot) -> None:
         """Reload one model that cannot go on with its old files, even if nothing polls. Raises SetupError."""
@@ -159,9 +186,11 @@ class Registry:
         old = self._slots[name]
         # A slot with nothing in memory reads its files afresh anyway.
         is_same = old.settings == settings and (old.files == files or old.model is None)
-        new = old if is_same else Slot(settings, files, self._settings, self._renew)
+        new = old if is_same else self._new_slot(settings, files)
         is_wanted_now = not (self._settings.load_on_demand or (is_same and old.has_loaded))
-        if is_wanted_now or old.model or old.error:
+        if not self._room.has_place_for(name):  # only a request may send another model away
+            new.error = None
+        elif is_wanted_now or old.model or old.error:
             try:
                 await new.load()
             except asyncio.CancelledError:
@@ -193,14 +222,21 @@ class Registry:
         if slot.error:
             return Status("failed", slot.error)
         if slot.has_loaded or self._settings.load_on_demand:
-            return Status("available", self._catalog.refused.get(name) or self._failed_changes.get(name))
+            error = self._catalog.refused.get(name) or self._failed_changes.get(slot.name)
+            return Status("available", error, is_loaded=slot.model is not None)
         return Status("loading")
 
+    def _asked_for(self, name: str) -> Slot:
+        record = current_record()
+        record.model, record.is_served = name, name in self._main_names
+        return self._slot(name)
+
     def _slot(self, name: str) -> Slot:
-        if name in self._slots:
-            return self._slots[name]
+        for spelling in (name, name.removesuffix(_LATEST), name + _LATEST):
+            if spelling in self._main_names:
+                return self._slots[self._main_names[spelling]]
         if name in self._catalog.refused:
             message = f"The model {name} is not served: {self._catalog.refused[name]}"
         else:
-            message = f"The model {name[:200]!r} does not exist. Served here: {', '.join(self._slots) or 'none'}."
+            message = f"The model {name[:200]!r} does not exist. Served here: {', '.join(self.names()) or 'none'}."
         raise NotFound(message, param="model", code="model_not_found")

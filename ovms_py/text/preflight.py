@@ -155,7 +155,7 @@ class Preflight:
 
     async def _start(self) -> ChildProcess:
         await self._check_tokenizer()
-        child = self._child = ChildProcess(run_trials, self._model)
+        child = self._child = ChildProcess(run_trials, self._model, title=f"grammars for {self._model.name}")
         try:
             failure = await asyncio.wait_for(child.receive(), _STUCK_SECONDS)
         except (ChildExited, TimeoutError) as error:

@@ -85,13 +85,13 @@ def test_a_broken_config_gets_file_place_and_cause(config, data, said):
 
 def test_what_is_not_served_is_refused_alone(config):
     root = config.parent
-    make(root, "resnet/1/model.xml", "vl/openvino_vision_embeddings_model.xml", "raw/model.safetensors", "one/m.gguf")
+    make(root, "resnet/1/model.xml", "talk/openvino_encoder_model.xml", "raw/model.safetensors", "one/m.gguf")
     make(root, "draw/graph.pbtxt", "broken/graph.pbtxt", "two/a.gguf", "two/b.gguf")
-    write_graph(root / "vl/graph.pbtxt", TEXT, {"models_path": "./"})
+    write_graph(root / "talk/graph.pbtxt", TEXT, {"models_path": "./"})
     (root / "draw/graph.pbtxt").write_text('node { calculator: "ImageGenCalculator" }')
     reasons = {
         "resnet": "classic model",
-        "vl": "vision-language",
+        "talk": "speech",
         "draw": "ImageGenCalculator",
         "raw": "PyTorch weights",
         "broken": "graph.pbtxt:1",
