@@ -30,8 +30,12 @@ def find(folder: Path) -> Path | None:
     steps = (content.get("pre_tokenizer") or {}).get("pretokenizers", ())
     if not any(_WRONG_PATTERN in step.get("pattern", {}).get("Regex", "") for step in steps):
         return None
-    packaged = Path(str(files("mistral_common") / "data/tekken_240911.json"))
-    return packaged if _vocabulary(read(packaged)).items() <= content["model"]["vocab"].items() else None
+    return packaged() if _vocabulary(read(packaged())).items() <= content["model"]["vocab"].items() else None
+
+
+def packaged() -> Path:
+    """Every version has the same ordinary tokens."""
+    return Path(str(files("mistral_common") / "data/tekken_240911.json"))
 
 
 def read(path: Path) -> "Tekkenizer":
@@ -71,8 +75,11 @@ def write(path: Path, source: Path, target: Path) -> None:
 def chat_template(tekken: "Tekkenizer") -> str:
     """One body serves every version, after a few lines that describe this one."""
     effort = tekken.model_settings_builder and tekken.model_settings_builder.reasoning_effort
+    version = int(tekken.version.value.removeprefix("v"))
+    # Parsers are chosen by the tags that a template spells, so the body spells only those that all versions share.
     facts = {
-        "version": int(tekken.version.value.removeprefix("v")),
+        "version": version,
+        "arguments_tag": "[ARGS]" if version >= 11 else "",
         "think_tags": _THINK_TAGS if all(map(tekken.is_special, _THINK_TAGS)) else [],
         "efforts": list(effort.values) if effort else [],
         "usual_effort": effort.default if effort else "",
