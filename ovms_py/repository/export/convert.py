@@ -13,6 +13,7 @@ from ovms_py.weights import is_vision_export
 
 
 def run(conversion: Conversion) -> None:
+    tokenizer = original_tokenizer.load(conversion)  # first: it takes seconds, and the weights may take an hour
     arguments = [
         "--model",
         str(_exportable(conversion)),
@@ -22,8 +23,8 @@ def run(conversion: Conversion) -> None:
     ]
     sys.argv = ["optimum-cli", "export", "openvino", *arguments]
     runpy.run_module("optimum.commands.optimum_cli", run_name="__main__")
-    original_tokenizer.copy_files(conversion.source, conversion.output)
-    export_tokenizer(original_tokenizer.load(conversion), conversion.output, task=conversion.kind.export_task)
+    original_tokenizer.save(conversion)
+    export_tokenizer(tokenizer, conversion.output, task=conversion.kind.export_task)
     if is_vision_export(conversion.output):
         processor_files.copy(conversion.source, conversion.output)
     for adapter, _ in architectures.adaptations(read_json(conversion.source / "config.json")):

@@ -2,13 +2,15 @@
 
 from collections.abc import Iterator
 
-from ovms_py.repository.export.architectures import dense_granite, glm, nemotron, smolvlm
+from ovms_py.repository.export.architectures import dense_granite, fp8, glm, mistral3, nemotron, smolvlm
 from ovms_py.repository.export.architectures.adapter import Adapter, Config
 
 # Each is offered what those before it have made.
 ADAPTERS = [
+    fp8.ADAPTER,
     dense_granite.ADAPTER,
     glm.ADAPTER,
+    mistral3.ADAPTER,
     nemotron.ADAPTER,
     smolvlm.ADAPTER,
 ]
