@@ -5,6 +5,7 @@ import sys
 import tomllib
 from pathlib import Path
 
+from ovms_py.weights import language_graph
 from scripts.support.checkout import ROOT
 from scripts.support.command import ScriptError
 
@@ -18,7 +19,7 @@ EXACT = {"INFERENCE_PRECISION_HINT": "f32", "KV_CACHE_PRECISION": "f32", "DYNAMI
 def pulled(model: str) -> Path:
     """The folder of a role in models/tested.toml, or of a Hugging Face repository."""
     name = TESTED.get(model, model)
-    if not (REPOSITORY / name / "openvino_model.xml").exists():
+    if not language_graph(REPOSITORY / name):
         flags = ["--pull", "--source_model", name, "--model_repository_path", str(REPOSITORY)]
         if subprocess.run([*COMMAND, *flags]).returncode:
             raise ScriptError(f"{model} is no folder here, and could not be pulled.")

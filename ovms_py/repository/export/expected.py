@@ -9,6 +9,13 @@ Values = NDArray[numpy.float32]
 
 
 @dataclass(frozen=True)
+class Seen:
+    prompts: list[list[int]] = field(default_factory=list)  # one for each picture
+    logprobs: Values = field(default_factory=lambda: numpy.empty(0, numpy.float32))  # of what follows each prompt
+    obstacle: str = ""
+
+
+@dataclass(frozen=True)
 class Expected:
     ids: list[list[int]]  # of each of the varied texts
     passage: list[int]
@@ -16,3 +23,4 @@ class Expected:
     values: Values = field(default_factory=lambda: numpy.empty(0, numpy.float32))
     missing: list[str] = field(default_factory=list)  # weights that the output needs and the source lacks
     obstacle: str = ""  # why the source could not be run
+    seen: Seen = field(default_factory=Seen)

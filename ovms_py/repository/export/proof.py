@@ -16,8 +16,8 @@ from ovms_py.provenance import Check
 from ovms_py.repository.export.conversion import Conversion
 from ovms_py.repository.export.expected import Expected, Values
 from ovms_py.repository.export.samples import DOCUMENTS, QUERY, VARIED
-from ovms_py.repository.recognition import WEIGHTS
 from ovms_py.settings import ModelSettings
+from ovms_py.weights import language_graph
 
 # Each lies between what quantisation and what damage were measured to give: see docs/models.md.
 _MOST_DIVERGENCE, _MOST_IF_COARSE = 0.1, 0.5
@@ -60,8 +60,8 @@ def _same_ids(name: str, encode: Callable[[str], list[int]], expected: Expected,
 def _output(conversion: Conversion, expected: Expected) -> Check:
     measure = resolve_name(conversion.kind.proof)
     name = measure.__name__.replace("_", " ")
-    inputs = {name for port in openvino.Core().read_model(conversion.output / WEIGHTS).inputs for name in port.names}
-    if "hidden_states" in inputs:
+    ports = openvino.Core().read_model(language_graph(conversion.output)).inputs
+    if any("hidden_states" in port.names for port in ports):
         return Check(name, "not run", "it is a draft head, which reads another model's hidden states")
     if expected.missing:
         lacked = ", ".join(expected.missing[:3]) + (", ..." if expected.missing[3:] else "")

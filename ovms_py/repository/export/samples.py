@@ -1,4 +1,6 @@
-"""The texts on which a conversion is compared with its source."""
+"""The texts and pictures on which a conversion is compared with its source."""
+
+from PIL import Image, ImageDraw
 
 # Kinds of text that tokenizers cut in different ways.
 VARIED = (
@@ -33,3 +35,14 @@ DOCUMENTS = (
     "Turn left at the station.",
     "for row in rows: print(row[0], 42)",
 )
+
+# The word that follows depends on the picture alone.
+PICTURE_QUESTION, ANSWER_START = "What colour is the shape?", " The colour of the shape is"
+
+
+def pictures() -> list[Image.Image]:
+    drawn = []
+    for colour, sides in (("red", 40), ("blue", 4), ("green", 3)):
+        drawn.append(Image.new("RGB", (448, 336), "white"))
+        ImageDraw.Draw(drawn[-1]).regular_polygon((224, 168, 150), sides, fill=colour)
+    return drawn

@@ -4,7 +4,9 @@ The weights are unchanged. The model sees a picture whole, squeezed into one squ
 """
 
 import json
+from functools import cache
 from pathlib import Path
+from typing import Any
 
 from ovms_py.repository.export.architectures.adapter import Adapter, Config, Weights
 from ovms_py.text_files import read_json
@@ -13,9 +15,10 @@ _NAMES = {
     "model.text_model.": "language_model.model.",
     "lm_head.": "language_model.lm_head.",
     "model.vision_model.": "vision_tower.vision_model.",
-    "model.connector.": "multi_modal_projector.",
+    "model.connector.": "multi_modal_projector.1.",
 }
 _FRAME = ("<fake_token_around_image><global-img>", "<fake_token_around_image>")
+_PIXEL_DEFAULTS = {"image_mean": [0.5] * 3, "image_std": [0.5] * 3, "resample": 1}
 _VISION_DEFAULTS = {"hidden_size": 1152, "num_attention_heads": 16, "patch_size": 32}  # where SigLIP's are others
 
 
@@ -42,8 +45,24 @@ def _weights(config: Config, weights: Weights) -> Weights:
         old = next((prefix for prefix in _NAMES if name.startswith(prefix)), "")
         renamed[_NAMES.get(old, "") + name.removeprefix(old)] = read
         if "post_layernorm" in name:  # LLaVA takes the encoder's states from before it
-            renamed["multi_modal_projector.norm." + name.rpartition(".")[2]] = read
+            renamed["multi_modal_projector.0." + name.rpartition(".")[2]] = read
     return renamed
+
+
+@cache
+def _register() -> None:
+    """Gives SmolVLM's connector to a LLaVA whose config has a `scale_factor`, in place of its projector."""
+    import torch
+    from transformers.models.idefics3.modeling_idefics3 import Idefics3Connector
+    from transformers.models.llava import modeling_llava
+
+    def projector(config: Any, original: Any = modeling_llava.LlavaMultiModalProjector) -> Any:
+        if not hasattr(config, "scale_factor"):
+            return original(config)
+        norm = torch.nn.LayerNorm(config.vision_config.hidden_size, config.vision_config.layer_norm_eps)
+        return torch.nn.Sequential(norm, Idefics3Connector(config))
+
+    modeling_llava.LlavaMultiModalProjector = projector
 
 
 def _finish(output: Path) -> None:
@@ -51,9 +70,9 @@ def _finish(output: Path) -> None:
     side, patch = config["vision_config"]["image_size"], config["vision_config"]["patch_size"]
     config["image_seq_length"] = (side // patch // config["scale_factor"]) ** 2 + _frame_pictures(output)
     (output / "config.json").write_text(json.dumps(config, indent=2), encoding="utf-8")
-    # The engine stretches each edge to at least the crop's, so from a shortest edge of 0 nothing is cropped.
-    sizes = {"size": {"shortest_edge": 0}, "crop_size": {"height": side, "width": side}}
-    scales = {key: pixels.get(key, [0.5] * 3) for key in ("image_mean", "image_std")}
+    # openvino-genai stretches each edge to at least the crop's, so from a shortest edge of 0 nothing is cropped.
+    sizes = {"size": {"shortest_edge": 0}, "crop_size": {"height": side, "width": side}, "do_center_crop": False}
+    scales = {key: pixels.get(key, default) for key, default in _PIXEL_DEFAULTS.items()}
     (output / "preprocessor_config.json").write_text(json.dumps(sizes | scales, indent=2), encoding="utf-8")
     (output / "processor_config.json").unlink(missing_ok=True)
 
@@ -79,4 +98,4 @@ def _frame_pictures(output: Path) -> int:
     return len(before[0]) + len(after[0])
 
 
-ADAPTER = Adapter(applies, _config, _weights, f"{__name__}_connector", _finish)
+ADAPTER = Adapter(applies, _config, _weights, _register, _finish)
