@@ -7,6 +7,7 @@ from typing import Annotated, Any, Literal, TypeVar, get_args
 from pydantic import (
     AliasChoices,
     BeforeValidator,
+    ConfigDict,
     Field,
     GetCoreSchemaHandler,
     GetJsonSchemaHandler,
@@ -79,8 +80,20 @@ class TextPart(RequestModel):
     @classmethod
     def _only_text(cls, kind: Any) -> Any:
         if kind not in get_args(cls.model_fields["type"].annotation):
-            raise ValueError(f"not supported: this server takes text only, and this part is of type {kind!r}")
+            raise ValueError(f"not supported: only text can stand here, and this part is of type {kind!r}")
         return kind
+
+
+class UnknownPart(RequestModel):
+    """Ends a union that is chosen by type, and refuses what falls to it."""
+
+    model_config = ConfigDict(json_schema_extra={"not": {}})
+    type: str
+
+    @field_validator("type")
+    @classmethod
+    def _refuse(cls, kind: str) -> str:
+        raise ValueError(f"not supported: the type {kind!r}")
 
 
 Text = str | Items[TextPart]
@@ -201,13 +214,3 @@ def thinking_variables(effort: Effort | None, *, enabled: bool | None = None) ->
 def enforced(response_format: Json | None) -> Json | None:
     """Plain text is no constraint."""
     return None if not response_format or response_format.get("type") == "text" else response_format
-
-
-def assistant_turn(pieces: Sequence[Message]) -> Message:
-    """One turn again, from the reasoning, text and calls that a protocol split it into."""
-    return Message(
-        "assistant",
-        content="".join(piece.content for piece in pieces),
-        reasoning="".join(piece.reasoning for piece in pieces),
-        tool_calls=[call for piece in pieces for call in piece.tool_calls],
-    )

@@ -8,7 +8,7 @@ from starlette.requests import ClientDisconnect
 
 from ovms_py.api.http.failures import expected
 from ovms_py.api.http.routing import HttpRequest, registry_of, settings_of
-from ovms_py.api.http.streaming import EventStream
+from ovms_py.api.http.streaming import SSE_UNTIL_DONE, EventStream
 from ovms_py.api.http.wire import Json, JsonResponse
 from ovms_py.errors import RequestError
 from ovms_py.text.choice import ChoiceEvent
@@ -20,11 +20,15 @@ from ovms_py.text.request import Request
 class Reply(ABC):
     """A protocol's view of one reply. Each step gives the events to stream, and remembers what `whole` needs."""
 
-    stream_end = b"data: [DONE]\n\n"
+    framing = SSE_UNTIL_DONE
     generation: Generation  # set before `start`
     is_verbose: bool  # likewise
 
     def start(self) -> Iterable[Json]:
+        return ()
+
+    def heartbeat(self) -> Iterable[Json]:
+        """What to send after a silence, for clients that count only events as signs of life."""
         return ()
 
     @abstractmethod
@@ -65,7 +69,7 @@ async def respond(http: HttpRequest, model_name: str, requests: Sequence[Request
             await stream.send(reply.fail(expected(error)))  # the status has been sent, so only an event can tell
 
     if requests[0].stream:
-        return EventStream(write, reply.stream_end)
+        return EventStream(write, reply.framing, reply.heartbeat)
     await generate(_discard)
     return JsonResponse(reply.whole())
 

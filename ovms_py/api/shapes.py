@@ -49,6 +49,7 @@ class CompletionUsage(BaseModel):
     prompt_tokens: int
     completion_tokens: int
     total_tokens: int
+    prompt_tokens_details: dict[Literal["cached_tokens"], int]
     completion_tokens_details: dict[Literal["reasoning_tokens"], int]
 
 
@@ -119,7 +120,7 @@ class ResponseUsage(BaseModel):
     input_tokens: int
     output_tokens: int
     total_tokens: int
-    input_tokens_details: dict[Literal["cached_tokens", "cache_write_tokens"], Literal[0]]
+    input_tokens_details: dict[Literal["cached_tokens", "cache_write_tokens"], int]
     output_tokens_details: dict[Literal["reasoning_tokens"], int]
 
 
@@ -127,7 +128,7 @@ class OutputItem(BaseModel, extra="allow"):
     """With the fields that OpenAI gives an item of this type."""
 
     id: str
-    type: Literal["reasoning", "message", "function_call", "custom_tool_call"]
+    type: Literal["reasoning", "message", "function_call", "custom_tool_call", "tool_search_call"]
 
 
 class ResponseObject(BaseModel, extra="allow"):
@@ -168,7 +169,7 @@ class MessageReply(BaseModel):
     content: list[ContentBlock]
     stop_reason: Literal["end_turn", "max_tokens", "stop_sequence", "tool_use"]
     stop_sequence: str | None
-    usage: dict[Literal["input_tokens", "output_tokens"], int]
+    usage: dict[Literal["input_tokens", "cache_read_input_tokens", "cache_creation_input_tokens", "output_tokens"], int]
 
 
 class TokenCount(BaseModel):

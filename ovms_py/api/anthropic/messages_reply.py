@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 
 from io_processing import Content, Reasoning, ToolCall
 from ovms_py.api.http.failures import anthropic_error
+from ovms_py.api.http.streaming import SSE
 from ovms_py.api.http.wire import Json, encode, encode_with, new_id
 from ovms_py.api.replying import Reply
 from ovms_py.errors import RequestError
@@ -26,7 +27,7 @@ class _Block:
 
 
 class MessagesReply(Reply):
-    stream_end = b""
+    framing = SSE
 
     def __init__(self, model: str) -> None:
         self._head = {"id": new_id("msg_"), "type": "message", "role": "assistant", "model": model}
@@ -87,4 +88,11 @@ class MessagesReply(Reply):
         return {"stop_reason": _STOP_REASONS[end.reason], "stop_sequence": None}
 
     def _usage(self) -> Json:
-        return {"input_tokens": self.generation.prompt_tokens, "output_tokens": self.generation.completion_tokens}
+        """Here the cached tokens are not part of `input_tokens`. A stream's last count replaces its first."""
+        used = self.generation
+        return {
+            "input_tokens": used.prompt_tokens - used.cached_tokens,
+            "cache_read_input_tokens": used.cached_tokens,
+            "cache_creation_input_tokens": 0,
+            "output_tokens": used.completion_tokens,
+        }

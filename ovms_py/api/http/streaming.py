@@ -1,9 +1,10 @@
-"""Server-sent events."""
+"""A streamed reply, as server-sent events or as lines of JSON."""
 
 import asyncio
 import time
 from collections.abc import Callable, Coroutine, Iterable
 from contextlib import suppress
+from dataclasses import dataclass, replace
 from typing import Any
 
 from fastapi import Response
@@ -17,15 +18,39 @@ KEEP_ALIVE_SECONDS = 3.0
 STALL_SECONDS = 60.0
 
 
+@dataclass(frozen=True)
+class Framing:
+    media_type: str
+    frame: Callable[[Json], bytes]
+    filler: bytes = b""  # what a client skips
+    end: bytes = b""
+
+
+def _server_sent(event: Json) -> bytes:
+    """One that has a `type` is sent under that name, without which Anthropic's clients drop it."""
+    name = b"event: %b\n" % event["type"].encode() if "type" in event else b""
+    return b"%bdata: %b\n\n" % (name, encode(event))
+
+
+SSE = Framing("text/event-stream", _server_sent, b": keep-alive\n\n")
+SSE_UNTIL_DONE = replace(SSE, end=b"data: [DONE]\n\n")
+NDJSON = Framing("application/x-ndjson", lambda event: encode(event) + b"\n")
+
+
 class EventStream(Response):
     """The status waits for `write` to call `send`, so what it raises before that is an ordinary HTTP error."""
 
-    def __init__(self, write: Callable[["EventStream"], Coroutine[Any, Any, None]], end: bytes) -> None:
+    def __init__(
+        self,
+        write: Callable[["EventStream"], Coroutine[Any, Any, None]],
+        framing: Framing,
+        heartbeat: Callable[[], Iterable[Json]],
+    ) -> None:
         super().__init__(
-            media_type="text/event-stream", headers={"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
+            media_type=framing.media_type, headers={"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
         )
         del self.headers["content-length"]
-        self._write, self._end = write, end
+        self._write, self._framing, self._heartbeat = write, framing, heartbeat
         self._keeping_alive: asyncio.Task[None] | None = None
 
     @property
@@ -40,16 +65,14 @@ class EventStream(Response):
             finally:
                 if self._keeping_alive:
                     self._keeping_alive.cancel()
-            await self._send_bytes(self._end, more_body=False)
+            await self._send_bytes(self._framing.end, more_body=False)
 
     async def send(self, events: Iterable[Json]) -> None:
-        """One that has a `type` is sent under that name, without which Anthropic's clients drop it."""
         if not self.has_begun:
             await self._to_client({"type": "http.response.start", "status": 200, "headers": self.raw_headers})
             self._last_sent, self._keeping_alive = time.monotonic(), asyncio.create_task(self._keep_alive())
         for event in events:
-            name = b"event: %b\n" % event["type"].encode() if "type" in event else b""
-            await self._send_bytes(b"%bdata: %b\n\n" % (name, encode(event)))
+            await self._send_bytes(self._framing.frame(event))
 
     async def _keep_alive(self) -> None:
         """A queue, a long prefill or a call that is held until it closes must not look like a dead link."""
@@ -57,7 +80,8 @@ class EventStream(Response):
             while True:
                 await asyncio.sleep(self._last_sent + KEEP_ALIVE_SECONDS - time.monotonic())
                 if time.monotonic() >= self._last_sent + KEEP_ALIVE_SECONDS:
-                    await self._send_bytes(b": keep-alive\n\n")
+                    await self._send_bytes(self._framing.filler)
+                    await self.send(self._heartbeat())
 
     async def _send_bytes(self, data: bytes, *, more_body: bool = True) -> None:
         self._last_sent = time.monotonic()

@@ -13,17 +13,16 @@ from pydantic import AliasChoices, Field
 from io_processing import Content, Reasoning, ToolCall
 from io_processing.conversation import Message, Role
 from ovms_py.api import limits, shapes
+from ovms_py.api.content import compose, question_among
 from ovms_py.api.fields import (
     ConversationRequest,
     Count,
     Effort,
     Function,
     Items,
-    Text,
     allowed_tools,
     check_tool_choice,
     enforced,
-    joined,
     refuse,
     thinking_variables,
 )
@@ -31,6 +30,7 @@ from ovms_py.api.http.body import RequestModel
 from ovms_py.api.http.routing import HttpRequest, json_router
 from ovms_py.api.http.wire import Json
 from ovms_py.api.openai.choices import ChoicesReply, StreamOptions
+from ovms_py.api.openai.parts import Parts, pieces, reasoning_in
 from ovms_py.api.openai.token_runs import inspection
 from ovms_py.api.replying import respond
 from ovms_py.text.choice import ChoiceEvent
@@ -59,18 +59,23 @@ class PastCall(RequestModel):
 
 class ChatMessage(RequestModel):
     role: Role
-    content: Text = ""
+    content: Parts = ""
     name: str = ""
     reasoning_content: str = Field("", validation_alias=AliasChoices("reasoning_content", "reasoning"))
     tool_calls: Items[PastCall] = Field([])
     tool_call_id: str = ""
     function_call: LegacyFunctions = None
-    audio: Annotated[None, refuse("this server takes text only")] = None
-    images: Annotated[None, refuse("this server takes text only")] = None
+    audio: Annotated[None, refuse("this server takes text and images")] = None
+    images: Annotated[None, refuse("send an image as a part of content, of type image_url")] = None
 
-    def message(self) -> Message:
-        calls = [past.call() for past in self.tool_calls]
-        return Message(self.role, joined(self.content), self.reasoning_content, calls, self.tool_call_id, self.name)
+    def message(self, field: str, *, is_question: bool) -> Message:
+        return replace(
+            compose(self.role, pieces(self.content, f"{field}.content"), is_question=is_question),
+            reasoning=self.reasoning_content or reasoning_in(self.content),
+            tool_calls=[past.call() for past in self.tool_calls],
+            tool_call_id=self.tool_call_id,
+            name=self.name,
+        )
 
 
 class ChatTool(RequestModel):
@@ -122,7 +127,11 @@ class ChatRequest(ConversationRequest):
         variables = thinking_variables(self.reasoning_effort)
         if not self.add_generation_prompt:
             variables["add_generation_prompt"] = False
-        messages = [message.message() for message in self.messages]
+        question = question_among([message.role for message in self.messages])
+        messages = [
+            message.message(f"messages[{place}]", is_question=place == question)
+            for place, message in enumerate(self.messages)
+        ]
         conversation = self.conversation(messages, tools, variables, prefill=self.continue_final_message)
         limit = self.max_completion_tokens or self.max_tokens
         return replace(
@@ -166,7 +175,7 @@ class ChatReply(ChoicesReply):
     def choice(self, index: int) -> Json:
         said = self._said[index]
         message = {"role": "assistant", "content": None if "tool_calls" in said else ""}
-        fields = {field: pieces if field == "tool_calls" else "".join(pieces) for field, pieces in said.items()}
+        fields = {field: each if field == "tool_calls" else "".join(each) for field, each in said.items()}
         return {"message": message | fields}
 
     def logprobs(self, index: int, tokens: list[TokenLogprob], *, whole: bool) -> Json:

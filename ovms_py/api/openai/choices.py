@@ -88,5 +88,6 @@ class ChoicesReply(Reply):
             "prompt_tokens": used.prompt_tokens,
             "completion_tokens": used.completion_tokens,
             "total_tokens": used.prompt_tokens + used.completion_tokens,
+            "prompt_tokens_details": {"cached_tokens": used.cached_tokens},
             "completion_tokens_details": {"reasoning_tokens": used.reasoning_tokens},
         }

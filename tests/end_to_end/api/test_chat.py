@@ -176,7 +176,7 @@ def image(part):
         ({"messages": [*HELLO, {"role": "robot", "content": ""}]}, "messages[1].role"),
         ({"messages": [{"role": "user", "content": 5}]}, "messages[0].content"),
         ({"messages": image({"type": "text"})}, "messages[0].content[1].text"),
-        ({"messages": image({"type": "image_url", "image_url": {"url": "data:,"}})}, "messages[0].content[1].type"),
+        ({"messages": image({"type": "image_url", "image_url": {}})}, "messages[0].content[1].image_url.url"),
         ({"messages": image({"type": "input_audio", "input_audio": {}})}, "messages[0].content[1].type"),
         ({"temperature": 2.1}, "temperature"),
         ({"temperature": "NaN"}, "temperature"),

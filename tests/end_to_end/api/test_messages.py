@@ -113,7 +113,7 @@ def test_count_tokens_counts_the_prompt_that_would_be_used(server):
     ("fields", "field"),
     [
         ({"messages": []}, "messages"),
-        ({"messages": user([{"type": "image", "source": {}}])}, "messages[0].content[0].type"),
+        ({"messages": user([{"type": "image", "source": {}}])}, "messages[0].content[0].source.data"),
         ({"messages": user([{"type": "tool_use", "id": "a", "name": "f", "input": {}}])}, "messages[0]"),
         ({"tools": [{"input_schema": {}}]}, "tools[0].name"),
         ({"tools": [{"type": "function", "function": {"name": "f"}}]}, "tools[0].type"),

@@ -176,7 +176,7 @@ def test_tool_choice_narrows_the_tools(server, play, choice):
     ("fields", "param"),
     [
         ({"input": None}, "input"),
-        ({"input": [{"role": "user", "content": [{"type": "input_image"}]}]}, "input[0].content[0].type"),
+        ({"input": [{"role": "user", "content": [{"type": "input_image"}]}]}, "input[0].content[0].image_url"),
         ({"input": [{"type": "function_call", "call_id": "a"}]}, "input[0].name"),
         ({"input": [{"type": "compaction"}]}, "input[0].type"),
         ({"input": [{"type": "item_reference", "id": "a"}] * 2}, "input"),

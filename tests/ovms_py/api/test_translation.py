@@ -2,10 +2,11 @@
 
 import pytest
 
-from io_processing.conversation import Message, Tool
+from io_processing.conversation import Message
 from ovms_py.api.anthropic.messages_request import MessagesRequest
 from ovms_py.api.openai.chat import ChatRequest
 from ovms_py.api.openai.responses.responses_request import ResponsesRequest
+from ovms_py.api.openai.responses.tools import FunctionTool, Toolbox
 from ovms_py.errors import InvalidRequest
 
 HELLO = {"role": "user", "content": "Hello"}
@@ -20,7 +21,7 @@ def chat_allowing(*names):
 def responses_allowing(*names):
     allowed = [{"type": "web_search"}, *({"type": "function", "name": name} for name in names)]
     body = ResponsesRequest(model="m", tool_choice={"type": "allowed_tools", "tools": allowed})
-    return body.translate([Message("user", "Hello")], [Tool("a"), Tool("b")])
+    return body.translate([Message("user", "Hello")], Toolbox([FunctionTool(name="a"), FunctionTool(name="b")]))
 
 
 @pytest.mark.parametrize("allowing", [chat_allowing, responses_allowing])

@@ -1,35 +1,55 @@
 """Input items, and the messages that they make. Every output item is also one of these."""
 
-from collections.abc import Iterable
-from typing import Annotated, Literal
+import json
+from dataclasses import replace
+from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import Field, field_validator
 
-from io_processing.conversation import Message, ToolCall
-from ovms_py.api.fields import ByType, Items, Text, TextPart, assistant_turn, joined
+from io_processing.conversation import Message, Role, ToolCall
+from ovms_py.api import limits
+from ovms_py.api.content import compose
+from ovms_py.api.fields import ByType, Items, TextPart, joined
 from ovms_py.api.http.body import RequestModel
-from ovms_py.api.openai.responses.tools import custom_arguments, flat_name
+from ovms_py.api.openai.parts import Parts, pieces, reasoning_in
+from ovms_py.api.openai.responses.tools import SEARCH, AnyTool, Toolbox, custom_arguments, flat_name
 
 
 class MessageItem(RequestModel):
     type: Literal["message"] = "message"
     role: Literal["system", "developer", "user", "assistant"]
-    content: Text = ""
+    content: Parts = ""
 
-    def message(self) -> Message:
-        return Message(self.role, joined(self.content))
+    def message(self, field: str, *, is_question: bool = False) -> Message:
+        message = compose(self.role, pieces(self.content, f"{field}.content"), is_question=is_question)
+        return replace(message, reasoning=reasoning_in(self.content))
+
+
+class AgentMessageItem(RequestModel):
+    """What another agent says to this one."""
+
+    role: ClassVar[Role] = "user"
+    type: Literal["agent_message"]
+    author: str = ""
+    content: Parts = ""
+
+    def message(self, field: str) -> Message:
+        sender = [f"From the agent {self.author}:"] if self.author else []
+        return compose(self.role, [*sender, *pieces(self.content, f"{field}.content")])
 
 
 class ReasoningItem(RequestModel):
+    role: ClassVar[Role] = "assistant"
     type: Literal["reasoning"]
     summary: Items[TextPart] = Field([])
     content: Items[TextPart] = Field([])
 
-    def message(self) -> Message:
-        return Message("assistant", reasoning=joined(self.content or self.summary))
+    def message(self, field: str) -> Message:
+        return Message(self.role, reasoning=joined(self.content or self.summary))
 
 
 class CallItem(RequestModel):
+    role: ClassVar[Role] = "assistant"
     type: Literal["function_call", "custom_tool_call"]
     call_id: str = ""
     name: str
@@ -37,20 +57,50 @@ class CallItem(RequestModel):
     arguments: str = Field("", description="Of a function.")
     input: str = Field("", description="Of a custom tool.")
 
-    def message(self) -> Message:
+    def message(self, field: str) -> Message:
         arguments = self.arguments if self.type == "function_call" else custom_arguments(self.input)
-        return Message(
-            "assistant", tool_calls=[ToolCall(flat_name(self.namespace, self.name), arguments, self.call_id)]
-        )
+        return Message(self.role, tool_calls=[ToolCall(flat_name(self.namespace, self.name), arguments, self.call_id)])
 
 
 class CallOutputItem(RequestModel):
+    role: ClassVar[Role] = "tool"
     type: Literal["function_call_output", "custom_tool_call_output"]
     call_id: str = ""
-    output: Text = ""
+    output: Parts = ""
 
-    def message(self) -> Message:
-        return Message("tool", joined(self.output), tool_call_id=self.call_id)
+    def message(self, field: str) -> Message:
+        return replace(compose(self.role, pieces(self.output, f"{field}.output")), tool_call_id=self.call_id)
+
+
+class SearchCallItem(RequestModel):
+    role: ClassVar[Role] = "assistant"
+    type: Literal["tool_search_call"]
+    call_id: str = ""
+    arguments: Any = Field({})
+
+    def message(self, field: str) -> Message:
+        arguments = json.dumps(self.arguments, ensure_ascii=False)
+        return Message(self.role, tool_calls=[ToolCall(SEARCH, arguments, self.call_id)])
+
+
+class SearchOutputItem(RequestModel):
+    role: ClassVar[Role] = "tool"
+    type: Literal["tool_search_output"]
+    call_id: str = ""
+    tools: Items[AnyTool] = Field([], max_length=limits.TOOLS)
+
+    def message(self, field: str) -> Message:
+        text = Toolbox(self.tools).announcements() or "No tool was found."
+        return Message(self.role, text, tool_call_id=self.call_id)
+
+
+class AddedToolsItem(RequestModel):
+    role: ClassVar[Role] = "developer"
+    type: Literal["additional_tools"]
+    tools: Items[AnyTool] = Field([], max_length=limits.TOOLS)
+
+    def message(self, field: str) -> Message:
+        return Message(self.role, Toolbox(self.tools).announcements())
 
 
 class ItemReference(RequestModel):
@@ -73,17 +123,14 @@ class HostedItem(RequestModel):
         return kind
 
 
-SpokenItem = MessageItem | ReasoningItem | CallItem | CallOutputItem
+SpokenItem = (
+    MessageItem
+    | AgentMessageItem
+    | ReasoningItem
+    | CallItem
+    | CallOutputItem
+    | SearchCallItem
+    | SearchOutputItem
+    | AddedToolsItem
+)
 Item = Annotated[SpokenItem | ItemReference | HostedItem, ByType()]
-
-
-def to_messages(items: Iterable[SpokenItem]) -> list[Message]:
-    turns: list[list[Message]] = []
-    for piece in (item.message() for item in items):
-        last = turns[-1][-1] if turns else None
-        # One reply never has two texts in a row, nor reasoning after its text: those are two replies.
-        if last and last.role == piece.role == "assistant" and (piece.tool_calls or not last.content):
-            turns[-1].append(piece)
-        else:
-            turns.append([piece])
-    return [assistant_turn(turn) if turn[0].role == "assistant" else turn[0] for turn in turns]

@@ -80,6 +80,11 @@ class ResponsesReply(Reply):
         yield self._event("created", response=self._response)
         yield self._event("in_progress", response=self._response)
 
+    def heartbeat(self) -> Iterator[Json]:
+        """Codex skips comments, and starts a request again after five minutes without an event."""
+        if self._response["status"] == "in_progress":
+            yield self._event("in_progress", response=self._response)
+
     def add(self, index: int, event: ChoiceEvent) -> Iterator[Json]:
         match event:
             case Reasoning(text):
@@ -98,8 +103,7 @@ class ResponsesReply(Reply):
         used = self.generation
         self._response["usage"] = {
             "input_tokens": used.prompt_tokens,
-            # The SDK's types require these, and the engine gives no such count.
-            "input_tokens_details": {"cached_tokens": 0, "cache_write_tokens": 0},
+            "input_tokens_details": {"cached_tokens": used.cached_tokens, "cache_write_tokens": 0},
             "output_tokens": used.completion_tokens,
             "output_tokens_details": {"reasoning_tokens": used.reasoning_tokens},
             "total_tokens": used.prompt_tokens + used.completion_tokens,
@@ -144,6 +148,13 @@ class ResponsesReply(Reply):
 
     def _call(self, call: ToolCall) -> Iterator[Json]:
         item = self._toolbox.item(call)
+        if item["type"] == "tool_search_call":  # which has no events for its arguments
+            item |= {"id": new_id("tsc_"), "status": "completed"}
+            yield self._event(
+                "output_item.added", output_index=len(self._output), item=item | {"status": "in_progress"}
+            )
+            yield self._done(item)
+            return
         if item["type"] == "function_call":
             item |= {"id": new_id("fc_"), "status": "completed"}
             field, event, opening = "arguments", "function_call_arguments", item | {"status": "in_progress"}

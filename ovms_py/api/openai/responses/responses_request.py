@@ -6,7 +6,7 @@ from typing import Annotated, Literal
 
 from pydantic import Field, field_validator
 
-from io_processing.conversation import Message, Tool
+from io_processing.conversation import Message
 from ovms_py.api import limits
 from ovms_py.api.fields import (
     ByType,
@@ -24,7 +24,8 @@ from ovms_py.api.fields import (
 from ovms_py.api.http.body import RequestModel
 from ovms_py.api.http.wire import Json
 from ovms_py.api.openai.responses.items import Item
-from ovms_py.api.openai.responses.tools import AnyTool, Flat, HostedTool, flat_name
+from ovms_py.api.openai.responses.tools import SEARCH, AnyTool, Flat, HostedTool, Toolbox, flat_name
+from ovms_py.api.tool_search import within_reach
 from ovms_py.errors import invalid
 from ovms_py.text.request import NamedTool, Request, ToolChoice
 
@@ -80,22 +81,26 @@ class ResponsesRequest(ConversationRequest):
             raise ValueError(f"not supported: {_NO_LOGPROBS}")
         return include
 
-    def translate(self, history: Sequence[Message], tools: Sequence[Tool]) -> Request:
+    def translate(self, history: Sequence[Message], toolbox: Toolbox) -> Request:
         """`history` holds the input too."""
         messages = [Message("system", self.instructions), *history] if self.instructions else history
         if not messages:
             raise invalid("input", "there is nothing to respond to")
         if len(messages) > limits.MESSAGES:
             raise invalid("input", f"the conversation has grown past {limits.MESSAGES} messages")
+        tools = toolbox.functions()
         choice: ToolChoice
         match self.tool_choice:
             case NamedChoice(name=name, namespace=namespace):
                 choice = NamedTool(flat_name(namespace, name))
             case AllowedChoice(mode=choice, tools=allowed):
                 names = [flat_name(each.namespace, each.name) for each in allowed if isinstance(each, NamedChoice)]
+                if any(each.type == SEARCH for each in allowed):
+                    names += [tool.name for tool in tools if tool.name == SEARCH]
                 tools = allowed_tools(names, tools)
             case _:
                 choice = self.tool_choice
+        tools = within_reach(tools, toolbox.found, choice)
         conversation = self.conversation(messages, tools, thinking_variables(self.reasoning.effort))
         return replace(
             self.request(conversation, max_tokens=self.max_output_tokens or self.max_tokens),

@@ -2,19 +2,19 @@
 
 import asyncio
 import re
-from collections.abc import Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Annotated, cast
 
 from fastapi import Response
 from pydantic import TypeAdapter
 
-from io_processing.conversation import Message
 from ovms_py.api import shapes
 from ovms_py.api.fields import ByType
 from ovms_py.api.http.routing import HttpRequest, json_router
 from ovms_py.api.http.wire import Json, JsonResponse, encode, new_id
-from ovms_py.api.openai.responses.items import HostedItem, ItemReference, MessageItem, SpokenItem, to_messages
+from ovms_py.api.openai.responses.history import History
+from ovms_py.api.openai.responses.items import HostedItem, ItemReference, MessageItem, SpokenItem
 from ovms_py.api.openai.responses.responses_reply import ResponsesReply
 from ovms_py.api.openai.responses.responses_request import ResponsesRequest
 from ovms_py.api.openai.responses.store import ResponseStore, StoredResponse, size_of
@@ -43,15 +43,17 @@ _OUTPUT_ITEM: TypeAdapter[SpokenItem] = TypeAdapter(Annotated[SpokenItem, ByType
 async def create_response(body: ResponsesRequest, http: HttpRequest) -> Response:
     """The next turn of a conversation, as items of reasoning, text and tool calls."""
     store, replica = _store(http), http.headers.get("x-replica", "")
-    earlier = store.get(body.previous_response_id, "previous_response_id").history if body.previous_response_id else ()
+    previous = body.previous_response_id
+    earlier = store.get(previous, "previous_response_id").history if previous else History()
     items = _input_items(body, store)
     response_id = new_id(f"resp_{replica}_" if _REPLICA_NAME.fullmatch(replica) else "resp_")
 
     def prepare() -> tuple[Request, ResponsesReply]:
-        history, toolbox = [*earlier, *to_messages(items)], Toolbox(body.tools)
+        history = earlier.then(items)
+        toolbox = Toolbox(body.tools, history.added, history.found)
         keep = partial(_keep, store, history, size_of(history)) if body.store else None
         reply = ResponsesReply(response_id, body, toolbox, keep)
-        return body.translate(history, toolbox.functions()), reply
+        return body.translate(history.messages, toolbox), reply
 
     request, reply = await asyncio.to_thread(prepare)
     return await respond(http, body.model, [request], reply)
@@ -76,19 +78,23 @@ def _store(http: HttpRequest) -> ResponseStore:
     return cast(ResponseStore, http.app.state.responses)
 
 
-def _input_items(body: ResponsesRequest, store: ResponseStore) -> list[SpokenItem]:
+def _input_items(body: ResponsesRequest, store: ResponseStore) -> dict[str, SpokenItem]:
     if isinstance(body.input, str):
-        return [MessageItem(role="user", content=body.input)]
-    items = [item for item in body.input if not isinstance(item, HostedItem)]
+        return {"input": MessageItem(role="user", content=body.input)}
     # Without this, a small request could name one long item thousands of times.
-    references = [item.id for item in items if isinstance(item, ItemReference)]
+    references = [item.id for item in body.input if isinstance(item, ItemReference)]
     if len(set(references)) < len(references):
         raise invalid("input", "an item is referred to more than once")
-    return [store.item(item.id) if isinstance(item, ItemReference) else item for item in items]
+    return {
+        f"input[{place}]": store.item(item.id) if isinstance(item, ItemReference) else item
+        for place, item in enumerate(body.input)
+        if not isinstance(item, HostedItem)
+    }
 
 
-def _keep(store: ResponseStore, history: Sequence[Message], history_size: int, response: Json) -> None:
+def _keep(store: ResponseStore, history: History, history_size: int, response: Json) -> None:
     output = {item["id"]: _OUTPUT_ITEM.validate_python(item) for item in response["output"]}
-    turn, body = to_messages(output.values()), encode(response)
+    turn, body = History().then(output), encode(response)
     size = history_size + size_of(turn) + len(body)
-    store.put(StoredResponse(response["id"], body, [*history, *turn], output, size))
+    whole = replace(history, messages=[*history.messages, *turn.messages])
+    store.put(StoredResponse(response["id"], body, whole, output, size))

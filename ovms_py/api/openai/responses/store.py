@@ -1,14 +1,13 @@
 """Past responses, kept in memory within bounds."""
 
 import sys
-from collections.abc import Sequence
 from dataclasses import dataclass
 from weakref import WeakValueDictionary
 
 from cachetools import LRUCache
 
-from io_processing.conversation import Message
 from ovms_py.api import limits
+from ovms_py.api.openai.responses.history import History
 from ovms_py.api.openai.responses.items import SpokenItem
 from ovms_py.errors import NotFound
 
@@ -19,16 +18,19 @@ _OBJECT_BYTES = 400  # about what a message or a call takes beyond its text
 class StoredResponse:
     id: str
     body: bytes  # as it was sent
-    history: Sequence[Message]  # the whole conversation up to its end, less the instructions
+    history: History  # the whole conversation up to its end, less the instructions
     output: dict[str, SpokenItem]  # by id
     size: int
 
 
-def size_of(messages: Sequence[Message]) -> int:
+def size_of(history: History) -> int:
     """In bytes. Responses of one conversation share its text, but each must count it, as any may outlive the rest."""
+    messages = history.messages
     texts = [text for each in messages for text in (each.content, each.reasoning, each.tool_call_id)]
     calls = [call for each in messages for call in each.tool_calls]
     texts += [text for call in calls for text in (call.name, call.arguments, call.id)]
+    texts += [image.source for each in messages for image in each.images]
+    texts += [tool.model_dump_json() for tool in (*history.added, *history.found)]
     return sum(map(sys.getsizeof, texts)) + _OBJECT_BYTES * (len(messages) + len(calls))
 
 

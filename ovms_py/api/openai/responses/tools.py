@@ -3,7 +3,7 @@
 import json
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import Field, model_validator
 
@@ -12,10 +12,16 @@ from io_processing.vocabulary import well_formed
 from ovms_py.api import limits
 from ovms_py.api.fields import ByType, Function, Items, Name
 from ovms_py.api.http.body import RequestModel
+from ovms_py.api.http.decoding import decode
 from ovms_py.api.http.wire import Json
-from ovms_py.errors import invalid
+from ovms_py.api.tool_search import announcement
+from ovms_py.errors import InvalidRequest, invalid
 
+SEARCH = "tool_search"  # the name under which the model knows the client's search
+_SEARCH_PARAMETERS = {"type": "object", "properties": {"query": {"type": "string"}}, "required": ["query"]}
 _CUSTOM_PARAMETERS = {"type": "object", "properties": {"input": {"type": "string"}}, "required": ["input"]}
+
+Deferral = Annotated[bool | None, Field(description="Keep it from the model until a tool_search_output holds it.")]
 
 
 class Flat(RequestModel):
@@ -30,6 +36,7 @@ class Flat(RequestModel):
 
 class FunctionTool(Flat, Function):
     type: Literal["function"] = "function"
+    defer_loading: Deferral = None
 
 
 class CustomFormat(RequestModel):
@@ -45,6 +52,17 @@ class CustomTool(RequestModel):
     name: Name
     description: str = ""
     format: CustomFormat = CustomFormat()
+    defer_loading: Deferral = None
+
+
+class SearchTool(RequestModel):
+    """Finds deferred tools. If the client does not run it, it is left out and no tool is deferred."""
+
+    name: ClassVar[str] = SEARCH
+    type: Literal["tool_search"]
+    execution: Literal["server", "client"] = "server"
+    description: str = "Search for more tools."
+    parameters: Json | None = None
 
 
 class HostedTool(RequestModel):
@@ -60,7 +78,9 @@ class Namespace(RequestModel):
     tools: Items[Annotated[FunctionTool | CustomTool | HostedTool, ByType()]] = Field(max_length=limits.TOOLS)
 
 
-AnyTool = Annotated[FunctionTool | CustomTool | Namespace | HostedTool, ByType()]
+OneTool = FunctionTool | CustomTool | SearchTool
+AnyTool = Annotated[OneTool | Namespace | HostedTool, ByType()]
+_Member = tuple[Namespace | None, OneTool]
 
 
 def flat_name(namespace: str | None, name: str) -> str:
@@ -72,26 +92,39 @@ def custom_arguments(text: str) -> str:
 
 
 class Toolbox:
-    """The tools of one request, under the names that the model sees."""
+    """The tools of one request, under the names that the model sees.
 
-    def __init__(self, tools: Sequence[AnyTool]) -> None:
-        self._tools = [tool for tool in tools if not isinstance(tool, HostedTool)]
-        self._by_name: dict[str, tuple[Namespace | None, FunctionTool | CustomTool]] = {}
-        for namespace, tool in self._members():
-            name = flat_name(namespace.name if namespace else None, tool.name)
+    Besides its own, there are those that its input `added` to the list, and those `found` in the conversation.
+    """
+
+    def __init__(self, tools: Sequence[AnyTool], added: Sequence[AnyTool] = (), found: Sequence[AnyTool] = ()) -> None:
+        self._tools = [tool for tool in tools if not _is_hosted(tool)]
+        self._by_name: dict[str, _Member] = {}
+        for name, member in _members(tools):
             if name in self._by_name:
                 raise invalid("tools", f"two tools would be called {name!r}")
-            self._by_name[name] = namespace, tool
-            if len(self._by_name) > limits.TOOLS:
-                raise invalid("tools", f"there are more than {limits.TOOLS}, with those in namespaces")
+            self._by_name[name] = member
+        self._by_name |= _members(added)
+        can_search = any(isinstance(tool, SearchTool) for _, tool in self._by_name.values())
+        self._listed = {name for name, (_, tool) in self._by_name.items() if not (can_search and _is_deferred(tool))}
+        self.found = {name: member for name, member in _members(found) if name not in self._listed}
+        self._by_name |= self.found
+        if len(self._by_name) > limits.TOOLS:
+            raise invalid("tools", f"there are more than {limits.TOOLS}, with those in namespaces and in the input")
 
     def functions(self) -> list[Tool]:
-        """A namespace's description goes to its first tool only, or a long one would be multiplied."""
-        functions, previous = [], None
+        """A namespace's description goes to its first listed tool only, or a long one would be multiplied."""
+        functions = []
+        introduced: set[tuple[int, bool]] = set()
         for name, (namespace, tool) in self._by_name.items():
-            functions.append(_function(name, namespace if namespace is not previous else None, tool))
-            previous = namespace
+            deferred = name not in self._listed
+            function = _function(name, None if (id(namespace), deferred) in introduced else namespace, tool)
+            functions.append(replace(function, deferred=deferred))
+            introduced.add((id(namespace), deferred))
         return functions
+
+    def announcements(self) -> str:
+        return "\n".join(map(announcement, self.functions()))
 
     def offered(self) -> list[Json]:
         """The tools that were not left out, as a response repeats them."""
@@ -104,6 +137,9 @@ class Toolbox:
     def item(self, call: ToolCall) -> Json:
         """A call in the shape of its tool. One to a tool that nobody listed is passed on as a function's."""
         namespace, tool = self._by_name.get(call.name, (None, None))
+        if isinstance(tool, SearchTool):
+            arguments = _search_arguments(call.arguments)
+            return {"type": "tool_search_call", "call_id": call.id, "execution": "client", "arguments": arguments}
         item = {"call_id": call.id, "name": tool.name if tool else call.name}
         if namespace:
             item["namespace"] = namespace.name
@@ -111,21 +147,40 @@ class Toolbox:
             return {"type": "custom_tool_call", **item, "input": _custom_input(call.arguments)}
         return {"type": "function_call", **item, "arguments": call.arguments}
 
-    def _members(self) -> Iterator[tuple[Namespace | None, FunctionTool | CustomTool]]:
-        for tool in self._tools:
-            if isinstance(tool, Namespace):
-                yield from ((tool, member) for member in tool.tools if not isinstance(member, HostedTool))
-            else:
-                yield None, tool
+
+def _is_hosted(tool: AnyTool) -> bool:
+    return isinstance(tool, HostedTool) or (isinstance(tool, SearchTool) and tool.execution == "server")
 
 
-def _function(name: str, namespace: Namespace | None, tool: FunctionTool | CustomTool) -> Tool:
+def _is_deferred(tool: OneTool) -> bool:
+    return not isinstance(tool, SearchTool) and bool(tool.defer_loading)
+
+
+def _members(tools: Sequence[AnyTool]) -> Iterator[tuple[str, _Member]]:
+    for tool in tools:
+        namespace = tool if isinstance(tool, Namespace) else None
+        for member in namespace.tools if namespace else [tool]:
+            if isinstance(member, OneTool) and not _is_hosted(member):
+                yield flat_name(namespace.name if namespace else None, member.name), (namespace, member)
+
+
+def _function(name: str, namespace: Namespace | None, tool: OneTool) -> Tool:
+    if isinstance(tool, SearchTool):
+        return Tool(name, tool.description, tool.parameters or _SEARCH_PARAMETERS)
     about = [namespace.description if namespace else "", tool.description]
     if isinstance(tool, FunctionTool):
         return replace(tool.tool(), name=name, description="\n".join(filter(None, about)))
     if tool.format.definition:
         about.append(f"The input must match this {tool.format.syntax or 'formal'} grammar:\n{tool.format.definition}")
     return Tool(name, "\n".join(filter(None, about)), _CUSTOM_PARAMETERS)
+
+
+def _search_arguments(arguments: str) -> Any:
+    """This item holds them as an object. What could not be sent as one stays text."""
+    try:
+        return decode(arguments.encode())
+    except InvalidRequest:
+        return arguments
 
 
 def _custom_input(arguments: str) -> str:

@@ -1,13 +1,17 @@
 import pytest
 
-from io_processing.conversation import Message, ToolCall
+from io_processing.conversation import Image, Message, ToolCall
+from ovms_py.api.openai.responses.history import History
 from ovms_py.api.openai.responses.items import MessageItem
 from ovms_py.api.openai.responses.store import ResponseStore, StoredResponse, size_of
+from ovms_py.api.openai.responses.tools import FunctionTool
 from ovms_py.errors import NotFound
 
 
 def put(store, name, size=1):
-    store.put(StoredResponse(name, b"{}", [], {f"item of {name}": MessageItem(role="assistant", content=name)}, size))
+    store.put(
+        StoredResponse(name, b"{}", History(), {f"item of {name}": MessageItem(role="assistant", content=name)}, size)
+    )
 
 
 def kept(store, names):
@@ -49,4 +53,5 @@ def test_one_too_large_for_the_store_pushes_nothing_out():
 
 def test_size_counts_all_the_text():
     text = "x" * 10_000
-    assert 50_000 < size_of([Message("assistant", text, text, [ToolCall(text, text, text)])]) < 52_000
+    message = Message("assistant", text, text, [ToolCall(text, text, text)], images=[Image(text, "input")])
+    assert 70_000 < size_of(History([message], found=[FunctionTool(name="f", description=text)])) < 73_000

@@ -1,0 +1,76 @@
+"""From the parts of a message, in any protocol, to its text and images."""
+
+import re
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
+
+from io_processing.conversation import Image, Message, Role
+from ovms_py.errors import invalid
+
+_SYSTEM_ROLES = ("system", "developer")
+# Claude Code opens its system prompt with this note for Anthropic's accounts. It varies, and would defeat the cache.
+_BILLING_LINE = re.compile(r"\Ax-anthropic-billing-header:(?: *[\w-]+=[^;\s]*;?)*\s*")
+
+
+@dataclass(frozen=True)
+class Unreadable:
+    """An attachment that no served model can take, such as a PDF or a recording."""
+
+    kind: str
+    field: str
+
+
+Piece = str | Image | Unreadable
+
+
+def compose(role: Role, pieces: Iterable[Piece], *, is_question: bool = False) -> Message:
+    """Texts are joined with newlines, unless an image parts them.
+
+    What is unreadable is refused only in the question. Elsewhere the client cannot take it back, and so would be
+    refused at every later turn.
+    """
+    texts: list[str] = []
+    images: list[Image] = []
+    length, follows_text = 0, False
+    for piece in pieces:
+        if isinstance(piece, Image):
+            images.append(replace(piece, at=length))
+            follows_text = False
+            continue
+        text = piece if isinstance(piece, str) else _placeholder(piece, is_question)
+        if role in _SYSTEM_ROLES and not texts and _BILLING_LINE.match(text):
+            text = _BILLING_LINE.sub("", text)
+            if not text:
+                continue
+        texts.append(f"\n{text}" if follows_text else text)
+        length, follows_text = length + len(texts[-1]), True
+    return Message(role, "".join(texts), images=images)
+
+
+def question_among(roles: Sequence[Role]) -> int | None:
+    """The place of the user's message that is to be answered. One right after a result brings that tool's files."""
+    spoken = [place for place, role in enumerate(roles) if role not in _SYSTEM_ROLES]
+    last = [roles[place] for place in spoken[-2:]]
+    return spoken[-1] if last[-1:] == ["user"] and "tool" not in last else None
+
+
+def assistant_turn(pieces: Sequence[Message]) -> Message:
+    """One turn again, from the reasoning, text and calls that a protocol split it into."""
+    images, length = [], 0
+    for piece in pieces:
+        images += [replace(image, at=length + image.at) for image in piece.images]
+        length += len(piece.content)
+    return Message(
+        "assistant",
+        content="".join(piece.content for piece in pieces),
+        reasoning="".join(piece.reasoning for piece in pieces),
+        tool_calls=[call for piece in pieces for call in piece.tool_calls],
+        images=images,
+    )
+
+
+def _placeholder(attachment: Unreadable, is_question: bool) -> str:
+    if is_question:
+        problem = f"not supported: this server takes text and images, and this part is {attachment.kind}"
+        raise invalid(f"{attachment.field}.type", problem)
+    return f"[Left out: {attachment.kind}, which you cannot read.]"
