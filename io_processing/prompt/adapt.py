@@ -10,6 +10,7 @@ from typing import Any
 
 from io_processing.conversation import Conversation, JsonObject, Message, Tool, ToolCall
 from io_processing.prompt.history import merge, paragraphs
+from io_processing.prompt.images import MARK, as_parts
 from io_processing.prompt.template import ChatTemplate
 from io_processing.prompt.tool_prompt import TAGGED_ARRAY, WORDS, instructions
 from io_processing.syntaxes.base import Syntax
@@ -23,6 +24,7 @@ class Habits:
     """What a template takes. The defaults ask least of it: user and assistant turns of plain text, alternating."""
 
     content_as_parts: bool = False
+    images_as_parts: bool = False
     no_tools_as_list: bool = False
     empty_turns: bool = False
     repeated_roles: bool = False
@@ -151,6 +153,8 @@ def _message_object(message: Message, habits: Habits) -> JsonObject:
     if text and message.tool_calls and not habits.reasoning_beside_preamble:
         reasoning = ""
     content: Any = [{"type": "text", "text": text}] if habits.content_as_parts else text
+    if habits.images_as_parts and message.role == "user" and MARK in text:  # many drop those of other roles
+        content = list(as_parts(text))
     if message.tool_calls and not text and habits.null_content:
         content = None
     optional = {

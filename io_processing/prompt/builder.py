@@ -6,14 +6,16 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 
-from io_processing.conversation import Conversation, Message, Tool
+from io_processing.conversation import Conversation, Image, Message, Tool
 from io_processing.formats import ThinkTags
 from io_processing.output.binding import OutputFormat
 from io_processing.output.handover import Handover, read_handover
+from io_processing.prompt import effort
 from io_processing.prompt.adapt import Habits, render
 from io_processing.prompt.history import mend
+from io_processing.prompt.images import MARK, ImageTag, with_words
 from io_processing.prompt.lookalikes import Guard
-from io_processing.prompt.probe import probe
+from io_processing.prompt.probe import probe, writes_images
 from io_processing.prompt.template import ChatTemplate, PromptError
 from io_processing.prompt.tool_prompt import shown_syntax
 from io_processing.vocabulary import well_formed
@@ -32,6 +34,7 @@ class Prompt:
     prefill: bool = False  # it ends with the start of the assistant's own text
     handover: Handover | None = None  # None for a bare text or bare ids, whose continuation is not parsed
     tools: Sequence[Tool] = ()
+    images: Sequence[Image] = ()  # in the order of their tags
 
 
 class PromptBuilder:
@@ -40,10 +43,20 @@ class PromptBuilder:
     With `built_in_tools`, the template's own way with tools is not used at all.
     """
 
-    def __init__(self, template: ChatTemplate, format: OutputFormat, *, built_in_tools: bool = False) -> None:
+    def __init__(
+        self,
+        template: ChatTemplate,
+        format: OutputFormat,
+        *,
+        built_in_tools: bool = False,
+        image_tag: ImageTag | None = None,
+    ) -> None:
         self.template = template
         self.habits = probe(template).without_tool_support() if built_in_tools else probe(template)
-        self._format = format
+        if image_tag and writes_images(template, image_tag):
+            self.habits = replace(self.habits, images_as_parts=True)
+        self._format, self._image_tag = format, image_tag
+        self._efforts = effort.nearest_levels(template, self.habits)
         self._syntax = shown_syntax(format.family, template_lists_tools=self.habits.tools)
         self._guard = Guard(format.vocabulary, template)
 
@@ -51,15 +64,20 @@ class PromptBuilder:
         """Raises PromptError. `check_text` may refuse the text before the cost of encoding it is spent."""
         try:
             conversation = self._checked(conversation)
-            parts = self._parts(conversation)
+            images = [image for message in conversation.messages for image in message.images]
+            marked = [with_words(message, lambda _: MARK) for message in conversation.messages]
+            parts = self._parts(replace(conversation, messages=marked))
         except RecursionError:
             raise PromptError("a tool's schema, a call's arguments or a variable is nested too deeply") from None
+        if images and not (self._image_tag and parts[1::2].count(self._image_tag.token) == len(images)):
+            raise PromptError("the model's chat template does not show each of the images once")
         text = "".join(parts)
         if check_text:
             check_text(text)
         prefill = conversation.prefill and bool(conversation.messages[-1].content)
         ids = self._format.vocabulary.encode_parts(parts)
-        return Prompt(text, ids, prefill, read_handover(self._format, ids, prefill=prefill), conversation.tools)
+        handover = read_handover(self._format, ids, prefill=prefill)
+        return Prompt(text, ids, prefill, handover, conversation.tools, images)
 
     def _checked(self, conversation: Conversation) -> Conversation:
         variables = conversation.template_variables
@@ -68,6 +86,8 @@ class PromptBuilder:
         opens_turn = variables.get("add_generation_prompt", True)
         if not isinstance(opens_turn, bool):
             raise PromptError("add_generation_prompt must be true or false", "chat_template_kwargs")
+        if isinstance(level := variables.get(effort.VARIABLE), str):
+            variables = {**variables, effort.VARIABLE: self._efforts.get(level, level)}
         messages = mend(conversation.messages)
         if not messages:
             raise PromptError("a conversation needs at least one message")
@@ -107,15 +127,23 @@ class PromptBuilder:
         return [strict_turns, replace(self.habits, tools=False), strict_turns.without_tool_support()]
 
     def _render(self, habits: Habits, conversation: Conversation) -> str:
+        text = well_formed(self._render_text(habits, conversation))
+        if not (tag := self._image_tag) or not any(MARK in message.content for message in conversation.messages):
+            return text
+        text = text.replace(MARK, tag.written).replace(tag.written, tag.read)
+        # With no token between them, the engine takes two images for one.
+        return re.sub(f"(?<={re.escape(tag.token)})(?={re.escape(tag.token)})", "\n", text)
+
+    def _render_text(self, habits: Habits, conversation: Conversation) -> str:
         if not conversation.prefill:
-            return well_formed(self._render_turns(habits, conversation))
+            return self._render_turns(habits, conversation)
         # Templates close every turn. Mark where the text ends, and cut there.
         *earlier, last = conversation.messages
         marked = replace(conversation, messages=[*earlier, replace(last, content=last.content + _PREFILL_END)])
         text, found, _ = self._render_turns(habits, marked).rpartition(_PREFILL_END)
         if not found:
             raise PromptError("the model's chat template drops the message that is to be continued")
-        return well_formed(text)
+        return text
 
     def _render_turns(self, habits: Habits, conversation: Conversation) -> str:
         """A template that lists tools but writes no calls expects each calling turn whole, as the model wrote it.

@@ -30,9 +30,12 @@ def mend(messages: Sequence[Message]) -> list[Message]:
 
 
 def merge(first: Message, second: Message) -> Message:
+    content = paragraphs(first.content, second.content)
+    shift = len(content) - len(second.content)
     return replace(
         first,
-        content=paragraphs(first.content, second.content),
+        content=content,
+        images=[*first.images, *(replace(image, at=image.at + shift) for image in second.images)],
         reasoning=paragraphs(first.reasoning, second.reasoning),
         tool_calls=[*first.tool_calls, *second.tool_calls],
     )

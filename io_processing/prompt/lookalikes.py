@@ -111,7 +111,7 @@ def _rewrite(conversation: Conversation, change: Callable[[str], str]) -> Conver
 
     def in_message(message: Message) -> Message:
         texts = {field: change(getattr(message, field)) for field in ("content", "reasoning", "tool_call_id", "name")}
-        return Message(message.role, tool_calls=list(map(in_call, message.tool_calls)), **texts)
+        return Message(message.role, tool_calls=list(map(in_call, message.tool_calls)), images=(), **texts)
 
     def in_tool(tool: Tool) -> Tool:
         name, description = change(tool.name), change(tool.description)

@@ -8,6 +8,7 @@ from typing import Any
 
 from io_processing.conversation import Conversation, Message, Tool, ToolCall
 from io_processing.prompt.adapt import Habits, render
+from io_processing.prompt.images import MARK, ImageTag
 from io_processing.prompt.template import ChatTemplate, PromptError
 
 # Every word that must come out again starts with "probe".
@@ -41,6 +42,12 @@ def probe(template: ChatTemplate) -> Habits:
     _probe_tools(trial)
     _probe_reasoning(trial)
     return trial.habits
+
+
+def writes_images(template: ChatTemplate, tag: ImageTag) -> bool:
+    question = replace(QUESTION, content=MARK + QUESTION.content)
+    text = _Trial(template, probe(template), []).text(question, images_as_parts=True)
+    return text.count(tag.written) == 1 and QUESTION.content in text
 
 
 def after_answer(template: ChatTemplate) -> str:

@@ -20,7 +20,9 @@ from ovms_py.dialect.gguf import read_gguf
 from ovms_py.dialect.tokenizer import Encoder
 from ovms_py.errors import InvalidRequest, SetupError
 from ovms_py.settings import ModelSettings
+from ovms_py.sight import Sight, read_sight
 from ovms_py.text_files import read_text
+from ovms_py.weights import is_vision_export
 
 logger = logging.getLogger(__name__)
 
@@ -40,7 +42,11 @@ class Dialect:
     builders: Mapping[str, PromptBuilder]  # under "default" and "tool_use"; empty without a chat template
     template_origins: Mapping[str, str]
     damage: str | None = None
-    takes_images: bool = False
+    sight: Sight | None = None
+
+    @property
+    def takes_images(self) -> bool:
+        return self.sight is not None
 
     def render(self, conversation: Conversation) -> Prompt:
         """Thread-safe. Raises InvalidRequest."""
@@ -69,8 +75,8 @@ class Dialect:
     def _refuse_if_huge(self, text: str, param: str) -> None:
         if self.is_huge(text):
             raise InvalidRequest(
-                f"The prompt has {len(text)} characters, and does not fit: "
-                f"this model's maximum context length is {self.context_length} tokens.",
+                f"The prompt is too long: it has {len(text)} characters. "
+                f"This model's maximum context length is {self.context_length} tokens.",
                 param=param,
                 code="context_length_exceeded",
             )
@@ -89,8 +95,10 @@ def load_dialect(settings: ModelSettings) -> Dialect:
     output_format = _output_format(settings, vocabulary, tools, reasoning, end_tokens)
     if templates and (turn_end := _turn_end(templates["default"], output_format)):
         output_format = _output_format(settings, vocabulary, tools, reasoning, end_tokens + turn_end)
+    sight = _sight(settings)
+    image_tag = sight.tag if sight else None
     builders = {
-        use: PromptBuilder(template, output_format, built_in_tools=tools.built_in_tools)
+        use: PromptBuilder(template, output_format, built_in_tools=tools.built_in_tools, image_tag=image_tag)
         for use, template in templates.items()
     }
 
@@ -104,7 +112,7 @@ def load_dialect(settings: ModelSettings) -> Dialect:
         vocabulary=vocabulary,
         encode=described.tokenizer.encode,
         output_format=output_format,
-        context_length=described.context_length,
+        context_length=min(filter(None, [described.context_length, settings.max_context]), default=None),
         sampling_defaults=described.sampling_defaults,
         pad_token=next(_named_token(described, "pad_token"), None),
         tool_parser=tools,
@@ -112,7 +120,16 @@ def load_dialect(settings: ModelSettings) -> Dialect:
         builders=builders,
         template_origins={use: text.origin for use, text in texts.items()},
         damage=described.damage,
+        sight=sight,
     )
+
+
+def _sight(settings: ModelSettings) -> Sight | None:
+    if settings.text_only or not is_vision_export(settings.path):
+        return None
+    if (sight := read_sight(settings.path)) is None:
+        logger.warning("%s is served as a text model: images are not supported for its architecture.", settings.name)
+    return sight
 
 
 def _describe(settings: ModelSettings) -> Description:

@@ -58,6 +58,8 @@ def _facts(dialect: Dialect) -> Iterator[tuple[str, str]]:
     vocabulary, origins = dialect.vocabulary, dialect.template_origins
     yield "Vocabulary", f"{len(vocabulary)} tokens, of which {len(vocabulary.control_tokens)} are control tokens"
     yield "Context length", str(dialect.context_length or "unknown")
+    if dialect.sight:
+        yield "Image tag", dialect.sight.tag.written
     yield "Chat template", origins.get("default", "none")
     if origins.get("tool_use") != origins.get("default"):
         yield "With tools", origins["tool_use"]

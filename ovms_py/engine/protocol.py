@@ -34,6 +34,16 @@ class Sampling:
 
 
 @dataclass(frozen=True)
+class PromptImage:
+    start: int  # of its tokens in the prompt, with the two that frame it
+    end: int
+    width: int
+    height: int
+    rgb: bytes = field(repr=False)
+    digest: bytes
+
+
+@dataclass(frozen=True)
 class Generate:
     """The worker takes every value as final, and `sampling.stop_token_ids` as all that ends the reply."""
 
@@ -43,6 +53,7 @@ class Generate:
     sampling: Sampling
     grammar: str | None = None
     choices: int = 1  # more than one only in a beam search
+    images: Sequence[PromptImage] = ()
 
 
 @dataclass(frozen=True)
@@ -76,6 +87,7 @@ class Tokens:
     logprobs: Sequence[float] = ()
     finish: Literal["stop", "length"] | None = None
     choice: int = 0
+    cached: int = 0  # tokens of the prompt that the engine did not have to read
 
 
 @dataclass(frozen=True)

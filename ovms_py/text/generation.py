@@ -8,6 +8,7 @@ from ovms_py.dialect import Dialect, Prompt
 from ovms_py.engine.protocol import Generate, Tokens
 from ovms_py.engine.scheduler import Delivery, Job, Scheduler
 from ovms_py.errors import RequestError
+from ovms_py.serving.metrics import RequestMeter
 from ovms_py.text.choice import Choice, ChoiceEvent
 from ovms_py.text.request import Finished
 
@@ -24,6 +25,7 @@ class Generation:
         self.choices: list[Choice] = []  # numbered through, in the order of the prompts
         self.finished: dict[int, Finished] = {}
         self._cancels: dict[int, Callable[[], None]] = {}  # of each job, by its first choice
+        self._begun: set[RequestMeter] = set()
         self._outputs: asyncio.Queue[tuple[int, Delivery]] = asyncio.Queue()
 
     @property
@@ -33,7 +35,7 @@ class Generation:
     @property
     def cached_tokens(self) -> int:
         """How many of the prompt tokens the engine did not have to read."""
-        return sum(meter.cached_tokens for meter in {choice.meter for choice in self.choices})
+        return sum(meter.cached_tokens for meter in self._begun)
 
     @property
     def completion_tokens(self) -> int:
@@ -82,6 +84,9 @@ class Generation:
     def _deliver(self, first: int, output: Delivery) -> None:
         if isinstance(output, Tokens):
             meter = self.choices[first].meter
+            if meter not in self._begun:  # later outputs may be of a reply that paused, or of its twins
+                self._begun.add(meter)
+                meter.cached_tokens = output.cached
             meter.count_output(len(output.ids))
             if output.ids:
                 self.last_token_seconds = meter.seconds

@@ -1,19 +1,22 @@
 """A loaded model that writes text."""
 
 import asyncio
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Sequence
 from contextlib import ExitStack, asynccontextmanager, closing
 from dataclasses import replace
 from functools import partial
 
 from io_processing.conversation import Conversation
 from ovms_py.dialect import Dialect, Prompt
+from ovms_py.engine.protocol import PromptImage
 from ovms_py.engine.snapshot import Origin
 from ovms_py.errors import InvalidRequest
+from ovms_py.images import load_images
 from ovms_py.kinds import TEXT
 from ovms_py.serving.metrics import RequestMeter
 from ovms_py.serving.model import Model
 from ovms_py.settings import ModelSettings, ServerSettings
+from ovms_py.text import seeing
 from ovms_py.text.choice import Choice
 from ovms_py.text.generation import Generation
 from ovms_py.text.guide import Guide
@@ -27,6 +30,7 @@ class LanguageModel(Model):
 
     def __init__(self, settings: ModelSettings, dialect: Dialect, server: ServerSettings) -> None:
         super().__init__(settings, dialect, server)
+        self._server = server
         self._preflight = Preflight(settings.path)
         self._guide = Guide(settings, dialect, self._preflight)
 
@@ -39,7 +43,8 @@ class LanguageModel(Model):
 
     async def count_tokens(self, request: Request) -> int:
         """The length of the prompt that `generate` would use."""
-        return len((await self.tokenizing(partial(self._prompt, request))).ids)
+        prompt, _ = await self._prompt(request)
+        return len(prompt.ids)
 
     @asynccontextmanager
     async def generate(self, *requests: Request) -> AsyncIterator[Generation]:
@@ -48,25 +53,30 @@ class LanguageModel(Model):
             for request in requests:
                 meter = meters.enter_context(RequestMeter(self.settings.name, stream=request.stream))
                 self.engine.available().check_room()
-                prompt = await self.tokenizing(partial(self._prompt, request))
+                prompt, images = await self._prompt(request)
                 grammar = await self._guide.grammar(request, prompt, self.engine.available().limits)
                 scheduler = self.engine.available()
-                tasks = plan(request, prompt.ids, grammar, self.settings, self.dialect, scheduler.limits)
+                tasks = plan(request, prompt.ids, images, grammar, self.settings, self.dialect, scheduler.limits)
                 choices = [Choice(request, prompt, self.dialect, meter, guided=bool(grammar)) for _ in range(request.n)]
                 generation.start(prompt, tasks, choices, scheduler)
                 meter.accept(len(prompt.ids))
             yield generation
 
-    def _prompt(self, request: Request) -> Prompt:
+    async def _prompt(self, request: Request) -> tuple[Prompt, Sequence[PromptImage]]:
         if isinstance(request.prompt, Conversation):
-            prompt = self.dialect.render(_with_callable_tools(request.prompt, request.tool_choice))
-        elif isinstance(request.prompt, str):
-            prompt = self.dialect.render_text(request.prompt)
+            conversation = seeing.visible(_with_callable_tools(request.prompt, request.tool_choice), self.dialect)
+            pictures = await load_images(seeing.images_of(conversation), self._server)
+            prompt, images = await self.tokenizing(partial(seeing.render, conversation, pictures, self.dialect))
         else:
-            prompt = Prompt(self.dialect.vocabulary.text(*request.prompt), list(request.prompt))
+            prompt, images = await self.tokenizing(partial(self._bare_prompt, request.prompt)), []
         if not prompt.ids:
             raise InvalidRequest("The prompt has no tokens.", param=request.prompt_field)
-        return prompt
+        return prompt, images
+
+    def _bare_prompt(self, given: str | Sequence[int]) -> Prompt:
+        if isinstance(given, str):
+            return self.dialect.render_text(given)
+        return Prompt(self.dialect.vocabulary.text(*given), list(given))
 
 
 def _with_callable_tools(conversation: Conversation, choice: ToolChoice) -> Conversation:

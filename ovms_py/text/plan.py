@@ -6,7 +6,7 @@ from dataclasses import replace
 from typing import Any
 
 from ovms_py.dialect import Dialect
-from ovms_py.engine.protocol import Generate, Limits, Sampling
+from ovms_py.engine.protocol import Generate, Limits, PromptImage, Sampling
 from ovms_py.engine.scheduler import can_pause, reply_room
 from ovms_py.errors import InvalidRequest, invalid
 from ovms_py.settings import ModelSettings
@@ -19,7 +19,13 @@ _AMPLE_REPLY = 4096
 
 
 def plan(
-    request: Request, prompt: Sequence[int], grammar: str | None, model: ModelSettings, dialect: Dialect, limits: Limits
+    request: Request,
+    prompt: Sequence[int],
+    images: Sequence[PromptImage],
+    grammar: str | None,
+    model: ModelSettings,
+    dialect: Dialect,
+    limits: Limits,
 ) -> list[Generate]:
     """A task for each choice, or one for all in a beam search."""
     check_features(request, limits, guided=False)
@@ -30,7 +36,7 @@ def plan(
         sampling = replace(sampling, temperature=0)
     max_tokens = _reply_length(request, len(prompt), model, dialect, limits)
     seed = secrets.randbits(32) if sampling.seed is None else sampling.seed
-    task = Generate(prompt, max_tokens, seed, sampling, grammar)
+    task = Generate(prompt, max_tokens, seed, sampling, grammar, images=images)
     if sampling.max_tokens is None and limits.cache_tokens and not can_pause(task, limits):
         # It reserves all that it may write, and with the whole cache would have to run alone.
         task = replace(task, max_tokens=min(max_tokens, max(limits.cache_tokens // 4, _AMPLE_REPLY)))
@@ -84,27 +90,28 @@ def _check_tokens(request: Request, prompt: Sequence[int], dialect: Dialect, lim
 
 
 def _reply_length(request: Request, prompt_tokens: int, model: ModelSettings, dialect: Dialect, limits: Limits) -> int:
+    """What is asked for, or the room that is left: agents ask for the same whatever the model."""
     asked = request.sampling.max_tokens
 
-    def too_long(message: str) -> InvalidRequest:
+    def too_long(longest: int, context: int, remark: str) -> InvalidRequest:
+        # Agents look for these very words before they shorten a conversation.
+        message = (
+            f"The prompt is too long: {prompt_tokens} tokens > {longest}. "
+            f"This model's maximum context length is {context} tokens{remark}."
+        )
         return InvalidRequest(message, param=request.prompt_field, code="context_length_exceeded")
 
     if limits.max_prompt and prompt_tokens > limits.max_prompt:
         raise too_long(
-            f"The prompt has {prompt_tokens} tokens, but this model's maximum context length is {limits.max_prompt} "
-            f"for a prompt. Shorten it, or raise {limits.max_prompt_flag}."
+            limits.max_prompt, limits.max_prompt, f" for a prompt. Shorten it, or raise {limits.max_prompt_flag}"
         )
     room = (dialect.context_length or prompt_tokens + max(_UNKNOWN_CONTEXT, asked or 0)) - prompt_tokens
     bound_by = ""
     cache_room = reply_room(limits, prompt_tokens, request.sampling.best_of)
     if cache_room is not None and cache_room < room:
         room, bound_by = cache_room, " with its present KV cache (see --cache_size)"
-    if room < (1 if asked is None else asked):
-        reply = "" if asked is None else f" and up to {asked} more are asked for"
-        raise too_long(
-            f"This model's maximum context length is {prompt_tokens + room} tokens{bound_by}, "
-            f"but the prompt has {prompt_tokens}{reply}."
-        )
+    if room < (0 if asked == 0 else 1):
+        raise too_long(prompt_tokens + room - 1, prompt_tokens + room, bound_by)
     if limits.max_total:
         room = min(room, limits.max_total - prompt_tokens)
     return min(room, (model.max_tokens_limit or room) if asked is None else asked)

@@ -84,15 +84,15 @@ class Agreement:
             logger.info("That check will be repeated at each load (%s). With --cache_dir it is kept there.", error)
 
     def _ask_plain_graph(self, model: ModelSettings, device: str) -> None:
-        path = tuning.model_path(model, device)
+        path, properties = tuning.model_path(model, device), tuning.properties(model, device)
         try:
-            self._expected = run_apart(partial(_continuations, path, device, tuning.properties(model, device)))
+            self._expected = run_apart(partial(_continuations, model.path, path, device, properties))
         except (RuntimeError, ChildProcessError) as error:
             logger.warning("%s: batching could not be checked against the plain graph: %s", self._name, cause(error))
 
 
-def _continuations(path: Path, device: str, properties: dict[str, Any]) -> list[Continuation]:
-    tokenizer, graph = openvino_genai.Tokenizer(path), PlainGraph(path, device, properties)
+def _continuations(source: Path, path: Path, device: str, properties: dict[str, Any]) -> list[Continuation]:
+    tokenizer, graph = openvino_genai.Tokenizer(source), PlainGraph(path, device, properties)
     continuations = []
     for text in _PROMPTS:
         prompt = tokenizer.encode(text).input_ids.data[0].tolist()
@@ -105,6 +105,7 @@ def _continuations(path: Path, device: str, properties: dict[str, Any]) -> list[
 
 
 def _key(model: ModelSettings, device: str) -> str:
-    files = [(file.name, file.stat().st_size, file.stat().st_mtime_ns) for file in model.path.glob("openvino_model.*")]
+    files = [(file.name, file.stat().st_size, file.stat().st_mtime_ns) for file in model.path.glob("openvino_*model.*")]
     facts = [_RECIPE, openvino_genai.get_version(), sorted(files), device, model.plugin_config, asdict(model.scheduler)]
-    return hashlib.sha256(json.dumps([*facts, model.draft], sort_keys=True, default=str).encode()).hexdigest()[:32]
+    facts += [model.draft, model.text_only]
+    return hashlib.sha256(json.dumps(facts, sort_keys=True, default=str).encode()).hexdigest()[:32]

@@ -2,13 +2,14 @@
 
 import itertools
 import math
+import warnings
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from openvino_genai import ContinuousBatchingPipeline, GenerationStatus
 from openvino_genai.py_openvino_genai import GenerationHandle
 
-from ovms_py.engine.genai import cache, configs, devices, safe_settings, tuning
+from ovms_py.engine.genai import cache, configs, devices, safe_settings, tuning, vision
 from ovms_py.engine.genai.blank_model import CompiledGrammars
 from ovms_py.engine.genai.intake import Intake, Run
 from ovms_py.engine.genai.ledger import Ledger
@@ -50,7 +51,8 @@ class _Running:
                     logprobs += output.generated_log_probs if task.sampling.logprobs else ()
             self.run.extend(ids)
             if self.run.is_reply and (ids or self.ended):
-                yield Tokens(ids, logprobs, configs.finish_reason(task, self.run.written, ids) if self.ended else None)
+                finish = configs.finish_reason(task, self.run.written, ids) if self.ended else None
+                yield Tokens(ids, logprobs, finish, cached=self.run.cached)
 
     def _best_beams(self) -> Iterator[Tokens]:
         task = self.run.task
@@ -58,7 +60,7 @@ class _Running:
         for choice, beam in zip(range(task.choices), itertools.cycle(beams)):
             ids = beam.generated_ids
             logprobs = beam.generated_log_probs if task.sampling.logprobs else ()
-            yield Tokens(ids, logprobs, configs.finish_reason(task, len(ids), ids), choice)
+            yield Tokens(ids, logprobs, configs.finish_reason(task, len(ids), ids), choice, self.run.cached)
 
 
 class Batch:
@@ -74,6 +76,7 @@ class Batch:
         self._speculation = configs.add_speculation(properties, told.draft, device)
         self.pipeline = ContinuousBatchingPipeline(tuning.model_path(model, device), scheduler, device, properties)
 
+        self._speller = vision.speller(model)
         tokenizer, vocabulary_size = self.pipeline.get_tokenizer(), model_shape(model.path).get("vocab_size")
         self.uses_aliases = bool(self._speculation and asked.enable_prefix_caching)
         alias_offset = (vocabulary_size or len(tokenizer.get_vocab_vector())) if self.uses_aliases else 0
@@ -160,7 +163,8 @@ class Batch:
             for job, output in self.read():
                 if isinstance(output, Failure):
                     raise RuntimeError(output.message)
-                replies[job] = Tokens([*replies[job].ids, *output.ids], [*replies[job].logprobs, *output.logprobs])
+                ids, logprobs = [*replies[job].ids, *output.ids], [*replies[job].logprobs, *output.logprobs]
+                replies[job] = replace(output, ids=ids, logprobs=logprobs)
         return replies
 
     def aliases_agree(self) -> bool:
@@ -194,7 +198,11 @@ class Batch:
             config = configs.generation_config(replace(task, sampling=sampling), "lookup")
         else:
             config = configs.generation_config(task, self._speculation)
-        return self.pipeline.add_request(next(self._request_ids), configs.input_ids(task.prompt), config)
+        if not self._speller:
+            return self.pipeline.add_request(next(self._request_ids), configs.input_ids(task.prompt), config)
+        with warnings.catch_warnings(action="ignore", category=DeprecationWarning):
+            self.pipeline.finish_chat()  # or the engine keeps the ids of every prompt that it has seen
+        return self.pipeline.add_request(next(self._request_ids), *self._speller.spell(task), config)
 
 
 def _block_tokens(model: ModelSettings, device: str) -> int:

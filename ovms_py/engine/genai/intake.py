@@ -13,6 +13,7 @@ from dataclasses import dataclass, field, replace
 from ovms_py.engine.genai.ledger import Ledger, marks_of
 from ovms_py.engine.protocol import Generate, Sampling
 
+_PIECE_WITH_IMAGES = 2048  # tokens; for each piece, the engine encodes all the images up to its end again
 _CLEARINGS = 2  # the first makes sure that the engine finds the state for the second
 
 
@@ -27,6 +28,7 @@ class Run:
     taken_ends: set[int]  # of earlier sequences, whose last block it may have taken up
     is_reply: bool
     blind_steps: int = 0  # a beam search shows no token until it ends, so this counts down its longest prefill
+    cached: int = 0  # of the prompt, when its job began
 
     @property
     def written(self) -> int:
@@ -55,6 +57,7 @@ class _Waiting:
     marks: list[int]
     width: int
     read: int = 0
+    cached: int | None = None  # known once its first run starts
     clearings: list[int] = field(default_factory=list)  # for each, the serial number of the end that it was for
 
 
@@ -71,7 +74,7 @@ class Intake:
 
     def accept(self, job: int, task: Generate, width: int) -> None:
         task = replace(task, prompt=self._aliased(task.prompt))
-        self.waiting[job] = _Waiting(task, marks_of(task.prompt), width)
+        self.waiting[job] = _Waiting(task, _marks(task), width)
 
     def is_exposed(self, run: Run) -> bool:
         """Whether the cache may list a block of it that is not computed yet. Until then it must not be cancelled."""
@@ -90,12 +93,18 @@ class Intake:
             is_beam_search = waiting.task.sampling.best_of > 1
             if starting and (is_beam_search or (unread > room and not self._can_split(room))):
                 return
+            if waiting.cached is None:
+                waiting.cached = min(self._cached_tokens(waiting), len(waiting.marks) - 1)
             if self._ledger and (prompt := self._to_read_first(self._ledger, waiting, unread, room)):
-                yield Run(job, Generate(prompt, 1, 0, Sampling()), marks_of(prompt), 1, ends, is_reply=False)
+                images = [image for image in waiting.task.images if image.end <= len(prompt)]
+                piece = Generate(prompt, 1, 0, Sampling(), images=images)
+                self._resume(marks := _marks(piece))
+                yield Run(job, piece, marks, 1, ends, is_reply=False)
                 return
             del self.waiting[job]
+            cached = self._resume(waiting.marks) or waiting.cached
             steps = 1 if self._states else math.ceil(len(waiting.marks) / max(1, room))
-            starting.append(Run(job, waiting.task, waiting.marks, waiting.width, ends, True, steps))
+            starting.append(Run(job, waiting.task, waiting.marks, waiting.width, ends, True, steps, cached))
             yield starting[-1]
             if is_beam_search:
                 return
@@ -108,6 +117,11 @@ class Intake:
             self._ledger.record_blocks(computed)
             if has_left and (run.is_reply or self._states):
                 self._ledger.record_end(computed, branches=run.task.sampling.best_of > 1)
+            if has_left and self._states:
+                self._ledger.record_state(computed, self._states)
+
+    def _resume(self, marks: Sequence[int]) -> int:
+        return self._ledger.take_state(marks) if self._ledger and self._states else 0
 
     def _unhindered(self, running: Collection[Run], starting: list[Run]) -> Iterator[tuple[int, _Waiting, set[int]]]:
         """The waiting jobs that cannot be handed another's block, each with the ends that it may take up."""
@@ -146,7 +160,7 @@ class Intake:
         if self._states:
             return _clearing(ledger, waiting)
         prompt = waiting.task.prompt
-        end = self._cached_tokens(waiting) + max(1, room // ledger.block) * ledger.block
+        end = _piece_end(waiting.task, self._cached_tokens(waiting), room, ledger.block)
         if unread <= room or end >= len(prompt):
             return None
         waiting.read = end
@@ -154,6 +168,27 @@ class Intake:
 
     def _aliased(self, prompt: Sequence[int]) -> Sequence[int]:
         return [*prompt[:-1], prompt[-1] - self.alias_offset] if self.alias_offset else prompt
+
+
+def _marks(task: Generate) -> list[int]:
+    """All images have the same tokens. To the engine's cache they differ, from just inside their frame."""
+    tokens = list(task.prompt)
+    for image in task.images:
+        tokens[image.start + 1] = hash(image.digest)
+    return marks_of(tokens)
+
+
+def _piece_end(task: Generate, start: int, room: int, block: int) -> int:
+    """On the edge of a block, and never inside an image."""
+    end = start + max(1, room // block) * block
+    if task.images and end > (first := task.images[0].start):
+        if first - start >= block:
+            return first // block * block
+        end = max(end, start + _PIECE_WITH_IMAGES)
+    for image in task.images:
+        if image.start < end < image.end:
+            end = math.ceil(image.end / block) * block
+    return end
 
 
 def _clearing(ledger: Ledger, waiting: _Waiting) -> Sequence[int] | None:

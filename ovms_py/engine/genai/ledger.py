@@ -22,11 +22,21 @@ class Ledger:
         self._blocks: OrderedDict[int, None] = OrderedDict()
         self._ends: OrderedDict[int, int] = OrderedDict()  # each with the serial number of its latest recording
         self._branches: OrderedDict[int, int] = OrderedDict()
+        self._states: OrderedDict[int, None] = OrderedDict()  # ends whose recurrent state nobody has taken up
         self._serials = itertools.count(1)
 
     def cached_tokens(self, marks: Sequence[int]) -> int:
         edges = marks[self.block - 1 :: self.block]
         return self.block * sum(1 for _ in itertools.takewhile(self._blocks.__contains__, edges))
+
+    def take_state(self, marks: Sequence[int]) -> int:
+        """How many of the tokens a hybrid model resumes from. A state serves one sequence, which changes it."""
+        length = max((length for length, mark in enumerate(marks, 1) if mark in self._states), default=0)
+        self._states.pop(marks[length - 1], None)
+        return length if self.cached_tokens(marks) > length - self.block else 0
+
+    def record_state(self, marks: Sequence[int], room: int) -> None:
+        _renew(self._states, marks[-1], None, room)
 
     def ends_along(self, marks: Sequence[int]) -> set[int]:
         return self._ends.keys() & marks

@@ -1,32 +1,40 @@
-"""Where a model's copy with 8-bit activations is kept. GenAI loads only from a folder, and making one takes a while."""
+"""Where a rewritten copy of a model is kept. GenAI loads only from a folder, and making one takes a while."""
 
 import hashlib
 import json
+import os
 import shutil
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
 from pathlib import Path
 
 import openvino
 from filelock import FileLock
 
-from ovms_py.engine.genai import int8_activations
-
-_NAME = ".int8-activations"
-_RECIPE = 4  # raise it whenever the rewrite changes
-_MODEL = ("openvino_model.xml", "openvino_model.bin")
+_WEIGHTS = ("openvino_*model.xml", "openvino_*model.bin")
 _COMPANIONS = ("*.json", "*.jinja", "openvino_tokenizer.*", "openvino_detokenizer.*")
+
+
+@dataclass(frozen=True)
+class Recipe:
+    name: str
+    version: int  # raise it whenever the rewrite changes
+    graphs: Callable[[Path], Mapping[str, openvino.Model]]  # the new ones, by file name, given the model's folder
+    rewrites_weights: bool = True
+    links_others: bool = True  # whether the model's other graphs belong to the copy too
 
 
 class RewrittenCopy:
     """Inside the model's folder, so that it goes when the model does, or else under `cache_dir`."""
 
-    def __init__(self, source: Path, cache_dir: str | None) -> None:
+    def __init__(self, source: Path, recipe: Recipe, cache_dir: str | Path | None) -> None:
         digest = hashlib.sha256(bytes(source.resolve())).hexdigest()[:16]
-        self._source = source
-        self._home = Path(cache_dir, f"{digest}{_NAME}") if cache_dir else source / _NAME
+        self._source, self._recipe = source, recipe
+        self._home = Path(cache_dir, f"{digest}.{recipe.name}") if cache_dir else source / f".{recipe.name}"
         self.path = self._home / "model"
         self._stamp = self._home / "stamp.json"
-        self._companions = sorted(file for pattern in _COMPANIONS for file in source.glob(pattern))
-        self._origin = _describe([*(source / name for name in _MODEL), *self._companions])
+        self._weights, self._companions = _matches(source, _WEIGHTS), _matches(source, _COMPANIONS)
+        self._origin = _describe([*self._weights, *self._companions])
 
     def is_current(self) -> bool:
         """Whether the copy is whole, and was made from the files that the model has now."""
@@ -51,22 +59,29 @@ class RewrittenCopy:
     def _fill(self) -> None:
         self._stamp.unlink(missing_ok=True)
         self.path.mkdir()
-        if shutil.disk_usage(self.path).free < 2 * sum(size for size, _ in self._origin.values()):
+        free = shutil.disk_usage(self.path).free
+        if self._recipe.rewrites_weights and free < 2 * sum(size for size, _ in self._origin.values()):
             raise OSError("the disk is nearly full")
         for file in self._companions:
             shutil.copyfile(file, self.path / file.name)
-        graph = openvino.Core().read_model(self._source / _MODEL[0])
-        int8_activations.rewrite(graph)
-        try:
-            openvino.save_model(graph, self.path / _MODEL[0], compress_to_fp16=False)
-        except RuntimeError as error:
-            raise OSError(str(error)) from error
+        for name, graph in self._recipe.graphs(self._source).items():
+            try:
+                openvino.save_model(graph, self.path / name, compress_to_fp16=False)
+            except RuntimeError as error:
+                raise OSError(str(error)) from error
+        for file in self._weights if self._recipe.links_others else ():
+            if not (link := self.path / file.name).exists():
+                link.symlink_to(os.path.relpath(file.parent.resolve() / file.name, self.path.resolve()))
         self._stamp.write_text(self._expected_stamp(), encoding="utf-8")
 
     def _expected_stamp(self) -> str:
-        sizes = {file.name: file.stat().st_size for file in self.path.iterdir()}
-        stamp = {"recipe": _RECIPE, "openvino": openvino.__version__, "origin": self._origin, "sizes": sizes}
-        return json.dumps(stamp, sort_keys=True)
+        sizes = {file.name: file.stat().st_size for file in self.path.glob("[!.]*")}
+        stamp = {"recipe": self._recipe.version, "openvino": openvino.__version__, "origin": self._origin}
+        return json.dumps(stamp | {"sizes": sizes}, sort_keys=True)
+
+
+def _matches(folder: Path, patterns: tuple[str, ...]) -> list[Path]:
+    return sorted(file for pattern in patterns for file in folder.glob(pattern))
 
 
 def _describe(files: list[Path]) -> dict[str, tuple[int, int]]:

@@ -3,7 +3,7 @@
 import logging
 from dataclasses import replace
 
-from ovms_py.engine.genai import cache, configs, tuning
+from ovms_py.engine.genai import cache, configs, tuning, vision
 from ovms_py.engine.genai.model_files import check_model_files
 from ovms_py.settings import ModelSettings, SchedulerSettings
 
@@ -21,6 +21,10 @@ def without_speculation(model: ModelSettings, device: str, reason: str) -> Model
         return model
     logger.warning("%s runs without %s: %s.", model.name, "its draft model" if model.draft else "prompt lookup", reason)
     return replace(model, draft=None, plugin_config=tuning.properties(model, device) | {"prompt_lookup": False})
+
+
+def for_images(model: ModelSettings, device: str) -> ModelSettings:
+    return without_speculation(model, device, "it needs --text_only") if vision.sees(model) else model
 
 
 def for_batching(model: ModelSettings, device: str) -> ModelSettings:
@@ -54,6 +58,8 @@ def under_intake(model: ModelSettings, *, is_hybrid: bool) -> ModelSettings:
         # One state for each sequence and whole prompts: the engine mixes up its checkpoints, and misnames split ones.
         whole = replace(_unbounded(scheduler), dynamic_split_fuse=False, cache_interval_multiplier=_UNBOUNDED)
         return replace(model, scheduler=replace(whole, cache_size=0))
+    if vision.sees(model):  # Gemma attends both ways within an image, so the engine must not split one
+        return replace(model, scheduler=_unbounded(scheduler))
     if not scheduler.enable_prefix_caching:
         return model
     if not draft:

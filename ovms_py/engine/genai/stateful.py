@@ -2,9 +2,9 @@
 
 from collections.abc import Sequence
 
-from openvino_genai import LLMPipeline, StreamerBase, StreamingStatus
+from openvino_genai import LLMPipeline, StreamerBase, StreamingStatus, VLMPipeline
 
-from ovms_py.engine.genai import configs, devices, tuning
+from ovms_py.engine.genai import configs, devices, tuning, vision
 from ovms_py.engine.genai.blank_model import CompiledGrammars
 from ovms_py.engine.genai.model_files import model_shape
 from ovms_py.engine.genai.restrictions import restricted
@@ -47,7 +47,9 @@ class Stateful:
             max_prompt = int(properties.pop("MAX_PROMPT_LEN", 0)) or None
             if not self._speculation:
                 properties.setdefault("ATTENTION_BACKEND", "SDPA")  # or LLMPipeline batches behind the scenes
-        self._pipeline = LLMPipeline(tuning.model_path(model, device), device, **properties)
+        self._speller = vision.speller(model)
+        pipeline = VLMPipeline if self._speller else LLMPipeline
+        self._pipeline = pipeline(tuning.model_path(model, device, stateful=True), device, **properties)
         self._grammars = CompiledGrammars(self._pipeline.get_tokenizer())
         self._generate(configs.TRIAL, None)
         limits = Limits(
@@ -77,6 +79,9 @@ class Stateful:
 
     def _generate(self, task: Generate, relay: _Relay | None) -> None:
         self._grammars.make_room(task.grammar)
-        self._pipeline.generate(
-            configs.input_ids(task.prompt), configs.generation_config(task, self._speculation), relay
-        )
+        config = configs.generation_config(task, self._speculation)
+        if self._speller:
+            text, images = self._speller.spell(task)
+            self._pipeline.generate(text, images=images, generation_config=config, streamer=relay)
+        else:
+            self._pipeline.generate(configs.input_ids(task.prompt), config, relay)

@@ -6,11 +6,12 @@ from typing import Any
 
 import openvino
 
-from ovms_py.engine.genai import int8_activations
+from ovms_py.engine.genai import int8_activations, vision
 from ovms_py.engine.genai.model_files import weights_size
-from ovms_py.engine.genai.rewritten import RewrittenCopy
+from ovms_py.engine.genai.rewritten import Recipe, RewrittenCopy
 from ovms_py.engine.process import run_apart
 from ovms_py.settings import ModelSettings
+from ovms_py.weights import language_graph
 
 logger = logging.getLogger(__name__)
 
@@ -25,23 +26,25 @@ def properties(model: ModelSettings, device: str) -> dict[str, Any]:
     return chosen | ({"DEVICE_PROPERTIES": nested} if nested else {})
 
 
-def model_path(model: ModelSettings, device: str) -> Path:
-    """The model itself, or a copy of it with 8-bit activations where that is faster."""
+def model_path(model: ModelSettings, device: str, *, stateful: bool = False) -> Path:
+    """The model as the engine can serve it, or a copy of that with 8-bit activations where that is faster."""
     chosen = properties(model, device)
+    path = vision.servable(model, chosen.get("CACHE_DIR"), stateful=stateful)
     if (
         device != "CPU"
         or _wants_exact_activations(chosen)
         or (model.draft and model.draft.eagle3_mode)  # it finds its inputs by the shape of the graph
-        or not model.path.is_dir()
-        or weights_size(model.path) < SMALLEST_REWRITTEN
+        or not path.is_dir()
+        or not (chosen.get("CACHE_DIR") or path.is_relative_to(model.path))  # it is in the temporary folder
+        or weights_size(path) < SMALLEST_REWRITTEN
         or not int8_activations.suits_this_cpu()
     ):
-        return model.path
-    copy = RewrittenCopy(model.path, chosen.get("CACHE_DIR"))
+        return path
+    copy = RewrittenCopy(path, Recipe("int8-activations", 4, _with_int8_activations), chosen.get("CACHE_DIR"))
     if copy.is_current():
         return copy.path
-    if not int8_activations.suits(openvino.Core().read_model(model.path / "openvino_model.xml")):
-        return model.path
+    if not int8_activations.suits(openvino.Core().read_model(language_graph(path))):
+        return path
     try:
         run_apart(copy.write)  # done here, it would leave a heap that swells the model by up to a gigabyte
     except OSError as error:
@@ -50,8 +53,16 @@ def model_path(model: ModelSettings, device: str) -> Path:
             "To keep it elsewhere, give --cache_dir a folder with room for it.",
             *(model.name, copy.path, error),
         )
-        return model.path
+        return path
     return copy.path
+
+
+def _with_int8_activations(folder: Path) -> dict[str, openvino.Model]:
+    file = language_graph(folder)
+    assert file
+    graph = openvino.Core().read_model(file)
+    int8_activations.rewrite(graph)
+    return {file.name: graph}
 
 
 def _wants_exact_activations(chosen: dict[str, Any]) -> bool:

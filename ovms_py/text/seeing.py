@@ -1,0 +1,95 @@
+"""A conversation's images: fitted to the model and placed in the prompt, or replaced by words."""
+
+import hashlib
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from dataclasses import replace
+
+import PIL.Image
+import PIL.ImageOps
+
+from io_processing.conversation import Conversation, Image, Message
+from io_processing.prompt.images import with_words
+from ovms_py.dialect import Dialect, Prompt
+from ovms_py.engine.protocol import PromptImage
+from ovms_py.errors import invalid
+from ovms_py.images import Picture
+from ovms_py.sight import Sight
+
+_UNSEEN = "\n[An image is left out here, as the model cannot see it.]\n"
+_SYSTEM_ROLES = ("system", "developer")
+_RECENT = 48  # older images are left out, so that no conversation grows into a limit on images
+
+
+def visible(conversation: Conversation, dialect: Dialect) -> Conversation:
+    """With words in place of the images that the model will not see. A client may send those again at every turn."""
+    if not images_of(conversation):
+        return conversation
+    asked_about = _last_from_user(conversation.messages).images
+    if not dialect.takes_images:
+        if asked_about:
+            raise invalid(asked_about[0].field, "this model takes text only, and cannot read an image")
+        return _keeping(conversation, ())
+    kept = max(_RECENT, len(asked_about))
+    return _keeping(conversation, {image.field for image in images_of(conversation)[-kept:]})
+
+
+def images_of(conversation: Conversation) -> list[Image]:
+    return [image for message in conversation.messages for image in message.images]
+
+
+def render(
+    conversation: Conversation, pictures: Sequence[Picture], dialect: Dialect
+) -> tuple[Prompt, list[PromptImage]]:
+    """`pictures` are those of `images_of`. Blocks, and raises InvalidRequest."""
+    if not pictures or (sight := dialect.sight) is None:
+        return dialect.render(conversation), []
+    crowds = [len(message.images) for message in conversation.messages for _ in message.images]
+    fitted, tokens = {}, 0
+    for image, picture, crowd in reversed(list(zip(images_of(conversation), pictures, crowds, strict=True))):
+        one = _fitted(picture, crowd, sight)
+        if (tokens := tokens + one.end) > sight.prompt_tokens:
+            break
+        fitted[image.field] = one
+    return _placed(dialect.render(_keeping(conversation, fitted)), fitted, sight, dialect)
+
+
+def _last_from_user(messages: Sequence[Message]) -> Message:
+    """Or an empty one. Agents hand over a tool's image in a user's message, right after the result."""
+    *_, before, last = Message("system"), Message("system"), *(m for m in messages if m.role not in _SYSTEM_ROLES)
+    return last if last.role == "user" and before.role != "tool" else Message("user")
+
+
+def _keeping(conversation: Conversation, fields: Collection[str]) -> Conversation:
+    messages = [
+        with_words(message, lambda image: None if image.field in fields else _UNSEEN)
+        for message in conversation.messages
+    ]
+    return replace(conversation, messages=messages)
+
+
+def _fitted(picture: Picture, crowd: int, sight: Sight) -> PromptImage:
+    """Resized as transformers would, and as yet at the start of the prompt, without its frame."""
+    original = PIL.Image.frombytes("RGB", (picture.width, picture.height), picture.rgb)
+    size, resample = sight.size(original.size, crowd), PIL.Image.Resampling(sight.resample)
+    seen = PIL.ImageOps.fit(original, size, resample) if sight.crops else original.resize(size, resample)
+    # Of what the encoder reads, since the engine's cache takes images that come out alike for the same.
+    digest = hashlib.sha256(b"%dx%d:" % size + seen.tobytes()).digest()
+    sent = seen if sight.size(size, 1) == size else original  # or the engine would resize it a second time
+    return PromptImage(0, sight.tokens(size), sent.width, sent.height, sent.tobytes(), digest)
+
+
+def _placed(
+    prompt: Prompt, fitted: Mapping[str, PromptImage], sight: Sight, dialect: Dialect
+) -> tuple[Prompt, list[PromptImage]]:
+    token, frame = dialect.vocabulary.require(sight.tag.token), len(sight.frame) // 2
+    waiting: Iterator[PromptImage] = (fitted[image.field] for image in prompt.images)
+    ids: list[int] = []
+    placed = []
+    for each in prompt.ids:
+        if each == token:
+            image = next(waiting)
+            placed.append(replace(image, start=len(ids) - frame, end=len(ids) + image.end + frame))
+            ids += [token] * image.end
+        else:
+            ids.append(each)
+    return replace(prompt, ids=ids), placed
