@@ -21,8 +21,17 @@ class Reply(ABC):
     """A protocol's view of one reply. Each step gives the events to stream, and remembers what `whole` needs."""
 
     framing = SSE_UNTIL_DONE
+    keep_alive: float | None = None  # idle seconds until the model unloads, if the client has a say in it
     generation: Generation  # set before `start`
     is_verbose: bool  # likewise
+
+    async def prepare(self, model: LanguageModel, requests: Sequence[Request]) -> Sequence[Request]:
+        """A last look at the requests, once their model is loaded."""
+        return requests
+
+    def streams_refusal(self, error: Exception) -> bool:
+        """Whether the client understands this refusal only as an event, and not as a status."""
+        return False
 
     def start(self) -> Iterable[Json]:
         return ()
@@ -53,7 +62,10 @@ class Reply(ABC):
 
 async def respond(http: HttpRequest, model_name: str, requests: Sequence[Request], reply: Reply) -> Response:
     async def generate(send: Callable[[Iterable[Json]], Awaitable[None]]) -> None:
-        async with registry_of(http).use(model_name, LanguageModel) as model, model.generate(*requests) as generation:
+        async with (
+            registry_of(http).use(model_name, LanguageModel, reply.keep_alive) as model,
+            model.generate(*await reply.prepare(model, requests)) as generation,
+        ):
             reply.generation, reply.is_verbose = generation, settings_of(http).verbose_response
             await send(reply.start())
             async for index, event in generation:
@@ -64,7 +76,7 @@ async def respond(http: HttpRequest, model_name: str, requests: Sequence[Request
         try:
             await generate(stream.send)
         except Exception as error:
-            if isinstance(error, ClientDisconnect) or not stream.has_begun:
+            if isinstance(error, ClientDisconnect) or not (stream.has_begun or reply.streams_refusal(error)):
                 raise
             await stream.send(reply.fail(expected(error)))  # the status has been sent, so only an event can tell
 

@@ -38,6 +38,13 @@ class ModelEntry(BaseModel):
     object: Literal["model"]
     created: int
     owned_by: str
+    mode: Literal["chat", "embedding", "rerank"] = Field(description="The kind of model, as LiteLLM names it.")
+    context_length: int | None = Field(description="In tokens, as OpenRouter names it.")
+    max_model_len: int | None = Field(description="The same, as vLLM names it.")
+    max_input_tokens: int | None = Field(description="The same, as Anthropic names it.")
+    architecture: dict[Literal["input_modalities", "output_modalities"], list[str]]
+    supported_parameters: list[str] = Field(description="With `tools` and `reasoning`, if it has a parser for them.")
+    capabilities: dict[Literal["image_input", "thinking"], dict[Literal["supported"], bool]]
 
 
 class ModelList(BaseModel):

@@ -1,4 +1,4 @@
-"""A streamed reply, as server-sent events or as lines of JSON."""
+"""A streamed reply: server-sent events, unless its protocol has another framing."""
 
 import asyncio
 import time
@@ -34,7 +34,6 @@ def _server_sent(event: Json) -> bytes:
 
 SSE = Framing("text/event-stream", _server_sent, b": keep-alive\n\n")
 SSE_UNTIL_DONE = replace(SSE, end=b"data: [DONE]\n\n")
-NDJSON = Framing("application/x-ndjson", lambda event: encode(event) + b"\n")
 
 
 class EventStream(Response):

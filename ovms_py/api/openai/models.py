@@ -1,25 +1,56 @@
-"""OpenAI's list of models."""
+"""OpenAI's list of models. It has no field for what a model can do, so those of other servers are added."""
+
+from contextlib import suppress
 
 from fastapi import Response
 
 from ovms_py.api import shapes
 from ovms_py.api.http.routing import HttpRequest, json_router, registry_of
 from ovms_py.api.http.wire import Json, JsonResponse
+from ovms_py.errors import NotFound
+from ovms_py.kinds import EMBEDDINGS, TEXT
+from ovms_py.serving.registry import Registry
 
 router = json_router()
+
+_MODES = {TEXT.name: "chat", EMBEDDINGS.name: "embedding"}  # where LiteLLM's word is not the kind's name
 
 
 @router.get("/models", responses=shapes.replies(shapes.ModelList))
 async def list_models(http: HttpRequest) -> Response:
-    """The models that are served."""
-    return JsonResponse({"object": "list", "data": [_model(http, name) for name in registry_of(http).names()]})
+    """The models that are served. None is loaded to tell."""
+    registry, models = registry_of(http), []
+    for name in registry.names():
+        with suppress(NotFound):  # a reload has just removed it
+            models.append(await _model(registry, name))
+    return JsonResponse({"object": "list", "data": models})
 
 
 @router.get("/models/{name:path}", responses=shapes.replies(shapes.ModelEntry))
 async def get_model(name: str, http: HttpRequest) -> Response:
     """One model. Its name may hold slashes."""
-    return JsonResponse(_model(http, name))
+    return JsonResponse(await _model(registry_of(http), name))
 
 
-def _model(http: HttpRequest, name: str) -> Json:
-    return {"id": name, "object": "model", "created": registry_of(http).created(name), "owned_by": "OVMS"}
+async def _model(registry: Registry, name: str) -> Json:
+    created, profile = registry.created(name), await registry.describe(name)
+    kind = profile.kind
+    parameters = {
+        ("tools", "tool_choice"): profile.tools,
+        ("reasoning", "reasoning_effort"): profile.reasoning,
+        ("max_tokens", "temperature", "top_p", "top_k", "seed", "stop", "response_format"): kind.writes_text,
+    }
+    return {
+        "id": name,
+        "object": "model",
+        "created": created,
+        "owned_by": "OVMS",
+        "mode": _MODES.get(kind.name, kind.name),
+        **dict.fromkeys(("context_length", "max_model_len", "max_input_tokens"), profile.context_length),
+        "architecture": {
+            "input_modalities": ["text", "image"] if profile.vision else ["text"],
+            "output_modalities": ["text" if kind.writes_text else kind.name],
+        },
+        "supported_parameters": [name for names, is_taken in parameters.items() if is_taken for name in names],
+        "capabilities": {"image_input": {"supported": profile.vision}, "thinking": {"supported": profile.reasoning}},
+    }
