@@ -14,9 +14,13 @@ from io_processing.output.transcript import Passage, Transcript
 from io_processing.output.untagged import read_untagged
 from io_processing.symbols.cursor import Cursor, Reading
 from io_processing.symbols.lexer import is_blank
+from io_processing.syntaxes import Channels, GemmaObject, JsonEnvelope, NameJson, PythonCall, XmlParameters
 from io_processing.syntaxes.base import Attempt, BrokenCall, NoCall, Syntax, at_end_of_call
-from io_processing.syntaxes.channels import Channels, Header
+from io_processing.syntaxes.channels import Header
 from io_processing.syntaxes.slips import sees_arguments
+
+# Not their subclasses: one may change a call after its parent has read it, which would belie the preview.
+_PREVIEWED = (Channels, GemmaObject, JsonEnvelope, NameJson, PythonCall, XmlParameters)
 
 
 class Blocks:
@@ -81,7 +85,7 @@ class Blocks:
 
     def read_message(self, channels: Channels, header: Header) -> Reading[None]:
         """The header is still held, so that a call which breaks comes back with its recipient."""
-        cursor, body, attempt = self._cursor, channels.body, self._attempt()
+        cursor, body, attempt = self._cursor, channels.body, self._attempt(channels)
         yield from self.skip_surplus()
         if body and (yield from self._block([body])):
             return
@@ -137,7 +141,7 @@ class Blocks:
         opening = yield from syntax.open_block(self._cursor, bare=bare)
         first, sound, more = True, True, not opening.is_empty
         while more:
-            attempt, start = self._attempt(bare=bare), self._cursor.position
+            attempt, start = self._attempt(syntax, bare=bare), self._cursor.position
             sound = yield from self._call(syntax.read_call(self._cursor, attempt), attempt, tentative=bare and first)
             if not sound and not bare:
                 frame = Frame.of(syntax, in_array=opening.is_array)
@@ -195,9 +199,12 @@ class Blocks:
         for call in calls:
             self._transcript.add(Passage(self._cursor.release(), call, repaired=repaired))
 
-    def _attempt(self, *, bare: bool = False) -> Attempt:
+    def _attempt(self, syntax: Syntax | Channels | None = None, *, bare: bool = False) -> Attempt:
+        """Without `syntax`, it is at a form that the family does not write, and the call is held until it is whole."""
         closers = [self._think.close] if self._think and self._transcript.thinking else []
-        return Attempt(self._tools, self.boundaries.union(closers), bare, own_form_only=self._own_form_only)
+        audience = self._transcript if self._transcript.in_pieces and type(syntax) in _PREVIEWED else None
+        boundaries = self.boundaries.union(closers)
+        return Attempt(self._tools, boundaries, bare, own_form_only=self._own_form_only, audience=audience)
 
     def _give_up(self, *, counted: bool = True) -> None:
         """What looked like a call is text."""

@@ -3,9 +3,11 @@
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from itertools import groupby
-from operator import itemgetter
 
 from io_processing.conversation import Content, Event, Reasoning, ToolCall
+from io_processing.output.pieces import ArgumentsPiece, CallAbandoned, CallProgress, CallStart, OpenCall
+
+_Text = Reasoning | Content | ArgumentsPiece
 
 
 @dataclass
@@ -28,20 +30,34 @@ class Passage:
 
 
 class Transcript:
-    def __init__(self, new_call_id: Callable[[], str], *, expects_calls: bool) -> None:
+    def __init__(self, new_call_id: Callable[[], str], *, expects_calls: bool, in_pieces: bool) -> None:
         self.thinking = False
+        self.in_pieces = in_pieces
         self.counts = Counts()
         self._new_call_id = new_call_id
         self._reasoning = _Field(Reasoning, holds_blanks=True)
         self._content = _Field(Content, holds_blanks=expects_calls)
         self._drafts: list[Passage] = []  # all that follows a call inside reasoning
-        self._sent: list[tuple[_Field | ToolCall, str]] = []
+        self._open: OpenCall | None = None
+        self._sent: list[Event | CallProgress] = []
 
     def add(self, passage: Passage) -> None:
         if self.thinking and (self._drafts or passage.call or passage.is_markup):
             self._drafts.append(passage)
         else:
             self._send(passage)
+
+    def start_call(self, name: str) -> bool:
+        """A draft may never be made. A call that is open already is being read a second time."""
+        if self.thinking or self._open:
+            return False
+        self._start(name)
+        return True
+
+    def write_arguments(self, text: str, ending: str) -> None:
+        assert self._open
+        self._open.extend(text, ending)
+        self._sent.append(ArgumentsPiece(text))
 
     @property
     def has_answered(self) -> bool:
@@ -57,19 +73,19 @@ class Transcript:
         self._field.trim()
 
     def finish(self) -> None:
+        self._abandon()
         if not self.counts.parsed:
-            self._sent.append((self._field, self._field.flush()))
+            self._sent.append(self._field.event(self._field.flush()))
 
-    def take_events(self) -> list[Event]:
+    def take_events(self) -> list[Event | CallProgress]:
         """The events since the last time, with neighbouring texts of one kind joined."""
         sent, self._sent = self._sent, []
-        events: list[Event] = []
-        for target, run in groupby(sent, key=itemgetter(0)):
-            text = "".join(text for _, text in run)
-            if isinstance(target, ToolCall):
-                events.append(target)
-            elif text:
-                events.append(target.event(text))
+        events: list[Event | CallProgress] = []
+        for kind, run in groupby(sent, key=type):
+            if not issubclass(kind, _Text):
+                events += run
+            elif text := "".join(event.text for event in run if isinstance(event, _Text)):
+                events.append(kind(text))
         return events
 
     @property
@@ -78,13 +94,35 @@ class Transcript:
 
     def _send(self, passage: Passage) -> None:
         if passage.call:
-            self._sent.append((replace(passage.call, id=self._new_call_id()), ""))
+            self._sent.append(replace(passage.call, id=self._last_piece(passage.call)))
             self.counts.parsed += 1
             self.counts.repaired += passage.repaired
+        self._abandon()
         if passage.call or passage.is_markup:
             self.trim()
         else:
-            self._sent.append((self._field, self._field.write(passage.source)))
+            self._sent.append(self._field.event(self._field.write(passage.source)))
+
+    def _start(self, name: str) -> OpenCall:
+        self._open = OpenCall(name, self._new_call_id())
+        self._sent.append(CallStart(name, self._open.id))
+        return self._open
+
+    def _last_piece(self, call: ToolCall) -> str:
+        """Send what is left of `call` in pieces, if anything. Gives its id."""
+        if not self.in_pieces:
+            return self._new_call_id()
+        if not (opened := self._open) or (rest := opened.rest_of(call)) is None:
+            self._abandon()
+            opened, rest = self._start(call.name), call.arguments
+        self._sent.append(ArgumentsPiece(rest))
+        self._open = None
+        return opened.id
+
+    def _abandon(self) -> None:
+        if self._open:
+            self._sent += ArgumentsPiece(self._open.spoiler()), CallAbandoned()
+            self._open = None
 
 
 class _Field:

@@ -10,11 +10,11 @@ from io_processing.conversation import ToolCall
 from io_processing.symbols.cursor import Cursor, Reading
 from io_processing.symbols.lexer import is_blank
 from io_processing.syntaxes import literals, slips
-from io_processing.syntaxes.base import Attempt, BrokenCall
+from io_processing.syntaxes.base import ARGUMENT_KEYS, LOOSE_ARGUMENT_KEYS, Attempt, BrokenCall
 from io_processing.syntaxes.json_envelope import calls_in
 
 _LANGUAGES = ("json", "JSON", "tool_call", "tool_code")
-_CALL_KEYS = frozenset(("name", *slips.ARGUMENT_KEYS, *slips.LOOSE_ARGUMENT_KEYS))
+_CALL_KEYS = frozenset(("name", *ARGUMENT_KEYS, *LOOSE_ARGUMENT_KEYS))
 _ITEM_KEYS = _CALL_KEYS | {"id", "type", "function"}
 _OUTER_KEYS = _ITEM_KEYS | {"tool_calls"}
 

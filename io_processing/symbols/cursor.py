@@ -5,12 +5,14 @@ written as if the whole reply were there, with `yield from` before each step tha
 """
 
 from collections.abc import Callable, Generator, Iterable, Sequence
+from copy import copy
 from typing import TypeVar
 
 from io_processing.symbols.lexer import Hidden, is_blank
 
 T = TypeVar("T")
 Reading = Generator[None, None, T]
+Tap = Callable[[str], None]  # is given text as soon as it has been read
 
 END = ""
 MAX_HELD = 8_000_000
@@ -33,6 +35,10 @@ class Cursor:
     def close(self, *, cut: bool) -> None:
         self._closed, self._cut = True, cut
 
+    def fork(self) -> "Cursor":
+        """A second position in the same reply. It sees the symbols that arrive, and waits for ever at their end."""
+        return copy(self)
+
     @property
     def at_stop(self) -> bool:
         """Whether the model chose to end its turn here."""
@@ -54,10 +60,13 @@ class Cursor:
             self.position += 1
         return symbol
 
-    def take_while(self, test: Callable[[str], bool]) -> Reading[str]:
+    def take_while(self, test: Callable[[str], bool], tap: Tap | None = None) -> Reading[str]:
         start = self.position
         while (symbol := (yield from self.peek())) and test(symbol):
+            arrived = self.position
             self.skip_arrived(test)
+            if tap:
+                tap(self.text_since(arrived))
         return self.text_since(start)
 
     def skip_arrived(self, test: Callable[[str], bool]) -> None:

@@ -3,13 +3,16 @@
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
-from typing import ClassVar
+from typing import ClassVar, Protocol
 
 from io_processing.conversation import Tool, ToolCall
 from io_processing.ebnf.notation import JSON, Notation, gap
 from io_processing.ebnf.rules import EMPTY, NEVER, Row, Rules, literal
 from io_processing.symbols.cursor import Cursor, Reading
 from io_processing.symbols.lexer import is_blank, is_tag
+
+ARGUMENT_KEYS = ("arguments", "parameters")
+LOOSE_ARGUMENT_KEYS = ("args", "params", "input")  # everyday keys, which count only in a plain envelope
 
 
 class BrokenCall(Exception):
@@ -18,6 +21,16 @@ class BrokenCall(Exception):
 
 class NoCall(BrokenCall):
     """Nor does the text look as if it was meant to be one."""
+
+
+class Audience(Protocol):
+    """Takes a call while it is being written."""
+
+    def start_call(self, name: str) -> bool:
+        """Gives False if it will take this call only whole."""
+
+    def write_arguments(self, text: str, ending: str) -> None:
+        """`ending` would close the member that `text` leaves open."""
 
 
 @dataclass
@@ -29,6 +42,7 @@ class Attempt:
     bare: bool  # no tag announced the call
     repaired: bool = False
     own_form_only: bool = False  # what would be another family's form is no slip
+    audience: Audience | None = None
 
 
 @dataclass(frozen=True)

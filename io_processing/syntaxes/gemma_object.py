@@ -11,6 +11,7 @@ from io_processing.symbols.cursor import Cursor, Reading
 from io_processing.symbols.lexer import is_blank
 from io_processing.syntaxes import literals, slips
 from io_processing.syntaxes.base import Attempt, BrokenCall, Syntax, read_name
+from io_processing.syntaxes.literal_preview import with_arguments_preview
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -34,7 +35,7 @@ class GemmaObject(Syntax):
         if upcoming != "{":
             raise BrokenCall
         lexicon = literals.Lexicon(punctuation="{}[],:", bare_keys=True, quote_tag=self.quote)
-        tokens = yield from literals.scan(cursor, lexicon)
+        tokens = yield from with_arguments_preview(literals.scan(cursor, lexicon), cursor, attempt, name, lexicon)
         return slips.call_with(name, literals.parse(tokens, lexicon), attempt)
 
     def write_call(self, call: ToolCall) -> str:

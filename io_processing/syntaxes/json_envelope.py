@@ -10,9 +10,9 @@ from io_processing.ebnf.notation import JSON, gap
 from io_processing.ebnf.rules import EMPTY, Row, Rules, literal
 from io_processing.symbols.cursor import Cursor, Reading
 from io_processing.syntaxes import labels, literals, slips
-from io_processing.syntaxes.base import Attempt, BrokenCall, NoCall, Syntax
+from io_processing.syntaxes.base import ARGUMENT_KEYS, LOOSE_ARGUMENT_KEYS, Attempt, BrokenCall, NoCall, Syntax
+from io_processing.syntaxes.literal_preview import follow_arguments, read_key, with_preview
 from io_processing.syntaxes.parameter_types import ParameterTypes
-from io_processing.syntaxes.slips import ARGUMENT_KEYS, LOOSE_ARGUMENT_KEYS
 
 _LABEL_KEYS = {"name", "id", "type"}
 
@@ -29,7 +29,8 @@ class JsonEnvelope(Syntax):
     def read_call(self, cursor: Cursor, attempt: Attempt) -> Reading[ToolCall]:
         yield from cursor.accept(self.call_start)
         try:
-            envelope = yield from literals.read_json(cursor, attempt)
+            reading = literals.read_json(cursor, attempt)
+            envelope = yield from with_preview(reading, cursor, attempt, lambda own: self._follow(own, attempt))
             return JsonEnvelope()._open(self._with_usual_keys(envelope, attempt), attempt)
         except BrokenCall:
             if attempt.bare:
@@ -63,6 +64,21 @@ class JsonEnvelope(Syntax):
     def lookalike_rule(self, rules: Rules, stops: Collection[str]) -> Row:
         keys = {*ARGUMENT_KEYS, self.arguments_key}
         return rules.text_without([*stops, *(quote + key + quote for key in keys for quote in "\"'")])
+
+    def _follow(self, cursor: Cursor, attempt: Attempt) -> Reading[None]:
+        """Preview the arguments, if the name stands before them."""
+        name: literals.Value = None
+        more = yield from cursor.accept("{")
+        while more:
+            key = yield from read_key(cursor, literals.LENIENT_JSON)
+            if not self.name_key or key in (self.arguments_key, *ARGUMENT_KEYS):
+                name = name if self.name_key else key
+                if isinstance(name, str):
+                    yield from follow_arguments(cursor, name.strip(), attempt, literals.LENIENT_JSON)
+                return
+            value = literals.parse((yield from literals.scan(cursor)))
+            name = value if key == self.name_key else name
+            more = yield from cursor.accept(",")
 
     def _with_usual_keys(self, envelope: literals.Value, attempt: Attempt) -> literals.Value:
         if not isinstance(envelope, dict):

@@ -11,7 +11,7 @@ from collections.abc import Collection
 from dataclasses import dataclass
 from typing import TypeAlias
 
-from io_processing.symbols.cursor import Cursor, Reading
+from io_processing.symbols.cursor import Cursor, Reading, Tap
 from io_processing.symbols.lexer import is_blank, is_tag
 from io_processing.syntaxes import strings
 from io_processing.syntaxes.base import Attempt, BrokenCall, at_end_of_call
@@ -21,7 +21,7 @@ MAX_DEPTH = 100
 """Deeper arguments would overflow the stack of many a client's JSON reader."""
 
 _CLOSERS = {"{": "}", "[": "]", "(": ")"}
-_WORDS = {"true": True, "false": False, "null": None, "True": True, "False": False, "None": None}
+WORDS = {"true": True, "false": False, "null": None, "True": True, "False": False, "None": None}
 _NUMBER = re.compile(r"(?:\+|(-))?(?=\.?\d)(\d++(?:_\d++)*+)?(\.\d*+)?([eE][+-]?\d++)?", re.ASCII)
 _PADDING = re.compile(r"^(-?)0+(?=\d)")
 _STRING_PREFIXES = frozenset("fFrRuU")
@@ -67,15 +67,18 @@ class Quoted:
 Token = Quoted | str
 
 
-def scan(cursor: Cursor, lexicon: Lexicon = LENIENT_JSON) -> Reading[deque[Token]]:
-    """The tokens of one value. Raises BrokenCall if the reply ends first, or at a tag outside strings."""
+def scan(cursor: Cursor, lexicon: Lexicon = LENIENT_JSON, tap: Tap | None = None) -> Reading[deque[Token]]:
+    """The tokens of one value. Raises BrokenCall if the reply ends first, or at a tag outside strings.
+
+    `tap` gets the bodies of its plain strings.
+    """
     tokens: deque[Token] = deque()
     depth = 0
     while depth > 0 or not tokens:
         yield from cursor.take_while(is_blank)
         symbol = yield from cursor.peek()
         if symbol and symbol in ('"', "'", lexicon.quote_tag):
-            tokens.append(Quoted((yield from strings.read_body(cursor)), symbol))
+            tokens.append(Quoted((yield from strings.read_body(cursor, tap)), symbol))
         elif len(symbol) != 1:
             raise BrokenCall
         elif symbol in lexicon.punctuation:
@@ -98,6 +101,10 @@ def parse_keywords(tokens: deque[Token], lexicon: Lexicon = PYTHON, signs: str =
     """`(key=value, ...)`, in any brackets and with any of `signs` after a key. Keys need not be identifiers."""
     closer = _CLOSERS[str(tokens.popleft())]
     return _Parser(tokens, lexicon).members(signs, closer, bare_keys=True, depth=1)
+
+
+def parse_key(tokens: deque[Token], lexicon: Lexicon, *, is_keyword: bool) -> str:
+    return _Parser(tokens, lexicon).key(bare=is_keyword or lexicon.bare_keys)
 
 
 def parse_text(text: str) -> Value:
@@ -181,7 +188,7 @@ class _Parser:
         if isinstance(token, Quoted):
             return self._string(token)
         if token not in _CLOSERS:
-            return _WORDS[token] if token in _WORDS else _number(token)
+            return WORDS[token] if token in WORDS else _number(token)
         if depth == MAX_DEPTH:
             raise BrokenCall
         if token == "{" and not self._sees_set():
@@ -202,7 +209,7 @@ class _Parser:
                     raise BrokenCall
                 members |= unpacked
             else:
-                key = self._key(bare_keys)
+                key = self.key(bare_keys)
                 if not any(map(self._accept, signs)):
                     raise BrokenCall
                 value = self.value(depth)
@@ -217,7 +224,7 @@ class _Parser:
         tokens = self._tokens
         return len(tokens) > 1 and tokens[0] != "}" and (tokens[0] == "(" or tokens[1] in (",", "}"))
 
-    def _key(self, bare: bool) -> str:
+    def key(self, bare: bool) -> str:
         token = self._next()
         if isinstance(token, Quoted):
             return self._string(token)

@@ -10,6 +10,8 @@ from io_processing.syntaxes.base import Attempt, BrokenCall
 from io_processing.syntaxes.literals import Number, Value
 
 _WHOLE = re.compile(r"-?\d+(?:\.0+)?(?:[eE]\+?\d+)?")
+_NUMERALS = "+-.0123456789"
+_INITIALS = {"object": "{", "array": "{[", "number": _NUMERALS, "integer": _NUMERALS}  # of each type's literals
 
 
 class ParameterTypes:
@@ -46,6 +48,18 @@ class ParameterTypes:
         if not types.issubset(TYPES):  # such as "float" or "dict"
             return text if isinstance(value, str) else value
         return value if _fits(value, types) else text
+
+    def stays_text(self, key: str, beginning: str) -> bool:
+        """Whether `convert` leaves every text that begins like this as it is."""
+        types = {
+            name for schema in self._branches(self._declared.get(key, self._undeclared)) for name in _types(schema)
+        }
+        if types == {"string"}:
+            return True
+        allowed = types if types and types.issubset(TYPES) else TYPES
+        initials = "(" + "".join(_INITIALS.get(name, "") for name in allowed) + ("" if types else '"')
+        start = beginning.strip()
+        return not any(word.startswith(start) for word in literals.WORDS) and start[0] not in initials
 
     def unpadded(self, value: Value, schemas: Iterable[object]) -> Value:
         """With `07` as 7 where the schemas ask for a number and allow no string. Elsewhere that raises BrokenCall."""

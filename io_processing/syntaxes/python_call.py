@@ -11,6 +11,7 @@ from io_processing.ebnf.rules import Row, Rules, literal
 from io_processing.symbols.cursor import Cursor, Reading
 from io_processing.syntaxes import literals, slips
 from io_processing.syntaxes.base import Attempt, BrokenCall, NoCall, Syntax, read_name
+from io_processing.syntaxes.literal_preview import with_arguments_preview
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -27,8 +28,9 @@ class PythonCall(Syntax):
         if (yield from cursor.peek()) != "(":
             raise NoCall
         try:
-            arguments = literals.parse_keywords((yield from literals.scan(cursor, literals.PYTHON)))
-            return slips.call_with(name, arguments, attempt)
+            scanning = literals.scan(cursor, literals.PYTHON)
+            tokens = yield from with_arguments_preview(scanning, cursor, attempt, name, literals.PYTHON)
+            return slips.call_with(name, literals.parse_keywords(tokens), attempt)
         except BrokenCall:
             if attempt.bare and name not in attempt.tools:
                 raise NoCall from None  # an answer such as [sin(x), cos(x)]

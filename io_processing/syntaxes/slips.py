@@ -6,11 +6,10 @@ from io_processing.conversation import ToolCall
 from io_processing.symbols.cursor import Cursor, Reading
 from io_processing.symbols.lexer import is_blank, is_tag
 from io_processing.syntaxes import literals
-from io_processing.syntaxes.base import Attempt, BrokenCall
+from io_processing.syntaxes.base import ARGUMENT_KEYS, LOOSE_ARGUMENT_KEYS, Attempt, BrokenCall
+from io_processing.syntaxes.literal_preview import with_arguments_preview
 from io_processing.syntaxes.parameter_types import ParameterTypes
 
-ARGUMENT_KEYS = ("arguments", "parameters")
-LOOSE_ARGUMENT_KEYS = ("args", "params", "input")  # everyday keys, which count only in a plain envelope
 _LONGEST_RUN = 3
 _FENCE = "```"
 
@@ -62,7 +61,8 @@ def read_json_arguments(cursor: Cursor, name: str, attempt: Attempt) -> Reading[
                 attempt.repaired = True
                 return call_with(name, arguments, attempt)
         cursor.position = start
-    return call_with(name, (yield from literals.read_object(cursor, attempt)), attempt)
+    arguments = yield from with_arguments_preview(literals.read_object(cursor, attempt), cursor, attempt, name)
+    return call_with(name, arguments, attempt)
 
 
 def call_with(name: str, value: literals.Value, attempt: Attempt) -> ToolCall:

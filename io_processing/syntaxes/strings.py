@@ -2,7 +2,7 @@
 
 import re
 
-from io_processing.symbols.cursor import Cursor, Reading
+from io_processing.symbols.cursor import Cursor, Reading, Tap
 from io_processing.symbols.lexer import is_tag
 from io_processing.syntaxes.base import BrokenCall
 
@@ -22,10 +22,21 @@ _NAME_WITH_BLANKS = rf"[\w.-]++(?: [\w().-]++){{1,3}}(?<!\.)(?={_SEPARATOR})"
 _DRIVE_PATH = re.compile(
     rf"(?:(?<!\w)|(?<=\\[nrt]))[A-Za-z]:(?:{_SEPARATOR}\\?(?:{_NAME_WITH_BLANKS}|{_PLAIN_NAME}))++"
 )
-_PATH_OR_ESCAPE = re.compile(rf"""{_DRIVE_PATH.pattern}|(?P<escape>\\(?:["'\\nrt]|u[0-9a-fA-F]{{4}}))""")
+_ESCAPE_IN_PROSE = re.compile(r"""\\(?:["'\\nrt]|u[0-9a-fA-F]{4})""")
+_PATH_OR_ESCAPE = re.compile(rf"{_DRIVE_PATH.pattern}|(?P<escape>{_ESCAPE_IN_PROSE.pattern})")
+
+# What reads the same however the rest of the string turns out. Half of a surrogate pair waits for the other half.
+_OUTSIDE_PATH = r"""(?:(?<![A-Za-z]:)|(?<=\w\w:)(?<!\\[nrt]\w:)|(?=\\["']|(?:\\r)?\\n[^a-z0-9_.-]))"""
+_CHARACTER = r"u(?![dD][89abAB])[0-9a-fA-F]{4}|u[dD][89abAB][0-9a-fA-F]{2}\\u[dD][c-fC-F][0-9a-fA-F]{2}"
+_SETTLED_JSON, _SETTLED_PYTHON = (
+    re.compile(rf"""(?:[^\\]++|{_OUTSIDE_PATH}\\(?:["'\\nrt]|{_CHARACTER}|[^{initials}]))*+""")
+    for initials in ("bfu/", r"bfu/avxUN0-7\n")
+)
+_SETTLED_WITHOUT_BLANK = {quote: re.compile(rf"(?:[^\\]++|\\{quote})*+") for quote in "\"'"}
+_LOOKBEHIND, _LOOKAHEAD = 4, 12  # the most that those patterns need
 
 
-def read_body(cursor: Cursor) -> Reading[str]:
+def read_body(cursor: Cursor, tap: Tap | None = None) -> Reading[str]:
     """From an opening quote to its closing one. Tags in between are text. Raises BrokenCall if the reply ends first."""
     quote = yield from cursor.take()
     has_escapes = not is_tag(quote)
@@ -33,7 +44,7 @@ def read_body(cursor: Cursor) -> Reading[str]:
     closer = [quote] * (3 if is_triple else 1)
     start = cursor.position
     while True:
-        yield from cursor.take_while(lambda symbol: symbol != quote and symbol != "\\")
+        yield from cursor.take_while(lambda symbol: symbol != quote and symbol != "\\", tap)
         if (yield from cursor.sees(closer)):
             body = cursor.text_since(start)
             cursor.position += len(closer)
@@ -41,7 +52,33 @@ def read_body(cursor: Cursor) -> Reading[str]:
         if not (symbol := (yield from cursor.take())):
             raise BrokenCall
         if symbol == "\\" and has_escapes:
-            yield from cursor.take()
+            symbol += yield from cursor.take()
+        if tap:
+            tap(symbol)
+
+
+class GrowingBody:
+    """The start of what `unescape` will give. It ends before the first escape whose meaning depends on the rest."""
+
+    def __init__(self, quote: str, *, python: bool) -> None:
+        self._settled = _SETTLED_WITHOUT_BLANK[quote]
+        self._after_blank = _SETTLED_PYTHON if python else _SETTLED_JSON
+        self._before = ""
+        self._held: list[str] = []
+        self._is_stuck = False
+
+    def extend(self, text: str) -> str:
+        """Gives what has become certain."""
+        self._held.append(text)
+        if self._settled is not self._after_blank and re.search(r"\s", text):
+            self._settled, self._is_stuck = self._after_blank, False
+        if self._is_stuck:
+            return ""
+        body, start = self._before + "".join(self._held), len(self._before)
+        end = found.end() if (found := self._settled.match(body, start)) else start
+        self._before, self._held = body[:end][-_LOOKBEHIND:], [body[end:]]
+        self._is_stuck = len(body) - end > _LOOKAHEAD
+        return _with_pairs_joined(_ESCAPE_IN_PROSE.sub(_meaning, body[start:end]))
 
 
 def unescape(body: str, quote: str, *, python: bool) -> str:
@@ -54,7 +91,11 @@ def unescape(body: str, quote: str, *, python: bool) -> str:
         text = _PATH_OR_ESCAPE.sub(lambda found: _meaning(found) if found["escape"] else found[0], body)
     else:  # a path or a pattern
         text = body.replace("\\" + quote, quote)
-    return text.encode("utf-16-le", "surrogatepass").decode("utf-16-le", "surrogatepass")  # joins surrogate pairs
+    return _with_pairs_joined(text)
+
+
+def _with_pairs_joined(text: str) -> str:
+    return text.encode("utf-16-le", "surrogatepass").decode("utf-16-le", "surrogatepass")
 
 
 def _is_escaped_with_care(body: str, *, python: bool) -> bool:

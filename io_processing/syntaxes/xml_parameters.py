@@ -12,11 +12,13 @@ from io_processing.conversation import ToolCall
 from io_processing.ebnf.notation import JSON, Notation, gap
 from io_processing.ebnf.quoting import Quoting
 from io_processing.ebnf.rules import EMPTY, NEVER, Row, Rules, literal
-from io_processing.symbols.cursor import END, Cursor, Reading
+from io_processing.symbols.cursor import END, Cursor, Reading, Tap
 from io_processing.symbols.lexer import is_blank, is_tag
 from io_processing.syntaxes import labels, literals, slips
 from io_processing.syntaxes.base import Attempt, BrokenCall, Syntax, at_end_of_call, checked_name, read_name
 from io_processing.syntaxes.parameter_types import ParameterTypes
+from io_processing.syntaxes.preview import Preview
+from io_processing.syntaxes.raw_preview import RawValue
 
 _SLIPPED_LABEL = re.compile(r"""<?(?:[\w:]*+(?: name)?=)?["']?([^"'=<]+)["']?""")
 
@@ -51,14 +53,19 @@ class XmlParameters(Syntax):
         arguments: dict[str, literals.Value] = {}
         if (yield from slips.sees_arguments(cursor, name, attempt)):
             arguments, attempt.repaired = (yield from literals.read_object(cursor, attempt)), True
-        awaited = types.names - arguments.keys()
+        awaited, preview = types.names - arguments.keys(), Preview(name, attempt)
         while key := (yield from self._next_key(cursor, attempt, awaited)):
             awaited.discard(key)
+            if not arguments:
+                preview.start()
+            shown = RawValue(preview, types, key) if preview.is_on and key not in arguments else None
             yield from self._open_value(cursor, attempt)
-            text = yield from self._value(cursor, attempt, key, awaited)
+            text = yield from self._value(cursor, attempt, key, awaited, shown)
             if attempt.repaired and _holds_parameter(text, key, awaited):
                 raise BrokenCall
             arguments.setdefault(key, types.convert(key, text))
+            if shown:
+                preview.value(arguments[key])
         if not (yield from cursor.accept(self.call_end)):
             # A tag and one unknown word, with nothing to close them, are more likely prose.
             if not (yield from self._at_next_part(cursor, attempt)) or not (arguments or name in attempt.tools):
@@ -161,15 +168,21 @@ class XmlParameters(Syntax):
         key = yield from cursor.take_while(lambda symbol: not is_tag(symbol))
         return key.strip() if (yield from cursor.accept(self.key_end)) else ""
 
-    def _value(self, cursor: Cursor, attempt: Attempt, key: str, awaited: Collection[str]) -> Reading[str]:
+    def _value(
+        self, cursor: Cursor, attempt: Attempt, key: str, awaited: Collection[str], shown: RawValue | None
+    ) -> Reading[str]:
         """A value may quote any tag, so a tag ends it only if what follows fits the rest of the call."""
-        if self.cdata and (yield from cursor.upcoming()) == "<" and (text := (yield from self._cdata(cursor))):
+        tap = shown.extend if shown else None
+        if self.cdata and (yield from cursor.upcoming()) == "<" and (text := (yield from self._cdata(cursor, tap))):
             return text.removesuffix("]]>")
         start, opens_twice = cursor.position, (yield from cursor.peek()) == self.value_start
+        tap = None if opens_twice else tap
+        if shown and not self.verbatim:
+            shown.margin = "\n"
         quoted: set[str] = set()
         tag, is_example = "", False
         while True:
-            run = yield from cursor.take_while(lambda symbol: not is_tag(symbol))
+            run = yield from cursor.take_while(lambda symbol: not is_tag(symbol), tap)
             is_example |= tag == self.call_start and bool(run.strip())  # The value shows a call, name and all.
             end, tag = cursor.position, (yield from cursor.peek())
             if tag == END or tag in attempt.boundaries:
@@ -187,6 +200,8 @@ class XmlParameters(Syntax):
             if closes:
                 break
             quoted.add((yield from cursor.take()))
+            if tap:
+                tap(tag)
 
         text = cursor.text_since(start)
         ends = yield from slips.skip_tags(cursor, self.value_end)
@@ -199,7 +214,7 @@ class XmlParameters(Syntax):
             text, attempt.repaired = text.removeprefix(self.value_start), True
         return text if self.verbatim else text.removeprefix("\n").removesuffix("\n")
 
-    def _cdata(self, cursor: Cursor) -> Reading[str]:
+    def _cdata(self, cursor: Cursor, tap: Tap | None) -> Reading[str]:
         """The inside of a CDATA section and its closing brackets, or "" if the value is not one."""
         start = cursor.position
         yield from cursor.take_while(is_blank)
@@ -208,7 +223,8 @@ class XmlParameters(Syntax):
             return ""
         start = cursor.position
         while True:
-            yield from cursor.take_while(lambda symbol: symbol != "]")
+            yield from cursor.take_while(lambda symbol: symbol != "]", tap)
+            bracket = cursor.position
             if not (yield from cursor.take_exactly("]]>")):
                 if not (yield from cursor.take()):
                     raise BrokenCall
@@ -216,6 +232,8 @@ class XmlParameters(Syntax):
                 text = cursor.text_since(start)
                 yield from slips.skip_tags(cursor, self.value_end)
                 return text
+            if tap:
+                tap(cursor.text_since(bracket))
 
     def _follows_value(self, cursor: Cursor, attempt: Attempt, awaited: Collection[str]) -> Reading[bool]:
         if (yield from cursor.upcoming()) in (self.key_start, self.call_end, END):

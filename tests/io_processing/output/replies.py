@@ -98,9 +98,9 @@ class Model:
                 start += len(piece)
         return ids
 
-    def parser(self, prompt="", tools=None, **options):
+    def parser(self, prompt="", tools=None, kind=OutputParser, **options):
         tools = list(TOOLS.values()) if tools is None else tools
-        return OutputParser(self.format, self.encode(prompt), tools, **options)
+        return kind(self.format, self.encode(prompt), tools, **options)
 
     def reply(self, output, *, cut=False, sizes=(3,), **options):
         parser = self.parser(**options)

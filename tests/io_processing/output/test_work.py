@@ -4,11 +4,12 @@ import sys
 
 import pytest
 
+from io_processing import PiecewiseParser
 from tests.io_processing.output.replies import Model
 
 
-def steps(model, output):
-    parser, ids, count = model.parser(), model.encode(output), 0
+def steps(model, output, **options):
+    parser, ids, count = model.parser(**options), model.encode(output), 0
 
     def tally(*_):
         nonlocal count
@@ -59,3 +60,19 @@ def steps(model, output):
 def test_ten_times_the_reply_is_ten_times_the_work(parsers, start, repeated):
     model = Model(*parsers)
     assert steps(model, start + repeated * 400) < 11 * steps(model, start + repeated * 40)
+
+
+@pytest.mark.parametrize(
+    ("family", "start", "repeated"),
+    [
+        ("hermes3", '⟦<tool_call>⟧{"name": "export", "arguments": {"table": "', r"a b\n"),
+        ("hermes3", '⟦<tool_call>⟧{"name": "export", "arguments": {"table": "', r"\bC:\n"),
+        ("hermes3", "", '⟦<tool_call>⟧{"name": "export", "arguments": {"a": 1 '),
+        ("lfm2", "⟦<|tool_call_start|>⟧[export(table=[", "{'a': [1]}, "),
+        ("qwen3coder", "<function=export><parameter=table>", "</parameter> x\n"),
+        ("qwen3coder", "<function=export><parameter=table></a>", "    "),
+    ],
+)
+def test_and_so_it_is_with_arguments_in_pieces(family, start, repeated):
+    short, long = (steps(Model(family), start + repeated * times, kind=PiecewiseParser) for times in (40, 400))
+    assert long < 11 * short
