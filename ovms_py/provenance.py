@@ -1,8 +1,8 @@
 """Where a pulled model came from, and how its conversion compared with that source."""
 
 import json
-from collections.abc import Sequence
-from dataclasses import asdict, dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Literal
 
@@ -20,10 +20,27 @@ class Check:
 
 
 @dataclass(frozen=True)
+class Quantisation:
+    """What the flags asked of a conversion."""
+
+    weight_format: str | None
+    extra_arguments: Sequence[str]
+    for_npu: bool
+
+
+@dataclass(frozen=True)
 class Provenance:
-    source: str
+    source: str  # a name on the hub, or a folder's absolute path
     revision: str | None
     checks: Sequence[Check] = ()  # none for a model that was downloaded ready-made
+    pinned: str | None = None  # the revision, as it was asked for
+    base: str | None = None  # what an adapter was merged into
+    quantisation: Quantisation | None = None
+    settings_files: Mapping[str, str] | None = field(default=None, compare=False)  # their digests as they were pulled
+
+    @property
+    def is_local(self) -> bool:
+        return Path(self.source).is_absolute()
 
 
 def record_path(model: Path) -> Path:
@@ -40,6 +57,16 @@ def read_provenance(model: Path) -> Provenance | None:
     try:
         record = read_json(record_path(model))
         checks = [Check(str(check["name"]), check["outcome"], str(check["detail"])) for check in record["checks"]]
-        return Provenance(str(record["source"]), record["revision"], checks)
-    except (SetupError, KeyError, TypeError):
+        revision, pinned, base = _text(record["revision"]), _text(record.get("pinned")), _text(record.get("base"))
+        asked, digests = record.get("quantisation"), record.get("settings_files")
+        if asked is not None:
+            arguments = [str(argument) for argument in asked["extra_arguments"]]
+            asked = Quantisation(_text(asked["weight_format"]), arguments, bool(asked["for_npu"]))
+        digests = digests if isinstance(digests, dict) else None
+        return Provenance(str(record["source"]), revision, checks, pinned, base, asked, digests)
+    except (SetupError, OSError, KeyError, TypeError):
         return None
+
+
+def _text(value: object) -> str | None:
+    return None if value is None else str(value)

@@ -7,27 +7,45 @@ from argparse import Namespace
 from collections.abc import Callable
 from functools import cache, partial
 from pathlib import Path
+from typing import Any
 
 from io_processing import formats
 from ovms_py.cli import translate
 from ovms_py.errors import SetupError
-from ovms_py.kinds import KINDS, TEXT
+from ovms_py.kinds import KINDS, TEXT, Kind
 from ovms_py.repository.graph import GRAPH_FILE, Graph, read_graph, write_graph
 from ovms_py.repository.model_settings import default_graph, model_settings
-from ovms_py.repository.pull import HubModel, pull
-from ovms_py.repository.recognition import WEIGHTS, NotServed, refuse_other_pipelines
+from ovms_py.repository.pull import pull
+from ovms_py.repository.recognition import NotServed, refuse_other_pipelines
+from ovms_py.repository.source import Source, find_source
 from ovms_py.settings import Catalog, ModelSettings
+from ovms_py.weights import TEXT_GRAPH
 
 logger = logging.getLogger(__name__)
 
 
+@dataclasses.dataclass(frozen=True)
+class Obtained:
+    name: str
+    folder: Path
+    weights: str | None  # its GGUF file, if the flags name one
+    draft: str | None  # the folder of its draft model, inside its own
+    fetched: bool  # just now
+
+
+def source(given: Namespace) -> Source:
+    found = find_source(given.source_model, translate.repository(given), given.model_name)
+    gguf, export = given.gguf_filename or found.gguf_filename, translate.export_settings(given)
+    return dataclasses.replace(found, kind=KINDS.get(given.task), gguf_filename=gguf, export=export)
+
+
 def settings(given: Namespace) -> ModelSettings:
-    return _settings(given, *_obtain(given), logger.warning)
+    return _settings(given, _obtain(given), logger.warning)
 
 
 def catalog_reader(given: Namespace) -> Callable[[], Catalog]:
     """Pulls once, and reads the folder at every call: another model in its place has its own graph and pooling."""
-    read = partial(_settings, given, *_obtain(given), cache(logger.warning))
+    read = partial(_settings, given, _obtain(given), cache(logger.warning))
     name = read().name
 
     def catalog() -> Catalog:
@@ -39,8 +57,9 @@ def catalog_reader(given: Namespace) -> Callable[[], Catalog]:
     return catalog
 
 
-def _settings(given: Namespace, folder: Path, weights: str | None, warn: Callable[[str], None]) -> ModelSettings:
+def _settings(given: Namespace, obtained: Obtained, warn: Callable[[str], None]) -> ModelSettings:
     """As in OVMS, the settings come from the graph or from the flags, never from a mix. Nothing is stored."""
+    folder, weights = obtained.folder, obtained.weights
     stored = _stored_graph(folder)
     same_weights = stored and weights in (None, stored.options["models_path"].removeprefix("./"))
     if stored and same_weights and not translate.among(given, *translate.MODEL_FLAGS):
@@ -49,22 +68,26 @@ def _settings(given: Namespace, folder: Path, weights: str | None, warn: Callabl
             warn(warning)
     else:
         graph = _fresh_graph(given, folder, weights, stored)
-        graph = Graph(graph.kind, {**graph.options, **translate.graph_options(given, graph.kind, warn)})
+        graph = Graph(graph.kind, {**graph.options, **_options(given, obtained, graph.kind, warn)})
         if stored and (unused := [key for key in stored.options if key not in graph.options]):
             warn(f"The flags replace {folder / GRAPH_FILE}, so its {', '.join(unused)} will not apply.")
-    name = given.model_name or given.source_model or (Path(weights).stem if weights else folder.name)
-    model = model_settings(name, folder, graph, translate.cache_dir(given))
+    model = model_settings(given.model_name or obtained.name, folder, graph, translate.cache_dir(given))
     return dataclasses.replace(model, chat_template=given.chat_template and given.chat_template.absolute())
 
 
 def store(given: Namespace) -> Path:
-    """Sets the flags in the model's graph, and keeps what else it says."""
+    return store_flags(given)[0].folder / GRAPH_FILE
+
+
+def store_flags(given: Namespace) -> tuple[Obtained, bool]:
+    """Sets the flags in the model's graph, and keeps what else it says. Tells whether that changed the graph."""
     if given.chat_template:
         raise SetupError("A graph cannot name a template. Save yours as chat_template.jinja in the model's folder.")
-    folder, weights = _obtain(given)
+    obtained = _obtain(given)
+    folder, weights = obtained.folder, obtained.weights
     stored = _stored_graph(folder)
     graph = _fresh_graph(given, folder, weights, stored)
-    options = dict(translate.graph_options(given, graph.kind, logger.warning))
+    options = _options(given, obtained, graph.kind, logger.warning)
     options |= {flag: name for flag, name in _parser_names(given).items() if flag in options}
     kept = stored.options if stored and stored.kind == graph.kind else {}
     if not kept:
@@ -78,22 +101,27 @@ def store(given: Namespace) -> Path:
     if properties != kept.get("plugin_config", {}):
         options["plugin_config"] = properties
     model_settings(folder.name, folder, Graph(graph.kind, {**kept, **options}), None)  # refuses what cannot be served
-    if options:
+    if changes := any(kept.get(key) != value for key, value in options.items()):
         write_graph(folder / GRAPH_FILE, graph.kind, options)
     if kept and weights not in (None, before := kept["models_path"].removeprefix("./")):
-        logger.warning("%s now serves %s, in place of %s.", folder / GRAPH_FILE, weights, before or WEIGHTS)
-    return folder / GRAPH_FILE
+        logger.warning("%s now serves %s, in place of %s.", folder / GRAPH_FILE, weights, before or TEXT_GRAPH)
+    return obtained, changes
 
 
-def _obtain(given: Namespace) -> tuple[Path, str | None]:
-    """The model's folder, pulled if need be, and its GGUF file if the flags name one."""
+def _options(given: Namespace, obtained: Obtained, kind: Kind, warn: Callable[[str], None]) -> dict[str, Any]:
+    draft = {"draft_models_path": obtained.draft} if obtained.draft else {}
+    return {**translate.graph_options(given, kind, warn), **draft}
+
+
+def _obtain(given: Namespace) -> Obtained:
+    """Pulls the model if need be."""
     _check(given)
-    export, overwrite = translate.export_settings(given), bool(given.overwrite_models)
-    draft = given.draft_source_model and HubModel(given.draft_source_model, TEXT, export=export)
+    repository, overwrite, fetched = translate.repository(given), bool(given.overwrite_models), False
+    draft = find_source(given.draft_source_model, repository) if given.draft_source_model else None
     if given.source_model:
-        source = HubModel(given.source_model, KINDS.get(given.task), given.gguf_filename, export)
-        folder, weights = translate.repository(given) / source.name, source.gguf_filename
-        pull(source, folder, overwrite=overwrite)
+        main = source(given)
+        name, folder, weights = main.name, repository / main.name, main.gguf_filename
+        fetched = pull(main, folder, overwrite=overwrite)
     else:
         if not draft and (flags := translate.among(given, *translate.PULL_FLAGS)):
             logger.warning("Ignoring %s: nothing is pulled for --model_path.", flags)
@@ -106,9 +134,13 @@ def _obtain(given: Namespace) -> tuple[Path, str | None]:
             if folder.suffix != ".gguf":
                 raise SetupError(f"--model_path takes a folder or a GGUF file. Did you mean {given.model_path.parent}?")
             folder, weights = folder.parent, folder.name
+        name = Path(weights).stem if weights else folder.name
+    inside = None
     if draft:
-        pull(draft, folder / translate.draft_folder(given), overwrite=overwrite)
-    return folder, weights
+        inside = draft.name.replace("/", "-")
+        draft = dataclasses.replace(draft, kind=TEXT, export=translate.export_settings(given))
+        pull(draft, folder / inside, overwrite=overwrite)
+    return Obtained(name, folder, weights, inside, fetched)
 
 
 def _check(given: Namespace) -> None:

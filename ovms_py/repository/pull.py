@@ -1,221 +1,166 @@
-"""Bringing a model from a hub into the repository, whole or not at all.
-
-A pull works in a hidden folder beside its destination, under a lock, and ends with a rename.
-"""
+"""Bringing a model into the repository, updating it and deleting it, each whole or not at all."""
 
 import errno
 import logging
-import os
 import shutil
-import tempfile
 from collections.abc import Iterator
-from contextlib import contextmanager
-from dataclasses import dataclass, field
+from contextlib import contextmanager, suppress
+from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from ovms_py.errors import SetupError
-from ovms_py.kinds import EMBEDDINGS, RERANK, TEXT, Kind
-from ovms_py.provenance import Check, Provenance, write_provenance
-from ovms_py.repository.export.conversion import Conversion
-from ovms_py.repository.export.stages import ExportSettings, export, optimum_arguments, require_exporter
-from ovms_py.repository.graph import GRAPH_FILE, read_graph, write_graph
-from ovms_py.repository.model_settings import default_graph
-from ovms_py.repository.paths import stays_inside
-from ovms_py.repository.recognition import (
-    WEIGHTS,
-    recognise,
-    refuse_causal_reranker,
-    refuse_other_architectures,
-    refuse_other_kinds,
-)
-
-if TYPE_CHECKING:
-    from ovms_py.repository.hub import Remote
+from ovms_py.provenance import Provenance, read_provenance, write_provenance
+from ovms_py.repository import kept
+from ovms_py.repository.assembly import assemble
+from ovms_py.repository.catalog import list_models
+from ovms_py.repository.export.stages import ExportSettings
+from ovms_py.repository.graph import GRAPH_FILE
+from ovms_py.repository.needs import NoRoom
+from ovms_py.repository.origin import Folder, Origin
+from ovms_py.repository.recognition import refuse_other_kinds
+from ovms_py.repository.source import NEWEST, Source, is_stored_name
+from ovms_py.repository.staging import Staging, locked
+from ovms_py.repository.workbench import Workbench, open_origin
+from ovms_py.weights import TEXT_GRAPH, language_graph
 
 logger = logging.getLogger(__name__)
 
 
-@dataclass(frozen=True)
-class HubModel:
-    name: str
-    kind: Kind | None = None
-    gguf_filename: str | None = None
-    export: ExportSettings = field(default_factory=ExportSettings)
+def pull(source: Source, destination: Path, *, overwrite: bool = False, update: bool = False) -> bool:
+    """Whether anything was fetched. A model that is already there needs neither the network nor a writable repository.
 
-    def __post_init__(self) -> None:
-        parts = self.name.split("/")
-        if len(parts) > 2 or not all(_is_hub_word(part) for part in parts):
-            raise SetupError(f"{self.name!r} is not a hub name such as ORG/NAME. For a local folder, use --model_path.")
-        if self.gguf_filename and not stays_inside(self.gguf_filename):
-            raise SetupError(f"--gguf_filename {self.gguf_filename} must be a file inside {self.name}.")
-
-
-def pull(source: HubModel, destination: Path, *, overwrite: bool = False) -> None:
-    """A model that is already there needs neither the network nor a writable repository."""
-    if not overwrite and _is_there(source, destination):
-        if source.export != ExportSettings():
-            logger.info("%s is used as it was pulled before. --overwrite_models converts it anew.", source.name)
-        return
+    `update` asks the source whether it has moved on, and `overwrite` pulls again even if it has not.
+    """
+    if not (overwrite or update) and _is_as_asked(source, destination):
+        _remark_on_stored(source, destination)
+        return False
     destination = destination.resolve()
-    staging = destination.with_name(f".{destination.name}.partial")
+    staging = Staging(destination)
+    with _explained(source, destination), locked(destination):
+        staging.recover()
+        if not (overwrite or update) and _is_as_asked(source, destination):
+            staging.clear()
+            return False
+        return _pull(source, staging, destination, overwrite)
+
+
+def delete(repository: Path, name: str) -> None:
+    """Takes what an unfinished pull has left, too. Of a link to a model elsewhere, only the link goes."""
+    folder = repository / name
+    if not (is_stored_name(name) and folder.parent.resolve().is_relative_to(repository.resolve())):
+        raise SetupError(f"{name} is not inside the repository {repository}, so it is not deleted.")
+    staging = Staging(folder)
+    if name not in list_models(repository) and not staging.folder.is_dir():
+        raise SetupError(f"{repository} holds no model {name}. --list_models shows what it holds.")
+    with locked(folder):
+        staging.recover()
+        if name in list_models(repository):
+            folder.rename(staging.new_model())  # so that nobody sees half a model
+        with suppress(FileNotFoundError):
+            shutil.rmtree(staging.folder)
+    with suppress(OSError):
+        for parent in folder.parents[: len(Path(name).parts) - 1]:
+            parent.rmdir()
+
+
+def _weights(source: Source, folder: Path) -> Path:
+    return folder / (source.gguf_filename or "")
+
+
+def _is_there(source: Source, destination: Path) -> bool:
+    if source.gguf_filename:
+        return (destination / source.gguf_filename).is_file()
+    return bool(language_graph(destination)) or any(destination.rglob("*.gguf"))
+
+
+def _is_as_asked(source: Source, destination: Path) -> bool:
+    if not _is_there(source, destination):
+        return False
+    record = read_provenance(_weights(source, destination))
+    if source.folder and not (record and record.source == source.origin):
+        raise SetupError(
+            f"{destination} holds a model from {record.source if record else 'elsewhere'}.\n"
+            "Store this one under another --model_name, or replace that one with --overwrite_models."
+        )
+    pinned = record.pinned if record else None
+    return source.revision in (None, pinned or NEWEST)
+
+
+def _remark_on_stored(source: Source, destination: Path) -> None:
+    if source.export != ExportSettings():
+        logger.info("%s is used as it was pulled before. --overwrite_models converts it anew.", source.name)
+    if source.folder and source.folder.is_dir():
+        record = read_provenance(_weights(source, destination))
+        if record and record.revision != Folder(source.folder).revision:
+            logger.warning("%s has changed since it was converted. --overwrite_models converts it anew.", source.folder)
+
+
+def _pull(source: Source, staging: Staging, destination: Path, overwrite: bool) -> bool:
+    stored = _weights(source, destination)
+    record, is_there = read_provenance(stored), _is_there(source, destination)
+    _refuse_to_replace(source, destination, may_replace=overwrite or is_there)
+    asked, source = source, kept.as_before(source, record, destination)
+    if not asked.revision and source.revision:
+        logger.info("%s is pinned to %s. %s@%s lifts the pin.", source.name, source.revision, source.name, NEWEST)
+    origin, pinned = open_origin(source), None if source.revision == NEWEST else source.revision
+    if is_there and not overwrite and record and _is_same(record, source, origin):
+        if pinned != record.pinned:
+            write_provenance(stored, replace(record, pinned=pinned))
+        _remark_on_stored(asked, destination)
+        return False
+    logger.info("Pulling %s into %s", source.origin, destination)
+    with _cleaned(staging):
+        bench = Workbench(staging)
+        made = replace(assemble(source, origin, bench), pinned=pinned)
+        if not source.gguf_filename:
+            made = replace(made, settings_files=kept.digests(bench.model))
+        write_provenance(_weights(source, bench.model), made)
+        if source.gguf_filename and any(destination.glob("*")):
+            staging.add_gguf(bench.model, source.gguf_filename)
+        else:
+            kept.carry_settings(destination, record, bench.model)
+            staging.install(bench.model)
+    logger.info("Pulled %s", source.name)
+    return True
+
+
+def _is_same(record: Provenance, source: Source, origin: Origin) -> bool:
+    return origin.revision is not None and (record.source, record.revision) == (source.origin, origin.revision)
+
+
+def _refuse_to_replace(source: Source, destination: Path, may_replace: bool) -> None:
+    if source.gguf_filename or not any(destination.glob("*")):
+        return
+    if not (language_graph(destination) or (destination / GRAPH_FILE).exists()) and list_models(destination):
+        raise SetupError(f"{destination} holds other models, so {source.origin} cannot take its place.")
+    if not may_replace:
+        refuse_other_kinds(destination, {entry.name for entry in destination.iterdir()})
+        raise SetupError(f"{destination} exists but has no {TEXT_GRAPH}. Add --overwrite_models to replace it.")
+
+
+@contextmanager
+def _cleaned(staging: Staging) -> Iterator[None]:
+    """After a failure only downloaded weights stay, unless they filled the disk."""
     try:
-        with _locked(destination):
-            _recover(staging, destination)
-            if overwrite or not _is_there(source, destination):
-                _pull(source, staging, destination, overwrite)
+        yield
+    except BaseException as error:
+        staging.recover()
+        if (isinstance(error, OSError) and not isinstance(error, NoRoom)) or not staging.holds_weights():
+            staging.clear()
+        else:
+            logger.info("The next pull goes on with the downloads in %s. --delete_model frees them.", staging.folder)
+        raise
+    staging.clear()
+
+
+@contextmanager
+def _explained(source: Source, destination: Path) -> Iterator[None]:
+    try:
+        yield
     except OSError as error:
         if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
             raise SetupError(
                 f"No room for {source.name} in {destination.parent}: {error.strerror}.\n"
                 "Free some space, or choose another --model_repository_path."
             ) from None
-        raise SetupError(f"Cannot pull {source.name} into {destination}: {error.strerror or error}.") from None
-
-
-def _is_hub_word(word: str) -> bool:
-    plain = word.replace("-", "").replace("_", "").replace(".", "")
-    return plain.isascii() and plain.isalnum() and not word.startswith((".", "-"))
-
-
-def _is_there(source: HubModel, destination: Path) -> bool:
-    if source.gguf_filename:
-        return (destination / source.gguf_filename).is_file()
-    return (destination / WEIGHTS).is_file() or any(destination.rglob("*.gguf"))
-
-
-@contextmanager
-def _locked(destination: Path) -> Iterator[None]:
-    from filelock import FileLock, Timeout  # like the hub's client, too slow to import for a model that is there
-
-    destination.parent.mkdir(parents=True, exist_ok=True)
-    lock = FileLock(destination.with_name(f".{destination.name}.lock"))
-    try:
-        lock.acquire(timeout=0)
-    except Timeout:
-        logger.info("Waiting for another pull into %s", destination)
-        lock.acquire()
-    try:
-        yield
-    finally:
-        lock.release()
-
-
-def _recover(staging: Path, destination: Path) -> None:
-    """Undoes what a pull left unfinished, but keeps its downloads."""
-    if (staging / "replaced").exists() and not destination.exists():
-        (staging / "replaced").rename(destination)
-    for leftover in staging.glob("*"):
-        if leftover.name != "download":
-            shutil.rmtree(leftover, ignore_errors=True)
-
-
-def _pull(source: HubModel, staging: Path, destination: Path, overwrite: bool) -> None:
-    from ovms_py.repository.hub import Remote
-
-    adding = not overwrite and any(destination.glob("*"))
-    if adding and not source.gguf_filename:
-        refuse_other_kinds(destination, {entry.name for entry in destination.iterdir()})
-        raise SetupError(f"{destination} exists but has no {WEIGHTS}. Add --overwrite_models to replace it.")
-    logger.info("Pulling %s into %s", source.name, destination)
-    remote = Remote(source.name)
-    staging.mkdir(exist_ok=True)
-    try:
-        # A name of its own, since the exporter of a killed pull may take a moment to notice and stop writing.
-        model = Path(tempfile.mkdtemp(dir=staging)) / destination.name
-        _assemble(source, remote, staging / "download", model)
-        _flush(model)
-        if adding:
-            _add_files(model, destination, last=source.gguf_filename)
-        else:
-            if destination.exists():
-                destination.rename(staging / "replaced")
-            model.rename(destination)
-    except BaseException as error:
-        _recover(staging, destination)
-        has_weights = any(path.suffix in (".safetensors", ".bin", ".gguf") for path in staging.rglob("*"))
-        if isinstance(error, OSError) or not has_weights:  # a full disk needs the room more than the next pull does
-            shutil.rmtree(staging, ignore_errors=True)
-        raise
-    shutil.rmtree(staging, ignore_errors=True)
-    logger.info("Pulled %s", source.name)
-
-
-def _assemble(source: HubModel, remote: "Remote", downloads: Path, model: Path) -> None:
-    kind = source.kind
-    checks: list[Check] = []
-    if source.gguf_filename:
-        kind, kept = TEXT, remote.gguf_parts(source.gguf_filename)
-        remote.download(kept, downloads)
-    elif remote.is_openvino:
-        if source.export.weight_format or source.export.extra_arguments:
-            logger.warning("%s is already in OpenVINO's format, so its weights are taken as they are.", source.name)
-        kept = remote.descriptions() + remote.openvino_weights()
-        remote.download(kept, downloads)
-    else:
-        kind, checks = _convert(source, remote, downloads, model)
-        # The export leaves out licences, and the files in which sentence-transformers describes its pooling.
-        wanted = ("LICENSE", "NOTICE", "1_Pooling/", "modules.json", "sentence_bert_config.json")
-        kept = [name for name in remote.descriptions() if name.startswith(wanted)]
-    for name in kept:
-        (model / name).parent.mkdir(parents=True, exist_ok=True)
-        (downloads / name).replace(model / name)
-    _settle_graph(source, model, kind)
-    write_provenance(model / (source.gguf_filename or ""), Provenance(source.name, remote.revision, checks))
-
-
-def _convert(source: HubModel, remote: "Remote", downloads: Path, model: Path) -> tuple[Kind, list[Check]]:
-    refuse_other_kinds(source.name, set(remote.sizes))
-    weights = remote.pytorch_weights()
-    remote.download(remote.descriptions(), downloads)
-    if source.kind is None:
-        refuse_other_architectures(source.name, downloads)
-    kind = source.kind or recognise(downloads, source.name.rpartition("/")[2])
-    if kind == RERANK:
-        refuse_causal_reranker(source.name, downloads)
-    arguments = optimum_arguments(kind, source.export)
-    require_exporter(source.name)
-    if kind == EMBEDDINGS and any("_Dense/" in name for name in remote.sizes):
-        logger.warning("%s ends in a Dense layer, which is not converted: its vectors will differ.", source.name)
-    remote.download(weights + (remote.code() if source.export.trust_remote_code else []), downloads)
-    return kind, export(source.name, Conversion(kind, downloads, model, arguments))
-
-
-def _settle_graph(source: HubModel, model: Path, kind: Kind | None) -> None:
-    path = model / GRAPH_FILE
-    if path.exists():
-        try:
-            _vet_graph(path, source.export.trust_remote_code)
-            if kind in (None, read_graph(path).kind):
-                return
-        except SetupError as error:
-            logger.warning("The graph that came with %s is set aside as %s.orig: %s", source.name, GRAPH_FILE, error)
-        path.replace(model / f"{GRAPH_FILE}.orig")
-    graph = default_graph(model, kind, source.gguf_filename)
-    write_graph(path, graph.kind, graph.options)
-
-
-def _vet_graph(path: Path, trusted: bool) -> None:
-    """A stranger's graph may tune its model, but not point at this machine's files or load a library."""
-    options = read_graph(path).options
-    for key in ("models_path", "draft_models_path"):
-        if not stays_inside(options.get(key, "")):
-            raise SetupError(f"its {key} leads out of the model's folder.")
-    properties = str(options.get("plugin_config")).upper()
-    if not trusted and any(word in properties for word in ("EXTENSION", "_DIR", "_PATH")):
-        raise SetupError("its plugin_config names files or code on this machine, which needs --trust_remote_code.")
-
-
-def _flush(model: Path) -> None:
-    """After a power cut, the rename must not have reached the disk before the files did."""
-    for path in filter(Path.is_file, model.rglob("*")):
-        with path.open("rb+") as file:
-            os.fsync(file.fileno())
-
-
-def _add_files(model: Path, destination: Path, last: str | None) -> None:
-    """Puts one more GGUF model beside others. The file whose presence means "complete" goes last."""
-    names = [path.relative_to(model).as_posix() for path in model.rglob("*.gguf*")]
-    for name in sorted(names, key=lambda name: name == last):
-        (destination / name).parent.mkdir(parents=True, exist_ok=True)
-        (model / name).replace(destination / name)
+        raise SetupError(f"Cannot pull {source.origin} into {destination}: {error.strerror or error}.") from None

@@ -1,16 +1,20 @@
 """What kind of model a folder holds."""
 
+import re
 from pathlib import Path
 from typing import Literal
 
 from ovms_py.errors import SetupError
-from ovms_py.kinds import KINDS, Kind
+from ovms_py.kinds import KINDS, Kind, describes_vision
 from ovms_py.text_files import read_json
 
 WEIGHTS = "openvino_model.xml"
 
+GGUF_START_BYTES = 2**16  # writers put the architecture first
+
+_GGUF_ARCHITECTURES = ("llama", "qwen2", "qwen3")  # all that openvino-genai builds from a GGUF file
+_GGUF_ARCHITECTURE = re.compile(rb"general\.architecture\x08\0{3}(.)\0{7}", re.DOTALL)  # then a text of that length
 _OTHER_KINDS = {
-    "openvino_vision_embeddings_model.xml": "a vision-language model",
     "model_index.json": "an image generation model",
     "openvino_encoder_model.xml": "a speech or other encoder-decoder model",
 }
@@ -37,17 +41,30 @@ def refuse_other_kinds(label: object, file_names: set[str]) -> None:
 
 
 def refuse_other_pipelines(pipeline_type: str | None) -> None:
-    if pipeline_type in ("VLM", "VLM_CB", "OMNI"):
-        raise NotServed(f"Pipeline type {pipeline_type} is for vision-language models")
+    if pipeline_type == "OMNI":
+        raise NotServed("Pipeline type OMNI is for models that speak")
 
 
 def refuse_other_architectures(label: object, folder: Path) -> None:
     """For a model that is not exported yet, of which only the description says what it is."""
-    config = read_json(folder / "config.json")
-    if "vision_config" in config:
-        raise NotServed(f"{label} is a vision-language model")
-    if config.get("is_encoder_decoder"):
+    if read_json(folder / "config.json").get("is_encoder_decoder"):
         raise NotServed(f"{label} is a speech or other encoder-decoder model")
+
+
+def refuse_vision_scorer(label: object, folder: Path, kind: Kind) -> None:
+    if describes_vision(read_json(folder / "config.json")):
+        raise SetupError(f"{label} is a vision model for {kind.purpose}. Only those that write text are served.")
+
+
+def refuse_unreadable_gguf(label: object, start: bytes) -> None:
+    """`start` is the first bytes of the file."""
+    if found := _GGUF_ARCHITECTURE.search(start):
+        architecture = start[found.end() :][: ord(found[1])].decode(errors="replace")
+        if architecture not in _GGUF_ARCHITECTURES:
+            raise SetupError(
+                f"{label} has the architecture {architecture!r}, and the engine reads GGUF files only of "
+                f"{', '.join(_GGUF_ARCHITECTURES)}.\nPull the model's PyTorch or OpenVINO weights instead."
+            )
 
 
 def refuse_causal_reranker(label: object, folder: Path) -> None:

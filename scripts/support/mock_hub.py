@@ -32,6 +32,10 @@ class Hub(ThreadingHTTPServer):
         self.claimed_sizes: dict[str, int] = {}  # file name -> the size that the listing gives
         self.downloads: list[str] = []  # file names, in order
         self.requests = 0
+        self.starts: dict[str, int] = {}  # file name -> the byte at which its last download began
+        self.history: dict[str, dict[str, bytes]] = {}  # commit or tag -> the files of an earlier revision
+        self.takes_ranges = True
+        self.drop_at: str | None = None  # the file whose next download breaks off half way
         self.stall_at: str | None = None  # the file whose download stops half way
         self.stalled, self.go_on = threading.Event(), threading.Event()
         inherited = {key: value for key, value in clean_environment().items() if not key.startswith("HF_")}
@@ -39,7 +43,12 @@ class Hub(ThreadingHTTPServer):
         self.env = inherited | {"HF_ENDPOINT": endpoint, "HF_HOME": str(scratch), "no_proxy": "127.0.0.1"}
 
     def revision(self, name: str) -> str:
-        return hashlib.sha1(repr([(key, hash(data)) for key, data in self.models[name].items()]).encode()).hexdigest()
+        return _commit(self.models[name])
+
+    def tag(self, name: str, tag: str) -> str:
+        """Keeps the model as it is now, under the tag and under its commit, which this gives."""
+        self.history[tag] = self.history[self.revision(name)] = dict(self.models[name])
+        return self.revision(name)
 
     def start_pull(
         self, name: str, repository: Path, *flags: str, command: Sequence[str] = COMMAND, **options: Any
@@ -80,25 +89,43 @@ def files_of(folder: Path) -> dict[str, bytes]:
     return {name: (folder / name).read_bytes() for name in names if not name.startswith(".")}
 
 
+def _commit(files: dict[str, bytes]) -> str:
+    return hashlib.sha1(repr([(key, hash(data)) for key, data in files.items()]).encode()).hexdigest()
+
+
 class _Handler(BaseHTTPRequestHandler):
     server: Hub
 
     def do_GET(self) -> None:
         hub = self.server
         hub.requests += 1
-        name, _, rest = unquote(urlsplit(self.path).path).removeprefix("/api/models")[1:].partition("/resolve/")
-        files, file = hub.models.get(name), rest.partition("/")[2]
-        if files is None:
+        path = unquote(urlsplit(self.path).path).removeprefix("/api/models")[1:]
+        name, _, rest = path.replace("/revision/", "/resolve/").partition("/resolve/")
+        revision, _, file = rest.partition("/")
+        if (files := hub.models.get(name)) is None:
             return self._send(404, b"", {"X-Error-Code": "RepoNotFound"})
-        commit = hub.revision(name)
+        if revision not in ("", "main", hub.revision(name)) and (files := hub.history.get(revision)) is None:
+            return self._send(404, b"", {"X-Error-Code": "RevisionNotFound"})
         if not file:
-            siblings = [{"rfilename": key, "size": hub.claimed_sizes.get(key, len(files[key]))} for key in files]
-            return self._send(200, json.dumps({"id": name, "sha": commit, "siblings": siblings}).encode(), {})
+            siblings = [self._listed(key, data) for key, data in files.items()]
+            return self._send(200, json.dumps({"id": name, "sha": _commit(files), "siblings": siblings}).encode(), {})
         if name in hub.gated and self.headers["Authorization"] != f"Bearer {hub.gated[name]}":
             return self._send(401, b"", {"X-Error-Code": "GatedRepo"})
-        return self._send(200, files[file], {"X-Repo-Commit": commit, "ETag": f'"{hash(files[file]):x}"'}, file)
+        body, headers = files[file], {"X-Repo-Commit": _commit(files), "ETag": f'"{hash(files[file]):x}"'}
+        first, _, last = self.headers.get("Range", "").removeprefix("bytes=").partition("-")
+        if not (first and hub.takes_ranges):
+            hub.starts[file] = 0
+            return self._send(200, body, headers, file)
+        hub.starts[file], part = int(first), body[int(first) : int(last or len(body)) + 1]
+        headers["Content-Range"] = f"bytes {first}-{int(first) + len(part) - 1}/{len(body)}"
+        return self._send(206, part, headers, None if last else file)  # a look at the start is no download
 
     do_HEAD = do_GET
+
+    def _listed(self, file: str, data: bytes) -> dict[str, Any]:
+        size = self.server.claimed_sizes.get(file, len(data))
+        large = {"lfs": {"size": size, "sha256": hashlib.sha256(data).hexdigest(), "pointerSize": 134}}
+        return {"rfilename": file, "size": size} | (large if file.endswith((".bin", ".safetensors", ".gguf")) else {})
 
     def _send(self, status: int, body: bytes, headers: dict[str, str], file: str | None = None) -> None:
         hub = self.server
@@ -112,6 +139,9 @@ class _Handler(BaseHTTPRequestHandler):
             hub.downloads.append(file)
         with suppress(ConnectionError):
             self.wfile.write(body[: len(body) // 2])
+            if file and file == hub.drop_at:
+                hub.drop_at = None
+                return
             if file and file == hub.stall_at:
                 hub.stalled.set()
                 hub.go_on.wait()

@@ -116,7 +116,7 @@ def test_a_gated_model_needs_the_token(hub, repository):
     [
         (None, "Check the spelling"),
         ({"README.md": b"Soon."}, "holds no OpenVINO, GGUF or PyTorch weights"),
-        ({"openvino_language_model.xml": b"", "openvino_vision_embeddings_model.xml": b""}, "vision-language"),
+        ({"model_index.json": b"{}"}, "image generation"),
         (PYTORCH | {"config.json": b'{"is_encoder_decoder": true}'}, "speech"),
     ],
 )

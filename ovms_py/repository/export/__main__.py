@@ -11,6 +11,8 @@ from pathlib import Path
 
 import psutil
 
+from ovms_py.errors import SetupError
+
 
 def _exit_with(pid: int) -> None:
     with contextlib.suppress(psutil.NoSuchProcess):
@@ -21,6 +23,11 @@ def _exit_with(pid: int) -> None:
 
 
 if __name__ == "__main__":
-    pull_pid, stage, conversion = sys.argv[1:]
+    pull_pid, stage, described = sys.argv[1:]
     threading.Thread(target=_exit_with, args=(int(pull_pid),), daemon=True).start()
-    importlib.import_module(f"{__package__}.{stage}").run(pickle.loads(Path(conversion).read_bytes()))
+    conversion = pickle.loads(Path(described).read_bytes())
+    try:
+        importlib.import_module(f"{__package__}.{stage}").run(conversion)
+    except SetupError as error:
+        conversion.leave("refusal", str(error))
+        raise

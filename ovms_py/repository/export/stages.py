@@ -7,20 +7,27 @@ import os
 import subprocess
 import sys
 import time
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
 from ovms_py.errors import SetupError
 from ovms_py.kinds import Kind
 from ovms_py.provenance import Check
 from ovms_py.repository.export.conversion import Conversion
+from ovms_py.weights import LANGUAGE_GRAPHS, TEXT_GRAPH, language_graph
 
 logger = logging.getLogger(__name__)
 
-_PRODUCTS = ("openvino_model.xml", "openvino_model.bin", "openvino_tokenizer.xml", "openvino_tokenizer.bin")
+_TOKENIZER = "openvino_tokenizer.xml"
 _NPU_FORMATS = ("int4", "nf4")
 _PROGRESS_SECONDS = 15
+_DOING = {"merge": "merging the adapter", "convert": "reading and tracing the model"}
+
+
+class NoExporter(SetupError):
+    """The export extra is not installed."""
 
 
 @dataclass(frozen=True)
@@ -33,19 +40,20 @@ class ExportSettings:
 
 def require_exporter(name: str) -> None:
     if not (importlib.util.find_spec("optimum") and importlib.util.find_spec("optimum.intel")):
-        raise SetupError(
+        raise NoExporter(
             f"{name} must be converted to OpenVINO's format, which needs the export extra.\n"
             'Run `pip install "ovms-py[export]"`, or choose a ready model from https://huggingface.co/OpenVINO.'
         )
 
 
-def optimum_arguments(kind: Kind, settings: ExportSettings) -> list[str]:
+def optimum_arguments(kind: Kind, settings: ExportSettings, config: Mapping[str, Any] | None = None) -> list[str]:
+    """`config` is the one that optimum is shown."""
     extra = list(settings.extra_arguments)
     for_npu = settings.for_npu and kind.writes_text
     weight_format = settings.weight_format or ("int4" if for_npu else "int8")
     if for_npu and weight_format not in _NPU_FORMATS:
         raise SetupError(f"An NPU takes int4 or nf4 weights, not {weight_format}. Leave out --weight-format.")
-    arguments = ["--task", kind.export_task, "--library", "transformers"]
+    arguments = ["--task", kind.task_for(config or {}), "--library", "transformers"]
     if settings.weight_format or not any(argument.startswith("--quant-mode") for argument in extra):
         arguments += ["--weight-format", weight_format]
     if for_npu:
@@ -60,10 +68,13 @@ def optimum_arguments(kind: Kind, settings: ExportSettings) -> list[str]:
 def export(name: str, conversion: Conversion) -> list[Check]:
     """Each stage's process has ended before the next starts, so that only one copy of the weights is in memory."""
     conversion.scratch.mkdir()
-    conversion.leave("conversion", conversion)
     logger.info("Converting %s (%s). This takes a few minutes, once.", name, " ".join(conversion.arguments))
+    if conversion.adapter:
+        _run(name, "merge", conversion)
+        conversion = replace(conversion, source=conversion.merged, base=conversion.source)
     _run(name, "convert", conversion)
-    if missing := [product for product in _PRODUCTS if not (conversion.output / product).exists()]:
+    graphs = (language_graph(conversion.output) or conversion.output / TEXT_GRAPH, conversion.output / _TOKENIZER)
+    if missing := [file.name for graph in graphs for file in (graph, graph.with_suffix(".bin")) if not file.exists()]:
         raise SetupError(f"Converting {name} gave no {missing[0]}. --log_level DEBUG shows optimum's output.")
     _run(name, "reference", conversion)
     _run(name, "proof", conversion)
@@ -83,11 +94,19 @@ def judge(name: str, checks: Sequence[Check]) -> None:
         logger.log(level, 'Check "%s" %s: %s', check.name, check.outcome, check.detail)
 
 
+def environment_with(library: Path | None) -> dict[str, str]:
+    """That of a process which imports transformers from `library`, or else the installed one."""
+    path = os.pathsep.join(map(str, filter(None, (library, os.environ.get("PYTHONPATH")))))
+    return os.environ | ({"PYTHONPATH": path} if library else {})
+
+
 def _run(name: str, stage: str, conversion: Conversion) -> None:
     log = conversion.output.with_name("export.log")
+    conversion.leave("conversion", conversion)
     described = conversion.scratch / "conversion"
     command = [sys.executable, "-P", "-m", "ovms_py.repository.export", str(os.getpid()), stage, str(described)]
-    environment = os.environ | {"TMPDIR": str(conversion.scratch), "PYTHONUNBUFFERED": "1", "PYTHONUTF8": "1"}
+    environment = environment_with(conversion.libraries.get(stage))
+    environment |= {"TMPDIR": str(conversion.scratch), "PYTHONUNBUFFERED": "1", "PYTHONUTF8": "1"}
     with log.open("wb") as sink:
         process = subprocess.Popen(command, stdin=subprocess.DEVNULL, stdout=sink, stderr=sink, env=environment)
     try:
@@ -97,6 +116,8 @@ def _run(name: str, stage: str, conversion: Conversion) -> None:
         process.wait()
     said = log.read_text(encoding="utf-8", errors="replace")
     logger.debug("The exporter said:\n%s", said)
+    if (conversion.scratch / "refusal").exists():
+        raise SetupError(conversion.take("refusal"))
     if process.returncode:
         raise explain_failure(name, process.returncode, said)
 
@@ -108,9 +129,9 @@ def _show_progress(process: subprocess.Popen[bytes], stage: str, scratch: Path) 
             process.wait(_PROGRESS_SECONDS)
             return
         except subprocess.TimeoutExpired:
-            traced = traced or any("openvino_model.xml" in files for _, _, files in os.walk(scratch))
-            converting = "compressing the weights" if traced else "reading and tracing the model"
-            doing = converting if stage == "convert" else "comparing the result with its source"
+            traced = traced or any(set(LANGUAGE_GRAPHS) & set(files) for _, _, files in os.walk(scratch))
+            doing = _DOING.get(stage, "comparing the result with its source")
+            doing = "compressing the weights" if traced and stage == "convert" else doing
             logger.info("Converting: %s (%.0f s)", doing, time.monotonic() - started)
 
 

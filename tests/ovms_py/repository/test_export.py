@@ -3,7 +3,7 @@ import pytest
 from ovms_py.errors import SetupError
 from ovms_py.kinds import TEXT
 from ovms_py.repository.export.stages import ExportSettings, explain_failure, optimum_arguments
-from ovms_py.repository.pull import HubModel
+from ovms_py.repository.source import Source
 
 
 @pytest.mark.parametrize(
@@ -48,9 +48,9 @@ def test_a_failed_conversion_is_told_by_its_cause(status, output, said):
 @pytest.mark.parametrize("name", ["../x", "a/..", "/etc/x", "a/b/c", "C:\\x", "a\\..\\b", "a/.b.partial", "a/", "-x"])
 def test_a_name_cannot_leave_the_repository(name):
     with pytest.raises(SetupError, match="not a hub name"):
-        HubModel(name)
+        Source(name)
 
 
 def test_a_gguf_name_cannot_leave_the_model():
     with pytest.raises(SetupError, match="must be a file inside"):
-        HubModel("acme/chat", gguf_filename="../other/model.gguf")
+        Source("acme/chat", gguf_filename="../other/model.gguf")

@@ -1,0 +1,88 @@
+"""Whether a model can be converted, and with which transformers, as its config alone tells."""
+
+import importlib.util
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from packaging.version import Version
+
+from ovms_py.errors import SetupError
+from ovms_py.kinds import Kind
+from ovms_py.repository.export import architectures
+from ovms_py.repository.export.exporters import Bounds, exporters
+
+# Where our own knowledge goes beyond optimum-intel's bounds.
+_OWN_BOUNDS = {
+    # Earlier releases floor Mamba's time step, unlike NVIDIA's code, so only a later one can be the reference.
+    "nemotron_h": {"convert": Bounds("5.15.1", "5.15.1"), "reference": Bounds("5.27.1", "5.27.1")},
+}
+_READY = "Look for a ready model at https://huggingface.co/OpenVINO."
+
+
+def transformers_bounds(name: str, kind: Kind, config: dict[str, Any], trusts_code: bool = False) -> dict[str, Bounds]:
+    """For each stage that loads transformers. Refuses a model that has no exporter."""
+    if not isinstance(config.get("model_type"), str):
+        raise SetupError(f"{name} cannot be converted: it has no config.json that gives a model_type.")
+    bounds = _exporter_bounds(name, kind, config, trusts_code)
+    stages = {"convert": bounds, "reference": bounds, **_OWN_BOUNDS.get(config["model_type"], {})}
+    return stages | {"merge": stages["reference"]}
+
+
+def may_run_code(config: dict[str, Any]) -> bool:
+    """Our own exporters build on transformers' classes. The code that comes with Nemotron needs CUDA."""
+    return not architectures.brings_exporter(config) and str(config.get("model_type")) not in _OWN_BOUNDS
+
+
+def refuse_untrusted_code(name: str, config: dict[str, Any], library: Path | None) -> None:
+    """`library` holds the release of transformers that will be used, unless that is the installed one."""
+    if not (_has_own_config_class(config) and may_run_code(config)):
+        return
+    if library:
+        package = library / "transformers"
+    elif (installed := importlib.util.find_spec("transformers")) and installed.origin:
+        package = Path(installed.origin).parent
+    else:
+        return
+    tables = [path.read_bytes() for path in package.glob("models/auto/*.py")]
+    if tables and not any(f'"{config["model_type"]}"'.encode() in table for table in tables):
+        raise SetupError(f"{name} runs code of its own to load. If you trust its authors, add --trust_remote_code.")
+
+
+def _exporter_bounds(name: str, kind: Kind, config: dict[str, Any], trusts_code: bool) -> Bounds:
+    shown = architectures.exported_config(config)
+    model_type, task = str(shown.get("export_model_type") or shown["model_type"]), kind.task_for(shown)
+    if architectures.brings_exporter(config) or not exporters():
+        return Bounds()
+    if (tasks := exporters().get(model_type)) is None:
+        if trusts_code and _has_own_config_class(config):
+            return Bounds()  # that class may say that it is of another type
+        raise SetupError(f"{name} cannot be converted: optimum-intel has no exporter for {model_type}.\n{_READY}")
+    if task not in tasks:
+        raise SetupError(
+            f"{name} cannot be converted for {kind.name}: optimum-intel exports {model_type} for "
+            f"{', '.join(tasks)}, and not for {task}.\n{_READY}"
+        )
+    bounds = _with_language_model(tasks[task], shown.get("text_config"))
+    if not _is_possible(bounds):
+        raise SetupError(f"{name} cannot be converted: no release of transformers suits {model_type}.\n{_READY}")
+    return bounds
+
+
+def _with_language_model(outer: Bounds, config: object) -> Bounds:
+    """A vision model's language model has an exporter, and bounds, of its own. Some outer ones overrule them."""
+    tasks = exporters().get(str(config.get("model_type")), {}) if isinstance(config, Mapping) else {}
+    inner = tasks.get("text-generation-with-past", Bounds())
+    both = Bounds(
+        max(filter(None, (outer.oldest, inner.oldest)), key=Version, default=None),
+        min(filter(None, (outer.newest, inner.newest)), key=Version, default=None),
+    )
+    return both if _is_possible(both) else outer
+
+
+def _is_possible(bounds: Bounds) -> bool:
+    return not (bounds.oldest and bounds.newest and Version(bounds.oldest) > Version(bounds.newest))
+
+
+def _has_own_config_class(config: dict[str, Any]) -> bool:
+    return isinstance(config.get("auto_map"), dict) and "AutoConfig" in config["auto_map"]

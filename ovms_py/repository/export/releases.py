@@ -1,0 +1,137 @@
+"""Other releases of transformers than the installed one, each in a cache folder that only the exporter's path holds."""
+
+import importlib.metadata
+import importlib.util
+import logging
+import os
+import re
+import shlex
+import shutil
+import subprocess
+import sys
+import sysconfig
+import tempfile
+from pathlib import Path
+
+from packaging.requirements import Requirement
+from packaging.specifiers import SpecifierSet
+from packaging.version import Version
+
+from ovms_py.errors import SetupError
+from ovms_py.repository.export.exporters import Bounds
+from ovms_py.repository.staging import locked
+
+logger = logging.getLogger(__name__)
+
+
+def provide(name: str, bounds: Bounds) -> Path | None:
+    """The folder to put first on the path of the exporter of `name`, or None if the installed release will do."""
+    installed = importlib.metadata.version("transformers")
+    if _specifier(bounds).contains(installed, prereleases=True):
+        return None
+    wanted = _supported(bounds)
+    if not (folder := _cached(wanted)):
+        folder = _cache() / _folder_name(wanted)
+        logger.info(
+            "%s needs transformers%s, and %s is installed. Setting it up in %s", name, wanted, installed, folder
+        )
+        try:
+            _set_up(wanted, folder)
+        except (OSError, SetupError) as error:
+            quote = subprocess.list2cmdline if os.name == "nt" else shlex.join
+            raise SetupError(
+                f"{name} needs transformers{wanted}, which cannot be set up: {str(error).rstrip('.')}. "
+                f"Run this where there is a network, then pull again:\n{quote(_command(wanted, folder))}"
+            ) from None
+    logger.info("The exporter alone uses transformers %s, from %s", _release_in(folder), folder)
+    return folder
+
+
+def _specifier(bounds: Bounds) -> SpecifierSet:
+    ends = ((">=", bounds.oldest), ("<=", bounds.newest))
+    return SpecifierSet(",".join(sign + release for sign, release in ends if release))
+
+
+def _supported(bounds: Bounds) -> SpecifierSet:
+    """No later than optimum-intel as a whole supports, unless the model is later than that."""
+    if bounds.newest or _is_beyond_exporter(_specifier(bounds)):
+        return _specifier(Bounds(bounds.oldest, bounds.newest or bounds.oldest))
+    return _specifier(bounds) & _exporters_cap()
+
+
+def _exporters_cap() -> SpecifierSet:
+    return SpecifierSet(",".join(str(end) for end in _required_by_exporter("transformers") if end.operator[0] == "<"))
+
+
+def _is_beyond_exporter(wanted: SpecifierSet) -> bool:
+    return any(end.operator == ">=" and end.version not in _exporters_cap() for end in wanted)
+
+
+def _required_by_exporter(package: str) -> SpecifierSet:
+    required = map(Requirement, importlib.metadata.requires("optimum-intel") or ())
+    return next((each.specifier for each in required if each.name == package and not each.marker), SpecifierSet())
+
+
+def _cache() -> Path:
+    """Compiled packages come along, so each kind of Python has its own."""
+    base = os.environ.get("XDG_CACHE_HOME") or os.environ.get("LOCALAPPDATA") or Path.home() / ".cache"
+    return Path(base, "ovms-py", f"{sys.implementation.cache_tag}-{sysconfig.get_platform()}").absolute()
+
+
+def _folder_name(wanted: SpecifierSet) -> str:
+    words = {">=": "from", "<=": "to", "<": "below"}
+    return "-".join(
+        ["transformers", *(f"{words[end.operator]}-{end.version}" for end in sorted(wanted, key=str)[::-1])]
+    )
+
+
+def _cached(wanted: SpecifierSet) -> Path | None:
+    releases = {_release_in(folder): folder for folder in _cache().glob("transformers-*")}
+    fitting = [release for release in releases if release and release in wanted]
+    return releases[max(fitting, key=Version)] if fitting else None
+
+
+def _release_in(folder: Path) -> str | None:
+    return next(
+        (each.version for each in importlib.metadata.distributions(name="transformers", path=[str(folder)])), None
+    )
+
+
+def _set_up(wanted: SpecifierSet, folder: Path) -> None:
+    """The folder appears by a rename, so it is whole or absent."""
+    if os.environ.get("HF_HUB_OFFLINE", "").upper() in ("1", "ON", "YES", "TRUE"):
+        raise SetupError("HF_HUB_OFFLINE is set")
+    with locked(folder, "pull that sets up"):
+        if _release_in(folder):
+            return
+        for leftover in (folder, *folder.parent.glob(f".{folder.name}.partial-*")):
+            shutil.rmtree(leftover, ignore_errors=True)
+        with tempfile.TemporaryDirectory(prefix=f".{folder.name}.partial-", dir=folder.parent) as scratch:
+            packages = Path(scratch, "packages")
+            _install(_command(wanted, packages), scratch)
+            for copy in packages.glob("numpy*"):  # PyTorch and OpenVINO keep the one that they were installed with
+                shutil.rmtree(copy)
+            packages.rename(folder)
+
+
+def _command(wanted: SpecifierSet, folder: Path) -> list[str]:
+    if not importlib.util.find_spec("pip") and (uv := shutil.which("uv")):  # uv makes environments without pip
+        installer = [uv, "pip", "install", "--python", sys.executable]
+    else:
+        installer = [sys.executable, "-m", "pip", "install", "--no-user", "--no-compile"]
+    pins = [f"numpy=={importlib.metadata.version('numpy')}"]
+    if not _is_beyond_exporter(wanted):
+        pins.append(f"huggingface-hub{_required_by_exporter('huggingface-hub')}")
+    return [*installer, "--only-binary", ":all:", "--target", str(folder), f"transformers{wanted}", *pins]
+
+
+def _install(command: list[str], scratch: str) -> None:
+    environment = os.environ | {"TMPDIR": scratch, "PYTHONSAFEPATH": "1"}
+    done = subprocess.run(
+        command, stdin=subprocess.DEVNULL, capture_output=True, text=True, errors="replace", env=environment
+    )
+    logger.debug("The installer said:\n%s%s", done.stdout, done.stderr)
+    if done.returncode:
+        lines = done.stderr.strip().splitlines() or [f"exit status {done.returncode}"]
+        cause = next((line for line in reversed(lines) if re.match("(?i)error", line)), lines[-1])
+        raise SetupError(cause[:300])
