@@ -53,7 +53,7 @@ _GLM_FLASH |= {"num_key_value_heads": 4}
 
 def _config(model_type: str, *parts: dict[str, Any], **settings: Any) -> dict[str, Any]:
     merged = {key: value for part in (SIZES, SPECIAL_IDS, DECODER, *parts) for key, value in part.items()}
-    return {"model_type": model_type, "max_position_embeddings": 32768} | merged | settings
+    return {"model_type": model_type} | merged | settings
 
 
 CONFIGS = {
@@ -63,8 +63,7 @@ CONFIGS = {
     "qwen3-moe": _config("qwen3_moe", _EXPERTS, head_dim=16, num_experts=4),
     "qwen3-next": _config("qwen3_next", _EXPERTS, _LINEAR, num_experts=4, shared_expert_intermediate_size=32),
     "qwen3.5-text": _config("qwen3_5_text", _LINEAR),
-    "devstral": _config("mistral", sliding_window=None),
-    "devstral-2": _config("ministral3", head_dim=16, max_position_embeddings=262144),
+    "devstral-2": _config("ministral3", head_dim=16),
     "nemotron-nano-v2": _config("nemotron_h", _NEMOTRON, _NANO_V2),
     "nemotron-3": _config("nemotron_h", _NEMOTRON, _NEMOTRON_3),
     "granite-4": _config("granitemoehybrid", _GRANITE, layer_types=["attention"] * 2, position_embedding_type="rope"),

@@ -26,27 +26,30 @@ _IDS = random.Random(1).sample(range(300, 40_000), 700)
 _PROMPTS = [_IDS[:9], _IDS[10:80], _IDS[100:400], _IDS[100:300] + _IDS[600:]]
 
 
-@torch.no_grad()  # type: ignore[untyped-decorator]
 def build(name: str, tokenizer_folder: Path, folder: Path) -> None:
     folder.mkdir(parents=True)
     for file in ("tokenizer.json", "tokenizer_config.json", "chat_template.jinja"):
         shutil.copyfile(tokenizer_folder / file, folder / file)
     tokenizer = tokenizers.Tokenizer.from_file(str(folder / "tokenizer.json"))
     _save(CONFIGS[name] | {"vocab_size": tokenizer.get_vocab_size(), "torch_dtype": "bfloat16"}, folder)
+    (folder / "replies.json").write_text(json.dumps(cases(folder)))
 
+
+def cases(folder: Path) -> list[dict[str, Any]]:
+    """Prompts with transformers' replies, which are seen to depend on every matrix of the model."""
     model, loading = transformers.AutoModelForCausalLM.from_pretrained(
         folder, dtype=torch.float32, trust_remote_code=False, output_loading_info=True
     )
     if loading["missing_keys"]:
-        raise ScriptError(f"{name} was saved without {sorted(loading['missing_keys'])}")
+        raise ScriptError(f"{folder} was saved without {sorted(loading['missing_keys'])}")
+    model.requires_grad_(False)
     sequences = [_continued(model, prompt) for prompt in _PROMPTS]
     if idle := list(_idle_matrices(model, sequences)):
-        raise ScriptError(f"{name} could not show a fault in {', '.join(idle)}: no reply depends on it")
-    replies = [
-        {"prompt": ids[:-_NEW_TOKENS], "tokens": _NEW_TOKENS, "text": tokenizer.decode(ids[-_NEW_TOKENS:])}
-        for ids in sequences
+        raise ScriptError(f"{folder} could not show a fault in {', '.join(idle)}: no reply depends on it")
+    decode = tokenizers.Tokenizer.from_file(str(folder / "tokenizer.json")).decode
+    return [
+        {"prompt": ids[:-_NEW_TOKENS], "tokens": _NEW_TOKENS, "text": decode(ids[-_NEW_TOKENS:])} for ids in sequences
     ]
-    (folder / "replies.json").write_text(json.dumps(replies))
 
 
 def _save(config: dict[str, Any], folder: Path) -> None:

@@ -1,0 +1,135 @@
+"""Check that the server computes what transformers computes, on a tiny random model of each real architecture.
+
+    scripts/check miniatures [--work FOLDER] [NAME ...]
+
+Each miniature is saved as its family is published, converted by `--pull --source_model FOLDER`, and served. It must
+pass every check of the pull. Its greedy replies must equal transformers' for prompts that are sent together, that are
+sent again, and that go on from a shorter one, and the prefix cache must have been used.
+"""
+
+import json
+import os
+import shutil
+import subprocess
+import sys
+import tempfile
+from collections.abc import Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from ovms_py.errors import SetupError
+from ovms_py.kinds import TEXT
+from ovms_py.provenance import read_provenance
+from ovms_py.repository.export import plan, releases
+from scripts.support.checkout import ROOT
+from scripts.support.command import ScriptError, argument_parser, run
+from scripts.support.launcher import MODEL, Server, serve_model
+from scripts.support.miniature_configs import CONFIGS
+from scripts.support.processes import clean_environment
+from scripts.support.tested_models import COMMAND, EXACT, pulled
+
+_MISTRAL = ("devstral", "mistral-small-3.2", "ministral-3", "devstral-small-2")  # which have a builder of their own
+NAMES = (*CONFIGS, *_MISTRAL)
+
+
+@dataclass(frozen=True)
+class Outcome:
+    equal: int
+    replies: int
+    cached_tokens: int
+
+    @property
+    def agrees(self) -> bool:
+        return self.equal == self.replies and self.cached_tokens > 0
+
+
+def build(name: str, source: Path) -> None:
+    """With the release of transformers that a pull takes for the reference."""
+    if name in _MISTRAL:
+        _run([sys.executable, "-m", "scripts.support.miniature_mistral", name, source])
+        return
+    library = releases.provide(name, plan.transformers_bounds(name, TEXT, CONFIGS[name])["reference"])
+    path = os.pathsep.join(str(folder) for folder in (library, ROOT) if folder)
+    command = [sys.executable, "-m", "scripts.support.miniature_source", name, str(pulled("small")), str(source)]
+    _run(command, {"PYTHONPATH": path})
+
+
+def pull(source: Path, repository: Path) -> Path:
+    _run([*COMMAND, "--pull", "--source_model", source, "--model_repository_path", repository, "--weight-format=fp32"])
+    folder = next(repository.rglob("graph.pbtxt")).parent
+    if not (provenance := read_provenance(folder)) or not provenance.checks:
+        raise ScriptError("The pull recorded no checks.")
+    for check in provenance.checks:
+        if check.outcome != "passed":
+            raise ScriptError(f'Check "{check.name}" {check.outcome}: {check.detail}')
+    return folder
+
+
+def _run(command: Sequence[str | Path], environment: Mapping[str, str] | None = None) -> None:
+    done = subprocess.run(command, capture_output=True, text=True, env={**clean_environment(), **(environment or {})})
+    if done.returncode:
+        raise ScriptError(done.stderr.strip()[-600:])
+
+
+def saved_cases(source: Path) -> list[dict[str, Any]]:
+    """Prompts, each with the text and the length of transformers' reply."""
+    return list(json.loads((source / "replies.json").read_bytes()))
+
+
+def compare(cases: list[dict[str, Any]], folder: Path) -> Outcome:
+    with serve_model(folder, "--plugin_config", json.dumps(EXACT)) as server, ThreadPoolExecutor(len(cases)) as pool:
+
+        def ask(case: dict[str, Any]) -> Any:
+            return _complete(server, case["prompt"], case["tokens"])
+
+        def resume(case: dict[str, Any]) -> Any:
+            _complete(server, case["prompt"][:-5], 1)  # a recurrent state resumes only from where a sequence ended
+            return ask(case)
+
+        replies = [*pool.map(ask, cases), *map(ask, cases), *map(resume, cases)]
+    equal = sum(reply["choices"][0]["text"] == case["text"] for reply, case in zip(replies, cases * 3, strict=True))
+    cached = sum(reply["usage"]["prompt_tokens_details"]["cached_tokens"] for reply in replies)
+    return Outcome(equal, len(replies), cached)
+
+
+def _complete(server: Server, prompt: list[int], tokens: int) -> Any:
+    body = {"model": MODEL, "prompt": prompt, "max_tokens": tokens, "temperature": 0, "ignore_eos": True}
+    response = server.http.post("/v1/completions", json=body)
+    if response.is_error:
+        raise ScriptError(response.text)
+    return response.json()
+
+
+def _check(name: str, work: Path) -> bool:
+    source, repository = work / "source", work / "repository"
+    for earlier in (source, repository):
+        shutil.rmtree(earlier, ignore_errors=True)
+    try:
+        build(name, source)
+        outcome = compare(saved_cases(source), pull(source, repository))
+    except (ScriptError, SetupError) as error:
+        print(f"FAIL {name}: {error}", flush=True)
+        return False
+    figures = f"{outcome.equal} of {outcome.replies} replies equal, {outcome.cached_tokens} tokens from the cache"
+    print(f"{'ok  ' if outcome.agrees else 'FAIL'} {name}: {figures}", flush=True)
+    return outcome.agrees
+
+
+def main(argv: Sequence[str]) -> int:
+    parser = argument_parser("check miniatures", __doc__)
+    parser.add_argument("names", nargs="*", metavar="NAME", help=f"of {', '.join(NAMES)}; all by default")
+    parser.add_argument("--work", type=Path, metavar="FOLDER", help="keep each in FOLDER/NAME, replacing the last")
+    arguments = parser.parse_args(argv)
+    names = arguments.names or NAMES
+    if unknown := [name for name in names if name not in NAMES]:
+        parser.error(f"there is no miniature {unknown[0]}. Choose from {', '.join(NAMES)}")
+    with tempfile.TemporaryDirectory() as scratch:
+        failed = [name for name in names if not _check(name, (arguments.work or Path(scratch)).absolute() / name)]
+    print(f"{len(names) - len(failed)} of {len(names)} agree with transformers", *failed, sep="; ")
+    return 1 if failed else 0
+
+
+if __name__ == "__main__":
+    run(main)

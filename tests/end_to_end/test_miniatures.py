@@ -1,0 +1,35 @@
+"""The quick part of `scripts/check miniatures`."""
+
+import pytest
+
+from ovms_py.kinds import TEXT
+from ovms_py.repository.export.conversion import Conversion
+from ovms_py.repository.export.stages import ExportSettings, optimum_arguments
+from scripts.correctness import miniatures
+from scripts.support import miniature_source as sources
+from scripts.support.tested_models import pulled
+from tests.support.miniatures import convert, miniature, miniature_source
+
+
+def test_nemotron_nano_v2_is_pulled_proved_and_served_with_the_releases_of_transformers_that_it_needs(capsys):
+    assert miniatures.main(["nemotron-nano-v2"]) == 0, capsys.readouterr().out
+
+
+def test_glm_replies_as_transformers_does(tmp_path):
+    source, output = tmp_path / "source", tmp_path / "output"
+    sources.build("glm-4.5", pulled("small"), source)
+    convert(Conversion(TEXT, source, output, optimum_arguments(TEXT, ExportSettings("fp32"))))
+    outcome = miniatures.compare(miniatures.saved_cases(source), output)
+    assert outcome.agrees, outcome
+
+
+def test_only_the_replies_of_the_served_model_count_as_equal():
+    right, wrong = (sources.cases(miniature_source(name)) for name in ("qwen3", "llama"))
+    outcome = miniatures.compare(right + wrong, miniature("qwen3"))
+    assert (outcome.equal, outcome.replies, outcome.agrees) == (12, 24, False)
+
+
+def test_an_unknown_name_is_refused_with_the_known_ones(capsys):
+    with pytest.raises(SystemExit):
+        miniatures.main(["nemotron"])
+    assert "nemotron-nano-v2" in capsys.readouterr().err
