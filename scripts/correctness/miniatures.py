@@ -8,7 +8,6 @@ sent again, and that go on from a shorter one, and the prefix cache must have be
 """
 
 import json
-import os
 import shutil
 import subprocess
 import sys
@@ -22,7 +21,7 @@ from typing import Any
 from ovms_py.errors import SetupError
 from ovms_py.kinds import TEXT
 from ovms_py.provenance import read_provenance
-from ovms_py.repository.export import plan, releases
+from ovms_py.repository.export import plan, releases, stages
 from scripts.support.checkout import ROOT
 from scripts.support.command import ScriptError, argument_parser, run
 from scripts.support.launcher import MODEL, Server, serve_model
@@ -51,9 +50,8 @@ def build(name: str, source: Path) -> None:
         _run([sys.executable, "-m", "scripts.support.miniature_mistral", name, source])
         return
     library = releases.provide(name, plan.transformers_bounds(name, TEXT, CONFIGS[name])["reference"])
-    path = os.pathsep.join(str(folder) for folder in (library, ROOT) if folder)
     command = [sys.executable, "-m", "scripts.support.miniature_source", name, str(pulled("small")), str(source)]
-    _run(command, {"PYTHONPATH": path})
+    _run(command, stages.environment_with(library))
 
 
 def pull(source: Path, repository: Path) -> Path:
@@ -68,7 +66,7 @@ def pull(source: Path, repository: Path) -> Path:
 
 
 def _run(command: Sequence[str | Path], environment: Mapping[str, str] | None = None) -> None:
-    done = subprocess.run(command, capture_output=True, text=True, env={**clean_environment(), **(environment or {})})
+    done = subprocess.run(command, capture_output=True, text=True, cwd=ROOT, env=environment or clean_environment())
     if done.returncode:
         raise ScriptError(done.stderr.strip()[-600:])
 
