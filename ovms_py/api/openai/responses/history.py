@@ -1,7 +1,7 @@
 """What a list of items comes to: messages, and the tools that arrived among them."""
 
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from io_processing.conversation import Message
 from ovms_py.api.content import assistant_turn, question_among
@@ -34,6 +34,17 @@ class History:
             for place, (field, item) in enumerate(spoken)
         ]
         return History([*self.messages, *_turns(pieces)], added, found)
+
+    def closed_by(self, turn: "History") -> "History":
+        """As it is stored. Its images are named anew, as the next request's will stand in the same fields."""
+        messages = [_as_stored(message, place) for place, message in enumerate(self.messages)]
+        return replace(self, messages=[*messages, *turn.messages])
+
+
+def _as_stored(message: Message, place: int) -> Message:
+    field = f"previous_response_id.messages[{place}].images"
+    images = [replace(image, field=f"{field}[{index}]") for index, image in enumerate(message.images)]
+    return replace(message, images=images) if images else message
 
 
 def _turns(pieces: Iterable[Message]) -> list[Message]:

@@ -2,7 +2,6 @@
 
 import asyncio
 import re
-from dataclasses import replace
 from functools import partial
 from typing import Annotated, cast
 
@@ -97,5 +96,4 @@ def _keep(store: ResponseStore, history: History, history_size: int, response: J
     output = {item["id"]: _OUTPUT_ITEM.validate_python(item) for item in response["output"]}
     turn, body = History().then(output), encode(response)
     size = history_size + size_of(turn) + len(body)
-    whole = replace(history, messages=[*history.messages, *turn.messages])
-    store.put(StoredResponse(response["id"], body, whole, output, size))
+    store.put(StoredResponse(response["id"], body, history.closed_by(turn), output, size))
