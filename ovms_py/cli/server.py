@@ -17,6 +17,7 @@ from typing import NoReturn
 import uvicorn
 
 from ovms_py.api.app import create_app
+from ovms_py.api.http.connections import Connection, Listener, connection_cap
 from ovms_py.api.http.request_log import RequestLog
 from ovms_py.cli.banner import banner
 from ovms_py.engine.process import STOP_SIGNALS
@@ -78,17 +79,16 @@ def _listen(address: str, port: int) -> socket.socket:
             raise SetupError(f"port {port} is in use on {host}. Choose another with --rest_port.") from None
         cause = f"cannot listen on {host} port {port}: {error.strerror}"
         raise SetupError(f"{cause}. Check --rest_bind_address and --rest_port.") from None
-    # Connections inherit this. asyncio would set it only on a socket that it made, and tokens would come in bursts.
-    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-    return listener
+    return Listener(listener, connection_cap())
 
 
 class _DrainingServer(uvicorn.Server):
     def __init__(self, settings: ServerSettings, registry: Registry) -> None:
-        app = RequestLog(create_app(registry, settings), settings.api_key)
+        app = create_app(registry, settings)
         super().__init__(
             uvicorn.Config(
-                app,
+                RequestLog(app, settings.api_key),
+                http=Connection,
                 lifespan="off",
                 log_config=None,
                 log_level="warning",

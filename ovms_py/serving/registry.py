@@ -2,8 +2,10 @@
 
 import asyncio
 import logging
-from collections.abc import AsyncIterator, Callable, Mapping
+import time
+from collections.abc import AsyncIterator, Callable, Iterator, Mapping
 from contextlib import asynccontextmanager, suppress
+from dataclasses import dataclass
 from typing import TypeVar, cast
 
 from ovms_py.engine.snapshot import Snapshot, overwritten, take_snapshot
@@ -13,7 +15,7 @@ from ovms_py.serving.model import Model
 from ovms_py.serving.reports import Profile, Running, Status
 from ovms_py.serving.request_record import current_record
 from ovms_py.serving.room import Room
-from ovms_py.serving.slot import Slot
+from ovms_py.serving.slot import Slot, retry_pauses
 from ovms_py.settings import Catalog, ModelSettings, ServerSettings
 
 logger = logging.getLogger(__name__)
@@ -23,6 +25,15 @@ M = TypeVar("M", bound=Model)
 _LATEST = ":latest"  # Ollama's apps add it to a name, or leave it off
 
 
+@dataclass(frozen=True)
+class _FailedChange:
+    """The model goes on as it was before."""
+
+    error: str
+    retry_at: float
+    later_pauses: Iterator[float]
+
+
 class Registry:
     def __init__(self, settings: ServerSettings, read_catalog: Callable[[], Catalog]) -> None:
         self._settings, self._read_catalog = settings, read_catalog
@@ -30,9 +41,9 @@ class Registry:
         self._slots: dict[str, Slot] = {}
         self._main_names: dict[str, str] = {}  # from each name that is served to that of its slot
         self._room = Room(settings.max_loaded_models)
-        self._failed_changes: dict[str, str] = {}
+        self._failed_changes: dict[str, _FailedChange] = {}
         self._seen: dict[str, Snapshot] = {}  # at the last look
-        self._broken: dict[str, tuple[ModelSettings, Snapshot]] = {}  # so that polling tries each only once
+        self._broken: dict[str, tuple[ModelSettings, Snapshot]] = {}  # so that polling does not try each at every look
         self._draining: set[asyncio.Task[None]] = set()
         self._reloading = asyncio.Lock()
         self._has_started = False
@@ -107,6 +118,8 @@ class Registry:
                 files = await take_snapshot(model)
                 has_settled = self._seen.get(model.name, files) == files
                 self._seen[model.name] = files
+                if (failed := self._failed_changes.get(model.name)) and failed.retry_at < time.monotonic():
+                    self._broken.pop(model.name, None)
                 is_due = (has_settled or is_asked_for) and self._broken.get(model.name) != (model, files)
                 if is_due and not self.is_closed:
                     error = await self._update(model, files)
@@ -175,7 +188,7 @@ class Registry:
             if is_down or self._broken.get(name) != (settings, files):
                 await self._update(settings, files)
             if slot.model and self._slots[name] is slot:
-                raise SetupError(self._failed_changes.get(name, "its files keep changing"))
+                raise SetupError(self._change_error(name) or "its files keep changing")
 
     async def _update(self, settings: ModelSettings, files: Snapshot) -> str | None:
         """A changed model is loaded beside the old one and then takes its place, so that no request fails.
@@ -198,13 +211,14 @@ class Registry:
                     self._retire(new)
                 raise
         self._broken.pop(name, None)
-        self._failed_changes.pop(name, None)
+        failed_before = self._failed_changes.pop(name, None)
         if new.error:
             self._broken[name] = settings, new.files
         if new is old:
             return new.error
         if new.error and old.has_loaded:
-            self._failed_changes[name] = new.error
+            pauses = failed_before.later_pauses if failed_before else retry_pauses()
+            self._failed_changes[name] = _FailedChange(new.error, time.monotonic() + next(pauses), pauses)
             await new.aclose()
         else:
             self._slots[name] = new
@@ -222,9 +236,12 @@ class Registry:
         if slot.error:
             return Status("failed", slot.error)
         if slot.has_loaded or self._settings.load_on_demand:
-            error = self._catalog.refused.get(name) or self._failed_changes.get(slot.name)
+            error = self._catalog.refused.get(name) or self._change_error(slot.name)
             return Status("available", error, is_loaded=slot.model is not None)
         return Status("loading")
+
+    def _change_error(self, name: str) -> str | None:
+        return failed.error if (failed := self._failed_changes.get(name)) else None
 
     def _asked_for(self, name: str) -> Slot:
         record = current_record()

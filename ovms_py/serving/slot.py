@@ -3,8 +3,9 @@
 import asyncio
 import logging
 import time
-from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager
+from itertools import chain, repeat
 from pkgutil import resolve_name
 
 from ovms_py.dialect import load_dialect
@@ -18,9 +19,13 @@ from ovms_py.settings import ModelSettings, ServerSettings
 
 logger = logging.getLogger(__name__)
 
-_FIRST_RETRY, _LONGEST_RETRY = 10, 600  # seconds; a load can fail for a passing reason, such as a late driver
 _LOADS_OF_CHANGING_FILES = 3
 _FOR_EVER = 2**32  # seconds
+
+
+def retry_pauses() -> Iterator[float]:
+    """In seconds. A load can fail for a passing reason, such as a late driver."""
+    return chain((10, 20, 40, 80, 160, 320), repeat(600))
 
 
 class Slot:
@@ -41,7 +46,7 @@ class Slot:
         self.error: str | None = None  # why the last load failed
         self.has_loaded = False  # ever
         self._server, self._room, self._renew = server, room, renew
-        self._retry_seconds = _FIRST_RETRY
+        self._retry_pauses = retry_pauses()
         self._users = 0
         self._unused = asyncio.Event()
         self._unused.set()
@@ -172,13 +177,12 @@ class Slot:
             logger.debug("Loading %s failed", self.name, exc_info=True)
             self.error = str(error) if isinstance(error, SetupError) else f"{type(error).__name__}: {error}"
             self._keep_alive, self._is_unwanted = None, False
-            self._retry = asyncio.get_running_loop().call_later(self._retry_seconds, self._try_again)
-            self._retry_seconds = min(2 * self._retry_seconds, _LONGEST_RETRY)
+            self._retry = asyncio.get_running_loop().call_later(next(self._retry_pauses), self._try_again)
             return
         finally:
             if self.model is None:
                 self._room.leave(self)
-        self.error, self.has_loaded, self._retry_seconds = None, True, _FIRST_RETRY
+        self.error, self.has_loaded, self._retry_pauses = None, True, retry_pauses()
         self._profile = self.files, self._profile_of(self.model)
         logger.info("Loaded %s in %.1f s", self.name, time.monotonic() - started)
         if not self._users:

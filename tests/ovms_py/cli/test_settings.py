@@ -2,11 +2,13 @@
 
 import logging
 import re
+from pathlib import Path
 
 import pytest
 
 from ovms_py.cli import flags, logs, one_model, translate
 from ovms_py.errors import SetupError
+from ovms_py.repository.catalog import list_models
 from ovms_py.repository.graph import read_graph
 from ovms_py.settings import ModelSettings, SchedulerSettings, ServerSettings
 from scripts.support.checkout import ROOT
@@ -31,7 +33,8 @@ def test_every_server_flag_reaches_its_setting(folder):
     line = """--rest_port 1 --rest_port=9000 --rest_bind_address 127.0.0.1,::1 --allowed_origins http://a,http://b
         --allowed_methods GET --allowed_headers X-A --allow_credentials --metrics_enable --metrics_list a,b
         --verbose_response --file_system_poll_wait_seconds 0 --load_on_demand true --idle_unload_seconds 2.5
-        --max_queue_size 0 --hang_seconds 7 --drain_seconds 8"""
+        --max_queue_size 0 --hang_seconds 7 --drain_seconds 8 --max_loaded_models 2 --tls_certificate c --tls_key k
+        --allowed_media_domains A.example,b.example:81 --allowed_local_media_path chat"""
     assert translate.server_settings(parse(line), None) == ServerSettings(
         addresses=("127.0.0.1", "::1"),
         port=9000,
@@ -48,12 +51,18 @@ def test_every_server_flag_reaches_its_setting(folder):
         max_queue_size=0,
         hang_seconds=7,
         drain_seconds=8,
+        max_loaded_models=2,
+        tls_certificate=Path("c"),
+        tls_key=Path("k"),
+        allowed_media_domains=("a.example", "b.example:81"),
+        allowed_local_media_path=folder,
     )
 
 
 def test_every_model_flag_reaches_its_setting_directly_and_through_a_graph(folder):
     line = """--model_path chat --target_device npu --pipeline_type lm --max_num_seqs 2 --max_num_batched_tokens 3
-        --cache_size 4 --enable_prefix_caching true --dynamic_split_fuse False --cache_interval_multiplier 5
+        --max_context 99 --text_only
+        --cache_size 0.25 --enable_prefix_caching true --dynamic_split_fuse False --cache_interval_multiplier 5
         --kv_cache_precision u8 --max_prompt_len 2048 --model_distribution_policy TENSOR_PARALLEL --cache_dir cache
         --plugin_config {"A":1} --tool_parser hermes3 --reasoning_parser none --enable_tool_guided_generation true"""
     expected = ModelSettings(
@@ -69,7 +78,9 @@ def test_every_model_flag_reaches_its_setting_directly_and_through_a_graph(folde
             "DEVICE_PROPERTIES": {"NPU": {"NPUW_LLM_ENABLE_PREFIX_CACHING": True}},
         },
         pipeline_type="LM",
-        scheduler=SchedulerSettings(2, 3, 4, True, False, 5),
+        scheduler=SchedulerSettings(2, 3, 0.25, True, False, 5),
+        max_context=99,
+        text_only=True,
         tool_parser="hermes3",
         reasoning_parser="none",
         enable_tool_guided_generation=True,
@@ -78,6 +89,53 @@ def test_every_model_flag_reaches_its_setting_directly_and_through_a_graph(folde
     assert not (folder / "graph.pbtxt").exists()
     one_model.store(parse(line))
     assert one_model.settings(parse("--model_path chat")) == expected
+
+
+@pytest.mark.parametrize(("given", "meant"), [("VLM", "LM"), ("vlm_cb", "LM_CB")])
+def test_a_vision_export_is_found_with_its_pipeline_types(folder, given, meant):
+    (folder / "openvino_model.xml").rename(folder / "openvino_language_model.xml")
+    (folder / "openvino_vision_embeddings_model.xml").touch()
+    assert list_models(folder.parent) == ["chat"]
+    one_model.store(parse(f"--model_path chat --pipeline_type {given}"))
+    assert f"pipeline_type: {given.upper()}\n" in (folder / "graph.pbtxt").read_text()
+    model = one_model.settings(parse("--model_path chat"))
+    assert (model.path, model.kind.name, model.pipeline_type) == (folder, "text_generation", meant)
+
+
+@pytest.mark.parametrize(
+    ("line", "said"),
+    [
+        ("--ctx-size 4096", "Did you mean --max_context?"),
+        ("--host=0.0.0.0", "Did you mean --rest_bind_address?"),
+        ("-ngl 99", "Did you mean --target_device?"),
+        ("--lora a", "give it as --source_model"),
+        ("--cach_size 1", "Did you mean --cache_size?"),
+        ("--mlock", "--help lists the flags"),
+        ("--cache_size nan", "not a number of gigabytes"),
+        ("--allowed_media_domains https://example.com/", "is not a host"),
+    ],
+)
+def test_a_wrong_flag_gets_a_hint(line, said, capsys):
+    with pytest.raises(SystemExit):
+        parse(line)
+    assert said in capsys.readouterr().err
+
+
+def test_the_log_goes_on_in_a_new_file_after_rotation(tmp_path, monkeypatch):
+    monkeypatch.setattr(logging.root, "handlers", [])
+    path = tmp_path / "logs/ovms.log"
+    logs.configure("WARNING", path)
+    for package in ("ovms_py", "io_processing"):
+        logging.getLogger(package).setLevel(logging.NOTSET)
+    path.rename(path.with_suffix(".1"))
+    logging.warning("after")
+    assert "after" in path.read_text()
+    path.parent.rename(tmp_path / "away")
+    logging.warning("with no folder")
+    path.parent.mkdir()
+    logging.warning("back")
+    logging.root.handlers[-1].close()
+    assert "back" in path.read_text()
 
 
 def test_embedding_flags(folder, caplog):

@@ -118,6 +118,18 @@ def test_edits_are_seen_and_warnings_are_given_once(config, caplog):
     assert "target_device of acme/chat has no effect" in caplog.text and "more than once" in caplog.text
 
 
+def test_a_mistyped_key_is_named(config, caplog):
+    catalog = listing(config, {"name": "chat", "basepath": "acme/chat"})()
+    assert catalog.refused["chat"].startswith("basepath of chat has no effect. Did you mean base_path?")
+    beside = {"config": {"name": "acme/chat"}, "base_path": "x"}
+    config.write_text(json.dumps({"model_config_list": [beside], "monitoring": {"metrics": {"enabled": True}}}))
+    CatalogReader(config)()
+    assert "Did you mean enable?" in caplog.text and 'belong inside "config"' in caplog.text
+    config.write_text('{"models_config_list": []}')
+    with pytest.raises(SetupError, match="Is models_config_list meant to be it"):
+        read_config(config)
+
+
 def test_editing_keeps_the_rest_of_the_file(config):
     document = json.loads(CONFIG) | {"custom_node_library_config_list": [{"name": "é", "base_path": "C:\\lib.dll"}]}
     config.write_bytes(ENCODINGS["utf-16"](json.dumps(document)))

@@ -1,3 +1,4 @@
+import re
 from pathlib import Path
 
 import pytest
@@ -6,7 +7,7 @@ from hypothesis import strategies as st
 
 from ovms_py.errors import SetupError
 from ovms_py.kinds import EMBEDDINGS, TEXT
-from ovms_py.repository.graph import read_graph, write_graph
+from ovms_py.repository.graph import Graph, read_graph, write_graph
 from ovms_py.repository.model_settings import model_settings
 from ovms_py.repository.recognition import NotServed
 from ovms_py.settings import DraftSettings, ModelSettings, SchedulerSettings
@@ -143,6 +144,22 @@ def test_writing_changes_only_the_given_fields(path):
     assert path.read_bytes() == expected.encode()
     assert path.stat().st_mode == mode
     assert {file.name for file in path.parent.iterdir()} == {"graph.pbtxt", "openvino_model.xml"}
+
+
+@pytest.mark.parametrize("encode", ENCODINGS.values(), ids=ENCODINGS)
+def test_what_ovms_does_not_know_is_kept_in_comments(path, encode):
+    own = {"max_context": 99, "text_only": True, "cache_size": 2.5}
+    for options in ({"models_path": "./", "max_context": 1, "cache_size": 0.5}, own):
+        write_graph(path, TEXT, options)
+    text = path.read_text()
+    path.write_bytes(encode(text))
+    assert read_graph(path) == Graph(TEXT, {"models_path": "./"} | own, [])
+    assert read(path, re.sub("#.*", "", text)).options == {"models_path": "./", "cache_size": 3}
+    assert "cache_size: 3\n" in text
+    assert read(path, text.replace("cache_size: 3", "cache_size: 8")).options["cache_size"] == 8
+    assert "Did you mean max_context?" in read(path, text.replace("max_context", "max_contxt")).warnings[0]
+    write_graph(path, TEXT, {"cache_size": 3.0})
+    assert read_graph(path).options["cache_size"] == 3
 
 
 def test_retrieval_graphs_use_ovms_field_names(path):

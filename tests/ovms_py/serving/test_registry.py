@@ -1,0 +1,249 @@
+"""Which models are in memory, and when. The workers are stand-ins: tests/end_to_end/test_operator.py has real ones."""
+
+import asyncio
+import math
+import random
+import time
+from dataclasses import replace
+from itertools import repeat
+from pathlib import Path
+from types import SimpleNamespace
+
+import pytest
+
+from ovms_py.engine.protocol import Limits
+from ovms_py.engine.scheduler import Scheduler
+from ovms_py.errors import NotFound, SetupError, Unavailable
+from ovms_py.serving import registry as registry_module
+from ovms_py.serving import reports, slot
+from ovms_py.serving.model import Model
+from ovms_py.serving.registry import Registry
+from ovms_py.settings import Catalog, ModelSettings, ServerSettings
+
+DIALECT = SimpleNamespace(builders={}, output_format=None, context_length=4096, takes_images=False)
+
+
+class Machine:
+    """Its models take a few turns of the event loop to load and to close."""
+
+    def __init__(self):
+        self.in_memory, self.loads, self.broken, self.most = [], [], set(), 0
+        self.catalog = Catalog(())
+
+    def list(self, **folders):
+        self.catalog = Catalog([ModelSettings(name, Path("/absent", folder)) for name, folder in folders.items()])
+
+    async def serve(self, *names, **settings):
+        if names:
+            self.list(**{name: name for name in names})
+        registry = Registry(ServerSettings(**settings), lambda: self.catalog)
+        await registry.reload()
+        return registry
+
+    def model(self, settings, dialect, server):
+        folder = settings.path.name
+
+        async def start(origin):
+            self.loads.append(folder)
+            if folder in self.broken:
+                raise SetupError("it is broken")
+            self.in_memory.append(folder)
+            self.most = max(self.most, len(self.in_memory))
+            await turns(3)
+
+        async def aclose():
+            await turns(3)
+            self.in_memory.remove(folder)
+
+        scheduler = Scheduler(Limits("CPU", "batching", cache_tokens=1088), 1, print)
+        engine = SimpleNamespace(fault=None, pid=None, scheduler=scheduler, stop_if_using=lambda files: turns(0))
+        return SimpleNamespace(folder=folder, dialect=dialect, engine=engine, start=start, aclose=aclose)
+
+
+@pytest.fixture
+def machine(monkeypatch):
+    machine = Machine()
+    monkeypatch.setattr(slot, "resolve_name", lambda name: machine.model)
+    for module in (slot, reports):
+        monkeypatch.setattr(module, "load_dialect", lambda settings: DIALECT)
+    return machine
+
+
+def run(scenario):
+    asyncio.run(asyncio.wait_for(scenario(), 120))
+
+
+async def turns(count):
+    for _ in range(count):
+        await asyncio.sleep(0)
+
+
+async def until(condition):
+    while not condition():
+        await asyncio.sleep(0.001)
+
+
+async def ask(registry, name, **options):
+    async with registry.use(name, Model, **options) as model:
+        return model.folder
+
+
+def test_the_longest_idle_model_makes_room(machine):
+    @run
+    async def scenario():
+        registry = await machine.serve(*"abc", load_on_demand=True, max_loaded_models=2)
+        for name in "abac":
+            await ask(registry, name, keep_alive=math.inf)
+        assert (machine.in_memory, machine.loads) == (["a", "c"], ["a", "b", "c"])
+        async with registry.use("a", Model):
+            await ask(registry, "c")
+            await asyncio.create_task(ask(registry, "b"))
+            assert machine.in_memory == ["a", "b"]
+
+
+def test_steady_traffic_does_not_keep_another_model_out(machine):
+    @run
+    async def scenario():
+        registry = await machine.serve(*"ab", load_on_demand=True, max_loaded_models=1)
+        async with registry.use("a", Model):
+            newcomer = asyncio.create_task(ask(registry, "b"))
+            await until(lambda: len(registry.running()) == 2)
+            assert [(it.state, it.waiting) for it in registry.running()] == [("ready", 0), ("loading", 1)]
+            later = asyncio.create_task(ask(registry, "a"))
+            await turns(20)
+            assert not later.done()
+        assert (await newcomer, await later, machine.loads) == ("b", "a", ["a", "b", "a"])
+
+
+@pytest.mark.parametrize("places", [1, 2])
+def test_random_traffic_is_all_answered_within_the_limit(machine, places):
+    draw = random.Random(places)
+
+    async def client(registry):
+        for _ in range(25):
+            name = draw.choice("abcd")
+            async with registry.use(name, Model, keep_alive=draw.choice([None, None, 0, math.inf])):
+                for _ in range(draw.randrange(1, 9)):
+                    assert name in machine.in_memory
+                    await turns(1)
+            match draw.randrange(6):
+                case 0:
+                    await registry.unload(draw.choice("abcd"))
+                case 1:
+                    impatient = asyncio.create_task(ask(registry, draw.choice("abcd")))
+                    await asyncio.sleep(draw.random() / 500)
+                    impatient.cancel()
+                case 2:
+                    await registry.reload(is_asked_for=False)
+
+    @run
+    async def scenario():
+        registry = await machine.serve(*"abcd", load_on_demand=True, max_loaded_models=places)
+        await asyncio.gather(*(client(registry) for _ in range(6)))
+        assert machine.most == places
+
+
+def test_a_broken_model_sends_no_other_away_unasked(machine, monkeypatch):
+    monkeypatch.setattr(slot, "retry_pauses", lambda: repeat(0.001))
+
+    @run
+    async def scenario():
+        registry = await machine.serve(*"ab", load_on_demand=True, max_loaded_models=1)
+        machine.broken.add("b")
+        with pytest.raises(Unavailable, match="it is broken"):
+            await ask(registry, "b")
+        async with registry.use("a", Model):
+            await until(lambda: registry.statuses()["b"].state == "available")
+        await registry.reload()
+        assert machine.in_memory == ["a"]
+
+
+def test_an_unloaded_model_finishes_its_requests_and_stays_away_until_the_next(machine):
+    @run
+    async def scenario():
+        registry = await machine.serve("a")
+        async with registry.use("a", Model):
+            assert not await registry.unload("a")
+            await ask(registry, "a", keep_alive=math.inf)
+            assert machine.in_memory == ["a"]
+        await until(lambda: not machine.in_memory)
+        await registry.reload()
+        assert (registry.running(), registry.is_ready, await registry.unload("a")) == ([], True, True)
+        await ask(registry, "a")
+        assert [it.unloads_at for it in registry.running()] == [None]
+
+
+def test_a_clients_keep_alive_lasts_until_the_model_is_unloaded(machine):
+    @run
+    async def scenario():
+        registry = await machine.serve("a", idle_unload_seconds=10_000)
+        for keep_alive, hours in ((None, 2.8), (36_000, 10), (None, 10), (math.inf, None)):
+            await ask(registry, "a", keep_alive=keep_alive)
+            [unloads_at] = (it.unloads_at for it in registry.running())
+            assert (unloads_at and round((unloads_at - time.time()) / 3600, 1)) == hours
+        await ask(registry, "a", keep_alive=0)
+        await until(lambda: not machine.in_memory)
+        await ask(registry, "a")
+        assert registry.running()[0].unloads_at > time.time()
+
+
+def test_aliases_come_and_go_without_a_load(machine):
+    @run
+    async def scenario():
+        registry = await machine.serve(*"ab")
+        for folder in "ab":
+            machine.list(app=folder, a="a", b="b")
+            await registry.reload()
+            assert await ask(registry, "app") == await ask(registry, "app:latest") == folder
+            assert {it.name: it.aliases for it in registry.running()} == {"a": [], "b": [], folder: ["app"]}
+        assert (registry.names(), machine.loads) == (["app", "a", "b"], ["a", "b"])
+
+        machine.list(app="b")
+        await registry.reload()
+        assert await ask(registry, "app") == "b"
+        await until(lambda: machine.in_memory == ["b"])
+        with pytest.raises(NotFound):
+            await ask(registry, "b")
+
+
+def test_other_settings_are_another_model(machine):
+    @run
+    async def scenario():
+        machine.list(a="a", b="a")
+        machine.catalog.models[1] = replace(machine.catalog.models[1], max_context=9)
+        assert len((await machine.serve()).running()) == 2
+
+
+def test_a_change_that_failed_is_tried_again_though_no_file_changes(machine, monkeypatch):
+    monkeypatch.setattr(registry_module, "retry_pauses", lambda: iter([0, math.inf, 0]))
+
+    @run
+    async def scenario():
+        registry = await machine.serve("a")
+        machine.list(a="b")
+        machine.broken.add("b")
+        for _ in range(4):
+            await registry.reload(is_asked_for=False)
+        assert (machine.loads, await ask(registry, "a")) == (["a", "b", "b"], "a")
+
+
+def test_the_context_is_the_least_of_the_known_limits(machine):
+    @run
+    async def scenario():
+        machine.list(a="a", npu="npu")
+        machine.catalog.models[1] = replace(machine.catalog.models[1], device="NPU")
+        registry = await machine.serve(load_on_demand=True)
+        assert [(await registry.describe(name)).context_length for name in ("a", "npu")] == [4096, 1024]
+        await ask(registry, "a")
+        await registry.unload("a")
+        assert ((await registry.describe("a")).context_length, machine.loads) == (1024, ["a"])
+
+
+def test_nothing_loads_once_the_server_is_closing(machine):
+    @run
+    async def scenario():
+        registry = await machine.serve("a")
+        await registry.aclose()
+        with pytest.raises(Unavailable, match="shutting down"):
+            await ask(registry, "a")
+        assert (machine.in_memory, machine.loads) == ([], ["a"])
