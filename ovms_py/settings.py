@@ -79,6 +79,7 @@ class ServerSettings:
     metrics_enable: bool = False
     metrics_list: Sequence[str] = ()  # empty means all
     verbose_response: bool = False
+    stream_tool_arguments: bool = False  # unless a request says otherwise
     config_path: Path | None = None
     poll_seconds: float = 1  # between looks at config_path; 0 never looks
     load_on_demand: bool = False

@@ -2,8 +2,9 @@
 
 BODY_BYTES = 16 * 2**20  # without its images
 IMAGE_BYTES = 96 * 2**20  # all of a body's images, in base64
-UPLOAD_BYTES = 512 * 2**20  # what all bodies that are being read may together hold beyond BODY_BYTES each
-UPLOAD_STALL_SECONDS = 60
+ORDINARY_BODY_BYTES = 2**18
+UPLOAD_BYTES = 256 * 2**20  # what all bodies that are being read may together hold beyond ORDINARY_BODY_BYTES each
+UPLOAD_STALL_SECONDS = 30
 JSON_DEPTH = 128
 JSON_VALUES = 500_000  # counted by their commas; arrays and objects are counted again, by their brackets
 NUMBER_LENGTH = 400  # of an integer; the largest double, written out, has 309 digits

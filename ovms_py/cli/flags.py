@@ -39,6 +39,8 @@ _MODES = {
         "pull": "fetch --source_model and store the model flags in its graph.pbtxt",
         "configure": "store the model flags in the graph.pbtxt of --model_path",
         "list_models": "list the models in the repository",
+        "update_model": "bring the stored --model_name up to date with its source, and keep its settings",
+        "delete_model": "delete --model_name from the repository",
         "add_to_config": "add --model_name to --config_path",
         "remove_from_config": "take --model_name out of --config_path",
         "inspect_model": "show a model's parsers, tags and a rendered prompt, without loading its weights",
@@ -83,7 +85,10 @@ def _choice(*choices: str) -> dict[str, Any]:
 _TASKS = _choice(*reversed(KINDS), "image_generation", "text2speech", "speech2text")
 _GROUPS: dict[str, dict[str, tuple[dict[str, Any], str]]] = {
     "what to serve": {
-        "source_model": (_NAME | {"metavar": "ORG/NAME"}, "a model on the hub, pulled unless the repository has it"),
+        "source_model": (
+            _NAME | {"metavar": "ORG/NAME"},
+            "a model on the hub (ORG/NAME@REVISION pins it), its URL, or a PyTorch folder; pulled if need be",
+        ),
         "model_path": (_PATH, "a model's folder, or a GGUF file"),
         "config_path": (_PATH, "a config.json that lists models, or its folder"),
         "model_name": (
@@ -92,7 +97,7 @@ _GROUPS: dict[str, dict[str, tuple[dict[str, Any], str]]] = {
         ),
         "model_repository_path": (_PATH, "where pulled models are kept (default: models)"),
     },
-    "pulling": {
+    "pulling and listing": {
         "weight-format": (
             _choice("int8", "int4", "nf4", "mxfp4", "cb4", "fp16", "fp32"),
             "for a model that must be converted: int8 (default; int4 for an NPU), int4, nf4, fp16, ...",
@@ -103,8 +108,9 @@ _GROUPS: dict[str, dict[str, tuple[dict[str, Any], str]]] = {
         ),
         "gguf_filename": (_NAME | {"metavar": "FILE"}, "the GGUF file to pull; of a split one, the first part"),
         "draft_source_model": (_NAME | {"metavar": "ORG/NAME"}, "a small model for speculative decoding"),
-        "overwrite_models": (_SWITCH, "pull again, and replace what is there"),
+        "overwrite_models": (_SWITCH, "pull again, and replace what is there; its settings stay"),
         "trust_remote_code": (_SWITCH, "let the model's own code run during conversion"),
+        "details": (_SWITCH, "have --list_models show kind, architecture, precision, size and revision"),
     },
     "model": {
         "task": (_TASKS, f"{', '.join(reversed(KINDS))} (default: inferred)"),
@@ -183,12 +189,13 @@ _GROUPS: dict[str, dict[str, tuple[dict[str, Any], str]]] = {
         ),
         "drain_seconds": (_SECONDS, "what running requests get to finish at shutdown (default: 30)"),
     },
-    "logs and metrics": {
+    "logs, metrics and replies": {
         "log_level": (_choice(*LEVELS) | {"default": "INFO"}, "TRACE, DEBUG, INFO (default), WARNING or ERROR"),
         "log_path": (_PATH, "a file that gets the log too"),
         "metrics_enable": (_SWITCH, "serve Prometheus metrics at /metrics"),
         "metrics_list": (_LIST, "only these metrics"),
         "verbose_response": (_SWITCH, "add the rendered prompt and the raw output to replies"),
+        "stream_tool_arguments": (_SWITCH, "stream a call's name first and its arguments in pieces, not in one delta"),
     },
 }
 

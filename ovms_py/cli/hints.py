@@ -33,6 +33,8 @@ _ELSEWHERE = {
     "log_path": "log_file",
     "log_level": "v verbose debug",
     "list_models": "list ls",
+    "update_model": "update upgrade",
+    "delete_model": "rm delete",
     "inspect_model": "show",
     "status": "ps",
     "unload": "stop",
@@ -41,6 +43,7 @@ _ADVICE = {
     "A LoRA adapter is merged into its base when it is pulled: give it as --source_model.": (
         "lora lora_modules lora_path lora_paths lora_scaled enable_lora"
     ),
+    "Pin it in the name: --source_model ORG/NAME@REVISION.": "revision",
     "Leave it out: tool calls and the model's own template are always on.": "jinja enable_auto_tool_choice",
     "Set it in each request, or in the model's generation_config.json.": "temp temperature top_k top_p min_p",
     """Use --plugin_config '{"INFERENCE_NUM_THREADS": 8}'.""": "t threads",

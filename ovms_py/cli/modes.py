@@ -8,11 +8,11 @@ from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
-from ovms_py.cli import one_model, translate
+from ovms_py.cli import one_model, stored_models, translate
 from ovms_py.cli.flags import WITHOUT_EFFECT
 from ovms_py.errors import SetupError
 from ovms_py.repository import config
-from ovms_py.repository.catalog import CatalogReader, list_models
+from ovms_py.repository.catalog import CatalogReader
 from ovms_py.repository.graph import GRAPH_FILE
 from ovms_py.repository.paths import stays_inside
 from ovms_py.settings import Catalog
@@ -24,6 +24,8 @@ def run(given: Namespace) -> None:
     for reason, names in WITHOUT_EFFECT.items():
         if flags := translate.among(given, *names.split()):
             logger.warning("Ignoring %s: %s.", flags, reason)
+    if given.aliases and given.mode not in (None, "add_to_config", "remove_from_config", "status", "unload"):
+        raise SetupError(f"--{given.mode} takes one --model_name. Put a name that has spaces in quotes.")
     _MODES[given.mode](given)
 
 
@@ -53,23 +55,6 @@ def _with_aliases(read_catalog: Callable[[], Catalog], aliases: Sequence[str]) -
     models |= {alias: replace(model, name=alias) for model in catalog.models for alias in aliases}
     refused = {name: why for main, why in catalog.refused.items() for name in (main, *aliases)}
     return Catalog(list(models.values()), refused)
-
-
-def _pull(given: Namespace) -> None:
-    if not given.source_model:
-        raise SetupError("--pull needs --source_model ORG/NAME.")
-    print(f"Wrote {one_model.store(given)}")
-
-
-def _configure(given: Namespace) -> None:
-    if not (given.model_path or given.source_model):
-        raise SetupError("--configure needs --model_path DIR.")
-    print(f"Wrote {one_model.store(given)}")
-
-
-def _list_models(given: Namespace) -> None:
-    for name in list_models(translate.repository(given)):
-        print(name)
 
 
 def _add_to_config(given: Namespace) -> None:
@@ -151,9 +136,11 @@ def _version(given: Namespace) -> None:
 
 _MODES: dict[str | None, Callable[[Namespace], None]] = {
     None: _serve,
-    "pull": _pull,
-    "configure": _configure,
-    "list_models": _list_models,
+    "pull": stored_models.pull,
+    "configure": stored_models.configure,
+    "list_models": stored_models.list_models,
+    "update_model": stored_models.update,
+    "delete_model": stored_models.delete,
     "add_to_config": _add_to_config,
     "remove_from_config": _remove_from_config,
     "inspect_model": _inspect_model,

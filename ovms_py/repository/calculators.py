@@ -47,7 +47,7 @@ _TEXT_GENERATION: OptionTypes = {
     "draft_eagle3_mode": bool,
     "draft_max_num_seqs": int,
     "draft_max_num_batched_tokens": int,
-    "draft_cache_size": int,
+    "draft_cache_size": float,
     "draft_dynamic_split_fuse": bool,
     "cache_eviction_config": {
         "start_size": int,

@@ -70,6 +70,8 @@ def model_settings(name: str, folder: Path, graph: Graph, cache_dir: Path | None
 
 def _scheduler(base: SchedulerSettings, options: Options, prefix: str = "") -> SchedulerSettings:
     given = {name: options[prefix + name] for name in _SCHEDULER_FIELDS if prefix + name in options}
+    if "cache_size" in given and not given["cache_size"] % 1:  # the engine takes a whole number only as an int
+        given["cache_size"] = int(given["cache_size"])
     return dataclasses.replace(base, **given)
 
 
@@ -104,7 +106,6 @@ def _find_weights(folder: Path) -> str:
         raise NotServed(f"{folder} holds numbered versions of a classic model")
     if any(name.endswith(".safetensors") for name in names):
         raise SetupError(
-            f"{folder} holds PyTorch weights, and no {TEXT_GRAPH}. "
-            "Convert them with `optimum-cli export openvino`, or pull the model with --source_model."
+            f"{folder} holds PyTorch weights, and no {TEXT_GRAPH}. Convert it with --source_model {folder}."
         )
     raise SetupError(f"{folder} holds no model: it has neither {TEXT_GRAPH} nor a GGUF file.")

@@ -135,10 +135,8 @@ def pem(tmp_path_factory):
     if not shutil.which("openssl"):
         pytest.skip("needs openssl to make certificates")
     folder = tmp_path_factory.mktemp("tls")
-    line = (
-        "openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -subj /CN=a"
+    line = "openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -subj /CN=a"
     line += " -addext subjectAltName=IP:127.0.0.1"
-    )
     for name, secrecy in (("own", "-nodes"), ("other", "-nodes"), ("locked", "-passout pass:word")):
         words = f"{line} {secrecy} -out {name}.crt -keyout {name}.key".split()
         subprocess.run(words, cwd=folder, check=True, capture_output=True)

@@ -19,7 +19,8 @@ from ovms_py.serving.request_record import RequestRecord, start_record
 
 logger = logging.getLogger(__name__)
 
-_POLLS = re.compile(r"/health|/v2/health/.*|/v2/models/.+/ready|/metrics|/v1/status|/api/ps|/page/.*")
+_PROBES = re.compile(r"/health|/v2/health/.*|/v2/models/.+/ready|/metrics|/page/.*")
+_POLLS = re.compile(r"/v[13]/models|/v1/status|/api/(ps|tags|version)")  # of these, a failure is news
 _MODEL_NAME = re.compile(r"[\w./:@+-]{1,100}", re.ASCII)
 _FIELD = re.compile(r"\w+(\[\d+\])?", re.ASCII)  # what follows it can be a key that the client chose
 _CLIENT_LEFT = 499
@@ -65,7 +66,8 @@ class RequestLog:
     def _write(self, scope: Scope, record: RequestRecord, outcome: _Outcome, started: float) -> None:
         status = outcome.status or (500 if outcome.has_crashed else _CLIENT_LEFT)
         level = logging.WARNING if max(status, record.failure.status if record.failure else 0) >= 500 else logging.INFO
-        if scope["method"] in ("GET", "HEAD") and _POLLS.fullmatch(scope["path"]):
+        is_routine = _PROBES.fullmatch(scope["path"]) or (status == 200 and _POLLS.fullmatch(scope["path"]))
+        if is_routine and scope["method"] in ("GET", "HEAD"):
             level = logging.DEBUG
         if logger.isEnabledFor(level):
             method = scope["method"] if scope["method"] in HTTPMethod.__members__ else "*"

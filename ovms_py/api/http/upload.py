@@ -20,7 +20,7 @@ LARGE_READER = ThreadPoolExecutor(1, "large-body")
 _IMAGE_FIELD = re.compile(rb'"(?:(?:url|image_url|data)"\s{0,99}:\s{0,99}"|images"\s{0,99}:\s{0,99}\[)')
 _LONGEST_FIELD = 256
 
-_excess: dict[object, int] = {}  # of each body that is past the limit for text
+_excess: dict[object, int] = {}  # of each body that is larger than an ordinary one
 
 
 @asynccontextmanager
@@ -38,10 +38,10 @@ async def upload(request: Request) -> AsyncIterator[bytearray]:
                 await asyncio.get_running_loop().run_in_executor(LARGE_READER, images.catch_up, body)
             if len(body) > limits.BODY_BYTES + min(images.size, limits.IMAGE_BYTES):
                 _too_large()
-            if len(body) > limits.BODY_BYTES:
-                _excess[images] = len(body) - limits.BODY_BYTES
+            if len(body) > limits.ORDINARY_BODY_BYTES:
+                _excess[images] = len(body) - limits.ORDINARY_BODY_BYTES
                 if sum(_excess.values()) > limits.UPLOAD_BYTES:
-                    raise Overloaded("Too many images are being uploaded. Try again shortly.", code="queue_full")
+                    raise Overloaded("Too many large requests are arriving. Try again shortly.", code="queue_full")
         yield body
     finally:
         _excess.pop(images, None)
@@ -74,7 +74,8 @@ async def _next(chunks: AsyncIterator[bytes]) -> bytes | None:
         async with asyncio.timeout(limits.UPLOAD_STALL_SECONDS):
             return await anext(chunks, None)
     except TimeoutError:
-        raise Refused(408, f"No more of the request body came for {limits.UPLOAD_STALL_SECONDS} seconds.") from None
+        message = f"No more of the request body came for {limits.UPLOAD_STALL_SECONDS} seconds."
+        raise Refused(408, message, code="body_stalled") from None
 
 
 def _too_large() -> NoReturn:

@@ -87,7 +87,7 @@ def test_every_model_flag_reaches_its_setting_directly_and_through_a_graph(folde
     )
     assert one_model.settings(parse(line)) == expected
     assert not (folder / "graph.pbtxt").exists()
-    one_model.store(parse(line))
+    one_model.store_flags(parse(line))
     assert one_model.settings(parse("--model_path chat")) == expected
 
 
@@ -96,7 +96,7 @@ def test_a_vision_export_is_found_with_its_pipeline_types(folder, given, meant):
     (folder / "openvino_model.xml").rename(folder / "openvino_language_model.xml")
     (folder / "openvino_vision_embeddings_model.xml").touch()
     assert list_models(folder.parent) == ["chat"]
-    one_model.store(parse(f"--model_path chat --pipeline_type {given}"))
+    one_model.store_flags(parse(f"--model_path chat --pipeline_type {given}"))
     assert f"pipeline_type: {given.upper()}\n" in (folder / "graph.pbtxt").read_text()
     model = one_model.settings(parse("--model_path chat"))
     assert (model.path, model.kind.name, model.pipeline_type) == (folder, "text_generation", meant)
@@ -146,31 +146,31 @@ def test_embedding_flags(folder, caplog):
 
 
 def test_model_flags_replace_the_graph_as_in_ovms_and_say_so(folder, caplog):
-    one_model.store(parse("--model_path chat --target_device GPU"))
+    one_model.store_flags(parse("--model_path chat --target_device GPU"))
     model = one_model.settings(parse("--model_path chat --max_num_seqs 2"))
     assert (model.device, model.scheduler.max_num_seqs, model.scheduler.enable_prefix_caching) == (None, 2, True)
     assert "its device will not apply" in caplog.text
 
 
 def test_configuring_again_keeps_earlier_settings_and_writes_names_that_ovms_knows(folder):
-    one_model.store(parse("--model_path chat --kv_cache_precision u8 --enable_prefix_caching false"))
-    one_model.store(parse("--model_path chat --max_prompt_len 9 --tool_parser hermes"))
+    one_model.store_flags(parse("--model_path chat --kv_cache_precision u8 --enable_prefix_caching false"))
+    one_model.store_flags(parse("--model_path chat --max_prompt_len 9 --tool_parser hermes"))
     assert read_graph(folder / "graph.pbtxt").options == {
         "models_path": "./",
         "enable_prefix_caching": False,
         "plugin_config": {"KV_CACHE_PRECISION": "u8", "MAX_PROMPT_LEN": 9},
         "tool_parser": "hermes3",
     }
-    one_model.store(parse("--model_path chat --plugin_config {}"))
+    one_model.store_flags(parse("--model_path chat --plugin_config {}"))
     assert read_graph(folder / "graph.pbtxt").options["plugin_config"] == {}
 
 
 def test_prefix_caching_is_switched_on_a_stored_npu_graph_and_its_other_properties_stay(folder):
-    one_model.store(
+    one_model.store_flags(
         parse('--model_path chat --target_device NPU --plugin_config {"DEVICE_PROPERTIES":{"NPU":{"A":1}}}')
     )
     for flags_given, expected in (("true", True), ("false", False), ("true --target_device NPU", True)):
-        one_model.store(parse(f"--model_path chat --enable_prefix_caching {flags_given}"))
+        one_model.store_flags(parse(f"--model_path chat --enable_prefix_caching {flags_given}"))
         properties = read_graph(folder / "graph.pbtxt").options["plugin_config"]
         assert properties == {"DEVICE_PROPERTIES": {"NPU": {"A": 1, "NPUW_LLM_ENABLE_PREFIX_CACHING": expected}}}
 
@@ -178,7 +178,7 @@ def test_prefix_caching_is_switched_on_a_stored_npu_graph_and_its_other_properti
 def test_storing_a_second_gguf_file_says_that_the_graph_leaves_the_first(folder, caplog):
     for name in ("q4.gguf", "q4.gguf", "q8.gguf"):
         (folder / name).touch()
-        one_model.store(parse(f"--model_path chat/{name}"))
+        one_model.store_flags(parse(f"--model_path chat/{name}"))
     assert caplog.messages == [f"{folder / 'graph.pbtxt'} now serves q8.gguf, in place of q4.gguf."]
 
 

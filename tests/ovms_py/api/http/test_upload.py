@@ -13,7 +13,8 @@ IMAGE = "A" * 4000
 
 @pytest.fixture(autouse=True)
 def small_limits(monkeypatch):
-    for name, value in {"BODY_BYTES": 1000, "IMAGE_BYTES": 10_000, "UPLOAD_BYTES": 5000}.items():
+    small = {"ORDINARY_BODY_BYTES": 100, "BODY_BYTES": 1000, "IMAGE_BYTES": 10_000, "UPLOAD_BYTES": 5000}
+    for name, value in small.items():
         monkeypatch.setattr(limits, name, value)
 
 
@@ -75,6 +76,17 @@ def test_uploads_share_their_room_and_give_it_back():
         return [*beside, await outcome(arriving(body)[0])]
 
     assert asyncio.run(run()) == [429, {"text": "a"}, body]
+
+
+def test_large_texts_share_that_room_too(monkeypatch):
+    monkeypatch.setattr(limits, "UPLOAD_BYTES", 1000)
+    large = {"text": "a" * 900}
+
+    async def run():
+        async with upload(arriving(large)[0]):
+            return [await outcome(arriving(other)[0]) for other in (large, {"text": "a"})]
+
+    assert asyncio.run(run()) == [429, {"text": "a"}]
 
 
 def test_an_upload_that_stalls_is_ended(monkeypatch):
