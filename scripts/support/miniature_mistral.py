@@ -13,6 +13,7 @@ from mistral_common.tokens.tokenizers.tekken import Tekkenizer
 from safetensors.torch import save_file
 from transformers.integrations.mistral import convert_tekken_tokenizer
 
+from ovms_py.repository.export.fp8_source import widening_options
 from scripts.support.command import ScriptError
 from scripts.support.miniature_configs import SIZES
 from scripts.support.tekken_file import RESERVED, SMALL, write_tekken
@@ -58,7 +59,8 @@ def build(name: str, folder: Path) -> None:
 
 def load(folder: Path) -> Any:
     config = transformers.AutoConfig.from_pretrained(folder)
-    model, loading = _loader(config).from_pretrained(folder, dtype=torch.float32, output_loading_info=True)
+    options = widening_options() if hasattr(config, "quantization_config") else {}
+    model, loading = _loader(config).from_pretrained(folder, dtype=torch.float32, output_loading_info=True, **options)
     if loading["missing_keys"]:
         raise ScriptError(f"{folder} was saved without {sorted(loading['missing_keys'])}")
     return model.float()

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from ovms_py.repository.export import checkpoint, original_tokenizer, source_model
+from ovms_py.repository.export.architectures import fp8
 from ovms_py.repository.export.conversion import Conversion
 from ovms_py.text_files import read_json
 
@@ -20,6 +21,8 @@ def run(conversion: Conversion) -> None:
     _tie_if_equal(model)
     checkpoint.write(conversion.source, merged, {}, {})  # for the small files
     (merged / "model.safetensors.index.json").unlink()
+    if fp8.applies(read_json(conversion.source / "config.json")):
+        model._weight_conversions = None  # or saving would undo the widening in the weights' names
     model.save_pretrained(merged, max_shard_size="1GB")
     for folder in (conversion.source, conversion.adapter):
         original_tokenizer.copy_files(folder, merged, ("generation_config.json",))

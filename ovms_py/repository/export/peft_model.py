@@ -11,6 +11,7 @@ from ovms_py.repository.export.architectures.adapter import Weights
 from ovms_py.text_files import read_json
 
 _SCORING_HEADS = (".score.weight", ".classifier.weight", ".classifier.out_proj.weight")
+_SPARE_COPIES = (".modules_to_save.weight", ".original_module.weight")  # of embeddings that were resized
 # An adapter for a vision-language model may be older than today's names, or be trained on the language model alone.
 _VISION_NAMES = {
     r"^(language_model\.)?model\.(?=layers|embed_tokens|norm)": "model.language_model.",
@@ -26,18 +27,14 @@ def base_options(folder: Path) -> dict[str, Any]:
 
 
 def attach(model: Any, folder: Path) -> Any:
-    import peft  # seconds that other conversions need not spend
-
     head = model.get_output_embeddings()
+    is_tied = head is not None and head.weight is model.get_input_embeddings().weight
     # Resizing ties whatever the config says is tied, and Mistral 3's says so of a head with weights of its own.
-    is_tied = model.config.tie_word_embeddings = head is not None and head.weight is model.get_input_embeddings().weight
+    model.config.tie_word_embeddings = is_tied
     _resize_embeddings(model, folder)
     head = model.get_output_embeddings()
-    names = _VISION_NAMES if hasattr(model.config, "vision_config") else None
     try:
-        adapted = peft.PeftModel.from_pretrained(
-            model, str(folder), key_mapping=names, strict_adapter_check="error", torch_device="cpu"
-        )
+        adapted = _loaded(model, folder)
     except (KeyError, RuntimeError, ValueError) as error:
         cause = " ".join(str(error).split())[:250]
         raise SetupError(f"The adapter does not fit the base model that its {lora.CONFIG} names: {cause}") from None
@@ -46,10 +43,29 @@ def attach(model: Any, folder: Path) -> Any:
     return adapted
 
 
+def _loaded(model: Any, folder: Path) -> Any:
+    """peft only warns of weights that it cannot place, and its strict mode refuses the spare copies that it saves."""
+    import peft  # seconds that other conversions need not spend
+
+    names = _VISION_NAMES if hasattr(model.config, "vision_config") else None
+    options = {"key_mapping": names, "strict_adapter_check": "ignore", "torch_device": "cpu"}
+    adapted = peft.PeftModel.from_pretrained(model, str(folder), **options)
+    report = adapted.load_adapter(str(folder), adapted.active_adapter, **options)
+    if report.missing_keys:
+        raise ValueError(f"it lacks {report.missing_keys[0]}")
+    if unplaced := [name for name in report.unexpected_keys if not name.endswith(_SPARE_COPIES)]:
+        raise ValueError(f"the base has no place for {unplaced[0]}")
+    return adapted
+
+
 def _weights(folder: Path) -> Weights:
     for name in lora.WEIGHT_FILES:
         if (folder / name).exists():
-            return checkpoint.read_file(folder / name)
+            try:
+                return checkpoint.read_file(folder / name)
+            except Exception as error:  # neither format's reader raises anything narrower
+                cause = str(error).partition("\n")[0][:200]
+                raise SetupError(f"The adapter's {name} cannot be read: {cause}") from None
     raise SetupError(f"The adapter has no {' or '.join(lora.WEIGHT_FILES)}.")
 
 

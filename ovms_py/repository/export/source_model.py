@@ -5,7 +5,7 @@ from typing import Any
 import torch
 import transformers
 
-from ovms_py.repository.export import peft_model
+from ovms_py.repository.export import fp8_source, peft_model
 from ovms_py.repository.export.architectures import fp8
 from ovms_py.repository.export.conversion import Conversion
 from ovms_py.text_files import read_json
@@ -17,8 +17,9 @@ def load(conversion: Conversion) -> tuple[Any, list[str]]:
     config = read_json(folder / "config.json")
     sees = "vision_config" in config and conversion.kind.writes_text
     options = peft_model.base_options(conversion.adapter) if conversion.adapter else {}
-    if fp8.applies(config):  # or it would stay in FP8 wherever there is a GPU
-        options["quantization_config"] = transformers.FineGrainedFP8Config(dequantize=True)
+    if fp8.applies(config):
+        folder, widening = fp8_source.loadable(folder, conversion.scratch)
+        options |= widening
     # In the precision in which it is stored: float32 could take twice the memory that the export does.
     loader = getattr(transformers, "AutoModelForImageTextToText" if sees else conversion.kind.source_class)
     model, loading = loader.from_pretrained(

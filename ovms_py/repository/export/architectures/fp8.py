@@ -20,7 +20,7 @@ def _config(config: Config) -> Config:
     return plain | {"text_config": _config(text)} if (text := config.get("text_config")) else plain
 
 
-def _weights(config: Config, weights: Weights) -> Weights:
+def widen(config: Config, weights: Weights) -> Weights:
     if not any(name.endswith(_SCALE) for name in weights):
         raise SetupError(
             f"Its FP8 weights have no scales named weight{_SCALE}, as transformers stores them. "
@@ -48,4 +48,4 @@ def _widened(read: Callable[[], Any], read_scale: Callable[[], Any], block: tupl
     return (weight * scale).to(getattr(torch, dtype))
 
 
-ADAPTER = Adapter(applies, _config, _weights)
+ADAPTER = Adapter(applies, _config, widen)
