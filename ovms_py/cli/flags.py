@@ -118,6 +118,7 @@ _GROUPS: dict[str, dict[str, tuple[dict[str, Any], str]]] = {
             _NAME | {"type": values.device},
             "CPU, GPU, GPU.1, NPU, AUTO, HETERO:GPU,CPU (default: a GPU if there is one, else CPU)",
         ),
+        "max_context": (_COUNT | {"type": values.integer(0)}, "a cap on the context, in tokens (default: 0, none)"),
         "plugin_config": ({"type": values.properties, "metavar": "JSON"}, "OpenVINO properties"),
         "cache_dir": (_PATH, "where compiled models are kept (default: /opt/cache if it exists)"),
     },
@@ -126,7 +127,6 @@ _GROUPS: dict[str, dict[str, tuple[dict[str, Any], str]]] = {
         "reasoning_parser": (_NAME, "how the model writes reasoning, or none (default: detected)"),
         "enable_tool_guided_generation": (_SWITCH, "hold tool calls to their schemas"),
         "chat_template": (_PATH, "a Jinja template to use in place of the model's"),
-        "max_context": (_COUNT | {"type": values.integer(0)}, "a cap on the context, in tokens (default: 0, none)"),
         "text_only": (_SWITCH, "leave out a vision-language model's image encoder, to save memory"),
     },
     "memory and speed": {

@@ -73,7 +73,7 @@ _TEXT_GENERATION: OptionTypes = {
     },
 }
 OWN_OPTIONS = ("max_context", "text_only")  # OVMS refuses a graph that has these as fields
-_RERANK: OptionTypes = {"models_path": str, "target_device": str, "plugin_config": str}
+_RERANK: OptionTypes = {"models_path": str, "target_device": str, "plugin_config": str, "max_context": int}
 _EMBEDDINGS: OptionTypes = {
     **_RERANK,
     "pooling": ("CLS", "LAST", "MEAN"),

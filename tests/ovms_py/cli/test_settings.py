@@ -140,7 +140,8 @@ def test_the_log_goes_on_in_a_new_file_after_rotation(tmp_path, monkeypatch):
 
 def test_embedding_flags(folder, caplog):
     line = "--model_path chat --task embeddings --pooling mean --normalize false --truncate true --cache_size 1"
-    model = one_model.settings(parse(line))
+    model = one_model.settings(parse(f"{line} --max_context 64"))
+    assert model.max_context == 64
     assert (model.kind.name, model.pooling, model.normalize, model.truncate) == ("embeddings", "MEAN", False, True)
     assert caplog.messages == ["--cache_size has no effect on a model for embeddings."]
 
