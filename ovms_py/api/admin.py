@@ -128,7 +128,8 @@ async def reload(http: HttpRequest) -> dict[str, ModelStatus]:
 @router.get("/v1/status")
 async def server_status(http: HttpRequest) -> ServerStatus:
     """What is loaded, on which device, in how much memory, and its queue."""
-    return ServerStatus(models=[LoadedModel(**vars(it) | {"kind": it.kind.name}) for it in registry_of(http).running()])
+    models = [vars(model) | {"kind": model.kind.name} for model in registry_of(http).running()]
+    return ServerStatus.model_validate({"models": models})
 
 
 @router.post("/v1/unload", response_model=Unloading)
