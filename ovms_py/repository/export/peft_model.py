@@ -35,7 +35,7 @@ def attach(model: Any, folder: Path) -> Any:
     head = model.get_output_embeddings()
     try:
         adapted = _loaded(model, folder)
-    except (KeyError, RuntimeError, ValueError) as error:
+    except (KeyError, RuntimeError, TypeError, ValueError) as error:
         cause = " ".join(str(error).split())[:250]
         raise SetupError(f"The adapter does not fit the base model that its {lora.CONFIG} names: {cause}") from None
     if is_tied:  # or a change that is merged into one of the two would reach the other
@@ -49,7 +49,8 @@ def _loaded(model: Any, folder: Path) -> Any:
 
     names = _VISION_NAMES if hasattr(model.config, "vision_config") else None
     options = {"key_mapping": names, "strict_adapter_check": "ignore", "torch_device": "cpu"}
-    adapted = peft.PeftModel.from_pretrained(model, str(folder), **options)
+    config = peft.LoraConfig.from_peft_type(**read_json(folder / lora.CONFIG))  # as whichever editor saved it
+    adapted = peft.PeftModel.from_pretrained(model, str(folder), config=config, **options)
     report = adapted.load_adapter(str(folder), adapted.active_adapter, **options)
     if report.missing_keys:
         raise ValueError(f"it lacks {report.missing_keys[0]}")

@@ -115,6 +115,7 @@ def test_an_old_pickled_adapter_is_merged_into_devstral_small_2(tmp_path):
     old = {name.replace("language_model.", "language_model.model."): weight for name, weight in renamed.items()}
     torch.save(old, adapter / "adapter_model.bin")
     (adapter / "adapter_model.safetensors").unlink()
+    (adapter / CONFIG).write_text((adapter / CONFIG).read_text(), encoding="utf-8-sig")  # as Notepad saves it
     folder = merged(base, adapter)
     assert "quantization_config" not in read_json(folder / "config.json")
     rounding, effect = ((miniature_mistral.load(each)(IDS)[0] - adapted(IDS)[0]).norm() for each in (folder, base))
