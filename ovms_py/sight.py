@@ -46,17 +46,20 @@ def read_sight(folder: Path) -> Sight | None:
     config = read_json(folder / "config.json") if is_vision_export(folder) else {}
     if (architecture := _ARCHITECTURES.get(str(config.get("model_type")))) is None:
         return None
-    both = read_json(folder / "processor_config.json")
-    is_combined = "image_processor" in both and "video_processor" in both  # the engine's rule
     try:
-        return architecture(
-            config, both["image_processor"] if is_combined else read_json(folder / "preprocessor_config.json")
-        )
+        return architecture(config, processor_settings(folder))
     except (KeyError, TypeError) as error:
         raise SetupError(
             f"{folder}: config.json and preprocessor_config.json do not say how to read an image ({error}). "
             "Export the model anew, or serve it with --text_only."
         ) from None
+
+
+def processor_settings(folder: Path) -> _Settings:
+    """From the file in which the engine looks for them."""
+    both = read_json(folder / "processor_config.json")
+    is_combined = "image_processor" in both and "video_processor" in both
+    return both["image_processor"] if is_combined else read_json(folder / "preprocessor_config.json")
 
 
 def _llava(config: _Settings, processor: _Settings) -> Sight:

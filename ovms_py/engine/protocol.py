@@ -41,6 +41,7 @@ class PromptImage:
     height: int
     rgb: bytes = field(repr=False)
     digest: bytes
+    embeddings: bytes | None = field(default=None, repr=False)  # once the worker has encoded it
 
 
 @dataclass(frozen=True)

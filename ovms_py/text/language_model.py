@@ -43,7 +43,7 @@ class LanguageModel(Model):
 
     async def count_tokens(self, request: Request) -> int:
         """The length of the prompt that `generate` would use."""
-        prompt, _ = await self._prompt(request)
+        prompt, _ = await self.prompt(request)
         return len(prompt.ids)
 
     @asynccontextmanager
@@ -53,7 +53,7 @@ class LanguageModel(Model):
             for request in requests:
                 meter = meters.enter_context(RequestMeter(self.settings.name, stream=request.stream))
                 self.engine.available().check_room()
-                prompt, images = await self._prompt(request)
+                prompt, images = await self.prompt(request)
                 grammar = await self._guide.grammar(request, prompt, self.engine.available().limits)
                 scheduler = self.engine.available()
                 tasks = plan(request, prompt.ids, images, grammar, self.settings, self.dialect, scheduler.limits)
@@ -62,7 +62,7 @@ class LanguageModel(Model):
                 meter.accept(len(prompt.ids))
             yield generation
 
-    async def _prompt(self, request: Request) -> tuple[Prompt, Sequence[PromptImage]]:
+    async def prompt(self, request: Request) -> tuple[Prompt, Sequence[PromptImage]]:
         if isinstance(request.prompt, Conversation):
             conversation = seeing.visible(_with_callable_tools(request.prompt, request.tool_choice), self.dialect)
             pictures = await load_images(seeing.images_of(conversation), self._server)

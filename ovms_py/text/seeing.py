@@ -1,7 +1,7 @@
 """A conversation's images: fitted to the model and placed in the prompt, or replaced by words."""
 
 import hashlib
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import replace
 
 import PIL.Image
@@ -44,13 +44,14 @@ def render(
     if not pictures or (sight := dialect.sight) is None:
         return dialect.render(conversation), []
     crowds = [len(message.images) for message in conversation.messages for _ in message.images]
-    fitted, tokens = {}, 0
+    kept, tokens = {}, 0
     for image, picture, crowd in reversed(list(zip(images_of(conversation), pictures, crowds, strict=True))):
-        one = _fitted(picture, crowd, sight)
+        one = fitted(picture, crowd, sight)
         if (tokens := tokens + one.end) > sight.prompt_tokens:
             break
-        fitted[image.field] = one
-    return _placed(dialect.render(_keeping(conversation, fitted)), fitted, sight, dialect)
+        kept[image.field] = one
+    prompt = dialect.render(_keeping(conversation, kept))
+    return placed(prompt, [kept[image.field] for image in prompt.images], dialect)
 
 
 def _last_from_user(messages: Sequence[Message]) -> Message:
@@ -67,7 +68,7 @@ def _keeping(conversation: Conversation, fields: Collection[str]) -> Conversatio
     return replace(conversation, messages=messages)
 
 
-def _fitted(picture: Picture, crowd: int, sight: Sight) -> PromptImage:
+def fitted(picture: Picture, crowd: int, sight: Sight) -> PromptImage:
     """Resized as transformers would, and as yet at the start of the prompt, without its frame."""
     original = PIL.Image.frombytes("RGB", (picture.width, picture.height), picture.rgb)
     size, resample = sight.size(original.size, crowd), PIL.Image.Resampling(sight.resample)
@@ -78,18 +79,17 @@ def _fitted(picture: Picture, crowd: int, sight: Sight) -> PromptImage:
     return PromptImage(0, sight.tokens(size), sent.width, sent.height, sent.tobytes(), digest)
 
 
-def _placed(
-    prompt: Prompt, fitted: Mapping[str, PromptImage], sight: Sight, dialect: Dialect
-) -> tuple[Prompt, list[PromptImage]]:
-    token, frame = dialect.vocabulary.require(sight.tag.token), len(sight.frame) // 2
-    waiting: Iterator[PromptImage] = (fitted[image.field] for image in prompt.images)
+def placed(prompt: Prompt, images: Sequence[PromptImage], dialect: Dialect) -> tuple[Prompt, list[PromptImage]]:
+    """Widen each of the prompt's tags to the length of its fitted image."""
+    assert dialect.sight
+    token, frame = dialect.vocabulary.require(dialect.sight.tag.token), len(dialect.sight.frame) // 2
     ids: list[int] = []
-    placed = []
+    done: list[PromptImage] = []
     for each in prompt.ids:
-        if each == token:
-            image = next(waiting)
-            placed.append(replace(image, start=len(ids) - frame, end=len(ids) + image.end + frame))
+        if each == token and len(done) < len(images):
+            image = images[len(done)]
+            done.append(replace(image, start=len(ids) - frame, end=len(ids) + image.end + frame))
             ids += [token] * image.end
         else:
             ids.append(each)
-    return replace(prompt, ids=ids), placed
+    return replace(prompt, ids=ids), done

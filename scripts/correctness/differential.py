@@ -1,24 +1,31 @@
 """Seeded random traffic, whose every token is compared with the model's plain graph, which has no cache and runs alone.
 
-Requests enter just below HTTP, where replies still have their token ids.
+Requests enter just below HTTP, where replies still have their token ids. A vision-language model gets images too.
+The plain graph cannot read those, so the engine does, alone and without its prefix cache.
 """
 
 import asyncio
-import json
 import random
-import tempfile
 from collections import Counter, deque
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
+from functools import cache
+from os.path import commonprefix
 from pathlib import Path
+from typing import cast
 
 import numpy
+import PIL.Image
 
+from ovms_py.dialect import Prompt
+from ovms_py.engine.genai.batch import Batch
 from ovms_py.engine.genai.plain_graph import PlainGraph
-from ovms_py.engine.protocol import Sampling
+from ovms_py.engine.protocol import Generate, PromptImage, Sampling
+from ovms_py.images import Picture
 from ovms_py.serving.registry import Registry
 from ovms_py.settings import Catalog, DraftSettings, ModelSettings, SchedulerSettings, ServerSettings
+from ovms_py.text import seeing
 from ovms_py.text.language_model import LanguageModel
 from ovms_py.text.request import Finished, Request, TokenLogprob
 from scripts.support.tested_models import EXACT
@@ -29,6 +36,7 @@ CONTEXT, STEP_TOKENS = 384, 72
 SHARES = {"plain": 0.7, "lookup": 0.2, "draft": 0.1}  # of a long run, by how the model speculates
 
 _LONGEST_PROMPT, _LONGEST_LEAD = 160, 110
+_PICTURES = 4  # in a drawn prompt, the negative numbers stand for these
 _WORDS = range(300, 20_000)
 _SCHEMA = {"type": "object", "properties": {"n": {"type": "integer"}}, "required": ["n"]}
 _GRAMMAR = {"type": "json_schema", "json_schema": {"name": "number", "schema": _SCHEMA}}
@@ -45,6 +53,7 @@ class Report:
 class _Reply:
     request: Request
     prompt: Sequence[int]
+    images: Sequence[PromptImage]
     tokens: Sequence[int]
     logprobs: Sequence[float]
 
@@ -52,12 +61,12 @@ class _Reply:
 def compare(folder: Path, setup: str, requests: int, seed: int, *, caches: bool = True, clients: int = 4) -> Report:
     """Send `requests`, or the few more that finish a round, to `folder`'s model, which is its own draft."""
     report = Report()
-    with tempfile.TemporaryDirectory() as scratch:
-        model = _settings(_with_short_context(folder, Path(scratch)), setup, caches)
-        replies = asyncio.run(_Traffic(model, random.Random(seed), report.counts).run(requests, clients))
+    traffic = _Traffic(_settings(folder, setup, caches), random.Random(seed), report.counts)
+    replies = asyncio.run(traffic.run(requests, clients))
+    uncached = Batch(_settings(folder, "plain", False), "CPU", CONTEXT) if report.counts["images"] else None
     graph = PlainGraph(folder, "CPU", EXACT)
     for reply in replies:
-        error = _error(graph, reply)
+        error = _error_with_images(uncached, reply) if uncached and reply.images else _error(graph, reply)
         report.largest_error = max(report.largest_error, error)
         report.counts["tokens compared"] += len(reply.tokens)
         if not error <= TOLERANCE:
@@ -75,13 +84,12 @@ def _error(graph: PlainGraph, reply: _Reply) -> float:
     return float(numpy.maximum(errors, rows.max(-1) - expected if is_greedy else 0).max())
 
 
-def _with_short_context(folder: Path, copy: Path) -> Path:
-    for file in folder.iterdir():
-        if file.is_file() and file.name != "config.json":
-            (copy / file.name).symlink_to(file.resolve())
-    config = json.loads((folder / "config.json").read_bytes()) | {"max_position_embeddings": CONTEXT}
-    (copy / "config.json").write_text(json.dumps(config))
-    return copy
+def _error_with_images(uncached: Batch, reply: _Reply) -> float:
+    """The replies are greedy. Where two tokens tie, they may part."""
+    task = Generate(reply.prompt, len(reply.tokens), 0, Sampling(logprobs=True), images=reply.images)
+    (expected,) = uncached.complete([task])
+    shared = len(commonprefix([list(reply.tokens), list(expected.ids)])) + 1  # noqa: RUF071 (not paths)
+    return float(abs(numpy.subtract(reply.logprobs[:shared], expected.logprobs[:shared])).max())
 
 
 def _settings(folder: Path, setup: str, caches: bool) -> ModelSettings:
@@ -89,10 +97,19 @@ def _settings(folder: Path, setup: str, caches: bool) -> ModelSettings:
         "model",
         folder,
         device="CPU",
+        max_context=CONTEXT,
         plugin_config=EXACT | {"prompt_lookup": setup == "lookup"},
         scheduler=SchedulerSettings(max_num_batched_tokens=STEP_TOKENS, enable_prefix_caching=caches),
         draft=DraftSettings(folder) if setup == "draft" else None,
     )
+
+
+@cache
+def _picture(seed: int) -> Picture:
+    """Nine fields of colour. Two of the pictures are of one size."""
+    width, height = 96 + 64 * (seed % 3), 128
+    colours = numpy.random.default_rng(seed).integers(0, 256, (3, 3, 3), numpy.uint8)
+    return Picture(width, height, PIL.Image.fromarray(colours).resize((width, height)).tobytes(), b"")
 
 
 class _Traffic:
@@ -108,12 +125,23 @@ class _Traffic:
         try:
             await registry.reload()
             async with registry.use(self._settings.name, LanguageModel) as self._model:
+                self._model.prompt = self._prompt  # type: ignore[method-assign]
                 if self._model.engine.available().limits.backend != "batching":
                     raise RuntimeError("The model does not batch, so there is no cache to test.")
                 await asyncio.gather(*(self._client(requests) for _ in range(clients)))
         finally:
             await registry.aclose()
         return self._replies
+
+    async def _prompt(self, request: Request) -> tuple[Prompt, Sequence[PromptImage]]:
+        dialect, drawn = self._model.dialect, cast(list[int], request.prompt)
+        if not dialect.sight:
+            return Prompt("", drawn), []
+        tag = [dialect.vocabulary.require(token) for token in dialect.vocabulary.split(dialect.sight.tag.read)[1::2]]
+        # With a word after it, as two images may not touch.
+        ids = [token for each in drawn for token in ([each] if each >= 0 else [*tag, _WORDS[0]])]
+        images = [seeing.fitted(_picture(-each), 1, dialect.sight) for each in drawn if each < 0]
+        return seeing.placed(Prompt("", ids), images, dialect)
 
     async def _client(self, requests: int) -> None:
         while self._counts["requests"] < requests:
@@ -126,7 +154,10 @@ class _Traffic:
         self._counts["forks"] += forks > 1
         for _ in range(forks):
             addition = self._text(chance.choice((0, 1, chance.randrange(2, 12), chance.randrange(12, 80))))
-            yield self._request([*lead, *addition][:_LONGEST_PROMPT])
+            prompt = [*lead, *addition][:_LONGEST_PROMPT]
+            if self._model.dialect.sight and sum(token < 0 for token in prompt) < 2 and chance.random() < 0.4:
+                prompt.insert(chance.choice((len(lead), len(prompt))), -chance.randint(1, _PICTURES))
+            yield self._request(prompt)
 
     def _lead(self) -> list[int]:
         chance = self._chance
@@ -150,8 +181,11 @@ class _Traffic:
             seed=chance.randrange(2**32),
             logprobs=True,
         )
-        request = Request(prompt, sampling)
         kind = chance.choice(("n", "grammars", "stop strings", "beams", "pauses", *["ordinary"] * 5))
+        if min(prompt) < 0:
+            self._counts["images"] += 1
+            sampling, kind = replace(sampling, temperature=0), "ordinary" if kind in ("grammars", "beams") else kind
+        request = Request(prompt, sampling)
         if kind == "n":
             request = replace(request, n=chance.randint(2, 3))
         elif kind == "grammars":
@@ -178,11 +212,11 @@ class _Traffic:
     async def _ask(self, request: Request) -> None:
         self._counts["requests"] += 1
         logprobs: list[list[float]] = [[] for _ in range(request.n)]
+        prompt, images = await self._prompt(request)
         async with self._model.generate(request) as generation:
-            prompt = generation.prompts[0].ids
             async for choice, event in generation:
                 if isinstance(event, TokenLogprob):
                     logprobs[choice].append(event.logprob)
                 elif isinstance(event, Finished):
-                    self._replies.append(_Reply(request, prompt, event.tokens, logprobs[choice]))
-                    self._conversations.append([*prompt, *event.tokens])
+                    self._replies.append(_Reply(request, prompt.ids, images, event.tokens, logprobs[choice]))
+                    self._conversations.append([*cast(list[int], request.prompt), *event.tokens])

@@ -12,6 +12,7 @@ from collections.abc import Sequence
 
 from ovms_py.engine.genai import configs, devices
 from ovms_py.engine.genai.batching import Batching
+from ovms_py.engine.genai.feed import Feed
 from ovms_py.engine.protocol import Generate
 
 _request_ids = itertools.count(2**32)  # clear of the back end's own
@@ -30,7 +31,7 @@ def _run(backend: Batching, tasks: Sequence[Generate]) -> list[tuple[float, floa
     handles = [
         pipeline.add_request(
             next(_request_ids),
-            configs.input_ids(task.prompt),
+            *Feed().arguments(task),
             configs.generation_config(task, backend.limits.speculation),
         )
         for task in tasks

@@ -76,7 +76,7 @@ class Batch:
         self._speculation = configs.add_speculation(properties, told.draft, device)
         self.pipeline = ContinuousBatchingPipeline(tuning.model_path(model, device), scheduler, device, properties)
 
-        self._speller = vision.speller(model)
+        self._feed = vision.feed(model, device, properties, stateful=False)
         tokenizer, vocabulary_size = self.pipeline.get_tokenizer(), model_shape(model.path).get("vocab_size")
         self.uses_aliases = bool(self._speculation and asked.enable_prefix_caching)
         alias_offset = (vocabulary_size or len(tokenizer.get_vocab_vector())) if self.uses_aliases else 0
@@ -86,6 +86,7 @@ class Batch:
             asked.max_num_batched_tokens, ledger if asked.enable_prefix_caching else None, size.states, alias_offset
         )
         self._grammars = CompiledGrammars(tokenizer)
+        self._unready: dict[int, Generate] = {}
         self._running: list[_Running] = []
         self._refused: list[tuple[int, Failure]] = []
         self._request_ids = itertools.count()
@@ -109,7 +110,7 @@ class Batch:
 
     @property
     def has_jobs(self) -> bool:
-        return bool(self._running or self._intake.waiting)
+        return bool(self._running or self._intake.waiting or self._unready)
 
     @property
     def is_steady(self) -> bool:
@@ -122,14 +123,21 @@ class Batch:
         return float(self.pipeline.get_metrics().cache_usage) / 100 if self.has_jobs else 0.0
 
     def start(self, job: int, task: Generate) -> None:
-        self._intake.accept(job, task, configs.step_width(task, self._speculation))
+        if self._feed.is_ready(task):
+            self._intake.accept(job, task, configs.step_width(task, self._speculation))
+        else:
+            self._unready[job] = task
 
     def cancel(self, job: int) -> None:
+        self._unready.pop(job, None)
         self._intake.waiting.pop(job, None)
         for running in self._running:
             running.is_abandoned |= running.run.job == job
 
     def step(self) -> None:
+        for job in list(self._unready):
+            is_idle = not (self._running or self._intake.waiting)
+            self.start(job, self._feed.advance(self._unready.pop(job), may_wait=is_idle))
         # A cancelled job holds its cache for one more step, so new jobs sit that step out.
         if not self._drop_abandoned():
             self._admit()
@@ -198,11 +206,9 @@ class Batch:
             config = configs.generation_config(replace(task, sampling=sampling), "lookup")
         else:
             config = configs.generation_config(task, self._speculation)
-        if not self._speller:
-            return self.pipeline.add_request(next(self._request_ids), configs.input_ids(task.prompt), config)
         with warnings.catch_warnings(action="ignore", category=DeprecationWarning):
-            self.pipeline.finish_chat()  # or the engine keeps the ids of every prompt that it has seen
-        return self.pipeline.add_request(next(self._request_ids), *self._speller.spell(task), config)
+            self.pipeline.finish_chat()  # or a vision-language pipeline keeps the ids of every prompt
+        return self.pipeline.add_request(next(self._request_ids), *self._feed.arguments(task), config)
 
 
 def _block_tokens(model: ModelSettings, device: str) -> int:

@@ -3,8 +3,6 @@
 from collections.abc import Mapping, Sequence
 from typing import Any, Literal
 
-import numpy
-import openvino
 import openvino_genai as genai
 
 from ovms_py.engine.genai import devices
@@ -14,10 +12,6 @@ from ovms_py.settings import DraftSettings, SchedulerSettings
 
 TRIAL = Generate(prompt=[0], max_tokens=1, seed=0, sampling=Sampling())
 _ASSISTANT_TOKENS, _NGRAM_SIZE = 5, 3  # OVMS's defaults
-
-
-def input_ids(prompt: Sequence[int]) -> openvino.Tensor:
-    return openvino.Tensor(numpy.array([prompt], numpy.int64))
 
 
 def generation_config(task: Generate, speculation: Speculation) -> genai.GenerationConfig:

@@ -11,14 +11,25 @@ from numpy.typing import NDArray
 from ovms_py.engine.genai import language_part
 from ovms_py.weights import TEXT_GRAPH, is_vision_export
 
-_GENAI_PROPERTIES = {"prompt_lookup", "ATTENTION_BACKEND", "MAX_PROMPT_LEN", "MIN_RESPONSE_LEN", "CACHE_DIR"}
+_GENAI_PROPERTIES = {
+    "prompt_lookup",
+    "ATTENTION_BACKEND",
+    "MAX_PROMPT_LEN",
+    "MIN_RESPONSE_LEN",
+    "CACHE_DIR",
+    "MODEL_PROPERTIES",
+}
+
+
+def plugin_properties(properties: Mapping[str, Any]) -> dict[str, Any]:
+    """For a graph that is compiled outside a pipeline."""
+    return {name: value for name, value in properties.items() if name not in _GENAI_PROPERTIES}
 
 
 class PlainGraph:
     def __init__(self, folder: Path, device: str, properties: Mapping[str, Any]) -> None:
-        known = {name: value for name, value in properties.items() if name not in _GENAI_PROPERTIES}
         graph = language_part.for_text(folder) if is_vision_export(folder) else folder / TEXT_GRAPH
-        self._model = openvino.Core().compile_model(graph, device, known)
+        self._model = openvino.Core().compile_model(graph, device, plugin_properties(properties))
         self._request = self._model.create_infer_request()
         self._length = 0
 

@@ -13,6 +13,7 @@ import openvino.opset15 as op
 import openvino_genai
 from openvino_tokenizers.tokenizer_pipeline import RegexNormalizationStep
 
+from ovms_py.engine.genai.feed import Feed
 from ovms_py.engine.protocol import Generate
 from ovms_py.errors import SetupError
 from ovms_py.sight import Sight
@@ -21,14 +22,14 @@ from ovms_py.weights import VISION_LANGUAGE_GRAPH
 _DIGITS, _ZERO = 7, 5_000_000  # ids can be negative
 
 
-class Speller:
+class Speller(Feed):
     def __init__(self, folder: Path, sight: Sight) -> None:
         # Outside an image, as in a reply that is sent back, such a token must not make the engine look for one.
         # Counted from the end of the embedding table, it is the same to the model.
         size = openvino.Core().read_model(folder / VISION_LANGUAGE_GRAPH).output(0).partial_shape[2].get_length()
         self._aliases = {token: token - size for token in _own_ids(folder, sight).values()}
 
-    def spell(self, task: Generate) -> tuple[str, list[openvino.Tensor]]:
+    def arguments(self, task: Generate) -> tuple[str, list[openvino.Tensor]]:
         """The prompt, and its images. One that it shows twice is encoded once."""
         distinct = {image.digest: image for image in task.images}
         numbers = {digest: number for number, digest in enumerate(distinct)}

@@ -47,8 +47,8 @@ class Stateful:
             max_prompt = int(properties.pop("MAX_PROMPT_LEN", 0)) or None
             if not self._speculation:
                 properties.setdefault("ATTENTION_BACKEND", "SDPA")  # or LLMPipeline batches behind the scenes
-        self._speller = vision.speller(model)
-        pipeline = VLMPipeline if self._speller else LLMPipeline
+        self._feed = vision.feed(model, device, properties, stateful=True)
+        pipeline = VLMPipeline if vision.sees(model) else LLMPipeline
         self._pipeline = pipeline(tuning.model_path(model, device, stateful=True), device, **properties)
         self._grammars = CompiledGrammars(self._pipeline.get_tokenizer())
         self._generate(configs.TRIAL, None)
@@ -80,8 +80,4 @@ class Stateful:
     def _generate(self, task: Generate, relay: _Relay | None) -> None:
         self._grammars.make_room(task.grammar)
         config = configs.generation_config(task, self._speculation)
-        if self._speller:
-            text, images = self._speller.spell(task)
-            self._pipeline.generate(text, images=images, generation_config=config, streamer=relay)
-        else:
-            self._pipeline.generate(configs.input_ids(task.prompt), config, relay)
+        self._pipeline.generate(*self._feed.arguments(task), config, relay)

@@ -1,12 +1,15 @@
 """A vision-language export, made into a folder that the engine serves from token ids."""
 
 import tempfile
+from collections.abc import Mapping
 from functools import cache
 from pathlib import Path
+from typing import Any
 
 import openvino
 
-from ovms_py.engine.genai import language_part
+from ovms_py.engine.genai import language_part, llava
+from ovms_py.engine.genai.feed import Feed
 from ovms_py.engine.genai.rewritten import Recipe, RewrittenCopy
 from ovms_py.engine.genai.spelling import Speller, digit_tokenizer
 from ovms_py.engine.process import run_apart
@@ -21,10 +24,12 @@ def sees(model: ModelSettings) -> bool:
     return not model.text_only and read_sight(model.path) is not None
 
 
-def speller(model: ModelSettings) -> Speller | None:
-    """None for a pipeline that takes ids as they are."""
-    sight = None if model.text_only else read_sight(model.path)
-    return Speller(model.path, sight) if sight else None
+def feed(model: ModelSettings, device: str, properties: Mapping[str, Any], *, stateful: bool) -> Feed:
+    if model.text_only or (sight := read_sight(model.path)) is None:
+        return Feed()
+    if _takes_embeddings(model, stateful):
+        return llava.Embedder(model.path, device, properties)
+    return Speller(model.path, sight)
 
 
 def servable(model: ModelSettings, cache_dir: str | None, *, stateful: bool) -> Path:
@@ -33,7 +38,9 @@ def servable(model: ModelSettings, cache_dir: str | None, *, stateful: bool) -> 
         return model.path
     if not sees(model):
         recipe = Recipe("text-only", 1, _for_text, links_others=False)
-    elif stateful and read_json(model.path / "config.json")["model_type"] in language_part.STATEFUL_MENDS:
+    elif _takes_embeddings(model, stateful):
+        recipe = Recipe("from-embeddings", 1, _without_encoder, rewrites_weights=False)
+    elif stateful and _architecture(model) in language_part.STATEFUL_MENDS:
         recipe = Recipe("from-ids-stateful", 1, _from_ids_for_stateful)
     else:
         recipe = Recipe("from-ids", 1, _from_ids, rewrites_weights=False)
@@ -52,6 +59,14 @@ def servable(model: ModelSettings, cache_dir: str | None, *, stateful: bool) -> 
     return copy.path
 
 
+def _architecture(model: ModelSettings) -> str:
+    return str(read_json(model.path / "config.json")["model_type"])
+
+
+def _takes_embeddings(model: ModelSettings, stateful: bool) -> bool:
+    return not stateful and _architecture(model) == "llava"
+
+
 @cache
 def _scratch() -> "tempfile.TemporaryDirectory[str]":
     return tempfile.TemporaryDirectory(prefix="ovms-py-")
@@ -59,6 +74,10 @@ def _scratch() -> "tempfile.TemporaryDirectory[str]":
 
 def _for_text(folder: Path) -> dict[str, openvino.Model]:
     return {TEXT_GRAPH: language_part.for_text(folder)}
+
+
+def _without_encoder(folder: Path) -> dict[str, openvino.Model]:
+    return {llava.ENCODER: llava.blank_encoder()}
 
 
 def _from_ids(folder: Path) -> dict[str, openvino.Model]:
