@@ -36,7 +36,8 @@ class Provenance:
     pinned: str | None = None  # the revision, as it was asked for
     base: str | None = None  # what an adapter was merged into
     quantisation: Quantisation | None = None
-    settings_files: Mapping[str, str] | None = field(default=None, compare=False)  # their digests as they were pulled
+    # What the pull put in the folder, with a digest of each file that holds settings.
+    files: Mapping[str, str | None] | None = field(default=None, compare=False)
 
     @property
     def is_local(self) -> bool:
@@ -58,7 +59,7 @@ def read_provenance(model: Path) -> Provenance | None:
         record = read_json(record_path(model))
         checks = [Check(str(check["name"]), check["outcome"], str(check["detail"])) for check in record["checks"]]
         revision, pinned, base = _text(record["revision"]), _text(record.get("pinned")), _text(record.get("base"))
-        asked, digests = record.get("quantisation"), record.get("settings_files")
+        asked, digests = record.get("quantisation"), record.get("files")
         if asked is not None:
             arguments = [str(argument) for argument in asked["extra_arguments"]]
             asked = Quantisation(_text(asked["weight_format"]), arguments, bool(asked["for_npu"]))

@@ -75,10 +75,6 @@ def _settings(given: Namespace, obtained: Obtained, warn: Callable[[str], None])
     return dataclasses.replace(model, chat_template=given.chat_template and given.chat_template.absolute())
 
 
-def store(given: Namespace) -> Path:
-    return store_flags(given)[0].folder / GRAPH_FILE
-
-
 def store_flags(given: Namespace) -> tuple[Obtained, bool]:
     """Sets the flags in the model's graph, and keeps what else it says. Tells whether that changed the graph."""
     if given.chat_template:

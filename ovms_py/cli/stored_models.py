@@ -73,7 +73,7 @@ def delete(given: Namespace) -> None:
 def list_models(given: Namespace) -> None:
     root = translate.repository(given)
     names = catalog.list_models(root)
-    if not getattr(given, "details", None):
+    if not given.details:
         print("".join(f"{name}\n" for name in names), end="")
         return
     rows = [("NAME", "KIND", "ARCHITECTURE", "PRECISION", "SIZE", "REVISION"), *(_row(root, name) for name in names)]

@@ -2,6 +2,7 @@
 
 import hashlib
 import logging
+import re
 import shutil
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
@@ -14,7 +15,7 @@ from huggingface_hub.utils.tqdm import disable_progress_bars
 from ovms_py.errors import SetupError
 from ovms_py.repository import transfer
 from ovms_py.repository.needs import in_units, require_disk
-from ovms_py.repository.origin import Origin
+from ovms_py.repository.origin import WEIGHT_SUFFIXES, Origin
 from ovms_py.repository.paths import stays_inside
 
 logger = logging.getLogger(__name__)
@@ -34,7 +35,7 @@ class Remote(Origin):
             )
         self.revision = info.sha or revision
         files = [file for file in info.siblings or () if stays_inside(file.rfilename)]
-        self.sizes = {file.rfilename: file.size for file in files}
+        self.sizes: dict[str, int | None] = {file.rfilename: file.size for file in files}
         self._digests = {file.rfilename: file.lfs.sha256 for file in files if file.lfs}
 
     def fetch(self, names: Iterable[str], folder: Path) -> None:
@@ -47,6 +48,18 @@ class Remote(Origin):
             for name in names:
                 with self._explained():
                     self._fetch(name, folder / name, progress)
+
+    def size_of(self, names: Iterable[str]) -> int:
+        """Some mirrors list no sizes, and are asked for those of the weights one by one."""
+        names = list(names)
+        for name in names:
+            if self.sizes[name] is None and name.endswith(WEIGHT_SUFFIXES):
+                with self._explained():
+                    about = huggingface_hub.get_hf_file_metadata(self._url(name))
+                self.sizes[name] = about.size
+                if about.etag and re.fullmatch("[0-9a-f]{64}", about.etag):
+                    self._digests[name] = about.etag
+        return super().size_of(names)
 
     def room_for(self, names: Iterable[str], folder: Path) -> int:
         absent = [name for name in names if not (folder / name).exists()]

@@ -35,25 +35,33 @@ def as_before(source: Source, record: Provenance | None, folder: Path) -> Source
     return source
 
 
-def digests(model: Path) -> dict[str, str]:
-    """Of the files that hold settings. They tell later which of them the user has changed."""
-    present = [name for name in _SETTINGS if (model / name).is_file()]
-    return {name: hashlib.sha256((model / name).read_bytes()).hexdigest() for name in present}
+def inventory(model: Path) -> dict[str, str | None]:
+    """It tells later which files the user has added, and which settings the user has changed."""
+    return {
+        path.name: hashlib.sha256(path.read_bytes()).hexdigest() if path.name in _SETTINGS else None
+        for path in sorted(model.glob("[!.]*"))
+    }
 
 
 def carry_settings(old: Path, record: Provenance | None, new: Path) -> None:
-    as_pulled, fresh = record.settings_files if record else None, digests(new)
-    for name, digest in digests(old).items():
-        if digest in (fresh.get(name), (as_pulled or {}).get(name)):
-            continue
-        # Without digests, a template that differs may as well be the publisher's older one.
-        if _carry_graph(old, new) if name == GRAPH_FILE else as_pulled is not None:
-            if name != GRAPH_FILE:
-                shutil.copyfile(old / name, new / name)
-            logger.info("Keeping the settings in %s. Delete it first to get the source's.", name)
-        else:
-            shutil.copyfile(old / name, new / f"{name}.previous")
-            logger.warning("%s is replaced. The old one is kept as %s.previous.", name, name)
+    as_pulled, fresh = record.files if record else None, inventory(new)
+    for name, digest in inventory(old).items():
+        if digest is None:
+            if as_pulled is not None and name not in as_pulled and name not in fresh:
+                _carry(old / name, new / name)
+        elif digest not in (fresh.get(name), (as_pulled or {}).get(name)):
+            _carry_setting(name, old, new, is_users=as_pulled is not None)
+
+
+def _carry_setting(name: str, old: Path, new: Path, is_users: bool) -> None:
+    """Without an inventory, a template that differs may as well be the publisher's older one."""
+    if name != GRAPH_FILE and is_users:
+        shutil.copyfile(old / name, new / name)
+    elif not (name == GRAPH_FILE and _carry_graph(old, new)):
+        shutil.copyfile(old / name, new / f"{name}.previous")
+        logger.warning("%s is replaced. The old one is kept as %s.previous.", name, name)
+        return
+    logger.info("Keeping the settings in %s. Delete it first to get the source's.", name)
 
 
 def _carry_graph(old: Path, new: Path) -> bool:
@@ -65,11 +73,23 @@ def _carry_graph(old: Path, new: Path) -> bool:
         write_graph(new / GRAPH_FILE, fresh.kind, {"models_path": fresh.options["models_path"]})
     draft = locate(before.options.get("draft_models_path", ""), old)
     if old in draft.parents and draft.is_dir():
-        shutil.copytree(draft, new / draft.relative_to(old), copy_function=_link_or_copy, dirs_exist_ok=True)
+        _carry(draft, new / draft.relative_to(old))
     return True
 
 
-def _link_or_copy(original: str, copy: str) -> None:
+def _carry(original: Path, copy: Path) -> None:
+    """The old model stays whole until the new one is in its place."""
+    if os.path.lexists(copy):
+        return
+    if original.is_symlink():
+        copy.symlink_to(original.readlink())
+    elif original.is_dir():
+        shutil.copytree(original, copy, symlinks=True, copy_function=_link_or_copy)
+    else:
+        _link_or_copy(original, copy)
+
+
+def _link_or_copy(original: str | Path, copy: str | Path) -> None:
     try:
         os.link(original, copy)
     except OSError:

@@ -14,7 +14,7 @@ logger = logging.getLogger(__name__)
 
 _BYTES_PER_WEIGHT = {"fp32": 4.0, "fp16": 2.0, "int8": 1.0}
 _COARSE_BYTES = 0.65  # four bits, their scales, and the layers that stay in int8
-_EXPORTER_BYTES = 1_000_000_000  # PyTorch, OpenVINO and NNCF themselves
+_EXPORTER_BYTES = 600_000_000  # PyTorch, OpenVINO and NNCF themselves
 _CGROUP = Path("/sys/fs/cgroup")
 
 
@@ -37,7 +37,7 @@ def conversion_needs(config: dict[str, Any], stored: int, download: int, weight_
     loaded = weights * max(width, 2, _BYTES_PER_WEIGHT.get(weight_format, 0))
     result = weights * _BYTES_PER_WEIGHT.get(weight_format, _COARSE_BYTES)
     uncompressed = 0 if weight_format in ("fp32", "fp16") else loaded  # is written first, and then compressed
-    memory = _EXPORTER_BYTES + 1.5 * loaded + result
+    memory = _EXPORTER_BYTES + loaded + result + 8 * _embedding_weights(config)  # compressing takes two fp32 copies
     return Needs(download, int(result), int(copies * loaded + uncompressed), int(memory))
 
 
@@ -71,6 +71,13 @@ def in_units(size: float) -> str:
     if size >= 1e9:
         return f"{size / 1e9:,.1f} GB"
     return f"{size / 1e6:.0f} MB" if size >= 1e6 else f"{size / 1e3:.0f} kB"
+
+
+def _embedding_weights(config: dict[str, Any]) -> int:
+    """The size of the largest matrix."""
+    text = part if isinstance(part := config.get("text_config"), dict) else config
+    rows, columns = text.get("vocab_size"), text.get("hidden_size")
+    return rows * columns if isinstance(rows, int) and isinstance(columns, int) else 0
 
 
 def _stored_width(config: dict[str, Any]) -> float:

@@ -10,6 +10,8 @@ from ovms_py.errors import SetupError
 from ovms_py.repository.export import lora
 from ovms_py.weights import LANGUAGE_GRAPHS
 
+WEIGHT_SUFFIXES = (".safetensors", ".bin", ".gguf")
+
 # Configuration, tokenizers, templates and graphs.
 _DESCRIPTIONS = (".json", ".jinja", ".txt", ".model", ".tiktoken", ".pbtxt")
 _DESCRIPTION_FOLDERS = (".", "1_Pooling", "additional_chat_templates")
@@ -108,7 +110,7 @@ class Folder(Origin):
         states = {file.relative_to(path).as_posix(): file.stat() for file in files if file.is_file()}
         self.sizes = {name: state.st_size for name, state in states.items()}
         # A folder has no commits, so its revision is a digest of when the model's files were written.
-        read = [name for name in states if name.endswith((".json", ".jinja", ".model", ".safetensors", ".bin", "gguf"))]
+        read = [name for name in states if name.endswith((".json", ".jinja", ".model", *WEIGHT_SUFFIXES))]
         written = [(name, states[name].st_size, states[name].st_mtime_ns) for name in read]
         self.revision = hashlib.sha256(ascii(written).encode()).hexdigest()[:12]
 

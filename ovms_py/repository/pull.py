@@ -113,7 +113,7 @@ def _pull(source: Source, staging: Staging, destination: Path, overwrite: bool) 
         bench = Workbench(staging)
         made = replace(assemble(source, origin, bench), pinned=pinned)
         if not source.gguf_filename:
-            made = replace(made, settings_files=kept.digests(bench.model))
+            made = replace(made, files=kept.inventory(bench.model))
         write_provenance(_weights(source, bench.model), made)
         if source.gguf_filename and any(destination.glob("*")):
             staging.add_gguf(bench.model, source.gguf_filename)

@@ -8,8 +8,6 @@ from ovms_py.errors import SetupError
 from ovms_py.kinds import KINDS, Kind, describes_vision
 from ovms_py.text_files import read_json
 
-WEIGHTS = "openvino_model.xml"
-
 GGUF_START_BYTES = 2**16  # writers put the architecture first
 
 _GGUF_ARCHITECTURES = ("llama", "qwen2", "qwen3")  # all that openvino-genai builds from a GGUF file

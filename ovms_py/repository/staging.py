@@ -82,5 +82,5 @@ class Staging:
 def _flush(model: Path) -> None:
     """After a power cut, the rename must not have reached the disk before the files did."""
     for path in filter(Path.is_file, model.rglob("*")):
-        with path.open("rb+") as file:
+        with path.open("rb+" if os.name == "nt" else "rb") as file:  # a user's file that was kept may be read-only
             os.fsync(file.fileno())

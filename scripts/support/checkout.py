@@ -45,15 +45,17 @@ def _prepare(extras: Sequence[str]) -> Path:
     folder = ROOT / ".venv"
     python = python_in(folder)
     digest = hashlib.sha256((ROOT / "pyproject.toml").read_bytes()).hexdigest()
-    stamps = [folder / f"{extra}.installed" for extra in extras]
-    if all(stamp.exists() and stamp.read_text() == digest for stamp in stamps):
+    stamps = {stamp.stem: stamp.read_text() for stamp in folder.glob("*.installed")}
+    if digest in stamps.values() and all(stamps.get(extra) == digest for extra in extras):
         return python
+    # An exporter that is there is kept in step, since its absence is all that a lean start would notice.
+    extras = sorted({*extras, *({"export"} & stamps.keys())})
     print(f"Installing into {folder}. The first time, this takes a few minutes.", file=sys.stderr, flush=True)
     if not python.with_name("pip" + python.suffix).exists():
         venv.create(folder, with_pip=True, symlinks=os.name != "nt")
-    install = [str(python), "-m", "pip", "install", "--editable", f".[{','.join(extras)}]"]
+    install = [str(python), "-m", "pip", "install", "--editable", f".[{','.join(extras)}]" if extras else "."]
     if subprocess.run(install, cwd=ROOT, stdout=sys.stderr).returncode:
         sys.exit("The installation failed. pip gives the cause above.")
-    for stamp in stamps:
-        stamp.write_text(digest)
+    for part in ("server", *extras):
+        (folder / f"{part}.installed").write_text(digest)
     return python

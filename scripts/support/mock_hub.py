@@ -34,7 +34,7 @@ class Hub(ThreadingHTTPServer):
         self.requests = 0
         self.starts: dict[str, int] = {}  # file name -> the byte at which its last download began
         self.history: dict[str, dict[str, bytes]] = {}  # commit or tag -> the files of an earlier revision
-        self.takes_ranges = True
+        self.takes_ranges = self.lists_sizes = True
         self.drop_at: str | None = None  # the file whose next download breaks off half way
         self.stall_at: str | None = None  # the file whose download stops half way
         self.stalled, self.go_on = threading.Event(), threading.Event()
@@ -123,6 +123,8 @@ class _Handler(BaseHTTPRequestHandler):
     do_HEAD = do_GET
 
     def _listed(self, file: str, data: bytes) -> dict[str, Any]:
+        if not self.server.lists_sizes:
+            return {"rfilename": file}
         size = self.server.claimed_sizes.get(file, len(data))
         large = {"lfs": {"size": size, "sha256": hashlib.sha256(data).hexdigest(), "pointerSize": 134}}
         return {"rfilename": file, "size": size} | (large if file.endswith((".bin", ".safetensors", ".gguf")) else {})

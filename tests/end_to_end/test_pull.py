@@ -151,8 +151,10 @@ def test_without_the_export_extra_the_error_says_what_to_install(hub, repository
 @pytest.mark.parametrize("signal_name", ["SIGKILL", "SIGINT"])
 def test_a_killed_pull_leaves_no_model_and_the_next_goes_on(hub, repository, signal_name):
     hub.stall_at = "openvino_tokenizer.bin"
+    hub.models[NAME][hub.stall_at] = bytes(range(251)) * 1000
     process = hub.start_pull(NAME, repository, preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL))
     assert hub.stalled.wait(120)
+    wait_until(lambda: any(path.stat().st_size for path in repository.rglob(f"{hub.stall_at}.incomplete")))
     process.send_signal(getattr(signal, signal_name))
     assert "Traceback" not in process.communicate()[1]
     assert list_models(repository) == []
@@ -160,8 +162,10 @@ def test_a_killed_pull_leaves_no_model_and_the_next_goes_on(hub, repository, sig
 
     hub.go_on.set()
     assert hub.pull(NAME, repository).returncode == 0
-    assert READY.items() <= files_of(repository / NAME).items()
+    assert hub.models[NAME].items() <= files_of(repository / NAME).items()
     assert hub.downloads.count("openvino_model.bin") == 1
+    assert hub.starts[hub.stall_at] > 0, "it goes on in mid-file"
+    assert [path.name for path in (repository / "acme").iterdir()] == ["chat"]
 
 
 def test_racing_pulls_fetch_once(hub, repository):
@@ -277,8 +281,14 @@ def test_a_pytorch_model_is_converted_and_served_even_after_a_killed_attempt(hub
 def test_a_conversion_that_fails_a_check_does_not_replace_the_model(hub, repository, small_model, tmp_path):
     assert hub.pull(NAME, repository).returncode == 0
     before = files_of(repository / NAME)
-    files = hub.models[NAME] = tiny_llama(small_model, marker=tmp_path / "code ran")
+    files = tiny_llama(small_model, marker=tmp_path / "code ran")
     files["model.safetensors"] = files["model.safetensors"].replace(b"mlp.up_proj", b"mlp.my_proj")
-    said = complaint(hub.pull(NAME, repository, "--overwrite_models", "--weight-format", "fp32"))
+    (folder := tmp_path / "my tune").mkdir()
+    for name, data in files.items():
+        (folder / name).write_bytes(data)
+    flags = ("--model_name", NAME, "--overwrite_models", "--weight-format", "fp32")
+    said = complaint(hub.pull(str(folder), repository, *flags))
+    assert files_of(folder) == files
+    assert [path.name for path in (repository / "acme").iterdir()] == ["chat"]
     assert 'The check "weights" failed' in said and "model.layers.0.mlp.up_proj.weight" in said
     assert files_of(repository / NAME) == before
