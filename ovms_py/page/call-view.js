@@ -5,20 +5,20 @@ import { element, note, onEnter } from "./dom.js";
 export class CallView {
   #result = element("div", { className: "result", hidden: true });
 
-  constructor({ function: { name, arguments: text } }) {
+  constructor({ function: { name, arguments: text } }, onDone) {
     this.field = element("textarea", {
       rows: 1,
       placeholder: "What the tool returns",
       spellcheck: false,
       ariaLabel: `Result of ${name}`,
     });
+    onEnter(this.field, onDone);
     const title = element("h3", {}, note("Tool call"), " ", element("code", {}, name));
     // The arguments stay as they were sent: parsing them here would round long numbers.
     this.node = element("section", { className: "call" }, title, element("pre", {}, text), this.#result);
   }
 
-  askForResult(onDone) {
-    onEnter(this.field, onDone);
+  askForResult() {
     this.#show(element("label", {}, "Result", this.field));
   }
 

@@ -1,18 +1,21 @@
 // The conversation: its turns, and the one request that may be running.
 
-import { byId, count, element } from "./dom.js";
+import { byId, count } from "./dom.js";
+import { restoreDraft, showProblem } from "./draft.js";
 import { inspect } from "./inspector.js";
 import { chosenModel } from "./models.js";
+import { Question } from "./question.js";
 import { ReplyView } from "./reply-view.js";
 import { Reply } from "./reply.js";
 import { follow } from "./scrolling.js";
-import { streamChat } from "./server.js";
+import { streamChat, Unsendable } from "./server.js";
 import { buildRequest } from "./setup.js";
 import { showView } from "./views.js";
 
 const transcript = byId("transcript");
+const views = new WeakMap(); // of each reply
 
-let turns = []; // each has messages()
+let turns = []; // questions and replies
 let view = null; // of the latest reply
 let running = null; // its AbortController
 
@@ -20,9 +23,9 @@ export const isRunning = () => running !== null;
 
 export const stop = () => running?.abort();
 
-export function say(content) {
-  turns.push({ messages: () => [{ role: "user", content }] });
-  transcript.append(element("p", { className: "user", dir: "auto" }, content));
+export function say(draft) {
+  turns.push(new Question(draft));
+  transcript.append(turns.at(-1).node);
   generate();
 }
 
@@ -33,6 +36,7 @@ export function clear() {
   view = null;
   transcript.replaceChildren();
   inspect(null);
+  showProblem("");
 }
 
 async function generate() {
@@ -49,6 +53,7 @@ async function generate() {
     }
     reply.state = "complete";
   } catch (error) {
+    if (error instanceof Unsendable && running === controller) return takeBack(error.message);
     reply.state = controller.signal.aborted ? "stopped" : "failed";
     if (reply.state === "failed") reply.error = error.message;
   }
@@ -58,11 +63,13 @@ async function generate() {
 function begin(reply, controller) {
   view?.close();
   view = new ReplyView(reply, actions(reply));
+  views.set(reply, view);
   turns.push(reply);
   transcript.append(view.node);
   follow();
   setRunning(controller);
   showInInspector(reply, view);
+  showProblem("");
   byId("announcer").textContent = "";
   byId("message").focus(); // what had the focus may just have been removed
 }
@@ -77,6 +84,23 @@ function end(reply) {
   const calls = reply.calls.length ? `${count(reply.calls.length, "tool call")} to answer.` : "";
   byId("announcer").textContent = `${reply.content} ${calls}`;
   if (document.activeElement === message && !message.value) view.nextField?.focus();
+}
+
+/** What the server refused goes back to where it was written, or every later request would be refused too. */
+function takeBack(reason) {
+  turns.pop();
+  view.node.remove();
+  const question = turns.at(-1) instanceof Question ? turns.pop() : null;
+  if (question) {
+    question.node.remove();
+    restoreDraft(question);
+  } else turns.at(-1).results = null;
+  setRunning(null);
+  view = views.get(turns.at(-1)) ?? null;
+  view?.askForResults();
+  showInInspector(turns.at(-1), view);
+  showProblem(`Not sent. ${reason}`);
+  (question ? byId("message") : view.firstField).focus();
 }
 
 function actions(reply) {
@@ -99,7 +123,7 @@ function actions(reply) {
 }
 
 function showInInspector(reply, itsView) {
-  for (const node of transcript.children) node.ariaCurrent = node === itsView.node ? "true" : null;
+  for (const node of transcript.children) node.ariaCurrent = node === itsView?.node ? "true" : null;
   inspect(reply);
 }
 

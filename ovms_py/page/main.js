@@ -2,24 +2,25 @@
 
 import * as chat from "./chat.js";
 import { button, byId, onEnter } from "./dom.js";
+import { startDraft, takeDraft, whenRead } from "./draft.js";
 import { EXAMPLES } from "./examples.js";
-import { refreshModels } from "./models.js";
+import { refreshModels, watchModels } from "./models.js";
 import { startSetup } from "./setup.js";
 import { offer } from "./tools.js";
 import { showView } from "./views.js";
 
 const message = byId("message");
 
-function send() {
-  if (chat.isRunning() || !message.value.trim()) return;
-  chat.say(message.value);
-  message.value = "";
+async function send() {
+  await whenRead();
+  const draft = chat.isRunning() ? null : takeDraft();
+  if (draft) chat.say(draft);
 }
 
 function suggestion(example) {
   return button(example.question, "", () => {
     offer(example);
-    chat.say(example.question);
+    chat.say({ text: example.question });
   });
 }
 
@@ -35,8 +36,12 @@ byId("composer").onsubmit = (event) => {
   event.preventDefault();
   send();
 };
+// Send and Stop take each other's place, so the second half of a double click on one lands on the other.
+byId("send").onclick = (event) => {
+  if (event.detail > 1) event.preventDefault();
+};
 byId("stop").onclick = (event) => {
-  if (event.detail < 2) chat.stop(); // the second half of a double click on Send lands here
+  if (event.detail < 2) chat.stop();
 };
 byId("new-chat").onclick = newChat;
 byId("suggestions").append(...EXAMPLES.map(suggestion));
@@ -45,4 +50,6 @@ document.addEventListener("keydown", (event) => {
 });
 
 startSetup();
+startDraft();
 newChat();
+watchModels();

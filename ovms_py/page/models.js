@@ -4,6 +4,7 @@ import { byId, button } from "./dom.js";
 import { listModels } from "./server.js";
 import { lasting } from "./storage.js";
 
+const POLL_INTERVAL = 3000; // milliseconds
 const picker = byId("model");
 const notice = byId("notice");
 
@@ -14,20 +15,32 @@ export async function chosenModel() {
   return picker.value;
 }
 
-/** Reads the list again, since models come and go while the server runs. */
-export async function refreshModels() {
+/** Models come and go, and so does the server. */
+export async function watchModels() {
+  for (;;) {
+    await new Promise((resolve) => setTimeout(resolve, POLL_INTERVAL));
+    if (!document.hidden && !byId("key-dialog").open) await refreshModels({ isPoll: true });
+  }
+}
+
+export async function refreshModels(options) {
   try {
-    await fillPicker();
+    await fillPicker(options);
   } catch (error) {
-    notice.replaceChildren(error.message, button("Try again", "", refreshModels));
+    if (!notice.hidden && notice.firstChild.textContent === error.message) return; // or it would be read out again
+    const retry = button("Try again", "", () => refreshModels());
+    notice.replaceChildren(error.message, retry);
     notice.hidden = false;
   }
 }
 
-async function fillPicker() {
-  const names = await listModels();
+async function fillPicker(options) {
+  const names = await listModels(options);
   const chosen = picker.value || lasting.get("model");
-  picker.replaceChildren(...names.map((name) => new Option(name, name, false, name === chosen)));
+  const shown = [...picker.options].map((option) => option.value);
+  if (JSON.stringify(names) !== JSON.stringify(shown)) {
+    picker.replaceChildren(...names.map((name) => new Option(name, name, false, name === chosen)));
+  }
   if (!names.length) throw new Error("This server has no models. Add one to its configuration.");
   notice.hidden = true;
 }

@@ -26,7 +26,7 @@ export class ReplyView {
     if (delta.reasoning_content) this.#write("reasoning", delta.reasoning_content);
     if (delta.content) this.#write("text", delta.content);
     for (const call of delta.tool_calls ?? []) {
-      this.#calls.push(new CallView(call));
+      this.#calls.push(new CallView(call, () => (this.nextField ? this.nextField.focus() : this.#answer())));
       this.#parts.append(this.#calls.at(-1).node);
       this.#open = null;
     }
@@ -39,11 +39,25 @@ export class ReplyView {
     else if (state === "complete" && !this.#parts.hasChildNodes()) {
       this.#parts.append(element("p", { className: "note" }, "The model wrote no text."));
     }
-    if (this.#calls.length) this.#askForResults();
+    this.askForResults();
     this.#figures.textContent = figures(this.#reply).join(" · ");
     const inspect = () => this.#actions.inspect(this);
     if (this.#reply.inspection) this.#footer.append(button("Inspect", "quiet inspect", inspect));
     this.#footer.append(button("Try again", "quiet retry", this.#actions.retry));
+  }
+
+  /** The fields keep what was typed into them before. */
+  askForResults() {
+    if (!this.#calls.length) return;
+    for (const call of this.#calls) call.askForResult();
+    const label = this.#calls.length > 1 ? "Send results" : "Send result";
+    const send = button(label, "primary", () => this.#answer());
+    this.#sendResults = element("div", { className: "actions" }, send);
+    this.#parts.append(this.#sendResults);
+  }
+
+  get firstField() {
+    return this.#calls[0].field;
   }
 
   /** The first result field that is still blank. */
@@ -69,12 +83,8 @@ export class ReplyView {
     this.#open.text.appendData(text);
   }
 
-  #askForResults() {
-    const send = () => this.#actions.answer(this.#calls.map((call) => call.field.value));
-    for (const call of this.#calls) call.askForResult(() => (this.nextField ? this.nextField.focus() : send()));
-    const label = this.#calls.length > 1 ? "Send results" : "Send result";
-    this.#sendResults = element("div", { className: "actions" }, button(label, "primary", send));
-    this.#parts.append(this.#sendResults);
+  #answer() {
+    this.#actions.answer(this.#calls.map((call) => call.field.value));
   }
 }
 

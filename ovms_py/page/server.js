@@ -3,9 +3,15 @@
 import { askForKey, keyHeaders } from "./key.js";
 
 const BROKE_OFF = "The connection to the server broke off before the reply was complete.";
+const POLL_PATIENCE = 10_000; // milliseconds
 
-export async function listModels() {
-  const { data } = await (await request("v1/models")).json();
+/** The server would refuse the same messages again. */
+export class Unsendable extends Error {}
+
+/** A poll does not ask for the key, nor wait for long. */
+export async function listModels({ isPoll = false } = {}) {
+  const options = isPoll ? { signal: AbortSignal.timeout(POLL_PATIENCE) } : {};
+  const { data } = await (await request("v1/models", options, { mayAsk: !isPoll })).json();
   return data.map((model) => model.id);
 }
 
@@ -28,20 +34,21 @@ export async function* streamChat(body, signal) {
   throw new Error(BROKE_OFF);
 }
 
-async function request(path, options = {}) {
+async function request(path, options, { mayAsk = true } = {}) {
   for (;;) {
     const response = await fetch(path, { ...options, headers: { ...options.headers, ...keyHeaders() } }).catch(() => {
       throw new Error("The server does not answer. Is it still running?");
     });
     if (response.ok) return response;
-    if (response.status !== 401) throw new Error(await explain(response));
-    if (!(await askForKey())) throw new Error("This server needs an API key.");
+    if (response.status !== 401) throw await refusal(response);
+    if (!mayAsk || !(await askForKey())) throw new Error("This server needs an API key.");
   }
 }
 
-async function explain(response) {
-  const body = await response.json().catch(() => null); // a proxy answers in HTML
-  return body?.error?.message ?? `The request failed with HTTP status ${response.status}.`;
+async function refusal(response) {
+  const { message, code, param } = (await response.json().catch(() => null))?.error ?? {}; // a proxy answers in HTML
+  const isUnsendable = response.status === 413 || code === "context_length_exceeded" || param?.startsWith("messages[");
+  return new (isUnsendable ? Unsendable : Error)(message ?? `The request failed with HTTP status ${response.status}.`);
 }
 
 async function* lines(response) {

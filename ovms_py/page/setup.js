@@ -3,13 +3,14 @@
 import { byId } from "./dom.js";
 import { EXAMPLES } from "./examples.js";
 import { lasting } from "./storage.js";
-import { readTools, startTools, toolsText } from "./tools.js";
+import { withTool } from "./tool-text.js";
+import { readTools, startTools } from "./tools.js";
 
 const form = byId("setup");
 const fields = form.elements;
 
 export function startSetup() {
-  fields.tools.value = toolsText([EXAMPLES[0].tool]);
+  fields.tools.value = withTool("", EXAMPLES[0].tool);
   for (const field of form.querySelectorAll("[name]")) field.value = lasting.get(field.name) ?? field.value;
   form.oninput = ({ target }) => lasting.set(target.name, target.value);
   form.onsubmit = (event) => event.preventDefault();
@@ -22,10 +23,16 @@ export function buildRequest(messages) {
   const system = fields.system.value.trim() ? [{ role: "system", content: fields.system.value }] : [];
   return {
     messages: [...system, ...messages],
-    ...(tools.length ? { tools, tool_choice: fields.tool_choice.value } : {}),
+    ...(tools.length ? { tools, tool_choice: toolChoice(messages) } : {}),
     temperature: number(fields.temperature),
     max_tokens: number(fields.max_tokens),
   };
+}
+
+/** A call is required only once for each message, or the model could never answer. */
+function toolChoice(messages) {
+  const choice = fields.tool_choice.value;
+  return choice === "required" && messages.at(-1).role === "tool" ? "auto" : choice;
 }
 
 function number(field) {

@@ -2,25 +2,20 @@
 
 import { byId, button, count } from "./dom.js";
 import { EXAMPLES } from "./examples.js";
+import { schemaOf, toolFaults } from "./tool-faults.js";
+import { withoutTool, withTool } from "./tool-text.js";
 
+const SHOWN_FAULTS = 3;
 const editor = byId("tools");
 const state = byId("tools-state");
 const toggles = new Map(EXAMPLES.map((example) => [example, button(example.name, "", () => toggle(example))]));
 
-/** Takes a list or one tool, with or without the `function` wrapper, as each is met in documentation. */
+/** The tools, as a chat request writes them. */
 export function readTools() {
-  let parsed;
-  try {
-    parsed = JSON.parse(editor.value.trim() || "[]");
-  } catch (error) {
-    throw new Error(`The tools are not valid JSON: ${error.message}`);
-  }
-  return [parsed?.tools ?? parsed].flat().map((tool, index) => {
-    const definition = tool?.function ?? tool;
-    if (typeof definition?.name !== "string") throw new Error(`Tool ${index + 1} has no "name".`);
-    if (tool.function) return tool;
-    const { type = "function", input_schema: parameters, ...rest } = definition;
-    return { type, function: { ...rest, parameters: rest.parameters ?? parameters } };
+  return writtenTools().map((tool) => {
+    const { name, description, strict } = tool.function ?? tool;
+    const parameters = schemaOf(tool.function ?? tool);
+    return { type: "function", function: { name, description, parameters, strict } };
   });
 }
 
@@ -36,27 +31,62 @@ export function offer(example) {
   if (chip.ariaPressed === "false") chip.click();
 }
 
-export const toolsText = (tools) => (tools.length ? JSON.stringify(tools, null, 2) : "");
+/** Takes a list or one tool, with or without the `function` wrapper, as each is met in documentation. */
+function writtenTools() {
+  let parsed;
+  try {
+    parsed = JSON.parse(editor.value.trim() || "[]", keepingDigits);
+  } catch (error) {
+    throw new Error(`The tools are not valid JSON: ${error.message}`);
+  }
+  const tools = Array.isArray(parsed?.tools) ? parsed.tools : [parsed].flat();
+  tools.forEach((tool, index) => {
+    const name = (tool?.function ?? tool)?.name;
+    if (typeof name !== "string") throw new Error(`Tool ${index + 1} has no "name".`);
+    if (!name.trim()) throw new Error(`Tool ${index + 1} has an empty name.`);
+  });
+  return tools;
+}
+
+function keepingDigits(key, value, context) {
+  const isRounded = typeof value === "number" && Math.abs(value) > Number.MAX_SAFE_INTEGER;
+  return isRounded && JSON.rawJSON ? JSON.rawJSON(context.source) : value;
+}
+
+const nameOf = (tool) => (tool.function ?? tool).name;
+
+/** An example that has been edited is the user's own. */
+const isExample = (tool, example) => JSON.stringify(tool) === JSON.stringify(example.tool);
 
 function toggle(example) {
-  const tools = readTools();
-  const others = tools.filter((tool) => tool.function.name !== example.name);
-  editor.value = toolsText(others.length < tools.length ? others : [...tools, example.tool]);
+  const tools = writtenTools();
+  const index = tools.findIndex((tool) => isExample(tool, example));
+  if (index < 0 && tools.some((tool) => nameOf(tool) === example.name)) {
+    state.textContent = `Your own ${example.name} stays. To add the example, rename or delete it.`;
+    return;
+  }
+  editor.value = index < 0 ? withTool(editor.value, example.tool) : withoutTool(editor.value, index);
   editor.dispatchEvent(new Event("input", { bubbles: true }));
 }
 
 function showState() {
-  let names = null;
+  let tools = null;
+  let faults;
   try {
-    names = readTools().map((tool) => tool.function.name);
-    state.textContent = names.length ? `${count(names.length, "tool")}: ${names.join(", ")}` : "No tools: plain chat.";
+    tools = writtenTools();
+    faults = toolFaults(tools);
   } catch (error) {
-    state.textContent = error.message;
+    faults = [error.message];
   }
-  state.classList.toggle("bad", !names);
-  editor.ariaInvalid = String(!names);
+  state.textContent = faults.length ? faults.slice(0, SHOWN_FAULTS).join("\n") : summary(tools);
+  state.classList.toggle("bad", faults.length > 0);
+  editor.ariaInvalid = String(faults.length > 0);
   for (const [example, chip] of toggles) {
-    chip.disabled = !names;
-    chip.ariaPressed = String(names?.includes(example.name) ?? false);
+    chip.disabled = !tools;
+    chip.ariaPressed = String(tools?.some((tool) => isExample(tool, example)) ?? false);
   }
+}
+
+function summary(tools) {
+  return tools.length ? `${count(tools.length, "tool")}: ${tools.map(nameOf).join(", ")}` : "No tools: plain chat.";
 }

@@ -182,11 +182,12 @@ def test_a_suggested_question_brings_its_tool(tab):
 
 def test_tools_may_be_pasted_as_other_apis_write_them(tab, model):
     schema = {"type": "object", "properties": {"city": {"type": "string"}}}
-    pasted = [{"name": "anthropic", "input_schema": schema}, {"type": "function", "name": "flat", "parameters": schema}]
+    keys = ("input_schema", "inputSchema", "parameters")
+    pasted = [{"name": key, key: schema} for key in keys]
     tab.page.get_by_label("Tools as JSON").fill(json.dumps(pasted))
     tab.say(model.cue("greeting"))
     assert tab.bodies[0]["tools"] == [
-        {"type": "function", "function": {"name": name, "parameters": schema}} for name in ("anthropic", "flat")
+        {"type": "function", "function": {"name": name, "parameters": schema}} for name in keys
     ]
 
 
@@ -197,7 +198,7 @@ def test_a_fault_is_named_and_the_message_is_not_lost(tab, model):
     tab.say(model.cue("greeting"))
     expect(problem).to_contain_text("The tools are not valid JSON")
     editor.fill("")
-    for limit, words in (("-1", "Max tokens: "), ("9999999", "maximum context length")):
+    for limit, words in (("-1", "Max tokens: "), ("99999999999", "max_tokens: ")):
         tab.page.get_by_label("Max tokens").fill(limit)
         tab.button("Try again").click()
         expect(problem).to_contain_text(words)

@@ -1,0 +1,93 @@
+// The message that is being written: its text, and the images that came by button, paste or drop.
+
+import { button, byId, element } from "./dom.js";
+import { readPicture } from "./pictures.js";
+import { showView } from "./views.js";
+
+const message = byId("message");
+const chooser = byId("chooser");
+
+let pictures = []; // in memory alone: one photo would fill the browser's storage
+let reading = Promise.resolve();
+
+export function startDraft() {
+  byId("attach").onclick = () => chooser.click();
+  chooser.onchange = () => {
+    attach([...chooser.files]);
+    chooser.value = ""; // so that the same file can be chosen again
+  };
+  document.addEventListener("paste", onPaste);
+  document.addEventListener("dragover", (event) => whenFiles(event, () => showDropping(true)));
+  document.addEventListener("dragleave", () => showDropping(false));
+  document.addEventListener("drop", (event) => whenFiles(event, () => attach([...event.dataTransfer.files])));
+}
+
+/** Resolves once the images that were added have been read. */
+export const whenRead = () => reading;
+
+/** Empties the draft, and gives what it held, or null if that is nothing. */
+export function takeDraft() {
+  if (!message.value.trim() && !pictures.length) return null;
+  const draft = { text: message.value, pictures };
+  message.value = "";
+  setPictures([]);
+  return draft;
+}
+
+/** Puts a draft back, before whatever has been written since. */
+export function restoreDraft(draft) {
+  message.value = [draft.text, message.value].filter(Boolean).join("\n\n");
+  setPictures([...draft.pictures, ...pictures]);
+}
+
+export function showProblem(text) {
+  Object.assign(byId("draft-problem"), { textContent: text, hidden: !text });
+}
+
+function onPaste(event) {
+  const { files, types } = event.clipboardData;
+  // Cells or paragraphs from an office program come with a picture of themselves.
+  if (!files.length || (types.includes("text/plain") && types.includes("text/html"))) return;
+  event.preventDefault();
+  attach([...files]);
+}
+
+function whenFiles(event, act) {
+  if (!event.dataTransfer.types.includes("Files")) return;
+  event.preventDefault(); // or the browser would leave the conversation to show the file
+  act();
+}
+
+function showDropping(isDropping) {
+  byId("composer").classList.toggle("dropping", isDropping);
+}
+
+function attach(files) {
+  showDropping(false);
+  showView("chat");
+  message.focus();
+  reading = reading.then(async () => {
+    const problems = [];
+    for (const file of files) {
+      await readPicture(file).then(
+        (picture) => setPictures([...pictures, picture]),
+        (error) => problems.push(error.message),
+      );
+    }
+    showProblem(problems.join(" "));
+  });
+}
+
+function setPictures(all) {
+  pictures = all;
+  byId("attached").replaceChildren(...all.map(removable));
+}
+
+function removable(picture) {
+  const remove = button("×", "", () => {
+    setPictures(pictures.filter((other) => other !== picture));
+    message.focus();
+  });
+  remove.ariaLabel = `Remove ${picture.name}`;
+  return element("li", {}, picture.preview, remove);
+}
