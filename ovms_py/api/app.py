@@ -12,6 +12,7 @@ from ovms_py.api.anthropic import messages
 from ovms_py.api.http.failures import handle_errors
 from ovms_py.api.http.guards import KeyGuard, OriginGuard, RebindingGuard, is_open
 from ovms_py.api.http.wire import Json
+from ovms_py.api.ollama import routes as ollama
 from ovms_py.api.openai import chat, completions, models, retrieval
 from ovms_py.api.openai.responses import routes as responses
 from ovms_py.api.openai.responses.store import ResponseStore
@@ -20,7 +21,7 @@ from ovms_py.settings import ServerSettings
 
 PREFIXES = ("/v1", "/v3", "/v3/v1")
 _DESCRIPTION = """\
-The routes of models, under /v1 here, also answer under /v3 and /v3/v1.
+The routes of models, under /v1 here, also answer under /v3 and /v3/v1. Those under /api are Ollama's.
 In a request, unknown fields are ignored, and a field that is null counts as absent."""
 
 
@@ -43,6 +44,7 @@ def _add_routes(app: FastAPI) -> None:
         for module in (chat, completions, responses, messages, models, retrieval):
             failures = shapes.failures(shapes.MessagesError if module is messages else shapes.Error)
             app.include_router(module.router, prefix=prefix, responses=failures, include_in_schema=prefix == "/v1")
+    app.include_router(ollama.router)
 
 
 def _add_guards(app: FastAPI, settings: ServerSettings) -> None:

@@ -20,11 +20,17 @@ class Scored:
 
 class _ScoringModel(Model):
     async def _score(
-        self, texts: Sequence[str], task: Callable[[Sequence[str]], Task], *, param: str, beside: str = ""
+        self,
+        texts: Sequence[str],
+        task: Callable[[Sequence[str]], Task],
+        *,
+        param: str,
+        beside: str = "",
+        truncate: bool | None = None,
     ) -> Scored:
         with RequestMeter(self.settings.name, stream=False) as meter:
             self.engine.available().check_room()
-            tokens = await self.tokenizing(lambda: self._count_tokens(texts, param, beside))
+            tokens = await self.tokenizing(lambda: self._count_tokens(texts, param, beside, truncate))
             meter.accept(tokens)
             rows: list[Sequence[float]] = []
             # One batch at a time, so that other requests get their turn in between.
@@ -45,12 +51,13 @@ class _ScoringModel(Model):
         assert isinstance(output, Scores)
         return output.rows
 
-    def _count_tokens(self, texts: Sequence[str], param: str, beside: str) -> int:
+    def _count_tokens(self, texts: Sequence[str], param: str, beside: str, truncate: bool | None = None) -> int:
         """Also refuses a text that the model would silently cut. `beside` shares the context with each."""
-        shared = self._length(beside, "query", "query") - 1 if beside else 0
-        return sum(self._length(text, f"{param}[{index}]", param, shared) for index, text in enumerate(texts))
+        cuts = self.settings.truncate if truncate is None else truncate
+        shared = self._length(beside, "query", "query", cuts) - 1 if beside else 0
+        return sum(self._length(text, f"{param}[{index}]", param, cuts, shared) for index, text in enumerate(texts))
 
-    def _length(self, text: str, label: str, param: str, shared: int = 0) -> int:
+    def _length(self, text: str, label: str, param: str, cuts: bool, shared: int = 0) -> int:
         """How many tokens the model will read of `text` and of the `shared` ones."""
         limit = self.dialect.context_length
         if limit and self.dialect.is_huge(text):
@@ -60,11 +67,11 @@ class _ScoringModel(Model):
             if not limit or tokens <= limit:
                 return tokens
             size = f"takes {tokens} tokens"
-        if self.settings.truncate:
+        if cuts:
             return limit
         raise InvalidRequest(
             f"{label} {size}, but this model's maximum context length is {limit}. "
-            "Shorten it, or serve the model with --truncate true.",
+            + ("Shorten it." if self.settings.truncate else "Shorten it, or serve the model with --truncate true."),
             param=param,
             code="context_length_exceeded",
         )
@@ -73,8 +80,9 @@ class _ScoringModel(Model):
 class EmbeddingModel(_ScoringModel):
     kind = EMBEDDINGS
 
-    async def embed(self, texts: Sequence[str]) -> Scored:
-        return await self._score(texts, Embed, param="input")
+    async def embed(self, texts: Sequence[str], *, truncate: bool | None = None) -> Scored:
+        """`truncate` overrides the model's setting."""
+        return await self._score(texts, Embed, param="input", truncate=truncate)
 
 
 class RerankModel(_ScoringModel):

@@ -8,18 +8,23 @@ from fastapi import FastAPI, Request, Response
 from fastapi.exceptions import RequestValidationError
 from starlette.exceptions import HTTPException
 
+from ovms_py.api.http.hints import base_url_hint
 from ovms_py.api.http.wire import Json, JsonResponse
 from ovms_py.errors import RequestError, invalid
+from ovms_py.serving.request_record import current_record
 
 log = logging.getLogger(__name__)
 
 RETRY_AFTER_SECONDS = 1
 _BUG = "The server failed on this request. Its log has the cause."
-_MESSAGES_PATH = re.compile(r"(/v[13])+/messages(/|$)")
+_MESSAGES_PATH = re.compile(r"(/v[13])*/messages(/|$)")
 _OPENAI_TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
 _ANTHROPIC_TYPES = _OPENAI_TYPES | {404: "not_found_error", 413: "request_too_large", 503: "overloaded_error"}
 # Deeper layers name a field as a chat request does.
 _RESPONSES_FIELDS = {"messages": "input", "max_tokens": "max_output_tokens", "response_format": "text.format"}
+_OLLAMA_PATH = re.compile(r"(/v[13])*/api/(?!v[13]/)")
+_OLLAMA_FIELDS = {"max_tokens": "options.num_predict", "response_format": "format"}
+_FIELD_IN_MESSAGE = re.compile(r"^(max_tokens|response_format)(\.json_schema\.schema)?")
 
 
 class Refused(RequestError):
@@ -32,10 +37,11 @@ class Refused(RequestError):
 
 def expected(error: Exception) -> RequestError:
     """What to tell a client in mid-stream. The cause of a bug goes to the log instead."""
-    if isinstance(error, RequestError):
-        return error
-    log.error("A request failed unexpectedly", exc_info=error)
-    return RequestError(_BUG)
+    if not isinstance(error, RequestError):
+        log.error("A request failed unexpectedly", exc_info=error)
+        error = RequestError(_BUG)
+    current_record().failure = error
+    return error
 
 
 def openai_error(error: RequestError) -> Json:
@@ -48,13 +54,28 @@ def anthropic_error(error: RequestError) -> Json:
     return {"type": "error", "error": {"type": kind, "message": error.message}}
 
 
-def error_response(path: str, error: RequestError) -> Response:
-    body = anthropic_error(error) if _MESSAGES_PATH.match(path) else openai_error(error)
-    if path.endswith("/responses") and error.param and "param" in body["error"]:
+def ollama_error(error: RequestError) -> Json:
+    return {"error": _FIELD_IN_MESSAGE.sub(lambda field: _OLLAMA_FIELDS[field[1]], error.message)}
+
+
+def _error_body(path: str, error: RequestError) -> Json:
+    if _OLLAMA_PATH.match(path):
+        return ollama_error(error)
+    if _MESSAGES_PATH.match(path):
+        return anthropic_error(error)
+    body = openai_error(error)
+    if path.endswith("/responses") and error.param:
         body["error"]["param"] = re.sub(r"^\w+", lambda name: _RESPONSES_FIELDS.get(name[0], name[0]), error.param)
-    response = JsonResponse(body, error.status)
+    return body
+
+
+def error_response(path: str, error: RequestError) -> Response:
+    current_record().failure = error
+    response = JsonResponse(_error_body(path, error), error.status)
     if error.status in (429, 503):
         response.headers["Retry-After"] = str(RETRY_AFTER_SECONDS)
+    if error.status == 408:
+        response.headers["Connection"] = "close"
     if error.status == 401:
         response.headers["WWW-Authenticate"] = "Bearer"
     return response
@@ -69,7 +90,10 @@ async def _answer(request: Request, error: Any) -> Response:
     path = request.scope["path"]
     match error:
         case HTTPException():
-            response = error_response(path, Refused(error.status_code, f"{error.detail}: {request.method} {path}"))
+            message = f"{error.detail}: {request.method} {path}"
+            if error.status_code == 404 and (hint := base_url_hint(request)):
+                message += f". {hint}"
+            response = error_response(path, Refused(error.status_code, message))
             response.headers.update(error.headers or {})
             return response
         case RequestValidationError():

@@ -15,7 +15,15 @@ _LINE_BREAKS = ("\x85", "\u2028", "\u2029")
 
 def encode(value: object) -> bytes:
     """One line of UTF-8, whatever the strings hold."""
-    text = _ENCODER.encode(value)
+    return _escaped(_ENCODER.encode(value))
+
+
+def one_line(text: str) -> bytes:
+    """Likewise for what is JSON already, in which a line can break only between tokens."""
+    return _escaped(text.replace("\n", " ").replace("\r", " "))
+
+
+def _escaped(text: str) -> bytes:
     if not text.isascii():
         for mark in _LINE_BREAKS:
             text = text.replace(mark, f"\\u{ord(mark):04x}")

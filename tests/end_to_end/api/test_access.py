@@ -59,7 +59,8 @@ def test_everything_but_health_and_the_page_needs_the_key(guarded):
         assert (response.status_code == 401) == bool(security), path
         if security:
             assert response.headers["www-authenticate"] == "Bearer"
-            assert response.json()["error"]["type"] == "authentication_error"
+            error = response.json()["error"]
+            assert "API key" in error if path.startswith("/api/") else error["type"] == "authentication_error"
         else:
             unguarded.add(path)
     assert unguarded == {"/health", "/v2/health/live", "/v2/health/ready", "/v2/models/{name}/ready"}

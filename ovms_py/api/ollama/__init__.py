@@ -1,0 +1,1 @@
+"""Ollama's API, for the apps that speak nothing else."""

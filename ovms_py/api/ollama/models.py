@@ -1,0 +1,148 @@
+"""Ollama's routes about models. Those that would change the repository are refused."""
+
+import asyncio
+import hashlib
+import math
+import time
+from contextlib import suppress
+from dataclasses import dataclass
+
+from fastapi import Response
+from pydantic import Field
+
+from ovms_py.api import limits
+from ovms_py.api.http.body import RequestModel
+from ovms_py.api.http.failures import Refused
+from ovms_py.api.http.routing import HttpRequest, json_router, registry_of
+from ovms_py.api.http.wire import Json, JsonResponse
+from ovms_py.api.ollama import described
+from ovms_py.api.ollama.reply import timestamp
+from ovms_py.errors import NotFound, invalid
+from ovms_py.kinds import EMBEDDINGS
+from ovms_py.serving.registry import Registry
+from ovms_py.serving.reports import Profile, Running
+from ovms_py.stored import Stored, describe
+
+router = json_router()
+
+VERSION = "0.32.0"  # of the Ollama whose API this follows: apps switch features on by it
+_NEVER = 200 * 365 * 86400  # `ollama ps` reads a date so far ahead as "Forever"
+_INSTEAD = {
+    "pull": "On the server, run ovms-py --pull --source_model ORG/NAME.",
+    "delete": "On the server, see ovms-py --help.",
+    "copy": "To serve a model under another name, give it an alias.",
+    "create": "To serve a model under another name, give it an alias.",
+    "push": "",
+    "blobs/{digest}": "",
+}
+
+
+class OllamaShow(RequestModel):
+    model: str = Field("", max_length=limits.NAME_LENGTH)
+    name: str = Field("", max_length=limits.NAME_LENGTH, description="The older spelling of model.")
+
+
+@dataclass(frozen=True)
+class _Facts:
+    profile: Profile
+    stored: Stored
+    created: int
+
+    @classmethod
+    async def of(cls, name: str, registry: Registry) -> "_Facts":
+        created, profile = registry.created(name), await registry.describe(name)
+        return cls(profile, await asyncio.to_thread(describe, profile.path), created)
+
+    def entry(self, name: str) -> Json:
+        tagged = name if ":" in name else f"{name}:latest"
+        digest = hashlib.sha256(repr((self.profile.path, self.stored)).encode()).hexdigest()
+        return {"name": tagged, "model": tagged, "size": self.stored.size, "digest": digest, **self.summary()}
+
+    def summary(self) -> Json:
+        details = {
+            "parent_model": "",
+            "format": "gguf" if self.profile.path.suffix == ".gguf" else "openvino",
+            "family": self.family,
+            "families": [self.family],
+            "parameter_size": "",
+            "quantization_level": (self.stored.precision or "").upper(),
+            "context_length": self.profile.context_length or 0,
+        }
+        return {"modified_at": timestamp(self.created), "details": details, "capabilities": self.capabilities}
+
+    @property
+    def family(self) -> str:
+        return self.stored.architecture or "unknown"
+
+    @property
+    def capabilities(self) -> list[str]:
+        profile = self.profile
+        can = {"completion": profile.kind.writes_text, "embedding": profile.kind == EMBEDDINGS}
+        can |= {"tools": profile.tools, "thinking": profile.reasoning, "vision": profile.vision}
+        return [name for name, is_able in can.items() if is_able]
+
+
+@router.get("/tags", responses=described.replies(described.OllamaModels))
+@router.head("/tags", include_in_schema=False)
+async def ollama_tags(http: HttpRequest) -> Response:
+    """The models that are served, but for rerankers, which Ollama's apps cannot use."""
+    registry, models = registry_of(http), []
+    for name in registry.names():
+        with suppress(NotFound):  # a reload has removed it meanwhile
+            if (facts := await _Facts.of(name, registry)).capabilities:
+                models.append(facts.entry(name))
+    return JsonResponse({"models": models})
+
+
+@router.post("/show", responses=described.replies(described.OllamaModel))
+async def ollama_show(body: OllamaShow, http: HttpRequest) -> Response:
+    """What a model is and can do. It is not loaded for this."""
+    if not (name := body.model or body.name):
+        raise invalid("model", "Field required")
+    facts = await _Facts.of(name, registry_of(http))
+    info: Json = {"general.architecture": facts.family, "general.basename": name.removesuffix(":latest")}
+    if facts.profile.context_length:
+        info[f"{facts.family}.context_length"] = facts.profile.context_length
+    texts = {"template": facts.profile.template, "modelfile": "", "parameters": "", "license": ""}
+    return JsonResponse({**texts, "model_info": info, **facts.summary()})
+
+
+@router.get("/ps", responses=described.replies(described.OllamaModels))
+async def ollama_ps(http: HttpRequest) -> Response:
+    """The models that are in memory, under each of their names."""
+    registry, models = registry_of(http), []
+    for running in registry.running():
+        with suppress(NotFound):
+            facts = await _Facts.of(running.name, registry)
+            models += [facts.entry(name) | _use(running, facts.stored) for name in (running.name, *running.aliases)]
+    return JsonResponse({"models": models})
+
+
+def _use(running: Running, stored: Stored) -> Json:
+    """Apps tell from the two sizes how much of a model is on a GPU. Here it is all or nothing."""
+    is_on_gpu = "GPU" in (running.device or "")
+    size = max(running.memory_bytes, stored.size) if is_on_gpu else running.memory_bytes
+    return {
+        "size": size,
+        "size_vram": size if is_on_gpu else 0,
+        "expires_at": timestamp(min(running.unloads_at or math.inf, time.time() + _NEVER)),
+        "context_length": running.context_length or 0,
+    }
+
+
+@router.get("/version", responses=described.replies(described.OllamaVersion))
+@router.head("/version", include_in_schema=False)
+async def ollama_version() -> Response:
+    """The version of Ollama whose API is served. /v2 has the server's own."""
+    return JsonResponse({"version": VERSION})
+
+
+def _refuse(route: str, instead: str) -> None:
+    @router.api_route(f"/{route}", methods=["POST", "DELETE", "HEAD"], include_in_schema=False)
+    async def refusal() -> Response:
+        message = f"This server is ovms-py, whose models cannot be changed over HTTP. {instead}"
+        raise Refused(403, message.strip(), code="read_only_repository")
+
+
+for _route, _instead in _INSTEAD.items():
+    _refuse(_route, _instead)
