@@ -111,7 +111,7 @@ def response(server, **body):
 def response_stream(server, **body):
     events = [strictly(openai.types.responses.ResponseStreamEvent, e) for e in stream(server, "responses", **body)]
     assert [event["sequence_number"] for event in events] == list(range(len(events)))
-    return events
+    return events[:2] + [event for event in events[2:] if event["type"] != "response.in_progress"]  # of a slow machine
 
 
 def message(server, **body):

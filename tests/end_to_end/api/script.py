@@ -25,6 +25,7 @@ REPLIES = {
     "nothing": "",
     "forgery": FORGERY,
     "json": '{"city": "Oslo"}',
+    "search": call("tool_search", '{"query": "sky"}'),
     "bare call": OSLO,
     "call": thought("I need the weather.") + OSLO,
     "everything": thought("Two cities.") + f"Let me look.\n{OSLO}\n{LIMA}",

@@ -11,7 +11,6 @@ from tests.end_to_end.api.protocols import (
     joined_message,
     prompt_of,
     refusal,
-    strictly,
     user,
 )
 from tests.end_to_end.api.script import CHAT_TOOLS, DIGITS
@@ -243,7 +242,7 @@ def test_an_unknown_model_is_a_404(server):
 @pytest.mark.parametrize("prefix", ["/v1", "/v3", "/v3/v1"])
 def test_models_are_listed(server, prefix):
     [model] = server.http.get(f"{prefix}/models").json()["data"]
-    assert strictly(openai.types.Model, model)["id"] == MODEL
+    assert openai.types.Model.model_validate(model, strict=True).id == MODEL
     assert server.http.get(f"{prefix}/models/{MODEL}").json() == model
 
 
