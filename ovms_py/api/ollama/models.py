@@ -29,7 +29,7 @@ VERSION = "0.32.0"  # of the Ollama whose API this follows: apps switch features
 _NEVER = 200 * 365 * 86400  # `ollama ps` reads a date so far ahead as "Forever"
 _INSTEAD = {
     "pull": "On the server, run ovms-py --pull --source_model ORG/NAME.",
-    "delete": "On the server, see ovms-py --help.",
+    "delete": "On the server, run ovms-py --delete_model --model_name NAME.",
     "copy": "To serve a model under another name, give it an alias.",
     "create": "To serve a model under another name, give it an alias.",
     "push": "",
