@@ -137,3 +137,8 @@ def test_a_system_message_adds_and_withdraws_tools():
     conversation = messages(HELLO, {"role": "system", "content": changes}, tools=tools)
     assert tools_of(conversation) == {"a": "listed", "b": "found", "c": "found"}
     assert "New." in conversation.messages[1].content
+
+
+@pytest.mark.parametrize(("sent", "level"), [("xhigh", "xhigh"), ("disabled", None)])
+def test_codexs_efforts_reach_the_template(sent, level):
+    assert responses(HELLO, reasoning={"effort": sent}).template_variables.get("reasoning_effort") == level

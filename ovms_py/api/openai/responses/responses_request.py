@@ -51,6 +51,12 @@ class TextOptions(RequestModel):
 class ReasoningOptions(RequestModel):
     effort: Effort | None = None
 
+    @field_validator("effort", mode="before")
+    @classmethod
+    def _disabled_is_absent(cls, effort: object) -> object:
+        """Codex's word for setting no level."""
+        return None if effort == "disabled" else effort
+
 
 class ResponsesRequest(ConversationRequest):
     input: str | Annotated[Items[Item], Field(max_length=limits.MESSAGES)] = Field([])
