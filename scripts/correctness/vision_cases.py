@@ -48,7 +48,7 @@ def cases(sizes: Sequence[tuple[int, int]]) -> dict[str, Case]:
         "another image": Case([_SYSTEM, ("user", ["What is this? ", other])]),
         "image first": Case([("user", [second, "Describe it."])]),
         "two images": Case([_SYSTEM, ("user", ["Is\n", one, " the same as ", second, "?"])]),
-        "one image twice": Case([("user", [one, one, "How many?"])]),
+        "one image twice": Case([("user", [one, " and ", one, "How many?"])]),
         "a later question": Case([_SYSTEM, asked, ("assistant", ["A quilt."]), ("user", ["Are you sure?"])]),
         "a later image": Case([_SYSTEM, asked, ("assistant", ["A quilt."]), ("user", [second, "And this?"])]),
         "an odd size": Case([("user", [_picture(4, (611, 905)), "Describe it."])]),

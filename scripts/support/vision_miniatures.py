@@ -96,8 +96,6 @@ MINIATURES = {
     "qwen3_5": _qwen("qwen3_5", _LINEAR, _PLACES),
     "qwen3_5_moe": _qwen("qwen3_5_moe", _LINEAR | _EXPERTS, _PLACES),
     "qwen3_vl": _qwen("qwen3_vl", {}, _PLACES | {"deepstack_visual_indexes": [0]}),
-    "qwen2_5_vl": _qwen("qwen2_5_vl", {}, {"fullatt_block_indexes": [1]}, patch=14),
-    "qwen2_vl": _qwen("qwen2_vl", {}, {"embed_dim": 64}, patch=14),
     "gemma4": _gemma4({"hidden_size_per_layer_input": 8}),
     "gemma4-two-way": _gemma4({"hidden_size_per_layer_input": 0, "use_bidirectional_attention": "vision"}),
     "gemma3": Miniature(

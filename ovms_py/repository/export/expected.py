@@ -10,8 +10,7 @@ Values = NDArray[numpy.float32]
 
 @dataclass(frozen=True)
 class Seen:
-    prompts: list[list[int]] = field(default_factory=list)  # one for each picture
-    logprobs: Values = field(default_factory=lambda: numpy.empty(0, numpy.float32))  # of what follows each prompt
+    logprobs: Values = field(default_factory=lambda: numpy.empty(0, numpy.float32))  # a row for each picture
     obstacle: str = ""
 
 

@@ -13,11 +13,12 @@ from ovms_py.engine.link import cause
 from ovms_py.engine.protocol import Embed, Rerank
 from ovms_py.errors import SetupError
 from ovms_py.provenance import Check
+from ovms_py.repository.export import image_proof
 from ovms_py.repository.export.conversion import Conversion
 from ovms_py.repository.export.expected import Expected, Values
 from ovms_py.repository.export.samples import DOCUMENTS, QUERY, VARIED
 from ovms_py.settings import ModelSettings
-from ovms_py.weights import language_graph
+from ovms_py.weights import is_vision_export, language_graph
 
 # Each lies between what quantisation and what damage were measured to give: see docs/models.md.
 _MOST_DIVERGENCE, _MOST_IF_COARSE = 0.1, 0.5
@@ -35,7 +36,10 @@ def run(conversion: Conversion) -> None:
 
 def compare(conversion: Conversion) -> list[Check]:
     expected = conversion.take("expected")
-    return [*_tokenizers(conversion, expected), _output(conversion, expected)]
+    checks = [*_tokenizers(conversion, expected), _output(conversion, expected)]
+    if is_vision_export(conversion.output) and checks[-1].outcome == "passed":
+        checks.append(image_proof.compare(conversion, expected.seen, _EXACT))
+    return checks
 
 
 def _tokenizers(conversion: Conversion, expected: Expected) -> Iterator[Check]:

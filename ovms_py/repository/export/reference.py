@@ -4,14 +4,23 @@ from dataclasses import replace
 from pkgutil import resolve_name
 from typing import Any
 
-import tokenizers
+import numpy
 import torch
-import transformers
 
-from ovms_py.repository.export import original_tokenizer
+from ovms_py.repository.export import original_tokenizer, source_model
 from ovms_py.repository.export.conversion import Conversion
-from ovms_py.repository.export.expected import Expected
-from ovms_py.repository.export.samples import DOCUMENTS, PASSAGE, QUERY, VARIED
+from ovms_py.repository.export.expected import Expected, Seen
+from ovms_py.repository.export.samples import (
+    ANSWER_START,
+    DOCUMENTS,
+    PASSAGE,
+    PICTURE_QUESTION,
+    QUERY,
+    VARIED,
+    pictures,
+)
+from ovms_py.repository.export.still_images import load_processor, model_inputs
+from ovms_py.weights import is_vision_export
 
 
 class _ProductsInFloat32(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
@@ -28,41 +37,41 @@ class _ProductsInFloat32(torch.overrides.TorchFunctionMode):  # type: ignore[mis
 
 def run(conversion: Conversion) -> None:
     tokenizer = original_tokenizer.load(conversion)
-    *ids, passage = _encode(conversion, tokenizer, [*VARIED, PASSAGE])
+    *ids, passage = original_tokenizer.encode(conversion, tokenizer, [*VARIED, PASSAGE])
     expected = Expected(ids, passage)
     try:
         with _ProductsInFloat32():
             expected = _with_output(conversion, tokenizer, expected)
     except Exception as error:  # optimum converts some models that transformers cannot run on a CPU, such as GPTQ's
-        expected = replace(expected, obstacle=f"{type(error).__name__}: {error}".splitlines()[0][:200])
+        expected = replace(expected, obstacle=_brief(error))
     conversion.leave("expected", expected)
 
 
-def _encode(conversion: Conversion, tokenizer: Any, texts: list[str]) -> list[list[int]]:
-    """Without transformers wherever that is possible, since it is transformers that changes tokenizers."""
-    if not (path := conversion.source / "tokenizer.json").exists():
-        return [tokenizer.encode(text) for text in texts]
-    original = tokenizers.Tokenizer.from_file(str(path))
-    original.no_padding()
-    original.no_truncation()
-    return [original.encode(text).ids for text in texts]
+def _brief(error: Exception) -> str:
+    return f"{type(error).__name__}: {str(error).strip()}".splitlines()[0][:200]
 
 
 def _with_output(conversion: Conversion, tokenizer: Any, expected: Expected) -> Expected:
-    # In the precision in which it is stored: float32 could take twice the memory that the export does.
-    model, loading = getattr(transformers, conversion.kind.source_class).from_pretrained(
-        conversion.source, dtype="auto", trust_remote_code=conversion.trusts_code, output_loading_info=True
-    )
-    model.requires_grad_(False)
-    # transformers fills in absent weights at random. NaN in their place shows whether the output depends on them.
-    absent = {name: weight for name, weight in model.named_parameters() if name in loading["missing_keys"]}
-    for weight in absent.values():
-        weight.fill_(torch.nan)
-    expected = replace(expected, passage=expected.passage[: getattr(model.config, "max_position_embeddings", None)])
-    values = resolve_name(conversion.kind.reference)(model, tokenizer, expected.passage)
-    if not values.isnan().any():
-        return replace(expected, values=values.float().numpy())
-    return replace(expected, missing=sorted(absent), obstacle="its own output is not a number")
+    model, absent = source_model.load(conversion)
+    context = getattr(model.config.get_text_config(), "max_position_embeddings", None)
+    expected = replace(expected, passage=expected.passage[:context])
+    values = resolve_name(conversion.kind.reference)(model, tokenizer, expected.passage).float().numpy()
+    seen = _seen(conversion, model, tokenizer) if is_vision_export(conversion.output) else Seen()
+    if numpy.isnan(values).any() or numpy.isnan(seen.logprobs).any():
+        return replace(expected, missing=absent, obstacle="its own output is not a number")
+    return replace(expected, values=values, seen=seen)
+
+
+def _seen(conversion: Conversion, model: Any, tokenizer: Any) -> Seen:
+    rows = []
+    try:
+        processor = load_processor(conversion.source, tokenizer)
+        for picture in pictures():
+            inputs = model_inputs(processor, [("user", [picture, PICTURE_QUESTION])], ANSWER_START).to(model.dtype)
+            rows.append(model(**inputs, use_cache=False, logits_to_keep=1).logits[0, -1].float().log_softmax(0))
+    except Exception as error:  # its text is still compared
+        return Seen(obstacle=_brief(error))
+    return Seen(torch.stack(rows).numpy())
 
 
 def next_tokens(model: Any, tokenizer: Any, passage: list[int]) -> Any:
