@@ -33,6 +33,7 @@ class Sight:
     frame: tuple[str, ...] = ()  # the tokens before and after an image
     video_token: str | None = None
     crops: bool = False  # to reach its size, where others are stretched
+    is_settled: bool = True  # whether the engine leaves an image of that size as it is
     prompt_tokens: float = math.inf  # the most that a prompt's images may have together
 
     @property
@@ -100,7 +101,9 @@ def _gemma4(config: _Settings, processor: _Settings) -> Sight:
         return columns * side, rows * side
 
     tag = ImageTag(token, start + token + end, token)
-    return Sight(tag, size, lambda size: math.prod(size) // side**2, _BICUBIC, (start, end), "<|video|>")
+    return Sight(
+        tag, size, lambda size: math.prod(size) // side**2, _BICUBIC, (start, end), "<|video|>", is_settled=False
+    )
 
 
 def _qwen(config: _Settings, processor: _Settings) -> Sight:

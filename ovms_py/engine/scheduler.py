@@ -3,6 +3,7 @@
 Left to compete for the KV cache, jobs are dropped by the engine, even in mid-reply. So a job starts only once the
 cache that it can use is reserved. Most requests allow a far longer reply than they get, so a long allowance is
 reserved a stretch at a time: a reply that reaches the end of a stretch goes on as a new prompt, ahead of the queue.
+One that cannot pause, and was given no limit, runs on while its reservation grows.
 """
 
 import itertools
@@ -15,6 +16,7 @@ from ovms_py.errors import Overloaded, RequestError
 
 _SLACK = 64  # tokens a sequence: a part-filled cache block, and speculated tokens
 _STRETCHES_IN_CACHE = 32
+_LEAST_GROWTH = 256  # tokens; half of it covers those that are written and not yet reported
 
 Delivery = Output | RequestError
 
@@ -32,6 +34,13 @@ def can_pause(task: Generate, limits: Limits) -> bool:
     sampling = task.sampling
     has_state = task.grammar or sampling.best_of > 1 or sampling.frequency_penalty or sampling.presence_penalty
     return limits.cache_tokens is not None and not (has_state or limits.max_prompt or limits.kept_tokens)
+
+
+def grows(task: Task, limits: Limits) -> bool:
+    """Whether it reserves cache as it writes. A beam search shows nothing until it ends."""
+    if not isinstance(task, Generate) or limits.cache_tokens is None or limits.kept_tokens:
+        return False
+    return task.sampling.max_tokens is None and task.sampling.best_of == 1 and not can_pause(task, limits)
 
 
 @dataclass(eq=False)
@@ -99,6 +108,8 @@ class Scheduler:
         if ended:
             del self.running[number]
             self._admit()
+        elif grows(job.task, self.limits):
+            self._grow(job)
 
     def fail_all(self, error: RequestError) -> None:
         for job in (*self.running.values(), *self.waiting):
@@ -111,12 +122,32 @@ class Scheduler:
         while self.waiting and len(self.running) < self.limits.max_running:
             job = self.waiting[0]
             task, job.reserved = self._next_stretch(job)
-            reserved = job.reserved + sum(other.reserved for other in self.running.values())
-            if self.running and reserved > (self.limits.cache_tokens or 0):
+            if self.running and job.reserved > self._unreserved():
                 return
             job.number = next(self._numbers)
             self.running[job.number] = self.waiting.popleft()
             self._send(Start(job.number, task))
+
+    def _unreserved(self) -> int:
+        return (self.limits.cache_tokens or 0) - sum(job.reserved for job in self.running.values())
+
+    def _grow(self, job: Job) -> None:
+        """Jobs that can pause make room. If there are none, the longest reply without a limit ends for its length."""
+        _, job.reserved = self._next_stretch(job)
+        if self._unreserved() >= 0:
+            return
+        while self._unreserved() < 0 and len(self.running) > 1:
+            jobs = list(self.running.values())
+            pausing = [one for one in jobs if isinstance(one.task, Generate) and can_pause(one.task, self.limits)]
+            growing = [one for one in jobs if grows(one.task, self.limits)]
+            yielding = pausing[-1] if pausing else max(growing, key=lambda one: len(one.written))
+            del self.running[yielding.number]
+            self._send(Cancel(yielding.number))
+            if pausing:
+                self.waiting.appendleft(yielding)
+            else:
+                yielding.deliver(Tokens((), finish="length"))
+        self._admit()
 
     def _next_stretch(self, job: Job) -> tuple[Task, int]:
         """What the worker is to do next for `job`, and the cache tokens that this can take."""
@@ -135,6 +166,9 @@ class Scheduler:
                 sampling=replace(task.sampling, min_tokens=max(0, task.sampling.min_tokens - done)),
             )
         kept = min(task.max_tokens, self.limits.kept_tokens or task.max_tokens)
+        if grows(task, self.limits):
+            growth = max(cache // _STRETCHES_IN_CACHE, _LEAST_GROWTH)
+            kept = min(kept, growth * (1 + (len(job.written) + growth // 2) // growth))
         return task, len(task.prompt) + task.sampling.best_of * (kept + _SLACK)
 
     def _overloaded(self) -> Overloaded:

@@ -7,7 +7,7 @@ from typing import Any
 
 from ovms_py.dialect import Dialect
 from ovms_py.engine.protocol import Generate, Limits, PromptImage, Sampling
-from ovms_py.engine.scheduler import can_pause, reply_room
+from ovms_py.engine.scheduler import can_pause, grows, reply_room
 from ovms_py.errors import InvalidRequest, invalid
 from ovms_py.settings import ModelSettings
 from ovms_py.text.request import Request
@@ -37,7 +37,7 @@ def plan(
     max_tokens = _reply_length(request, len(prompt), model, dialect, limits)
     seed = secrets.randbits(32) if sampling.seed is None else sampling.seed
     task = Generate(prompt, max_tokens, seed, sampling, grammar, images=images)
-    if sampling.max_tokens is None and limits.cache_tokens and not can_pause(task, limits):
+    if sampling.max_tokens is None and limits.cache_tokens and not (can_pause(task, limits) or grows(task, limits)):
         # It reserves all that it may write, and with the whole cache would have to run alone.
         task = replace(task, max_tokens=min(max_tokens, max(limits.cache_tokens // 4, _AMPLE_REPLY)))
     if sampling.best_of > 1:

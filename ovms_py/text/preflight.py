@@ -32,7 +32,8 @@ MAX_WAITING = 256
 CACHE_BYTES = 16 * 2**20
 _GROWTH_BYTES = 256 * 2**20  # what one grammar may add to the process
 _KEPT_BYTES = 64 * 2**20  # a process that has grown by this much is replaced
-_STUCK_SECONDS = 120.0
+_STUCK_SECONDS = 120.0  # while it starts
+_STILL_SECONDS, _LEAST_SHARE = 3.0, 0.02  # after so long, a process that got less of a core is stuck
 _POLL_SECONDS = 0.1
 _ENTRY_BYTES = 1000
 _MOST_REPORTED = 20
@@ -137,17 +138,20 @@ class Preflight:
         return Rejection("the engine crashes on its grammar")
 
     async def _answer(self, child: ChildProcess) -> object:
-        """On a busy machine, only the time that the process was given counts."""
+        """On a busy machine, only the time that the process was given counts. Raises Unavailable."""
         started, cpu, memory = time.monotonic(), child.cpu_seconds(), _memory(child)
         while True:
             with suppress(TimeoutError):
                 async with asyncio.timeout(_POLL_SECONDS):
                     return await child.receive()
-            elapsed = time.monotonic() - started
-            if min(elapsed, child.cpu_seconds() - cpu) > self._deadline or elapsed > _STUCK_SECONDS:
+            elapsed, used = time.monotonic() - started, child.cpu_seconds() - cpu
+            if min(elapsed, used) > self._deadline:
                 excess = f"{self._deadline:g} s"
             elif _memory(child) - memory > _GROWTH_BYTES:
                 excess = f"{_GROWTH_BYTES >> 20} MB"
+            elif elapsed > _STILL_SECONDS and used < _LEAST_SHARE * elapsed:
+                await self._stop()  # an error, and no Rejection, which would be remembered against the schema
+                raise Unavailable("The process that checks grammars made no progress, and is replaced. Try again.")
             else:
                 continue
             await self._stop()

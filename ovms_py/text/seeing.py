@@ -27,7 +27,8 @@ def visible(conversation: Conversation, dialect: Dialect) -> Conversation:
     asked_about = _last_from_user(conversation.messages).images
     if not dialect.takes_images:
         if asked_about:
-            raise invalid(asked_about[0].field, "this model takes text only, and cannot read an image")
+            # On these words, and no others, Claude Code drops the image and goes on.
+            raise invalid(asked_about[0].field, "could not process image: this model takes text only")
         return _keeping(conversation, ())
     kept = max(_RECENT, len(asked_about))
     return _keeping(conversation, {image.field for image in images_of(conversation)[-kept:]})
@@ -75,7 +76,7 @@ def fitted(picture: Picture, crowd: int, sight: Sight) -> PromptImage:
     seen = PIL.ImageOps.fit(original, size, resample) if sight.crops else original.resize(size, resample)
     # Of what the encoder reads, since the engine's cache takes images that come out alike for the same.
     digest = hashlib.sha256(b"%dx%d:" % size + seen.tobytes()).digest()
-    sent = seen if sight.size(size, 1) == size else original  # or the engine would resize it a second time
+    sent = seen if sight.is_settled else original
     return PromptImage(0, sight.tokens(size), sent.width, sent.height, sent.tobytes(), digest)
 
 

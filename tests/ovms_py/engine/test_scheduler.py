@@ -9,8 +9,8 @@ from ovms_py.errors import Overloaded
 LIMITS = Limits("CPU", "batching", max_running=4, cache_tokens=1024)
 
 
-def job(prompt=10, max_tokens=10, grammar=None, outputs=None):
-    task = Generate(list(range(prompt)), max_tokens, 0, Sampling(), grammar)
+def job(prompt=10, max_tokens=10, grammar=None, outputs=None, is_limited=True):
+    task = Generate(list(range(prompt)), max_tokens, 0, Sampling(max_tokens if is_limited else None), grammar)
     return Job(task, ([] if outputs is None else outputs).append)
 
 
@@ -40,6 +40,44 @@ def test_a_reply_under_a_grammar_is_never_paused():
     scheduler = Scheduler(LIMITS, 8, sent.append)
     scheduler.submit(job(max_tokens=900, grammar="{}"))
     assert sent[0].task.max_tokens == 900
+
+
+ROOMY = Limits("CPU", "batching", max_running=64, cache_tokens=8192)
+
+
+def unlimited(outputs=None):
+    return job(max_tokens=2000, grammar="{}", outputs=outputs, is_limited=False)
+
+
+def test_guided_replies_without_a_limit_run_as_many_at_once_as_others():
+    counts = []
+    for make in (unlimited, lambda: job(max_tokens=2000, is_limited=False)):
+        scheduler = Scheduler(ROOMY, 99, lambda message: None)
+        scheduler.submit(*(make() for _ in range(40)))
+        counts.append(len(scheduler.running))
+    assert counts == [24, 24]
+
+
+def test_others_pause_for_a_guided_reply_that_grows():
+    outputs, scheduler = [], Scheduler(ROOMY, 99, lambda message: None)
+    guided = unlimited(outputs)
+    scheduler.submit(guided, *(job(max_tokens=2000) for _ in range(30)))
+    for written in range(100, 2000, 100):
+        scheduler.receive(guided.number, Tokens(range(100)))
+        assert guided.reserved > written + 100
+        assert sum(each.reserved for each in scheduler.running.values()) <= ROOMY.cache_tokens
+    assert not any(output.finish for output in outputs)
+    assert len(scheduler.running) + len(scheduler.waiting) == 31
+
+
+def test_the_longest_guided_reply_ends_when_nothing_else_can_make_room():
+    long, short, scheduler = [], [], Scheduler(ROOMY, 99, lambda message: None)
+    runaway, other = unlimited(long), unlimited(short)
+    scheduler.submit(runaway, other, *(unlimited() for _ in range(22)))
+    scheduler.receive(runaway.number, Tokens(range(300)))
+    scheduler.receive(other.number, Tokens(range(200)))
+    assert [output.finish for output in long + short] == [None, "length", None]
+    assert other in scheduler.running.values()
 
 
 def test_a_failure_ends_its_own_job_alone():

@@ -104,6 +104,19 @@ def test_the_queue_has_a_bound_and_closing_ends_every_wait(small_model, monkeypa
     run(small_model, scenario)
 
 
+def test_a_process_that_stands_still_is_not_the_schemas_fault(small_model, monkeypatch):
+    monkeypatch.setattr(module, "_STILL_SECONDS", 1)
+
+    async def scenario(preflight):
+        await checked(preflight, says("a"))
+        psutil.Process(preflight.pid).suspend()
+        with pytest.raises(Unavailable, match="no progress"):
+            await checked(preflight, says("b"))
+        assert "root ::=" in (await checked(preflight, says("b"))).text
+
+    run(small_model, scenario)
+
+
 def test_a_process_that_cannot_start_is_not_the_schemas_fault(tmp_path):
     async def scenario(preflight):
         with pytest.raises(Unavailable, match="could not start"):

@@ -1,0 +1,63 @@
+"""The count of cached tokens, against a model that replies with how many tokens the engine really gave it."""
+
+import random
+import shutil
+
+import numpy
+import openvino
+import openvino.opset15 as op
+import pytest
+
+from ovms_py.engine.genai.batching import Batching
+from ovms_py.engine.protocol import Generate, Sampling
+from ovms_py.settings import ModelSettings, SchedulerSettings
+from tests.support.miniatures import miniature
+
+BLOCK = 32
+
+
+def counting(name, folder, **scheduler):
+    shutil.copytree(miniature(name), folder, ignore=shutil.ignore_patterns(".*", "openvino_model.*"))
+    graph = openvino.Core().read_model(miniature(name) / "openvino_model.xml")
+    (result,) = graph.get_results()
+    logits = result.input_value(0)
+    count = op.reduce_prod(op.shape_of(graph.input("input_ids")), 0)
+    is_count = op.equal(numpy.arange(logits.partial_shape[2].get_length()), count)
+    answer = op.add(logits, op.multiply(op.convert(is_count, "f32"), numpy.float32(1000))).output(0)
+    result.input(0).replace_source_output(answer)
+    logits.set_names(set())
+    answer.set_names({"logits"})
+    openvino.save_model(graph, folder / "openvino_model.xml", compress_to_fp16=False)
+    settings = ModelSettings(name, folder, scheduler=SchedulerSettings(max_num_batched_tokens=1024, **scheduler))
+    return Batching(settings, "CPU", 512).batch
+
+
+def turns(batch, count):
+    """Follow-ups, retries, edits and new conversations. Gives the stated and the real count for each."""
+    chance, talks = random.Random(0), [[]]
+    for _ in range(count):
+        past = chance.choice([talk for talk in talks[-4:] if len(talk) < 300] or [[]])
+        past = past[: chance.choice((len(past), len(past), chance.randint(0, len(past))))]
+        prompt = past + chance.choices(range(300, 20_000), k=chance.randint(0 if past else 1, 60))
+        (reply,) = batch.complete([Generate(prompt, 3, 0, Sampling())])
+        talks.append([*prompt, *reply.ids])
+        yield reply.cached, len(prompt) - reply.ids[0]
+
+
+@pytest.mark.parametrize("name", ["llama", "granite-4-h"])
+def test_the_count_is_the_work_that_was_saved_to_within_a_block(name, tmp_path):
+    counts = list(turns(counting(name, tmp_path / name), 25))
+    assert sum(stated for stated, _ in counts) > 10 * BLOCK
+    assert [(stated, real) for stated, real in counts if not 0 <= real - stated < BLOCK] == []
+
+
+def test_what_a_full_cache_has_dropped_is_not_counted(tmp_path):
+    batch = counting("llama", tmp_path / "model")
+    first, *others = ([token] * 400 for token in range(300, 308))
+    for prompt in (first, *others, first):
+        (reply,) = batch.complete([Generate(prompt, 1, 0, Sampling())])
+    assert (reply.cached, reply.ids) == (0, [400])
+
+
+def test_nothing_is_counted_without_the_cache(tmp_path):
+    assert set(turns(counting("llama", tmp_path / "model", enable_prefix_caching=False), 5)) == {(0, 0)}
