@@ -1,0 +1,1 @@
+"""The long checks of `scripts/soak`."""
