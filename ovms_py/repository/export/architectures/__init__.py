@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from ovms_py.repository.export.architectures import dense_granite, fp8, glm, mistral3, nemotron, smolvlm
+from ovms_py.repository.export.architectures import dense_granite, fp8, glm, ministral3, mistral3, nemotron, smolvlm
 from ovms_py.repository.export.architectures.adapter import Adapter, Config
 
 # Each is offered what those before it have made.
@@ -11,6 +11,7 @@ ADAPTERS = [
     dense_granite.ADAPTER,
     glm.ADAPTER,
     mistral3.ADAPTER,
+    ministral3.ADAPTER,
     nemotron.ADAPTER,
     smolvlm.ADAPTER,
 ]
