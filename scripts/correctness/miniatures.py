@@ -18,10 +18,13 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import transformers
+
 from ovms_py.errors import SetupError
 from ovms_py.kinds import TEXT
 from ovms_py.provenance import read_provenance
 from ovms_py.repository.export import plan, releases, stages
+from scripts.support import miniature_lora, miniature_mistral, miniature_source
 from scripts.support.checkout import ROOT
 from scripts.support.command import ScriptError, argument_parser, run
 from scripts.support.launcher import MODEL, Server, serve_model
@@ -29,8 +32,8 @@ from scripts.support.miniature_configs import CONFIGS
 from scripts.support.processes import clean_environment
 from scripts.support.tested_models import COMMAND, EXACT, pulled
 
-_MISTRAL = ("devstral", "mistral-small-3.2", "ministral-3", "devstral-small-2")  # which have a builder of their own
-NAMES = (*CONFIGS, *_MISTRAL)
+_LORA = "lora"
+NAMES = (*CONFIGS, *miniature_mistral.REPOSITORIES, _LORA)
 
 
 @dataclass(frozen=True)
@@ -46,12 +49,15 @@ class Outcome:
 
 def build(name: str, source: Path) -> None:
     """With the release of transformers that a pull takes for the reference."""
-    if name in _MISTRAL:
-        _run([sys.executable, "-m", "scripts.support.miniature_mistral", name, source])
-        return
-    library = releases.provide(name, plan.transformers_bounds(name, TEXT, CONFIGS[name])["reference"])
-    command = [sys.executable, "-m", "scripts.support.miniature_source", name, str(pulled("small")), str(source)]
-    _run(command, stages.environment_with(library))
+    if name in miniature_mistral.REPOSITORIES:
+        miniature_mistral.build(name, source)
+    elif name == _LORA:
+        miniature_lora.build(source)
+    elif library := releases.provide(name, plan.transformers_bounds(name, TEXT, CONFIGS[name])["reference"]):
+        command = [sys.executable, "-m", miniature_source.__name__, name, str(pulled("small")), str(source)]
+        _run(command, stages.environment_with(library))
+    else:
+        miniature_source.build(name, pulled("small"), source)
 
 
 def pull(source: Path, repository: Path) -> Path:
@@ -102,7 +108,7 @@ def _complete(server: Server, prompt: list[int], tokens: int) -> Any:
 
 def _check(name: str, work: Path) -> bool:
     source, repository = work / "source", work / "repository"
-    for earlier in (source, repository):
+    for earlier in (source, work / "source-base", repository):  # the second is an adapter's
         shutil.rmtree(earlier, ignore_errors=True)
     try:
         build(name, source)
@@ -123,6 +129,8 @@ def main(argv: Sequence[str]) -> int:
     names = arguments.names or NAMES
     if unknown := [name for name in names if name not in NAMES]:
         parser.error(f"there is no miniature {unknown[0]}. Choose from {', '.join(NAMES)}")
+    transformers.logging.set_verbosity_error()
+    transformers.logging.disable_progress_bar()
     with tempfile.TemporaryDirectory() as scratch:
         failed = [name for name in names if not _check(name, (arguments.work or Path(scratch)).absolute() / name)]
     print(f"{len(names) - len(failed)} of {len(names)} agree with transformers", *failed, sep="; ")
