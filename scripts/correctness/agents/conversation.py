@@ -55,15 +55,19 @@ def converse(key: str, model: playback.Playback, path: str) -> Iterator[str]:
         yield f"takes a second turn with {cached} of {prompt} tokens cached{silence}"
         session.say(agent.resume, TOO_MUCH)
         session.require("context_length_exceeded" in server.log, "No prompt was too long.")
-        session.expect("recovered", agent.resume, "Go on.")
-        yield "compacts its history when a prompt is too long"
+        if agent.overflow_notice:
+            session.require(agent.overflow_notice in session.output, "The overflow was taken for another error.")
+            yield "recognises a prompt that is too long"
+        else:
+            session.expect("recovered", agent.resume, "Go on.")
+            yield "compacts its history when a prompt is too long"
 
 
 class _Session:
     def __init__(self, agent: Agent, server: Server, path: str) -> None:
         self._command, self._server = recipes.follow(agent.name, HOME, server.url), server
         self._environment = {"PATH": path, "HOME": str(HOME), "LANG": "C.UTF-8", "TERM": "dumb"}
-        self._output = ""
+        self.output = ""
 
     def say(self, arguments: Sequence[str], message: str) -> list[str]:
         """The lines that the server logs meanwhile."""
@@ -79,12 +83,12 @@ class _Session:
                 stderr=output,
                 timeout=_TURN_SECONDS,
             )
-        self._output = transcript.read_text(errors="replace")
+        self.output = transcript.read_text(errors="replace")
         return [line[0] for line in _REQUEST.finditer(self._server.log, logged)]
 
     def expect(self, answer: str, arguments: Sequence[str], message: str) -> list[str]:
         requests = self.say(arguments, message)
-        self.require(ANSWERS[answer] in self._output, f"{message!r} was not answered with {ANSWERS[answer]!r}.")
+        self.require(ANSWERS[answer] in self.output, f"{message!r} was not answered with {ANSWERS[answer]!r}.")
         failed = [line for line in requests if "reason=" in line and "context_length_exceeded" not in line]
         self.require(not failed, f"A request was refused or given up: {failed}")
         return requests
@@ -92,7 +96,7 @@ class _Session:
     def require(self, condition: bool, complaint: str) -> None:
         if not condition:
             raise ScriptError(
-                f"{complaint}\nThe agent:\n{self._output[-3000:]}\nThe server:\n{self._server.log[-3000:]}"
+                f"{complaint}\nThe agent:\n{self.output[-3000:]}\nThe server:\n{self._server.log[-3000:]}"
             )
 
 

@@ -34,6 +34,7 @@ class Agent:
     resume: Sequence[str]  # and before each later one
     calls: Sequence[Call]
     stall_seconds: int = 0  # how long the engine is silent in the second turn
+    overflow_notice: str = ""  # what it says of a prompt that is too long, if it does not compact its history
 
 
 def _reads(tool: str, parameter: str) -> list[Call]:
@@ -42,6 +43,7 @@ def _reads(tool: str, parameter: str) -> list[Call]:
 
 _CODEX = ["exec", "--skip-git-repo-check"]
 _CODEX += ["-c", "model_providers.ovms.stream_idle_timeout_ms=6000", "-c", "model_providers.ovms.stream_max_retries=0"]
+_CODEX_IS_FULL = "ran out of room"
 
 AGENTS = {
     "codex": Agent(
@@ -55,6 +57,7 @@ AGENTS = {
             Call("view_image", {"path": str(PICTURE)}, PLACEHOLDER),
         ],
         stall_seconds=15,  # well past the idle timeout above
+        overflow_notice=_CODEX_IS_FULL,
     ),
     "codex-search": Agent(
         "Codex",
@@ -67,6 +70,7 @@ AGENTS = {
             Call("goals__get_goal", {}, '"goal":null'),
             Call("view_image", {"path": str(PICTURE)}, PLACEHOLDER),
         ],
+        overflow_notice=_CODEX_IS_FULL,
     ),
     "claude": Agent(
         "Claude Code",
