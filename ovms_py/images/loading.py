@@ -12,7 +12,7 @@ from weakref import WeakValueDictionary
 from cachetools import FIFOCache
 
 from io_processing.conversation import Image
-from ovms_py.errors import Overloaded, invalid
+from ovms_py.errors import InvalidRequest, Overloaded, invalid
 from ovms_py.images import limits
 from ovms_py.images.downloads import download
 from ovms_py.images.files import read_file
@@ -37,7 +37,7 @@ async def load_images(images: Sequence[Image], server: ServerSettings) -> list[P
     """One after another, so that a request with many does not hold up the others. A refusal names the image."""
     if len(images) > limits.COUNT:
         problem = f"the request has {len(images)} images, over the limit of {limits.COUNT}"
-        raise invalid(images[limits.COUNT].field, problem)
+        raise _refusal(images[limits.COUNT], problem)
     # Held from now on, or a history that outgrows the cache would push out each picture just before its turn.
     cached = list(_recent.values()) if images else []
     pictures, pixels = [], 0
@@ -48,11 +48,16 @@ async def load_images(images: Sequence[Image], server: ServerSettings) -> list[P
             if pixels > limits.REQUEST_PIXELS:
                 raise Unusable(f"the images are together over the limit of {limits.REQUEST_PIXELS // 10**6} megapixels")
         except Unusable as problem:
-            raise invalid(image.field, str(problem)) from None
+            raise _refusal(image, str(problem)) from None
         _recent[key] = picture = _held.setdefault(key, picture)
         pictures.append(picture)
     del cached
     return pictures
+
+
+def _refusal(image: Image, problem: str) -> InvalidRequest:
+    """At these words Claude Code drops the image from its history. At any others it sends it with every turn."""
+    return invalid(image.field, f"could not process image: {problem}")
 
 
 async def _load(source: str, server: ServerSettings) -> tuple[bytes, Picture]:

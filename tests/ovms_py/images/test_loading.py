@@ -133,7 +133,7 @@ def test_nothing_leads_out_of_the_folder(media):
     ways = ["../media-private/sub/a ä.png", "../missing.png", "file.png", "folder/a ä.png", "folder/../sub/a ä.png"]
     names = [private / "sub/a ä.png", f"{media.as_uri()}/%2e%2e/media-private/sub/a ä.png"]
     assert {refusal(name, allowed_local_media_path=media) for name in [*names, *(media / way for way in ways)]} == {
-        "images[0]: the file is outside --allowed_local_media_path"
+        "images[0]: could not process image: the file is outside --allowed_local_media_path"
     }
 
 
