@@ -44,6 +44,13 @@ def main(argv: Sequence[str]) -> int:
         large = body(**LARGE)
         label = f"{len(large) / 1e6:.1f} MB with {LARGE['messages']:,} messages and {LARGE['tools']} tools is read"
         health.append(health_row(server, label, COUNT, large))
+        thought = [{"role": "user", "content": "Go."}, {"role": "assistant", "content": "<think>" + SENTENCE * 2500}]
+        choices = {"model": MODEL, "n": limits.CHOICES, "max_tokens": 1, "continue_final_message": True}
+        label = f"{limits.CHOICES} choices continue {len(thought[1]['content']) / 1e3:.0f} kB of reasoning"
+        health.append(health_row(server, label, CHAT, json.dumps(choices | {"messages": thought}).encode()))
+        text = (SENTENCE * limits.TOKENIZED_LENGTH)[: limits.TOKENIZED_LENGTH]
+        content = json.dumps({"model": MODEL, "text": text}).encode()
+        health.append(health_row(server, "The longest text is tokenized", "/v1/tokenize", content))
     growth = [growth_row(dimension, size) for dimension, size in USUAL.items()]
     print(markdown(("While", "Lasts", "Slowest health answer", "When idle", "Ratio"), health), end="\n\n")
     print(markdown(("Tenfold", "CPU time", "Ratio", "Peak memory growth", "Ratio"), growth), end="\n\n")
@@ -53,7 +60,7 @@ def main(argv: Sequence[str]) -> int:
 
 def long_context_server() -> AbstractContextManager[Server]:
     model = playback.build({"done": "Done."}, "hermes3", context=2**22)
-    return serve_model(model.folder, "--tool_parser", "hermes3", "--cache_size", 1)
+    return serve_model(model.folder, "--tool_parser", "hermes3", "--reasoning_parser", "qwen3", "--cache_size", 1)
 
 
 def body(text_bytes: int = 0, messages: int = 1, tools: int = 0, **fields: Any) -> bytes:

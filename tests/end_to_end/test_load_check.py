@@ -35,12 +35,12 @@ def greedy_text(server, folder):
     return complete(server, prompt=ids, echo=True, max_tokens=0)
 
 
-def count_positions_within_each_call(folder):
+def count_positions_within_each_call(folder, like="position_ids"):
     """As an export without `position_ids` may. Alone that is one model, but a batch of prompts makes it another."""
     graph = openvino.Core().read_model(miniature("llama") / "openvino_model.xml")
     positions = graph.input("position_ids")
     readers = positions.get_target_inputs()
-    ones = op.broadcast(op.constant(1, openvino.Type.i64), op.shape_of(positions))
+    ones = op.broadcast(op.constant(1, openvino.Type.i64), op.shape_of(graph.input(like)))
     for reader in readers:
         reader.replace_source_output(op.cum_sum(ones, 1, exclusive=True).output(0))
     openvino.save_model(graph, folder / "openvino_model.xml", compress_to_fp16=False)
@@ -63,6 +63,12 @@ def test_a_model_that_batching_miscomputes_runs_stateful(folder):
             assert "CPU, stateful" in server.log and "batching miscomputes it" in server.log
             assert (CHECKED in server.log) == is_checked
             assert complete(server) == greedy_text(server, folder)
+
+
+def test_a_graph_that_never_reads_its_positions_runs_stateful(folder):
+    count_positions_within_each_call(folder, like="input_ids")
+    with serve_model(folder) as server:
+        assert "CPU, stateful" in server.log and "ignores position_ids" in server.log
 
 
 def test_a_model_that_cannot_batch_runs_stateful(folder):

@@ -51,17 +51,24 @@ def test_requests_that_compete_for_the_cache_all_get_whole_replies(cramped):
     assert len(server.workers()) == 1
 
 
-@pytest.mark.parametrize(("words", "max_tokens"), [(400, None), (200, 200)])
-def test_a_request_that_can_never_fit_gets_the_numbers(cramped, words, max_tokens):
-    response = post_chat(cramped[0], "word " * words, max_tokens=max_tokens, stream=True)
+def test_a_prompt_that_can_never_fit_gets_the_numbers(cramped):
+    response = post_chat(cramped[0], "word " * 400, stream=True)
     error = response.json()["error"]
     assert (response.status_code, error["code"]) == (400, "context_length_exceeded")
     assert "maximum context length is 320" in error["message"]
-    assert f"prompt has {words + 8}" in error["message"]
+    assert "prompt is too long: 408 tokens > 319" in error["message"]
 
 
-def test_a_reply_that_fills_the_context_is_cut(cramped):
-    reply = post_chat(cramped[0], "word " * 100, **ENDLESS).json()
+def test_more_beams_than_a_step_holds_are_refused():
+    model = playback.build(COUNTS, context=320)
+    with serve_model(model.folder, "--max_num_batched_tokens", 8) as server:
+        response = post_chat(server, "word", best_of=9, max_tokens=2)
+    assert (response.status_code, response.json()["error"]["param"]) == (400, "best_of")
+
+
+@pytest.mark.parametrize("max_tokens", [None, 64_000])
+def test_a_reply_that_fills_the_context_is_cut(cramped, max_tokens):
+    reply = post_chat(cramped[0], "word " * 100, **ENDLESS | {"max_tokens": max_tokens}).json()
     assert (reply["choices"][0]["finish_reason"], reply["usage"]["total_tokens"]) == ("length", 320)
 
 

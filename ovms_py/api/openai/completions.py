@@ -10,15 +10,16 @@ from fastapi import Response
 from pydantic import Field
 
 from io_processing import Content
-from io_processing.vocabulary import TextDecoder
+from io_processing.vocabulary import TextDecoder, Vocabulary
 from ovms_py.api import limits, shapes
 from ovms_py.api.fields import UINT32_MAX, GenerationRequest, Items, TokenId, enforced, refuse
-from ovms_py.api.http.routing import HttpRequest, json_router
+from ovms_py.api.http.routing import HttpRequest, json_router, registry_of
 from ovms_py.api.http.wire import Json
 from ovms_py.api.openai.choices import ChoicesReply, StreamOptions
 from ovms_py.api.replying import respond
 from ovms_py.errors import invalid
 from ovms_py.text.choice import ChoiceEvent
+from ovms_py.text.language_model import LanguageModel
 from ovms_py.text.request import Finished, Request, TokenLogprob
 
 router = json_router()
@@ -56,16 +57,16 @@ class CompletionRequest(GenerationRequest):
 class CompletionReply(ChoicesReply):
     id_prefix, whole_object, chunk_object = "cmpl-", "text_completion", "text_completion"
 
-    def __init__(self, body: CompletionRequest) -> None:
+    def __init__(self, body: CompletionRequest, echoes: Sequence[str]) -> None:
         super().__init__(body.model, body.stream_options, logprobs=body.logprobs is not None)
-        self._body = body
+        self._body, self._echoes = body, echoes
         self._texts: dict[int, list[str]] = defaultdict(list)
         self._offsets: dict[int, int] = defaultdict(int)  # where the next streamed logprob's token starts
 
     def deltas(self, index: int, event: ChoiceEvent) -> Iterator[Json]:
         texts = self._texts[index]
         if self._body.echo and not texts:
-            texts.append(self._prompt_text(index))
+            texts.append(self._echoes[index // self._body.n])
             yield {"text": texts[0]}
         match event:
             case Content(text):
@@ -87,17 +88,23 @@ class CompletionReply(ChoicesReply):
             "text_offset": offsets,
         }
 
-    def _prompt_text(self, index: int) -> str:
-        prompt = self._body.prompts[index // self._body.n]
-        if isinstance(prompt, str):
-            return prompt
-        decoder = TextDecoder(
-            self.generation.dialect.vocabulary, skip_special=self._body.skip_special_tokens, continues=False
-        )
-        return decoder.feed(prompt) + decoder.finish()
+
+def _echoes(body: CompletionRequest, vocabulary: Vocabulary) -> list[str]:
+    def decoded(ids: Sequence[int]) -> str:
+        decoder = TextDecoder(vocabulary, skip_special=body.skip_special_tokens, continues=False)
+        return decoder.feed(ids) + decoder.finish()
+
+    texts = [prompt if isinstance(prompt, str) else decoded(prompt) for prompt in body.prompts]
+    if (length := body.n * sum(map(len, texts))) > limits.ECHOED_LENGTH:
+        raise invalid("echo", f"the choices would repeat {length} characters, over the limit of {limits.ECHOED_LENGTH}")
+    return texts
 
 
 @router.post("/completions", responses=shapes.replies(shapes.Completion, streams=True))
 async def create_completion(body: CompletionRequest, http: HttpRequest) -> Response:
     """The continuation of a text, or of several. No chat template or parser is involved."""
-    return await respond(http, body.model, body.translate(), CompletionReply(body))
+    requests, echoes = body.translate(), []
+    if body.echo:
+        async with registry_of(http).use(body.model, LanguageModel) as model:
+            echoes = await model.tokenizing(lambda: _echoes(body, model.dialect.vocabulary))
+    return await respond(http, body.model, requests, CompletionReply(body, echoes))

@@ -124,8 +124,12 @@ async def rerank(body: RerankRequest, http: HttpRequest) -> Response:
 async def tokenize(body: TokenizeRequest, http: HttpRequest) -> Response:
     """The token ids of a text, or of each of several."""
     async with registry_of(http).use(body.model, Model) as model:
-        rows = await model.tokenizing(lambda: _tokenize(body, model.dialect))
-    return JsonResponse({"tokens": rows[0] if isinstance(body.text, str) else rows})
+        return JsonResponse(await model.tokenizing(lambda: _tokenized(body, model.dialect)))
+
+
+def _tokenized(body: TokenizeRequest, dialect: Dialect) -> bytes:
+    rows = _tokenize(body, dialect)
+    return encode({"tokens": rows[0] if isinstance(body.text, str) else rows})
 
 
 def _embedding(index: int, row: Sequence[float], encoding: str) -> bytes:
@@ -135,6 +139,8 @@ def _embedding(index: int, row: Sequence[float], encoding: str) -> bytes:
 
 def _tokenize(body: TokenizeRequest, dialect: Dialect) -> list[list[int]]:
     texts = [body.text] if isinstance(body.text, str) else body.text
+    if (length := sum(map(len, texts))) > limits.TOKENIZED_LENGTH:
+        raise invalid("text", f"{length} characters are over the limit of {limits.TOKENIZED_LENGTH}")
     rows = [dialect.encode(text, add_special_tokens=body.add_special_tokens)[: body.max_length] for text in texts]
     if not body.pad_to_max_length:
         return rows

@@ -8,12 +8,14 @@ from typing import Any
 from ovms_py.engine.genai import devices, safe_settings, tuning
 from ovms_py.engine.genai.agreement import Agreement
 from ovms_py.engine.genai.batching import Batching
-from ovms_py.engine.genai.model_files import check_model_files
+from ovms_py.engine.genai.model_files import check_model_files, ignores_positions
 from ovms_py.engine.genai.stateful import Stateful
 from ovms_py.engine.link import cause
 from ovms_py.settings import ModelSettings
 
 logger = logging.getLogger(__name__)
+
+_REMEDY = "A new export may mend that: pull it again with --overwrite_models."
 
 
 def load(model: ModelSettings, context_length: int | None) -> Any:
@@ -53,6 +55,8 @@ def _batching_if_right(model: ModelSettings, device: str, context_length: int | 
 
 def _try_batching(model: ModelSettings, device: str, context_length: int | None) -> Batching | str:
     """Or why not. A back end that is turned down is freed on return."""
+    if ignores_positions(model.path):  # where few layers rotate, the error can hide within the tolerance
+        return f"its graph ignores position_ids, which batching needs. {_REMEDY}"
     agreement = Agreement(model, device)
     if not agreement.is_refuted:
         try:
@@ -64,5 +68,5 @@ def _try_batching(model: ModelSettings, device: str, context_length: int | None)
             return backend
     return (
         f"batching miscomputes it: log-probabilities differ from its plain graph's by {agreement.difference:.2f}. "
-        "A new export may mend that: pull it again with --overwrite_models."
+        + _REMEDY
     )

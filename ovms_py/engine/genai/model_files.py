@@ -6,7 +6,7 @@ from xml.etree import ElementTree
 
 from ovms_py.errors import SetupError
 from ovms_py.text_files import read_json
-from ovms_py.weights import is_vision_export
+from ovms_py.weights import is_vision_export, language_graph
 
 _REMEDY = "Pull the model again with --overwrite_models, or export it anew."
 
@@ -31,6 +31,17 @@ def model_shape(path: Path) -> dict[str, Any]:
     except SetupError:
         return {}
     return dict(config.get("text_config") or config)
+
+
+def ignores_positions(path: Path) -> bool:
+    """Whether a graph with rotary positions takes `position_ids`, and then works them out for itself."""
+    if (graph := language_graph(path)) is None:
+        return False
+    tree = ElementTree.parse(graph)
+    positions = tree.find("layers/layer[@type='Parameter'][@name='position_ids']")
+    if positions is None or tree.find("layers/layer[@type='Sin']") is None:
+        return False
+    return tree.find(f"edges/edge[@from-layer='{int(positions.attrib['id'])}']") is None
 
 
 def _check_pair(graph: Path, weights: Path) -> None:
