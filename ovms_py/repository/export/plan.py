@@ -52,7 +52,7 @@ def refuse_untrusted_code(name: str, config: dict[str, Any], library: Path | Non
 def _exporter_bounds(name: str, kind: Kind, config: dict[str, Any], trusts_code: bool) -> Bounds:
     shown = architectures.exported_config(config)
     model_type, task = str(shown.get("export_model_type") or shown["model_type"]), kind.task_for(shown)
-    if architectures.brings_exporter(config) or not exporters():
+    if not exporters() or (model_type not in exporters() and architectures.brings_exporter(config)):
         return Bounds()
     if (tasks := exporters().get(model_type)) is None:
         if trusts_code and _has_own_config_class(config):
