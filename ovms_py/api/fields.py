@@ -196,6 +196,12 @@ _SAME_NAME = [field.name for field in fields(Sampling) if field.name in Generati
 class ConversationRequest(GenerationRequest):
     chat_template_kwargs: Json = Field({}, description="Variables for the chat template.")
     chat_template: Annotated[None, refuse("a template is never taken from a request; see --chat_template")] = None
+    stream_tool_arguments: bool | None = Field(
+        None, description="Stream a call's name first, and its arguments in pieces. The default is the server's."
+    )
+
+    def request(self, prompt: Conversation | str | Sequence[int], **sampling: Any) -> Request:
+        return replace(super().request(prompt, **sampling), stream_arguments=self.stream_tool_arguments)
 
     def conversation(
         self, messages: Sequence[Message], tools: Sequence[Tool], variables: JsonObject, *, prefill: bool = False

@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Awaitable, Callable, Iterable, Sequence
+from dataclasses import replace
 
 from fastapi import Response
 from starlette.requests import ClientDisconnect
@@ -21,6 +22,7 @@ class Reply(ABC):
     """A protocol's view of one reply. Each step gives the events to stream, and remembers what `whole` needs."""
 
     framing = SSE_UNTIL_DONE
+    takes_pieces = False  # whether the protocol can stream a call's arguments
     keep_alive: float | None = None  # idle seconds until the model unloads, if the client has a say in it
     generation: Generation  # set before `start`
     is_verbose: bool  # likewise
@@ -61,6 +63,9 @@ class Reply(ABC):
 
 
 async def respond(http: HttpRequest, model_name: str, requests: Sequence[Request], reply: Reply) -> Response:
+    if reply.takes_pieces and settings_of(http).stream_tool_arguments:
+        requests = [replace(request, stream_arguments=request.stream_arguments is not False) for request in requests]
+
     async def generate(send: Callable[[Iterable[Json]], Awaitable[None]]) -> None:
         async with (
             registry_of(http).use(model_name, LanguageModel, reply.keep_alive) as model,

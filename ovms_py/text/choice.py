@@ -3,7 +3,8 @@
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Literal
 
-from io_processing import Content, Event, OutputParser, ToolCall
+from io_processing import CallStart, Content, Event, OutputParser, PiecewiseParser, ToolCall
+from io_processing.output.pieces import CallProgress
 from io_processing.vocabulary import TextDecoder
 from ovms_py.dialect import Dialect, Prompt
 from ovms_py.engine.protocol import Tokens
@@ -11,7 +12,7 @@ from ovms_py.serving.metrics import RequestMeter
 from ovms_py.text.request import Finished, Request, TokenLogprob
 from ovms_py.text.stop_strings import StopStrings
 
-ChoiceEvent = Event | TokenLogprob | Finished
+ChoiceEvent = Event | CallProgress | TokenLogprob | Finished
 
 
 class PlainText:
@@ -35,9 +36,10 @@ class Choice:
     ) -> None:
         self.meter = meter
         self._request, self._vocabulary = request, dialect.vocabulary
-        self._reader: OutputParser | PlainText
+        self._reader: OutputParser | PiecewiseParser | PlainText
         if prompt.handover and request.skip_special_tokens:
-            self._reader = OutputParser(
+            in_pieces = any(request.streams_arguments_of(tool.name) for tool in prompt.tools)
+            self._reader = (PiecewiseParser if in_pieces else OutputParser)(
                 dialect.output_format, prompt.handover, prompt.tools, guided=guided, prefill=prompt.prefill
             )
         else:
@@ -49,6 +51,7 @@ class Choice:
         self._tokens: list[int] = []
         self._stops = StopStrings(request.stop, include=request.include_stop)
         self._has_called = False
+        self._shows_progress = False  # of the call that started last
 
     def feed(self, output: Tokens) -> Iterator[ChoiceEvent]:
         # A token at a time, so that where the reply stops does not depend on how the engine grouped them.
@@ -70,14 +73,16 @@ class Choice:
     def _has_stopped(self) -> bool:
         return self._stops.found is not None or (self._has_called and not self._request.parallel_tool_calls)
 
-    def _filter(self, events: Iterable[Event]) -> Iterator[ChoiceEvent]:
+    def _filter(self, events: Iterable[Event | CallProgress]) -> Iterator[ChoiceEvent]:
         """Stop strings apply to content alone."""
         for event in events:
             if self._has_stopped:
                 return
+            if isinstance(event, CallStart):
+                self._shows_progress = self._request.streams_arguments_of(event.name)
             if isinstance(event, Content):
                 yield from _content(self._stops.feed(event.text))
-            else:
+            elif self._shows_progress or not isinstance(event, CallProgress):
                 yield from _content(self._stops.flush())
                 self._has_called |= isinstance(event, ToolCall)
                 yield event

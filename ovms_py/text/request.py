@@ -1,6 +1,6 @@
 """What a client asks of a language model and what comes back, whichever protocol carries it."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Literal
 
@@ -30,6 +30,11 @@ class Request:
     response_format: JsonObject | None = None  # as a chat request writes it
     skip_special_tokens: bool = True  # False also turns the parsers off
     stream: bool = False
+    stream_arguments: bool | None = None  # a call's name first, then pieces; None leaves it to the server
+    stream_arguments_by_tool: Mapping[str, bool] = field(default_factory=dict)  # wins over stream_arguments
+
+    def streams_arguments_of(self, tool: str) -> bool:
+        return self.stream and self.stream_arguments_by_tool.get(tool, bool(self.stream_arguments))
 
     @property
     def prompt_field(self) -> str:

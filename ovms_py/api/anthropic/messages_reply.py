@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
-from io_processing import Content, Reasoning, ToolCall
+from io_processing import ArgumentsPiece, CallAbandoned, CallStart, Content, Reasoning, ToolCall
 from ovms_py.api.http.failures import anthropic_error
 from ovms_py.api.http.streaming import SSE
 from ovms_py.api.http.wire import Json, encode, encode_with, new_id
@@ -28,6 +28,7 @@ class _Block:
 
 class MessagesReply(Reply):
     framing = SSE
+    takes_pieces = True
 
     def __init__(self, model: str) -> None:
         self._head = {"id": new_id("msg_"), "type": "message", "role": "assistant", "model": model}
@@ -44,8 +45,15 @@ class MessagesReply(Reply):
                 yield from self._write({"type": "thinking", "thinking": "", "signature": ""}, text)
             case Content(text):
                 yield from self._write({"type": "text", "text": ""}, text)
+            case CallStart(name, call_id):
+                yield from self._start(_tool_use(name, call_id))
+            case ArgumentsPiece(text):
+                yield from self._write(self._blocks[-1].empty, text)
             case ToolCall(name, arguments, call_id):
-                yield from self._write({"type": "tool_use", "id": call_id, "name": name, "input": {}}, arguments)
+                if self._open != "tool_use":
+                    yield from self._write(_tool_use(name, call_id), arguments)
+                yield from self._close()
+            case CallAbandoned():
                 yield from self._close()
 
     def end(self) -> Iterator[Json]:
@@ -60,13 +68,16 @@ class MessagesReply(Reply):
         content = b"[%b]" % b",".join(block.encoded() for block in self._blocks)
         return encode_with({**self._head, **self._stop(), "usage": self._usage(), **self.verbose()}, "content", content)
 
+    def _start(self, empty: Json) -> Iterator[Json]:
+        yield from self._close()
+        self._open = empty["type"]
+        self._blocks.append(_Block(empty))
+        yield self._block_event("start", content_block=empty)
+
     def _write(self, empty: Json, text: str) -> Iterator[Json]:
         kind = empty["type"]
         if self._open != kind:
-            yield from self._close()
-            self._open = kind
-            self._blocks.append(_Block(empty))
-            yield self._block_event("start", content_block=empty)
+            yield from self._start(empty)
         self._blocks[-1].pieces.append(text)
         if kind == "tool_use":
             yield self._block_event("delta", delta={"type": "input_json_delta", "partial_json": text})
@@ -96,3 +107,7 @@ class MessagesReply(Reply):
             "cache_creation_input_tokens": 0,
             "output_tokens": used.completion_tokens,
         }
+
+
+def _tool_use(name: str, call_id: str) -> Json:
+    return {"type": "tool_use", "id": call_id, "name": name, "input": {}}

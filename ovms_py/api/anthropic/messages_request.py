@@ -8,7 +8,7 @@ from pydantic import Field
 from io_processing.conversation import Conversation
 from ovms_py.api import limits
 from ovms_py.api.anthropic.blocks import Turn, content_pieces
-from ovms_py.api.anthropic.tools import AnyTool, Toolbox
+from ovms_py.api.anthropic.tools import AnyTool, Toolbox, eagerness
 from ovms_py.api.content import compose, question_among
 from ovms_py.api.fields import (
     ConversationRequest,
@@ -87,5 +87,6 @@ class MessagesRequest(ConversationRequest):
             stop=[text for text in self.stop_sequences if text] or request.stop,
             tool_choice=check_tool_choice(choice, conversation.tools),
             parallel_tool_calls=not self.tool_choice.disable_parallel_tool_use,
+            stream_arguments_by_tool=eagerness(self.tools),
             response_format={"type": "json_schema", "json_schema": {"schema": output.json_schema}} if output else None,
         )

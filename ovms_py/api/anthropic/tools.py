@@ -20,6 +20,7 @@ class ClientTool(Function):
     type: Literal["custom"] = "custom"
     parameters: Json | None = Field(None, alias="input_schema")
     defer_loading: bool = Field(False, description="Keep it from the model until a tool_reference names it.")
+    eager_input_streaming: bool | None = Field(None, description="stream_tool_arguments, for this tool alone.")
 
 
 class AnthropicTool(RequestModel):
@@ -91,6 +92,12 @@ class Toolbox:
     def functions(self, choice: ToolChoice) -> list[Tool]:
         tools = [tool for name, tool in self._tools.items() if name not in self._withdrawn]
         return within_reach(tools, self._found, choice)
+
+
+def eagerness(tools: Sequence[AnyTool]) -> dict[str, bool]:
+    """For each tool that says so, whether its input is streamed in pieces."""
+    own = (tool for tool in tools if isinstance(tool, ClientTool))
+    return {tool.name: tool.eager_input_streaming for tool in own if tool.eager_input_streaming is not None}
 
 
 def _unavailable(name: str) -> str:

@@ -10,7 +10,7 @@ from typing import Annotated, Any, Literal
 from fastapi import Response
 from pydantic import AliasChoices, Field
 
-from io_processing import Content, Reasoning, ToolCall
+from io_processing import ArgumentsPiece, CallStart, Content, Reasoning, ToolCall
 from io_processing.conversation import Message, Role
 from ovms_py.api import limits, shapes
 from ovms_py.api.content import compose, question_among
@@ -144,6 +144,7 @@ class ChatRequest(ConversationRequest):
 
 class ChatReply(ChoicesReply):
     id_prefix, whole_object, chunk_object = "chatcmpl-", "chat.completion", "chat.completion.chunk"
+    takes_pieces = True
 
     def __init__(self, body: ChatRequest) -> None:
         super().__init__(body.model, body.stream_options, logprobs=body.logprobs)
@@ -163,10 +164,12 @@ class ChatReply(ChoicesReply):
                 field = "content" if isinstance(event, Content) else "reasoning_content"
                 said[field].append(event.text)
                 yield {"delta": {field: event.text}}
-            case ToolCall(name, arguments, call_id):
-                call = {"id": call_id, "type": "function", "function": {"name": name, "arguments": arguments}}
-                said["tool_calls"].append(call)
-                yield {"delta": {"tool_calls": [{"index": len(said["tool_calls"]) - 1, **call}]}}
+            case CallStart(name, call_id):
+                yield _new_call(said["tool_calls"], ToolCall(name, "", call_id))
+            case ArgumentsPiece(text):
+                yield _call_delta(said["tool_calls"], {"function": {"arguments": text}})
+            case ToolCall() if not said["tool_calls"] or said["tool_calls"][-1]["id"] != event.id:
+                yield _new_call(said["tool_calls"], event)
             case Finished(reason):
                 # Content is null only beside a call.
                 delta = {} if "content" in said or "tool_calls" in said else {"content": ""}
@@ -189,6 +192,15 @@ class ChatReply(ChoicesReply):
             for token in tokens
         ]
         return {"content": content, "refusal": None}
+
+
+def _new_call(calls: list[Json], call: ToolCall) -> Json:
+    calls.append({"id": call.id, "type": "function", "function": {"name": call.name, "arguments": call.arguments}})
+    return _call_delta(calls, calls[-1])
+
+
+def _call_delta(calls: list[Json], news: Json) -> Json:
+    return {"delta": {"tool_calls": [{"index": len(calls) - 1, **news}]}}
 
 
 @router.post("/chat/completions", responses=shapes.replies(shapes.ChatCompletion, streams=True))

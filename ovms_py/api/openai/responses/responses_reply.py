@@ -4,9 +4,10 @@ import itertools
 import time
 from collections.abc import Callable, Iterator
 
-from io_processing import Content, Reasoning, ToolCall
+from io_processing import ArgumentsPiece, CallAbandoned, CallStart, Content, Reasoning, ToolCall
 from ovms_py.api.http.failures import openai_error
 from ovms_py.api.http.wire import Json, new_id
+from ovms_py.api.openai.responses.open_call import OpenCall, OpenCustomCall, open_call
 from ovms_py.api.openai.responses.responses_request import ResponsesRequest
 from ovms_py.api.openai.responses.tools import Toolbox
 from ovms_py.api.replying import Reply
@@ -57,6 +58,8 @@ class _ReasoningItem(_MessageItem):
 class ResponsesReply(Reply):
     """`keep` gets the finished response before the client does, so that its id is good at once."""
 
+    takes_pieces = True
+
     def __init__(
         self, response_id: str, body: ResponsesRequest, toolbox: Toolbox, keep: Callable[[Json], None] | None
     ) -> None:
@@ -64,6 +67,8 @@ class ResponsesReply(Reply):
         self._sequence = itertools.count()
         self._output: list[Json] = []
         self._open: _MessageItem | None = None
+        self._call: OpenCall | None = None
+        self._has_undone_item = False
         self._response: Json = {
             "id": response_id,
             "object": "response",
@@ -93,9 +98,14 @@ class ResponsesReply(Reply):
                 yield from self._write(_ReasoningItem, text)
             case Content(text):
                 yield from self._write(_MessageItem, text)
+            case CallStart(name, call_id):
+                yield from self._start_call(name, call_id)
+            case ArgumentsPiece(text) if self._call:
+                yield from self._extend_call(self._call, self._call.text_in(text))
+            case CallAbandoned() if self._call:
+                yield from self._abandon_call(self._call)
             case ToolCall():
-                yield from self._close("completed")
-                yield from self._call(event)
+                yield from self._finish_call(event)
             case Finished(reason):
                 if reason == "stop" and all(item["type"] == "reasoning" for item in self._output):
                     yield from self._write(_MessageItem, "")  # agents wait for a message, even an empty one
@@ -112,6 +122,8 @@ class ResponsesReply(Reply):
         }
         if self.generation.finished[0].reason == "length":
             self._response |= {"status": "incomplete", "incomplete_details": {"reason": "max_output_tokens"}}
+        elif self._has_undone_item:
+            self._response["status"] = "incomplete"
         else:
             self._response |= {"status": "completed", "completed_at": int(time.time())}
         if self._keep:
@@ -149,26 +161,39 @@ class ResponsesReply(Reply):
             yield self._event(f"{item.part_event}.done", **item.place, part=item.part(text))
             yield self._done(item.item(status, [item.part(text)]))
 
-    def _call(self, call: ToolCall) -> Iterator[Json]:
-        item = self._toolbox.item(call)
-        if item["type"] == "tool_search_call":  # which has no events for its arguments
-            item |= {"id": new_id("tsc_"), "status": "completed"}
-            yield self._event(
-                "output_item.added", output_index=len(self._output), item=item | {"status": "in_progress"}
-            )
-            yield self._done(item)
-            return
-        if item["type"] == "function_call":
-            item |= {"id": new_id("fc_"), "status": "completed"}
-            field, event, opening = "arguments", "function_call_arguments", item | {"status": "in_progress"}
+    def _start_call(self, name: str, call_id: str) -> Iterator[Json]:
+        yield from self._close("completed")
+        self._call = open_call(self._toolbox.item(ToolCall(name, "{}", call_id)), len(self._output))
+        if self._call:
+            yield self._event("output_item.added", output_index=len(self._output), item=self._call.opening())
+
+    def _extend_call(self, call: OpenCall, text: str) -> Iterator[Json]:
+        if text:
+            call.texts.append(text)
+            yield self._event(f"{call.event}.delta", **call.place, delta=text)
+
+    def _finish_call(self, whole: ToolCall) -> Iterator[Json]:
+        if not self._call:
+            yield from self._start_call(whole.name, whole.id)
+        call, self._call, item = self._call, None, self._toolbox.item(whole)
+        if call:
+            text = item[call.field]
+            yield from self._extend_call(call, call.rest_of(text))
+            yield self._event(f"{call.event}.done", **call.place, **{call.field: text})
+            yield self._done(call.finished(text))
+        else:  # a search, which has no events for its arguments
+            item |= {"id": new_id("tsc_"), "status": "in_progress"}
+            yield self._event("output_item.added", output_index=len(self._output), item=item)
+            yield self._done(item | {"status": "completed"})
+
+    def _abandon_call(self, call: OpenCall) -> Iterator[Json]:
+        """Clients run an item once it is done, whatever its status. Only JSON can be spoiled to keep them from that."""
+        self._call, item = None, call.finished("".join(call.texts)) | {"status": "incomplete"}
+        if isinstance(call, OpenCustomCall):
+            self._output.append(item)
+            self._has_undone_item = True
         else:
-            item["id"] = new_id("ctc_")
-            field, event, opening = "input", "custom_tool_call_input", item
-        place = {"item_id": item["id"], "output_index": len(self._output)}
-        yield self._event("output_item.added", output_index=len(self._output), item=opening | {field: ""})
-        yield self._event(f"{event}.delta", **place, delta=item[field])
-        yield self._event(f"{event}.done", **place, **{field: item[field]})
-        yield self._done(item)
+            yield self._done(item)
 
     def _done(self, item: Json) -> Json:
         self._output.append(item)
