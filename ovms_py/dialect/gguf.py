@@ -8,9 +8,9 @@ from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalize
 
 from ovms_py.dialect.description import Description, TemplateText
 from ovms_py.dialect.folder import sampling_defaults, template_files
-from ovms_py.dialect.gguf_metadata import read_metadata
 from ovms_py.dialect.tokenizer import from_library
 from ovms_py.errors import SetupError
+from ovms_py.gguf_metadata import read_metadata
 
 logger = logging.getLogger(__name__)
 

@@ -59,7 +59,8 @@ class _ScoringModel(Model):
 
     def _length(self, text: str, label: str, param: str, cuts: bool, shared: int = 0) -> int:
         """How many tokens the model will read of `text` and of the `shared` ones."""
-        limit = self.dialect.context_length
+        fixed = self.engine.available().limits.max_prompt  # on an NPU
+        limit = fixed or self.dialect.context_length
         if limit and self.dialect.is_huge(text):
             size = f"has {len(text)} characters"
         else:
@@ -69,8 +70,9 @@ class _ScoringModel(Model):
             size = f"takes {tokens} tokens"
         if cuts:
             return limit
+        cause = "" if limit == self.dialect.context_length else " on an NPU, unless --max_context raises it"
         raise InvalidRequest(
-            f"{label} {size}, but this model's maximum context length is {limit}. "
+            f"{label} {size}, but this model's maximum context length is {limit}{cause}. "
             + ("Shorten it." if self.settings.truncate else "Shorten it, or serve the model with --truncate true."),
             param=param,
             code="context_length_exceeded",

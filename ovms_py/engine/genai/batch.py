@@ -11,6 +11,7 @@ from openvino_genai.py_openvino_genai import GenerationHandle
 
 from ovms_py.engine.genai import cache, configs, devices, safe_settings, tuning, vision
 from ovms_py.engine.genai.blank_model import CompiledGrammars
+from ovms_py.engine.genai.cache_layout import CPU_BLOCK
 from ovms_py.engine.genai.intake import Intake, Run
 from ovms_py.engine.genai.ledger import Ledger
 from ovms_py.engine.genai.model_files import model_shape
@@ -19,7 +20,6 @@ from ovms_py.engine.link import cause
 from ovms_py.engine.protocol import Failure, Generate, Limits, Sampling, Tokens
 from ovms_py.settings import ModelSettings
 
-_CPU_BLOCK, _GPU_BLOCK, _XATTENTION_GPU_BLOCK = 32, 16, 256  # tokens in a cache block
 _ALIAS_TRIAL = (101, 102, 103)
 
 
@@ -67,12 +67,13 @@ class Batch:
     def __init__(self, model: ModelSettings, device: str, context_length: int | None) -> None:
         """`model` has been through safe_settings.for_batching."""
         asked, properties = model.scheduler, tuning.properties(model, device)
-        size = cache.size_cache(model.path, device, context_length, properties.get("KV_CACHE_PRECISION"), asked)
+        size = cache.size_cache(model, device, context_length)
         told = safe_settings.under_intake(model, is_hybrid=size.states is not None)
-        block = _block_tokens(model, device)
         scheduler = configs.scheduler_config(told.scheduler)
-        scheduler.num_kv_blocks = 0 if scheduler.cache_size else size.tokens // block
+        scheduler.num_kv_blocks = 0 if scheduler.cache_size else size.blocks
         scheduler.num_linear_attention_blocks = size.states or 0
+        if not (model.draft and model.draft.device):  # a draft gets the same properties, and only AUTO knows these
+            properties = devices.without_fallback(device) | properties
         self._speculation = configs.add_speculation(properties, told.draft, device)
         self.pipeline = ContinuousBatchingPipeline(tuning.model_path(model, device), scheduler, device, properties)
 
@@ -81,7 +82,7 @@ class Batch:
         self.uses_aliases = bool(self._speculation and asked.enable_prefix_caching)
         alias_offset = (vocabulary_size or len(tokenizer.get_vocab_vector())) if self.uses_aliases else 0
         # Pieces end on an edge of the blocks of whichever device AUTO picks.
-        ledger = Ledger(max(block, _CPU_BLOCK))
+        ledger = Ledger(max(size.block_tokens, CPU_BLOCK))
         self._intake = Intake(
             asked.max_num_batched_tokens, ledger if asked.enable_prefix_caching else None, size.states, alias_offset
         )
@@ -100,7 +101,7 @@ class Batch:
             vocabulary_size=vocabulary_size,
             max_running=min(asked.max_num_seqs, size.states or asked.max_num_seqs),
             max_beams=min(asked.max_num_batched_tokens, size.states or asked.max_num_batched_tokens),
-            cache_tokens=ledger.capacity * block,
+            cache_tokens=ledger.capacity * size.block_tokens,
             kept_tokens=scheduler.cache_eviction_config.get_max_cache_size() if scheduler.use_cache_eviction else None,
             max_prompt=None if asked.dynamic_split_fuse else asked.max_num_batched_tokens,
             max_prompt_flag="--max_num_batched_tokens",
@@ -209,10 +210,3 @@ class Batch:
         with warnings.catch_warnings(action="ignore", category=DeprecationWarning):
             self.pipeline.finish_chat()  # or a vision-language pipeline keeps the ids of every prompt
         return self.pipeline.add_request(next(self._request_ids), *self._feed.arguments(task), config)
-
-
-def _block_tokens(model: ModelSettings, device: str) -> int:
-    if not devices.may_use_gpu(device):
-        return _CPU_BLOCK
-    is_xattention = (model.scheduler.sparse_attention_config or {}).get("mode") == "XATTENTION"
-    return _XATTENTION_GPU_BLOCK if is_xattention and device.startswith("GPU") else _GPU_BLOCK

@@ -1,23 +1,23 @@
 """The size of the KV cache. A cache that grows on demand forgets a conversation as soon as another one runs."""
 
 import math
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
-from xml.etree import ElementTree
 
 import psutil
 
-from ovms_py.engine.genai import devices
+from ovms_py.engine.genai import devices, tuning
+from ovms_py.engine.genai.cache_contents import CacheContents, cache_contents
+from ovms_py.engine.genai.cache_layout import Layout, cpu_layout, gpu_layout
 from ovms_py.engine.genai.model_files import weights_size
-from ovms_py.settings import SchedulerSettings
-from ovms_py.weights import language_graph
+from ovms_py.settings import ModelSettings
 
 _CONTEXTS = 4  # full-length conversations that the cache holds, memory allowing
 _SHARE_OF_MEMORY = 0.5  # of what is free once the weights are in
 _FEWEST_TOKENS = 1024
 _USUAL_CONTEXT = 8192
-_VALUE_BYTES = {"u4": 0.625, "u8": 1.125, "i8": 1.125, "f32": 4.0}  # scales included; others take 2
 _STATE_VALUE_BYTES = 4
 _SHARE_FOR_STATES = 0.5  # of the cache, at most
 _FEWEST_STATES, _IDLE_STATES = 2, 32  # a state that no job is using lets its conversation resume
@@ -27,46 +27,59 @@ _CGROUP = Path("/sys/fs/cgroup")
 
 @dataclass(frozen=True)
 class CacheSize:
-    tokens: int
+    blocks: int
+    block_tokens: int
     states: int | None = None  # a hybrid model keeps a recurrent state for each sequence too
 
 
-def size_cache(
-    path: Path, device: str, context_length: int | None, precision: str | None, scheduler: SchedulerSettings
-) -> CacheSize:
-    values_per_token, state_values = cache_values(path)
-    token_bytes = values_per_token * _VALUE_BYTES.get((precision or ("u8" if device == "CPU" else "f16")).lower(), 2.0)
+def size_cache(model: ModelSettings, device: str, context_length: int | None) -> CacheSize:
+    gpus, scheduler, contents = _gpus(model, device), model.scheduler, cache_contents(model.path)
+    layout = _layout(model, gpus, contents)
+    tensors = [layout.block_bytes(heads) for heads in contents.heads]
+    if model.draft and not model.draft.scheduler:  # it gets as many blocks
+        draft = cache_contents(model.draft.path)
+        tensors += map(_layout(model, gpus, draft).block_bytes, draft.heads)
     if scheduler.cache_size:
         budget, most_tokens = float(scheduler.cache_size * _GIGABYTE), math.inf
     else:
-        budget = ((devices.free_memory(device) or _free_host_memory()) - weights_size(path)) * _SHARE_OF_MEMORY
+        weights = weights_size(model.path) + (weights_size(model.draft.path) if model.draft else 0)
+        budget = _room_beside(weights, gpus) * _SHARE_OF_MEMORY
         most_tokens = _CONTEXTS * (context_length or _USUAL_CONTEXT)
     states = None
-    if state_bytes := state_values * _STATE_VALUE_BYTES:
+    if state_bytes := contents.state_values * _STATE_VALUE_BYTES:
         wanted = max(scheduler.max_num_seqs, _IDLE_STATES)
         states = max(_FEWEST_STATES, min(wanted, int(budget * _SHARE_FOR_STATES / state_bytes)))
         budget -= states * state_bytes
-    return CacheSize(max(_FEWEST_TOKENS, int(min(budget / token_bytes, most_tokens))), states)
+    # A model without attention has blocks of no size, so count those as a byte for each token.
+    bounds = [budget / (sum(tensors) or layout.block), most_tokens / layout.block]
+    bounds += [devices.largest_allocation(gpu) / max(tensors, default=1) for gpu in gpus]
+    return CacheSize(max(_FEWEST_TOKENS // layout.block, int(min(bounds))), layout.block, states)
 
 
 def is_hybrid(path: Path) -> bool:
     """Whether the model has recurrent layers (Mamba, convolutions, linear attention) beside attention."""
-    return cache_values(path)[1] > 0
+    return path.is_dir() and cache_contents(path).state_values > 0
 
 
-def cache_values(path: Path) -> tuple[int, int]:
-    """How many numbers the graph's variables hold for each token, and for each sequence."""
-    per_token = per_sequence = 0
-    if graph := language_graph(path):
-        for variable in ElementTree.parse(graph).iterfind(".//layer[@type='ReadValue']/data"):
-            _batch, *sizes = variable.get("variable_shape", "").split(",")
-            values = math.prod(int(size) for size in sizes if size.isdigit())
-            if not all(map(str.isdigit, sizes)):
-                per_token += values
-            elif sizes:
-                per_sequence += values
-    # A GGUF file has no graph. This is about right for 8-bit weights with no shared heads.
-    return per_token or max(1, weights_size(path) // 16384), per_sequence
+def _gpus(model: ModelSettings, device: str) -> list[str]:
+    """Those that hold the cache. Each of several gets room for all of it, though it runs only some of the layers."""
+    first = devices.first_choice(device)
+    if not first.startswith("GPU"):
+        return []
+    is_split = device.startswith("HETERO") and "MODEL_DISTRIBUTION_POLICY" in model.plugin_config
+    return [name for name in devices.members(device) if name.startswith("GPU")] if is_split else [first]
+
+
+def _layout(model: ModelSettings, gpus: Sequence[str], contents: CacheContents) -> Layout:
+    properties = tuning.properties(model, gpus[0] if gpus else "CPU")
+    return gpu_layout(contents, properties, model.scheduler) if gpus else cpu_layout(contents, properties)
+
+
+def _room_beside(weights: int, gpus: Sequence[str]) -> float:
+    """Several GPUs share the weights in proportion to their memory. An integrated one draws on the machine's."""
+    host = _free_host_memory()
+    free = [min(devices.gpu_memory(gpu), math.inf if devices.is_discrete(gpu) else host) for gpu in gpus] or [host]
+    return min(free) - weights * (min(free) / max(1, sum(free)))
 
 
 def _free_host_memory() -> int:

@@ -5,10 +5,10 @@ from typing import Any, Literal
 
 import openvino_genai as genai
 
-from ovms_py.engine.genai import devices
+from ovms_py.engine.genai import cache, devices
 from ovms_py.engine.genai.model_files import check_model_files
 from ovms_py.engine.protocol import Generate, Sampling, Speculation
-from ovms_py.settings import DraftSettings, SchedulerSettings
+from ovms_py.settings import DraftSettings, ModelSettings, SchedulerSettings
 
 TRIAL = Generate(prompt=[0], max_tokens=1, seed=0, sampling=Sampling())
 _ASSISTANT_TOKENS, _NGRAM_SIZE = 5, 3  # OVMS's defaults
@@ -64,7 +64,7 @@ def scheduler_config(settings: SchedulerSettings) -> genai.SchedulerConfig:
     config = genai.SchedulerConfig()
     config.max_num_seqs = settings.max_num_seqs
     config.max_num_batched_tokens = settings.max_num_batched_tokens
-    config.cache_size = settings.cache_size
+    config.cache_size = 0 if settings.cache_size % 1 else int(settings.cache_size)  # a fraction is given as blocks
     config.enable_prefix_caching = settings.enable_prefix_caching
     config.dynamic_split_fuse = settings.dynamic_split_fuse
     if settings.cache_interval_multiplier:
@@ -93,9 +93,13 @@ def add_speculation(properties: dict[str, Any], draft: DraftSettings | None, dev
     if draft:
         check_model_files(draft.path, needs_detokenizer=False)
         options: dict[str, Any] = {"eagle3_mode": True} if draft.eagle3_mode else {}
+        device = devices.choose(draft.device or device)
         if draft.scheduler:
-            options["scheduler_config"] = scheduler_config(draft.scheduler)
-        properties["draft_model"] = genai.draft_model(draft.path, devices.choose(draft.device or device), **options)
+            config = options["scheduler_config"] = scheduler_config(draft.scheduler)
+            if draft.scheduler.cache_size % 1:
+                alone = ModelSettings("draft", draft.path, plugin_config=properties, scheduler=draft.scheduler)
+                config.num_kv_blocks = cache.size_cache(alone, device, None).blocks
+        properties["draft_model"] = genai.draft_model(draft.path, device, **options)
         return "draft"
     if wants_lookup({"prompt_lookup": properties.pop("prompt_lookup", False)}):
         properties["prompt_lookup"] = True

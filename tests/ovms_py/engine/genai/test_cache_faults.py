@@ -162,5 +162,6 @@ def test_a_hybrid_models_states_are_budgeted(monkeypatch):
     assert (limits.max_running, limits.max_beams) == (32, 32)
     assert limits.cache_tokens * token_bytes == budget - 32 * state_bytes
 
-    given = cache_sizes.size_cache(folder, "CPU", 2048, "f32", replace(SchedulerSettings(), cache_size=1))
-    assert given.tokens * token_bytes + given.states * state_bytes == 2**30
+    exact = ModelSettings("model", folder, plugin_config={"KV_CACHE_PRECISION": "f32"})
+    given = cache_sizes.size_cache(replace(exact, scheduler=SchedulerSettings(cache_size=1)), "CPU", 2048)
+    assert given.blocks * given.block_tokens * token_bytes + given.states * state_bytes == 2**30

@@ -12,17 +12,20 @@ from ovms_py.engine.protocol import Embed, Rerank
 from ovms_py.errors import SetupError
 from ovms_py.kinds import EMBEDDINGS, RERANK
 from ovms_py.settings import ModelSettings
+from scripts.support.tested_models import pulled
 from tests.support.miniatures import miniature, miniature_source
 
 QUERY = "Where do cats sleep?\n"
 TEXTS = ["On sofas.", "Kittens like warm places to nap, such as a window sill in the sun.", "Rates rose in May."]
 EXACT = {"INFERENCE_PRECISION_HINT": "f32", "KV_CACHE_PRECISION": "f32"}
+NPU_ON_CPU = {"NPU_USE_NPUW": "YES", "NPUW_DEVICES": "CPU", "NPUW_ONLINE_PIPELINE": "NONE"}
 
 
-def served(folder, task, **settings):
+def served(folder, task, device="CPU", **settings):
     kind, scorer = (EMBEDDINGS, Embedder) if isinstance(task, Embed) else (RERANK, Reranker)
-    model = ModelSettings("model", folder, kind, plugin_config=EXACT, normalize=False, **settings)
-    return numpy.array(scorer(model, "CPU", 512).score(task).rows)
+    properties = EXACT if device == "CPU" else NPU_ON_CPU
+    model = ModelSettings("model", folder, kind, plugin_config=properties, normalize=False, **settings)
+    return numpy.array(scorer(model, device, 64).score(task).rows)
 
 
 def alone(name, kind, texts):
@@ -69,3 +72,29 @@ def test_a_head_that_an_export_made_up_is_refused(tmp_path):
 def test_a_language_model_that_the_engine_cannot_rank_with_is_refused():
     with pytest.raises(SetupError, match="holds a language model"):
         served(miniature("llama"), Rerank(QUERY, TEXTS))
+
+
+def nearly(expected):
+    """The NPU's plugin leaves the CPU its own precision, which may be bf16."""
+    return pytest.approx(expected, abs=0.05 * numpy.abs(expected).max())
+
+
+def test_a_decoder_embeds_several_texts_on_an_npu():
+    folder = miniature("qwen3-embedder")
+    assert served(folder, Embed(TEXTS), "NPU", pooling="LAST") == nearly(served(folder, Embed(TEXTS), pooling="LAST"))
+
+
+def test_an_encoder_embeds_several_texts_on_an_npu():
+    folder = pulled("embeddings")
+    assert served(folder, Embed(TEXTS), "NPU", pooling="MEAN") == nearly(served(folder, Embed(TEXTS), pooling="MEAN"))
+
+
+@pytest.mark.parametrize("name", ["encoder", "qwen3-classifier"])
+def test_a_reranker_on_an_npu(name):
+    folder = pulled("rerank") if name == "encoder" else miniature(name)
+    assert served(folder, Rerank(QUERY, TEXTS), "NPU") == nearly(served(folder, Rerank(QUERY, TEXTS)))
+
+
+def test_a_reranker_that_cannot_be_padded_is_refused_on_an_npu():
+    with pytest.raises(SetupError, match="cannot run on an NPU"):
+        served(miniature("classifier-with-other-padding"), Rerank(QUERY, TEXTS), "NPU")
