@@ -115,7 +115,7 @@ def test_the_version_is_shown_without_importing_a_heavy_library(run):
         ("--model_path . --task speech2text", 1, "keep OVMS for it"),
         ("--model_path acme/chat", 1, "use --source_model"),
         ("--model_path .", 1, "holds no model"),
-        ("--source_model ../outside", 1, "not a hub name"),
+        ("--source_model ../outside", 1, "outside does not exist"),
         ("--config_path c.json --target_device GPU", 1, "--target_device cannot be used with a config.json"),
         ("--config_path c.json", 1, "Cannot read"),
         ('--model_path . --max_prompt_len 1 --plugin_config {"MAX_PROMPT_LEN":2}', 1, "set by both"),

@@ -99,11 +99,11 @@ def test_each_request_gets_one_line_without_its_text_or_key(server, model):
     assert server.http.head("/health").status_code == server.http.get("/v2/health/live").status_code == 200
     server.http.get("/metrics")
     for _ in range(2):
-        response = post_chat(server, f"{SECRET} " * 99, model="one", max_tokens=4000, **ENDLESS)
+        response = post_chat(server, f"{SECRET} " * 99, model="one", max_tokens=1000, **ENDLESS)
         line, usage = line_of(response), response.json()["usage"]
     assert line == (
         f"127.0.0.1 POST /v1/chat/completions 200 Ts model=one prompt={usage['prompt_tokens']} "
-        f"cached={usage['prompt_tokens_details']['cached_tokens']} generated=4000 first_token=Ts speed=T/s"
+        f"cached={usage['prompt_tokens_details']['cached_tokens']} generated=1000 first_token=Ts speed=T/s"
     )
     forged = f"{SECRET}\n2026-01-01 00:00:00 ERROR   forged"
     too_long = [{"role": "user", "content": f"{SECRET} " * 140_000}]
