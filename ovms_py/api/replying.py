@@ -31,10 +31,6 @@ class Reply(ABC):
         """A last look at the requests, once their model is loaded."""
         return requests
 
-    def streams_refusal(self, error: Exception) -> bool:
-        """Whether the client understands this refusal only as an event, and not as a status."""
-        return False
-
     def start(self) -> Iterable[Json]:
         return ()
 
@@ -81,7 +77,7 @@ async def respond(http: HttpRequest, model_name: str, requests: Sequence[Request
         try:
             await generate(stream.send)
         except Exception as error:
-            if isinstance(error, ClientDisconnect) or not (stream.has_begun or reply.streams_refusal(error)):
+            if isinstance(error, ClientDisconnect) or not stream.has_begun:
                 raise
             await stream.send(reply.fail(expected(error)))  # the status has been sent, so only an event can tell
 

@@ -10,7 +10,7 @@ import pytest
 
 from scripts.support.launcher import MODEL, serve_model
 from tests.end_to_end.api import protocols, script
-from tests.end_to_end.api.protocols import prompt_of, read_events, refusal, response, user
+from tests.end_to_end.api.protocols import prompt_of, refusal, response, user
 from tests.end_to_end.api.test_interruptions import frozen
 
 CASES = [json.loads(line) for line in (Path(__file__).parents[2] / "cases/agent-requests.jsonl").open(encoding="utf-8")]
@@ -63,16 +63,6 @@ def test_a_prompt_that_is_too_long_is_refused_in_words_that_agents_know(server):
         message = refusal(server, route, stream=True, **{field: asked})["message"]
         assert re.search(rf"prompt is too long: \d+ tokens > {CONTEXT - 1}", message)
         assert f"maximum context length is {CONTEXT} tokens" in message
-
-
-def test_codex_hears_of_it_in_the_stream(server):
-    def as_codex(**fields):
-        body = {"model": MODEL, "input": "1 " * CONTEXT, "stream": True} | fields
-        return server.http.post("/v1/responses", json=body, headers={"originator": "codex_exec"})
-
-    *_, failed, _ = read_events(as_codex().text.splitlines())
-    assert (failed["type"], failed["response"]["error"]["code"]) == ("response.failed", "context_length_exceeded")
-    assert (as_codex(stream=False).status_code, as_codex(model="other").status_code) == (400, 404)
 
 
 def test_a_silent_response_repeats_that_it_is_in_progress(server, play):

@@ -15,8 +15,6 @@ from ovms_py.errors import RequestError
 from ovms_py.text.choice import ChoiceEvent
 from ovms_py.text.request import Finished
 
-_TOO_LONG = "context_length_exceeded"
-
 
 class _MessageItem:
     """An item that grows with the text it is given. It has one part."""
@@ -132,8 +130,7 @@ class ResponsesReply(Reply):
 
     def fail(self, error: RequestError) -> Iterator[Json]:
         yield from self._close("incomplete")
-        codes = {400: "invalid_prompt", 429: "rate_limit_exceeded"}
-        code = _TOO_LONG if error.code == _TOO_LONG else codes.get(error.status, "server_error")
+        code = {400: "invalid_prompt", 429: "rate_limit_exceeded"}.get(error.status, "server_error")
         # The typed event is flat, but OpenAI's clients raise only where they find an `error` object.
         flat = {"code": error.code or code, "message": error.message, "param": error.param}
         yield {"type": "error", "sequence_number": next(self._sequence), **flat, **openai_error(error)}
@@ -201,10 +198,3 @@ class ResponsesReply(Reply):
 
     def _event(self, kind: str, /, **fields: object) -> Json:
         return {"type": f"response.{kind}", "sequence_number": next(self._sequence), **fields}
-
-
-class CodexReply(ResponsesReply):
-    """Codex compacts its history when a stream fails for its length, but sends it again for ever after a 400."""
-
-    def streams_refusal(self, error: Exception) -> bool:
-        return isinstance(error, RequestError) and error.code == _TOO_LONG

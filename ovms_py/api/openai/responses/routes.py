@@ -14,7 +14,7 @@ from ovms_py.api.http.routing import HttpRequest, json_router
 from ovms_py.api.http.wire import Json, JsonResponse, encode, new_id
 from ovms_py.api.openai.responses.history import History
 from ovms_py.api.openai.responses.items import HostedItem, ItemReference, MessageItem, SpokenItem
-from ovms_py.api.openai.responses.responses_reply import CodexReply, ResponsesReply
+from ovms_py.api.openai.responses.responses_reply import ResponsesReply
 from ovms_py.api.openai.responses.responses_request import ResponsesRequest
 from ovms_py.api.openai.responses.store import ResponseStore, StoredResponse, size_of
 from ovms_py.api.openai.responses.tools import Toolbox
@@ -46,13 +46,12 @@ async def create_response(body: ResponsesRequest, http: HttpRequest) -> Response
     earlier = store.get(previous, "previous_response_id").history if previous else History()
     items = _input_items(body, store)
     response_id = new_id(f"resp_{replica}_" if _REPLICA_NAME.fullmatch(replica) else "resp_")
-    kind = CodexReply if http.headers.get("originator", "").lower().startswith("codex") else ResponsesReply
 
     def prepare() -> tuple[Request, ResponsesReply]:
         history = earlier.then(items)
         toolbox = Toolbox(body.tools, history.added, history.found)
         keep = partial(_keep, store, history, size_of(history)) if body.store else None
-        reply = kind(response_id, body, toolbox, keep)
+        reply = ResponsesReply(response_id, body, toolbox, keep)
         return body.translate(history.messages, toolbox), reply
 
     request, reply = await asyncio.to_thread(prepare)
