@@ -3,6 +3,7 @@
 import { byId, count, element, note } from "./dom.js";
 import { findings } from "./findings.js";
 
+const SHOWN_REPEATS = 3;
 const ABSENT = {
   none: "After a reply, this shows the prompt that the model saw and the tokens that it wrote.",
   running: "The tokens come with the end of the reply.",
@@ -31,8 +32,20 @@ function report(reply) {
 
 function section(id, title, runs, tokens) {
   const text = element("pre", { id, className: "runs" });
-  for (const run of runs) text.append(show(run)); // there may be more runs than a call takes arguments
+  for (const piece of folded(runs)) text.append(piece); // there may be more runs than a call takes arguments
   return [element("h3", {}, title, " ", note(count(tokens, "token"))), text];
+}
+
+/** An image is one control token, hundreds of times over. */
+function* folded(runs) {
+  for (let at = 0; at < runs.length; ) {
+    const run = runs[at];
+    let times = 1;
+    while (run.kind === "control" && runs[at + times]?.kind === "control" && runs[at + times].id === run.id) times++;
+    yield show(run);
+    if (times > SHOWN_REPEATS) yield note(` × ${times} `);
+    at += times > SHOWN_REPEATS ? times : 1;
+  }
 }
 
 function show({ kind, text, id }) {
