@@ -63,6 +63,9 @@ CONFIGS = {
     "qwen3-moe": _config("qwen3_moe", _EXPERTS, head_dim=16, num_experts=4),
     "qwen3-next": _config("qwen3_next", _EXPERTS, _LINEAR, num_experts=4, shared_expert_intermediate_size=32),
     "qwen3.5-text": _config("qwen3_5_text", _LINEAR),
+    "qwen3.5-moe-text": _config(
+        "qwen3_5_moe_text", _EXPERTS, _LINEAR, num_experts=4, shared_expert_intermediate_size=32
+    ),
     "devstral-2": _config("ministral3", head_dim=16),
     "nemotron-nano-v2": _config("nemotron_h", _NEMOTRON, _NANO_V2),
     "nemotron-3": _config("nemotron_h", _NEMOTRON, _NEMOTRON_3),

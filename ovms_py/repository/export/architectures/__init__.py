@@ -2,7 +2,16 @@
 
 from collections.abc import Iterator
 
-from ovms_py.repository.export.architectures import dense_granite, fp8, glm, ministral3, mistral3, nemotron, smolvlm
+from ovms_py.repository.export.architectures import (
+    dense_granite,
+    fp8,
+    glm,
+    ministral3,
+    mistral3,
+    nemotron,
+    qwen3_5,
+    smolvlm,
+)
 from ovms_py.repository.export.architectures.adapter import Adapter, Config
 
 # Each is offered what those before it have made.
@@ -13,6 +22,7 @@ ADAPTERS = [
     mistral3.ADAPTER,
     ministral3.ADAPTER,
     nemotron.ADAPTER,
+    qwen3_5.ADAPTER,
     smolvlm.ADAPTER,
 ]
 
