@@ -71,6 +71,12 @@ def test_an_images_token_without_an_image_is_only_a_token(server):
     assert server.http.post("/v1/completions", json=body).json()["usage"]["completion_tokens"] == 2
 
 
+def test_a_repetition_penalty_works_on_a_prompt_of_embeddings(server):
+    reply = ask(server, showing(quarters()), repetition_penalty=100, max_tokens=12, ignore_eos=True, logprobs=True)
+    tokens = [bytes(entry["bytes"]) for entry in reply["choices"][0]["logprobs"]["content"]]
+    assert len(set(tokens)) == len(tokens) == 12
+
+
 def test_images_count_against_the_context(server):
     error = ask(server, showing(*[quarters()] * (1024 // IMAGE_TOKENS + 1)))["error"]
     assert error["code"] == "context_length_exceeded"
