@@ -8,6 +8,7 @@ from functools import lru_cache
 from pathlib import Path
 
 from ovms_py.errors import SetupError
+from ovms_py.gguf_metadata import read_metadata
 from ovms_py.provenance import read_provenance
 from ovms_py.text_files import read_json
 from ovms_py.weights import language_graph
@@ -70,8 +71,6 @@ def _precision(graph: Path, written: int) -> str | None:
 
 @lru_cache
 def _gguf_facts(path: Path, written: int) -> tuple[str | None, str | None]:
-    from ovms_py.dialect.gguf_metadata import read_metadata  # its package is slow to import
-
     metadata = read_metadata(path)
     file_type = metadata.get("general.file_type")
     precision = _GGUF_TYPES.get(file_type) if isinstance(file_type, int) else None
