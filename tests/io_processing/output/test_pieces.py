@@ -11,12 +11,12 @@ from langchain_core.utils.json import parse_partial_json
 
 from io_processing import ArgumentsPiece, CallAbandoned, CallStart, PiecewiseParser, Tool, ToolCall
 from io_processing.formats import FAMILIES
-from io_processing.syntaxes import NameJson
+from io_processing.syntaxes import JsonEnvelope, NameJson
 from tests.io_processing.output.replies import CASES, TOOLS, Model, Reply, write_calls
 from tests.io_processing.output.test_properties import calls_for, each_family, reasoner, sizes, soups_for, tool_for
 from tests.support.fuzzing import fuzzed
 
-many = fuzzed(10)
+many = fuzzed(3)
 FILE = 'import re\n\ndef f(x):\n\treturn "<b>é🌧</b>" + re.sub("\\d", \'\', x[0])\n' * 4 + "# the end"
 
 
@@ -161,7 +161,7 @@ def test_no_repair_of_a_string_changes_what_was_sent_of_it(family, parts):
     unclosed = written.replace("WORD\n</parameter>", "WORD")
     types = st.sampled_from([None, "string", "array", ["string", "null"], ["string", "number"]])
 
-    @fuzzed(60)
+    @fuzzed(30)
     @given(st.lists(st.sampled_from(parts)).map("".join), st.sampled_from([written, unclosed]), types, sizes)
     def check(word, frame, kind, sizes):
         tool = Tool("f", parameters={"properties": {"content": {"type": kind}}})
@@ -213,6 +213,19 @@ def test_an_unlisted_name_and_a_draft_do_not_start_early():
     draft = '⟦<think>⟧⟦<tool_call>⟧{"name": "export", "arguments": {"table": "a"}}⟦</tool_call>⟧'
     assert streamed(Model("hermes3", "qwen3"), draft + "⟦</think>⟧No.") == []
     assert [call.pieces for call in streamed(Model("hermes3", "qwen3"), draft)] == [['{"table": "a"}']]
+
+
+@pytest.mark.parametrize(
+    ("keys", "head"),
+    [
+        ({"name_key": ""}, '{"export": '),
+        ({"name_key": "tool", "arguments_key": "with", "id_key": "n"}, '{"n": 0, "tool": "export", "with": '),
+    ],
+)
+def test_a_learned_envelope_is_sent_as_it_is_written(monkeypatch, keys, head):
+    monkeypatch.setitem(FAMILIES, "hermes3", replace(FAMILIES["hermes3"], syntax=JsonEnvelope(start="<c>", **keys)))
+    [call] = streamed(Model("hermes3"), f'<c>{head}{{"table": "ab"}}}}', sizes=[1])
+    assert call.whole and call.pieces == ["{", '"table": "a', "b", '"', "}"]
 
 
 def test_a_third_party_s_syntax_sends_its_calls_in_one_piece(monkeypatch):

@@ -4,6 +4,7 @@ import json
 import shutil
 
 import numpy
+import openvino
 import pytest
 import transformers
 
@@ -84,6 +85,19 @@ def test_a_decoder_embeds_several_texts_on_an_npu():
     assert served(folder, Embed(TEXTS), "NPU", pooling="LAST") == nearly(served(folder, Embed(TEXTS), pooling="LAST"))
 
 
+def test_a_decoder_that_the_npu_cannot_adapt_gets_a_fixed_shape(tmp_path):
+    """As in Gemma 3, its layers do not share one mask."""
+    folder = shutil.copytree(miniature("qwen3-embedder"), tmp_path / "model")
+    graph = openvino.Core().read_model(miniature("qwen3-embedder") / "openvino_model.xml")
+    mask = next(op for op in graph.get_ops() if op.get_type_name() == "ScaledDotProductAttention").input(3)
+    mask.replace_source_output(openvino.opset13.maximum(*[mask.get_source_output()] * 2).output(0))
+    openvino.save_model(graph, folder / "openvino_model.xml", compress_to_fp16=False)
+    model = ModelSettings("model", folder, EMBEDDINGS, plugin_config=NPU_ON_CPU, normalize=False, pooling="LAST")
+    embedder = Embedder(model, "NPU", 32768)
+    assert embedder.limits.max_prompt == 1024
+    assert numpy.array(embedder.score(Embed(TEXTS)).rows) == nearly(served(folder, Embed(TEXTS), pooling="LAST"))
+
+
 def test_an_encoder_embeds_several_texts_on_an_npu():
     folder = pulled("embeddings")
     assert served(folder, Embed(TEXTS), "NPU", pooling="MEAN") == nearly(served(folder, Embed(TEXTS), pooling="MEAN"))
@@ -95,6 +109,7 @@ def test_a_reranker_on_an_npu(name):
     assert served(folder, Rerank(QUERY, TEXTS), "NPU") == nearly(served(folder, Rerank(QUERY, TEXTS)))
 
 
-def test_a_reranker_that_cannot_be_padded_is_refused_on_an_npu():
-    with pytest.raises(SetupError, match="cannot run on an NPU"):
-        served(miniature("classifier-with-other-padding"), Rerank(QUERY, TEXTS), "NPU")
+@pytest.mark.parametrize(("name", "reason"), [("classifier-with-other-padding", "padding"), ("qwen3", "stateful")])
+def test_a_reranker_that_an_npu_cannot_run_is_refused(name, reason):
+    with pytest.raises(SetupError, match=reason):
+        served(miniature(name), Rerank(QUERY, TEXTS), "NPU")
