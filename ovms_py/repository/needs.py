@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from ovms_py.errors import SetupError
+from ovms_py.repository.export.architectures import brings_exporter
 
 logger = logging.getLogger(__name__)
 
@@ -38,6 +39,8 @@ def conversion_needs(config: dict[str, Any], stored: int, download: int, weight_
     result = weights * _BYTES_PER_WEIGHT.get(weight_format, _COARSE_BYTES)
     uncompressed = 0 if weight_format in ("fp32", "fp16") else loaded  # is written first, and then compressed
     memory = _EXPORTER_BYTES + loaded + result + 8 * _embedding_weights(config)  # compressing takes two fp32 copies
+    if _has_experts(config) and not brings_exporter(config):
+        memory += 4 * weights  # optimum widens experts to fp32 to trace them, and they are most of such a model
     return Needs(download, int(result), int(copies * loaded + uncompressed), int(memory))
 
 
@@ -73,10 +76,17 @@ def in_units(size: float) -> str:
     return f"{size / 1e6:.0f} MB" if size >= 1e6 else f"{size / 1e3:.0f} kB"
 
 
+def _language_model(config: dict[str, Any]) -> dict[str, Any]:
+    return part if isinstance(part := config.get("text_config"), dict) else config
+
+
+def _has_experts(config: dict[str, Any]) -> bool:
+    return any(_language_model(config).get(key) for key in ("num_experts", "num_local_experts", "n_routed_experts"))
+
+
 def _embedding_weights(config: dict[str, Any]) -> int:
     """The size of the largest matrix."""
-    text = part if isinstance(part := config.get("text_config"), dict) else config
-    rows, columns = text.get("vocab_size"), text.get("hidden_size")
+    rows, columns = map(_language_model(config).get, ("vocab_size", "hidden_size"))
     return rows * columns if isinstance(rows, int) and isinstance(columns, int) else 0
 
 
@@ -84,7 +94,7 @@ def _stored_width(config: dict[str, Any]) -> float:
     """Bytes for one weight of the source."""
     if isinstance(quantization := config.get("quantization_config"), dict):
         return 1 if quantization.get("quant_method") == "fp8" or quantization.get("bits") == 8 else _COARSE_BYTES
-    parts = [part for part in (config, config.get("text_config")) if isinstance(part, dict)]
+    parts = (config, _language_model(config))
     named = next((part[key] for part in parts for key in ("dtype", "torch_dtype") if part.get(key)), None)
     return 2 if named in ("bfloat16", "float16") else 4
 

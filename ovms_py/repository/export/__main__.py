@@ -26,6 +26,9 @@ if __name__ == "__main__":
     pull_pid, stage, described = sys.argv[1:]
     threading.Thread(target=_exit_with, args=(int(pull_pid),), daemon=True).start()
     conversion = pickle.loads(Path(described).read_bytes())
+    if not conversion.trusts_code:
+        # optimum-intel brings it, transformers imports it if it is there, and beside another build of torch that fails.
+        sys.modules["torchvision"] = None  # type: ignore[assignment]
     try:
         importlib.import_module(f"{__package__}.{stage}").run(conversion)
     except SetupError as error:
