@@ -41,6 +41,8 @@ def conversion_needs(config: dict[str, Any], stored: int, download: int, weight_
     memory = _EXPORTER_BYTES + loaded + result + 8 * _embedding_weights(config)  # compressing takes two fp32 copies
     if _has_experts(config) and not brings_exporter(config):
         memory += 4 * weights  # optimum widens experts to fp32 to trace them, and they are most of such a model
+    if _has_experts(config) and width == 1:
+        copies += 1  # transformers drops the scales of FP8 experts, so the reference reads a widened copy too
     return Needs(download, int(result), int(copies * loaded + uncompressed), int(memory))
 
 

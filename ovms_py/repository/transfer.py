@@ -6,7 +6,7 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, Self, cast
 
 from huggingface_hub import constants, errors, get_session
 from huggingface_hub.utils import build_hf_headers, hf_raise_for_status, tqdm  # type: ignore[attr-defined]
@@ -28,7 +28,7 @@ class Progress:
         self._done = self._reported = 0
         self._reported_at = time.monotonic()
         hidden = not (shown and sys.stderr.isatty())
-        self._bar: Any = tqdm(total=total, unit="B", unit_scale=True, leave=False, disable=hidden)
+        self._bar = cast(Any, tqdm)(total=total, unit="B", unit_scale=True, leave=False, disable=hidden)
 
     def __enter__(self) -> Self:
         return self
