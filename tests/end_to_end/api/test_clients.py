@@ -21,7 +21,7 @@ from scripts.support.launcher import MODEL
 from tests.end_to_end.api.script import ANSWER, CHAT_TOOLS, MESSAGES_TOOLS, RESPONSES_TOOLS
 
 both_ways = pytest.mark.parametrize("streamed", [False, True], ids=["unary", "streamed"])
-GUIDE = (ROOT / "docs/clients.md").read_text(encoding="utf-8")
+GUIDE = (ROOT / "docs/clients.md").read_text(encoding="utf-8").partition("## Python libraries")[2]
 START, *SNIPPETS = re.findall(r"```python\n(.*?)```", GUIDE, re.DOTALL)
 
 
@@ -195,7 +195,7 @@ def test_pydantic_ai(server, play, get_weather, kind, streamed):
     assert (result.output, result.response.thinking) == (ANSWER, "Now I know.")
 
 
-@pytest.mark.parametrize("snippet", SNIPPETS, ids=re.findall(r"^## (.*)", GUIDE, re.MULTILINE)[: len(SNIPPETS)])
+@pytest.mark.parametrize("snippet", SNIPPETS, ids=re.findall(r"^### (.*)", GUIDE, re.MULTILINE))
 def test_the_snippet_in_the_docs(server, play, snippet, capsys):
     start = START.replace(" is sunny", f" {play.cue('answer')}")
     names = {}
