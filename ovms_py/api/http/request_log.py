@@ -84,7 +84,8 @@ class RequestLog:
 
     @cached_property
     def _route_words(self) -> set[str]:
-        return {"", "v3", "page", *(part for path in self._app.openapi()["paths"] for part in path.split("/"))}
+        paths = ["/v3", "/page", "/openapi.json", *self._app.openapi()["paths"]]
+        return {part for path in paths for part in path.split("/")}
 
     def _model(self, record: RequestRecord) -> Iterator[str]:
         """A name that is not served is worth knowing, as it may need an alias, but only if it looks like one."""
