@@ -1,4 +1,5 @@
 import json
+import os
 
 import pytest
 from hypothesis import settings
@@ -7,7 +8,9 @@ import ovms_py  # noqa: F401  (turns telemetry off before any test imports OpenV
 from scripts.support.launcher import serve_model
 from scripts.support.tested_models import EXACT, pulled
 
-settings.register_profile("repeatable", derandomize=True, deadline=None, database=None)
+settings.register_profile(
+    "repeatable", derandomize="FUZZ_EXAMPLES" not in os.environ, deadline=None, database=None, print_blob=True
+)
 settings.load_profile("repeatable")
 
 SAME_ON_ANY_CPU = ("--plugin_config", json.dumps(EXACT))

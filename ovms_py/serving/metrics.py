@@ -49,6 +49,8 @@ class RequestMeter:
         self.prompt_tokens = self.generated_tokens = 0
         self.cached_tokens = 0  # of the prompt
         self._record = current_record()
+        if self._record.model and self._record.is_served:  # an alias has counts of its own
+            model = self._record.model
         self._model, self._method = model, "Stream" if stream else "Unary"
         self._labels = (model, "V3", "REST", self._method)
         self._generated = _generated_tokens.labels(model)
