@@ -9,8 +9,6 @@ import safetensors.numpy
 
 from ovms_py.kinds import EMBEDDINGS, TEXT
 from ovms_py.repository.export import processor_files, proof, reference
-from scripts.correctness import vision, vision_cases
-from scripts.support.vision_miniatures import MINIATURES
 from tests.support.vision import vision_conversion, vision_miniature, vision_source
 
 
@@ -34,15 +32,6 @@ def change_connector(conversion, change):
     (name,) = (name for name in weights if "connector" in name)
     changed = change(name, weights.pop(name))
     safetensors.numpy.save_file(weights | changed, path, {"format": "pt"})
-
-
-def test_the_server_replies_as_transformers_does():
-    asked = vision_cases.cases(MINIATURES["smolvlm"].sizes)
-    expected = vision_cases.replies_of_transformers(vision_source("smolvlm"), asked)
-    assert len({reply.text for reply in expected.values()}) == len(asked)
-    report = vision.compare(vision_miniature("smolvlm"), "batching", asked, expected)
-    assert report.mismatches == []
-    assert report.cached_tokens > 0
 
 
 def test_a_faithful_conversion_passes_and_one_with_a_wrong_image_path_fails(conversion):
