@@ -157,7 +157,9 @@ def build(miniature: Miniature, folder: Path, dtype: str = "float32") -> None:
     for name, weight in model.named_parameters():
         if weight.dim() > 1:  # wide enough that a picture, or a wrong position, sways the reply
             torch.nn.init.normal_(weight, std=weight[0].numel() ** -0.5 * (3 if "lm_head" in name else 1))
-    model.to(getattr(torch, dtype)).save_pretrained(folder)
+    # transformers 5.5 would save Qwen3.5's weights under names that no published model has.
+    renames = not miniature.model_type.startswith("qwen3_5")
+    model.to(getattr(torch, dtype)).save_pretrained(folder, save_original_format=renames)
     tokenizer.save_pretrained(folder)
     files = {"chat_template": {"chat_template": miniature.template}, "processor_config": dict(miniature.processor)}
     if miniature.nests_pixels:
