@@ -104,7 +104,7 @@ def test_anthropic(server, play, get_weather, streamed):
             else:
                 reply = client.messages.create(**request)
             counted = client.messages.count_tokens(model=MODEL, messages=messages, tools=MESSAGES_TOOLS)
-        assert reply.usage.input_tokens == counted.input_tokens
+        assert reply.usage.input_tokens + reply.usage.cache_read_input_tokens == counted.input_tokens
         return reply
 
     messages = play.messages("everything")

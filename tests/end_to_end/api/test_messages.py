@@ -105,7 +105,7 @@ def test_count_tokens_counts_the_prompt_that_would_be_used(server):
     body = {"system": "Be brief.", "messages": HELLO, "tools": tools}
     count = strictly(anthropic.types.MessageTokensCount, unary(server, "messages/count_tokens?beta=true", **body))
     reply = message(server, **body)
-    assert count["input_tokens"] == reply["usage"]["input_tokens"]
+    assert count["input_tokens"] == reply["usage"]["input_tokens"] + reply["usage"]["cache_read_input_tokens"]
     assert "get_weather" in prompt_of(reply) and "web_search" not in prompt_of(reply)
 
 

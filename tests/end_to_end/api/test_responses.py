@@ -56,6 +56,7 @@ def test_a_stream_ends_in_the_unary_response(server, play, reply):
     body = {"input": play.cue(reply), "tools": ALL_TOOLS}
     whole, streamed = response(server, **body), response_stream(server, **body)[-1]["response"]
     assert without_ids(streamed["output"]) == without_ids(whole["output"]) != []
+    del streamed["usage"]["input_tokens_details"], whole["usage"]["input_tokens_details"]  # the second is cached
     assert streamed["usage"] == whole["usage"]
     assert whole["usage"]["output_tokens"] == play.lengths[reply] + 1
 

@@ -34,6 +34,7 @@ def test_a_stream_joins_to_the_unary_reply_and_ends_with_its_usage(small_server)
     *chunks, last = chat_stream(small_server, messages=STORY, stream_options=options, **GREEDY)
     assert joined_message(chunks) == whole["choices"][0]["message"]
     assert [chunk["choices"][0]["finish_reason"] for chunk in chunks] == [None] * (len(chunks) - 1) + ["length"]
+    del last["usage"]["prompt_tokens_details"], whole["usage"]["prompt_tokens_details"]  # the second is cached
     assert (last["choices"], last["usage"]) == ([], whole["usage"])
     assert whole["usage"]["completion_tokens"] == 8
     assert whole["usage"]["total_tokens"] == whole["usage"]["prompt_tokens"] + 8
