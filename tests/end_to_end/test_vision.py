@@ -10,23 +10,30 @@ from ovms_py.dialect import load_dialect
 from ovms_py.engine.genai import vision as staging
 from ovms_py.settings import ModelSettings
 from scripts.correctness import differential, vision
-from scripts.correctness.vision_cases import cases
+from scripts.correctness.vision_cases import cases, replies_of_transformers
 from scripts.support.launcher import MODEL, serve_model
 from scripts.support.tested_models import pulled
 from scripts.support.vision_miniatures import MINIATURES
 from tests.support.pictures import data_url, quarters, saved
+from tests.support.vision import vision_miniature, vision_source
 
+CASES = cases(MINIATURES["gemma3"].sizes)
 IMAGE_TOKENS = 64 + 2
 
 
 @pytest.fixture(scope="module")
-def prepared(tmp_path_factory):
-    return vision.prepared("gemma3", tmp_path_factory.mktemp("vision"))
+def model():
+    return vision_miniature("gemma3")
 
 
 @pytest.fixture(scope="module")
-def server(prepared):
-    with serve_model(prepared[0], "--tool_parser", "hermes3", "--max_context", 1024) as server:
+def expected():
+    return replies_of_transformers(vision_source("gemma3"), CASES)
+
+
+@pytest.fixture(scope="module")
+def server(model):
+    with serve_model(model, "--tool_parser", "hermes3", "--max_context", 1024) as server:
         yield server
 
 
@@ -46,15 +53,14 @@ def ask(server, *messages, **fields):
 
 
 @pytest.mark.parametrize("setup", ["small-steps", "stateful", "text-only"])
-def test_replies_are_those_of_transformers(prepared, setup):
-    model, expected = prepared
-    report = vision.compare(model, setup, cases(MINIATURES["gemma3"].sizes), expected)
+def test_replies_are_those_of_transformers(model, expected, setup):
+    report = vision.compare(model, setup, CASES, expected)
     assert report.replies
     assert report.mismatches == []
 
 
-def test_the_cache_changes_no_reply_in_random_traffic_with_images(prepared):
-    report = differential.compare(prepared[0], "plain", 60, seed=0)
+def test_the_cache_changes_no_reply_in_random_traffic_with_images(model):
+    report = differential.compare(model, "plain", 60, seed=0)
     assert report.mismatches == []
     assert report.counts["images"] > 10
 
@@ -105,8 +111,8 @@ def test_a_screenshot_in_a_tool_result_leads_to_a_guided_call(server):
     assert json.loads(seeing["choices"][0]["message"]["tool_calls"][0]["function"]["arguments"]).keys() == {"side"}
 
 
-def test_another_architecture_is_served_as_text_and_says_so(prepared, tmp_path, caplog):
-    folder = shutil.copytree(prepared[0], tmp_path / "model", ignore=shutil.ignore_patterns(".*"))
+def test_another_architecture_is_served_as_text_and_says_so(model, tmp_path, caplog):
+    folder = shutil.copytree(model, tmp_path / "model", ignore=shutil.ignore_patterns(".*"))
     config = json.loads((folder / "config.json").read_text()) | {"model_type": "mistral3"}
     (folder / "config.json").write_text(json.dumps(config))
     settings = ModelSettings("model", folder)
@@ -116,8 +122,8 @@ def test_another_architecture_is_served_as_text_and_says_so(prepared, tmp_path, 
     assert graphs == {"openvino_model.xml"}
 
 
-def test_a_folder_that_cannot_be_written_is_served_from_links_elsewhere(prepared, tmp_path):
-    folder = shutil.copytree(prepared[0], tmp_path / "model", ignore=shutil.ignore_patterns(".*"))
+def test_a_folder_that_cannot_be_written_is_served_from_links_elsewhere(model, tmp_path):
+    folder = shutil.copytree(model, tmp_path / "model", ignore=shutil.ignore_patterns(".*"))
     (folder / ".from-ids").touch()  # permissions would not stop root
     graph = staging.servable(ModelSettings("model", folder), None, stateful=False) / "openvino_language_model.xml"
     assert not graph.is_relative_to(folder)
