@@ -127,7 +127,7 @@ def test_a_null_inside_a_schema_is_kept(server):
     ("fields", "first_line"),
     [
         ({"reasoning_effort": "high"}, "Thinking: True high"),
-        ({"reasoning_effort": "none"}, "Thinking: False none"),
+        ({"reasoning_effort": "none"}, "Thinking: False low"),  # the nearest that the template knows
         ({"reasoning_effort": "low", "chat_template_kwargs": {"enable_thinking": False}}, "Thinking: False low"),
         ({}, "user: Hello"),
     ],
