@@ -1,4 +1,4 @@
-"""The quick part of `scripts/check miniatures`."""
+"""The quick part of `scripts/check miniatures`: architectures that the installed transformers converts."""
 
 import pytest
 
@@ -9,10 +9,6 @@ from scripts.correctness import miniatures
 from scripts.support import miniature_source as sources
 from scripts.support.tested_models import pulled
 from tests.support.miniatures import convert, miniature, miniature_source
-
-
-def test_nemotron_nano_v2_is_pulled_proved_and_served_with_the_releases_of_transformers_that_it_needs(capsys):
-    assert miniatures.main(["nemotron-nano-v2"]) == 0, capsys.readouterr().out
 
 
 def test_glm_replies_as_transformers_does(tmp_path):
