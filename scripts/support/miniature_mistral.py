@@ -18,7 +18,7 @@ from scripts.support.command import ScriptError
 from scripts.support.miniature_configs import SIZES
 from scripts.support.tekken_file import RESERVED, SMALL, write_tekken
 
-_TEXT = SIZES | {"num_key_value_heads": 2, "head_dim": 32, "vocab_size": SMALL, "rms_norm_eps": 1e-5}
+_TEXT: dict[str, Any] = SIZES | {"num_key_value_heads": 2, "head_dim": 32, "vocab_size": SMALL, "rms_norm_eps": 1e-5}
 _TEXT |= {"sliding_window": None, "max_position_embeddings": 131072}
 _MISTRAL = _TEXT | {"model_type": "mistral", "rope_theta": 1e9}
 # The original context is 64 tokens, not thousands, so that the prompts reach far past it.
@@ -28,7 +28,7 @@ _MINISTRAL = _TEXT | {"model_type": "ministral3", "rope_parameters": _YARN}
 _PIXTRAL = {"model_type": "pixtral", "hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1}
 _PIXTRAL |= {"num_attention_heads": 2, "head_dim": 16, "image_size": 56, "patch_size": 14}
 _WRAPPER = {"model_type": "mistral3", "architectures": ["Mistral3ForConditionalGeneration"], "vision_config": _PIXTRAL}
-_FP8 = {"quant_method": "fp8", "activation_scheme": "static", "weight_block_size": None, "dequantize": False}
+_FP8: dict[str, Any] = {"quant_method": "fp8", "activation_scheme": "static", "weight_block_size": None}
 _FP8 |= {"modules_to_not_convert": ["model.vision_tower", "model.multi_modal_projector", "lm_head"]}
 
 # name -> the version of tekken.json, config.json
