@@ -7,7 +7,7 @@ SPECIAL_IDS = {"bos_token_id": 1, "eos_token_id": 2, "pad_token_id": 2}
 DECODER = {"num_key_value_heads": 2, "tie_word_embeddings": False}
 
 _EXPERTS = {"moe_intermediate_size": 32, "num_experts_per_tok": 2}
-_ROUTER = _EXPERTS | {"n_routed_experts": 8, "n_shared_experts": 1, "n_group": 1, "topk_group": 1}
+_ROUTER: dict[str, Any] = _EXPERTS | {"n_routed_experts": 8, "n_shared_experts": 1, "n_group": 1, "topk_group": 1}
 _ROUTER |= {"norm_topk_prob": True}
 
 _LINEAR: dict[str, Any] = {"head_dim": 32, "layer_types": ["linear_attention", "full_attention"]}
