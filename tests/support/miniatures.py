@@ -19,6 +19,7 @@ from scripts.support.tested_models import REPOSITORY, pulled
 # name -> kind, config
 MINIATURES = {
     **{name: (TEXT, CONFIGS[name]) for name in ("llama", "granite-4", "granite-4-h", "qwen3")},
+    "llama-embedder": (EMBEDDINGS, CONFIGS["llama"]),
     "qwen3-embedder": (EMBEDDINGS, CONFIGS["qwen3"]),
     "qwen3-classifier": (RERANK, CONFIGS["qwen3"] | {"num_labels": 1}),
     "classifier-with-other-padding": (RERANK, CONFIGS["qwen3"] | {"num_labels": 1, "pad_token_id": 0}),

@@ -11,6 +11,9 @@ from pathlib import Path
 import openvino
 from filelock import FileLock
 
+from ovms_py.engine.process import run_apart
+from ovms_py.errors import SetupError
+
 _WEIGHTS = ("openvino_*model.xml", "openvino_*model.bin")
 _COMPANIONS = ("*.json", "*.jinja", "openvino_tokenizer.*", "openvino_detokenizer.*")
 
@@ -42,6 +45,18 @@ class RewrittenCopy:
             return self._stamp.read_text(encoding="utf-8") == self._expected_stamp()
         except (OSError, ValueError):
             return False
+
+    def required(self) -> Path:
+        """The copy of a model that cannot be served without it. Raises SetupError."""
+        try:
+            if not self.is_current():
+                run_apart(self.write)
+        except OSError as error:
+            raise SetupError(
+                f"the engine needs a changed copy of it, which could not be made in {self.path} ({error}). "
+                "Give --cache_dir a folder with room for it."
+            ) from None
+        return self.path
 
     def write(self) -> None:
         """Rewrite the model and save it, unless another process has just done so. Raises OSError."""

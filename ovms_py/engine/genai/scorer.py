@@ -7,7 +7,7 @@ from contextlib import nullcontext
 
 from openvino_genai import TextEmbeddingPipeline, TextRerankPipeline
 
-from ovms_py.engine.genai import devices, reranker_padding
+from ovms_py.engine.genai import devices, embedder_positions, reranker_padding
 from ovms_py.engine.genai.fixed_shape import fixed_copy
 from ovms_py.engine.link import Link, cause
 from ovms_py.engine.protocol import BATCH, Embed, Failure, Limits, Rerank, Scores, Task
@@ -65,7 +65,9 @@ class Embedder(_Scorer):
         return Scores([row for batch in self._batches(task.texts) for row in self._pipeline.embed_documents(batch)])
 
     def _start(self, model: ModelSettings, device: str, config: TextEmbeddingPipeline.Config) -> None:
-        self._pipeline = TextEmbeddingPipeline(model.path, device, config, **model.plugin_config)
+        self._pipeline = TextEmbeddingPipeline(
+            embedder_positions.servable(model), device, config, **model.plugin_config
+        )
         self.score(Embed(["trial"]))
 
 

@@ -12,8 +12,6 @@ from ovms_py.engine.genai import language_part, llava
 from ovms_py.engine.genai.feed import Feed
 from ovms_py.engine.genai.rewritten import Recipe, RewrittenCopy
 from ovms_py.engine.genai.spelling import Speller, digit_tokenizer
-from ovms_py.engine.process import run_apart
-from ovms_py.errors import SetupError
 from ovms_py.settings import ModelSettings
 from ovms_py.sight import read_sight
 from ovms_py.text_files import read_json
@@ -45,15 +43,12 @@ def servable(model: ModelSettings, cache_dir: str | None, *, stateful: bool) -> 
     else:
         recipe = Recipe("from-ids", 1, _from_ids, rewrites_weights=False)
     copy = RewrittenCopy(model.path, recipe, cache_dir)
+    if recipe.rewrites_weights:
+        return copy.required()
     try:
         if not copy.is_current():
-            run_apart(copy.write) if recipe.rewrites_weights else copy.write()
-    except OSError as error:
-        if recipe.rewrites_weights:
-            raise SetupError(
-                f"a copy of its language model could not be made in {copy.path} ({error}). "
-                "Give --cache_dir a folder with room for it."
-            ) from None
+            copy.write()
+    except OSError:
         copy = RewrittenCopy(model.path, recipe, _scratch().name)  # links and small files: a read-only model works
         copy.write()
     return copy.path

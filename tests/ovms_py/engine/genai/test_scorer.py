@@ -50,6 +50,13 @@ def test_an_embedder(pooling, pool):
     assert served(miniature("qwen3-embedder"), Embed(TEXTS), pooling=pooling) == pytest.approx(expected, abs=1e-3)
 
 
+def test_an_embedder_whose_graph_takes_positions(tmp_path):
+    folder = shutil.copytree(miniature("llama-embedder"), tmp_path / "model")
+    assert openvino.Core().read_model(folder / "openvino_model.xml").input("position_ids")
+    expected = numpy.array([states.mean(0).numpy() for states in alone("llama-embedder", "AutoModel", TEXTS)])
+    assert served(folder, Embed(TEXTS), pooling="MEAN") == pytest.approx(expected, abs=1e-3)
+
+
 @pytest.mark.parametrize("name", ["qwen3-classifier", "classifier-with-other-padding"])
 def test_a_reranker_with_a_scoring_head(name):
     logits = alone(name, "AutoModelForSequenceClassification", [QUERY + text for text in TEXTS])
