@@ -86,7 +86,7 @@ class Load:
         if number % max(1, self._options.requests // 20):
             return
         print(f"{number} of {self._options.requests}", file=sys.stderr)
-        if number >= 0.6 * self._options.requests:
+        if number >= 0.6 * self._options.requests and not self._is_upsetting.locked():
             workers = {"worker": self._server.workers()[-1], "vision worker": self._server.workers(SEEING)[-1]}
             for name, pid in ({"server": self._server.process.pid} | workers).items():
                 process = psutil.Process(pid)
