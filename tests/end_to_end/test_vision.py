@@ -2,17 +2,25 @@
 
 import json
 import shutil
+from dataclasses import replace
 
+import PIL.Image
 import pytest
-from PIL import Image, ImageDraw, ImageFont
+from PIL import ImageDraw, ImageFont
 
+from io_processing.conversation import Conversation, Image, Message
 from ovms_py.dialect import load_dialect
+from ovms_py.engine.genai import intake
 from ovms_py.engine.genai import vision as staging
-from ovms_py.settings import ModelSettings
+from ovms_py.engine.genai.batch import Batch
+from ovms_py.engine.protocol import Generate, Sampling
+from ovms_py.images.picture import decode
+from ovms_py.settings import ModelSettings, SchedulerSettings
+from ovms_py.text import seeing
 from scripts.correctness import differential, vision
 from scripts.correctness.vision_cases import cases, replies_of_transformers
 from scripts.support.launcher import MODEL, serve_model
-from scripts.support.tested_models import pulled
+from scripts.support.tested_models import EXACT, pulled
 from scripts.support.vision_miniatures import MINIATURES
 from tests.support.pictures import data_url, quarters, saved
 from tests.support.vision import vision_miniature, vision_source
@@ -63,6 +71,21 @@ def test_the_cache_changes_no_reply_in_random_traffic_with_images(model):
     report = differential.compare(model, "plain", 60, seed=0)
     assert report.mismatches == []
     assert report.counts["images"] > 10
+
+
+def test_no_piece_of_a_long_prompt_ends_inside_an_image(model, monkeypatch):
+    monkeypatch.setattr(intake, "_PIECE_WITH_IMAGES", 32)
+    settings = ModelSettings("model", model, plugin_config=EXACT)
+    images = [Image("", str(at), at) for at in (10, 300)]
+    pictures = [decode(saved(quarters(96, 96).rotate(angle))) for angle in (0, 90)]
+    conversation = Conversation([Message("user", "Look at this. " * 24, images=images)])
+    prompt, placed = seeing.render(conversation, pictures, load_dialect(settings))
+    task = Generate(prompt.ids, 4, 0, Sampling(logprobs=True), images=placed)
+    (in_pieces,), (whole,) = (
+        Batch(replace(settings, scheduler=SchedulerSettings(max_num_batched_tokens=step)), "CPU", 512).complete([task])
+        for step in (32, 512)
+    )
+    assert in_pieces.logprobs == pytest.approx(whole.logprobs, abs=1e-4)
 
 
 def test_text_forges_no_image(server):
@@ -131,7 +154,7 @@ def test_a_folder_that_cannot_be_written_is_served_from_links_elsewhere(model, t
 
 
 def drawn(draw):
-    image = Image.new("RGB", (640, 480), "white")
+    image = PIL.Image.new("RGB", (640, 480), "white")
     draw(ImageDraw.Draw(image))
     return image
 

@@ -47,7 +47,10 @@ class Embedder(Feed):
         rows = self._table(numpy.array([task.prompt], numpy.int64))[0]
         for image in task.images:
             place = rows[0, image.start : image.end]
-            place[:] = numpy.frombuffer(image.embeddings or b"", numpy.float32).reshape(place.shape)
+            encoded = numpy.frombuffer(image.embeddings or b"", numpy.float32).reshape(-1, place.shape[1])
+            if len(encoded) != len(place):
+                raise RuntimeError(f"an image has {len(encoded)} tokens, but image_seq_length says {len(place)}")
+            place[:] = encoded
         return (openvino.Tensor(rows),)
 
     def _start_encoding(self, image: PromptImage) -> None:
