@@ -23,7 +23,8 @@ from ovms_py.sight import read_sight
 from ovms_py.text import seeing
 
 _NAME = "images"
-_MOST_DIVERGENCE = 0.5  # between what quantisation and what damage were measured to give: see docs/models.md
+# Above what quantisation was measured to give (see docs/models.md). A model that sees nothing gives at least 1.
+_MOST_DIVERGENCE, _MOST_IF_COARSE = 0.5, 0.9
 _LEAST_SWAY = 0.05  # or rounding would fail a source that hardly tells the pictures apart
 _CANDIDATES, _CONTEXT = 16, 4096
 
@@ -42,8 +43,9 @@ def compare(conversion: Conversion, seen: Seen, exact: Mapping[str, Any]) -> Che
     theirs, blind = numpy.take_along_axis(seen.logprobs, ids, 1), seen.logprobs.mean(0)[ids]
     divergence = ((ours - theirs) ** 2).mean() / max(((blind - theirs) ** 2).mean(), _LEAST_SWAY)
     same = (ids[:, 0] == seen.logprobs.argmax(1)).sum()
-    detail = f"divergence {divergence:.3f}, at most {_MOST_DIVERGENCE}; {same} of {len(ids)} top tokens agree"
-    return Check(_NAME, "passed" if divergence <= _MOST_DIVERGENCE else "failed", detail)
+    most = _MOST_IF_COARSE if conversion.is_coarse else _MOST_DIVERGENCE
+    detail = f"divergence {divergence:.3f}, at most {most}; {same} of {len(ids)} top tokens agree"
+    return Check(_NAME, "passed" if divergence <= most else "failed", detail)
 
 
 def _answers(conversion: Conversion, exact: Mapping[str, Any]) -> list[Tokens]:
