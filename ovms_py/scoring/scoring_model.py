@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 from ovms_py.engine.protocol import BATCH, Embed, Rerank, Scores, Task
 from ovms_py.engine.scheduler import Delivery, Job
+from ovms_py.engine.snapshot import Origin
 from ovms_py.errors import InvalidRequest, RequestError
 from ovms_py.kinds import EMBEDDINGS, RERANK
 from ovms_py.serving.metrics import RequestMeter
@@ -19,6 +20,12 @@ class Scored:
 
 
 class _ScoringModel(Model):
+    _fixed_length: int | None = None  # of every text, on an NPU
+
+    async def start(self, origin: Origin) -> None:
+        await super().start(origin)
+        self._fixed_length = self.engine.scheduler.limits.max_prompt
+
     async def _score(
         self,
         texts: Sequence[str],
@@ -59,8 +66,7 @@ class _ScoringModel(Model):
 
     def _length(self, text: str, label: str, param: str, cuts: bool, shared: int = 0) -> int:
         """How many tokens the model will read of `text` and of the `shared` ones."""
-        fixed = self.engine.available().limits.max_prompt  # on an NPU
-        limit = fixed or self.dialect.context_length
+        limit = self._fixed_length or self.dialect.context_length
         if limit and self.dialect.is_huge(text):
             size = f"has {len(text)} characters"
         else:

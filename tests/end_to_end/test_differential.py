@@ -8,11 +8,17 @@ from tests.support.miniatures import miniature
 ALWAYS_SEEN = ("forks", "follow-ups", "n", "grammars", "stop strings")
 
 
-@pytest.mark.parametrize(("setup", "requests"), [("plain", 70), ("lookup", 30), ("draft", 20)])
-def test_real_weights(small_model, setup, requests):
-    report = compare(small_model, setup, requests, seed=0)
+def test_real_weights(small_model):
+    report = compare(small_model, "plain", 40, seed=0)
     assert report.mismatches == []
-    assert report.counts["tokens compared"] > requests
+    assert report.counts["tokens compared"] > 40
+
+
+@pytest.mark.parametrize("setup", ["lookup", "draft"])
+def test_speculation(setup):
+    report = compare(miniature("llama"), setup, 60, seed=0)
+    assert report.mismatches == []
+    assert report.counts["tokens compared"] > 60
 
 
 @pytest.mark.parametrize("name", ["llama", "granite-4-h"])

@@ -95,6 +95,7 @@ def test_each_request_gets_one_line_without_its_text_or_key(server, model):
     def fresh():
         return server.log[seen[-1] :]
 
+    server.http.get("/health")  # an earlier request's line follows its reply, and is written by now
     seen = [len(server.log)]
     assert server.http.head("/health").status_code == server.http.get("/v2/health/live").status_code == 200
     server.http.get("/metrics")

@@ -32,7 +32,7 @@ def test_the_npu_pipeline_on_the_cpu(small_model):
 
         refusal = post_chat(server, "word " * 200)
         assert refusal.status_code == 400
-        for part in (f"has {cut['usage']['prompt_tokens'] + 110} tokens", "is 128", "--max_prompt_len"):
+        for part in (f"{cut['usage']['prompt_tokens'] + 110} tokens > 128", "is 128", "--max_prompt_len"):
             assert part in refusal.text
 
 
