@@ -13,7 +13,7 @@ def test_requests_tokens_and_calls_are_counted():
         usage = post_chat(server, model.cue("calls"), tools=TOOLS).json()["usage"]
         with stream_chat(server, model.cue("calls"), tools=TOOLS) as events:
             assert list(events)
-        assert post_chat(server, "Hi", best_of=10**3).status_code == 400
+        assert post_chat(server, "Hi", stop_token_ids=[10**6]).status_code == 400
         assert post_chat(server, "Hi", model='forged"} 1\nlabel').status_code == 404
         wait_until(lambda: server.metric("ovms_current_graphs", name=MODEL) == 0)
 
