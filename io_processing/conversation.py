@@ -6,6 +6,7 @@ from typing import Any, Literal
 
 JsonObject = Mapping[str, Any]
 Role = Literal["system", "developer", "user", "assistant", "tool"]
+SYSTEM_ROLES = ("system", "developer")
 
 
 @dataclass(frozen=True)

@@ -8,15 +8,13 @@ from dataclasses import dataclass, replace
 from itertools import groupby
 from typing import Any
 
-from io_processing.conversation import Conversation, JsonObject, Message, Tool, ToolCall
+from io_processing.conversation import SYSTEM_ROLES, Conversation, JsonObject, Message, Tool, ToolCall
 from io_processing.prompt.history import merge, paragraphs
 from io_processing.prompt.images import MARK, as_parts
 from io_processing.prompt.template import ChatTemplate
 from io_processing.prompt.tool_prompt import TAGGED_ARRAY, WORDS, instructions
 from io_processing.syntaxes.base import Syntax
 from io_processing.syntaxes.channels import Channels
-
-_SYSTEM_ROLES = ("system", "developer")
 
 
 @dataclass(frozen=True)
@@ -57,7 +55,7 @@ def render(
     messages = list(_place_system_text(conversation.messages, habits))
     tools = [_tool_object(tool) for tool in conversation.tools if not tool.deferred]
     if tools and not habits.tools:
-        system = messages.pop(0) if messages and messages[0].role in _SYSTEM_ROLES else Message("system")
+        system = messages.pop(0) if messages and messages[0].role in SYSTEM_ROLES else Message("system")
         messages.insert(0, replace(system, content=instructions(system.content, tools, syntax)))
         tools = []
     if not habits.system_role and messages and messages[0].role == "system":
@@ -79,7 +77,7 @@ def _place_system_text(messages: Sequence[Message], habits: Habits) -> Iterator[
     if habits.late_system:
         yield from messages
         return
-    for place, (is_system, run) in enumerate(groupby(messages, lambda message: message.role in _SYSTEM_ROLES)):
+    for place, (is_system, run) in enumerate(groupby(messages, lambda message: message.role in SYSTEM_ROLES)):
         if is_system:
             first, *rest = run
             text = paragraphs(first.content, *(message.content for message in rest))
@@ -138,7 +136,7 @@ def _take_turns(messages: Sequence[Message], habits: Habits) -> list[Message]:
             turns.append(Message("assistant"))
         turns.append(message)
     if not habits.any_first_turn:
-        first = next((place for place, turn in enumerate(turns) if turn.role not in _SYSTEM_ROLES), len(turns))
+        first = next((place for place, turn in enumerate(turns) if turn.role not in SYSTEM_ROLES), len(turns))
         if first == len(turns) or turns[first].role != "user":
             turns.insert(first, Message("user"))
     return turns

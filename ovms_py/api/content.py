@@ -4,10 +4,9 @@ import re
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 
-from io_processing.conversation import Image, Message, Role
+from io_processing.conversation import SYSTEM_ROLES, Image, Message, Role
 from ovms_py.errors import invalid
 
-_SYSTEM_ROLES = ("system", "developer")
 # Claude Code opens its system prompt with this note for Anthropic's accounts. It varies, and would defeat the cache.
 _BILLING_LINE = re.compile(r"\Ax-anthropic-billing-header:(?: *[\w-]+=[^;\s]*;?)*\s*")
 
@@ -38,7 +37,7 @@ def compose(role: Role, pieces: Iterable[Piece], *, is_question: bool = False) -
             follows_text = False
             continue
         text = piece if isinstance(piece, str) else _placeholder(piece, is_question)
-        if role in _SYSTEM_ROLES and not texts and _BILLING_LINE.match(text):
+        if role in SYSTEM_ROLES and not texts and _BILLING_LINE.match(text):
             text = _BILLING_LINE.sub("", text)
             if not text:
                 continue
@@ -49,7 +48,7 @@ def compose(role: Role, pieces: Iterable[Piece], *, is_question: bool = False) -
 
 def question_among(roles: Sequence[Role]) -> int | None:
     """The place of the user's message that is to be answered. One right after a result brings that tool's files."""
-    spoken = [place for place, role in enumerate(roles) if role not in _SYSTEM_ROLES]
+    spoken = [place for place, role in enumerate(roles) if role not in SYSTEM_ROLES]
     last = [roles[place] for place in spoken[-2:]]
     return spoken[-1] if last[-1:] == ["user"] and "tool" not in last else None
 

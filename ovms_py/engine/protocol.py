@@ -7,6 +7,7 @@ from typing import Literal
 Speculation = Literal["draft", "lookup"] | None
 
 BATCH = 16  # the most texts in an Embed or a Rerank, which bounds the memory that one takes
+NPU_PROMPT = 1024  # the NPU pipeline's default for MAX_PROMPT_LEN
 
 
 @dataclass(frozen=True)

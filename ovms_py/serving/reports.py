@@ -7,14 +7,12 @@ from pathlib import Path
 from typing import Literal
 
 from ovms_py.dialect import Dialect, load_dialect
-from ovms_py.engine.protocol import Limits
+from ovms_py.engine.protocol import NPU_PROMPT, Limits
 from ovms_py.engine.scheduler import reply_room
 from ovms_py.kinds import Kind
 from ovms_py.settings import ModelSettings
 
 logger = logging.getLogger(__name__)
-
-_NPU_PROMPT = 1024  # the pipeline's default for MAX_PROMPT_LEN
 
 
 @dataclass(frozen=True)
@@ -87,7 +85,7 @@ def _longest_prompt(settings: ModelSettings) -> int | None:
         return None
     if settings.device == "NPU":
         for_npu = settings.plugin_config.get("DEVICE_PROPERTIES", {}).get("NPU", {})
-        return int({**settings.plugin_config, **for_npu}.get("MAX_PROMPT_LEN", _NPU_PROMPT))
+        return int({**settings.plugin_config, **for_npu}.get("MAX_PROMPT_LEN", NPU_PROMPT))
     if settings.pipeline_type == "LM":
         return int(settings.plugin_config.get("MAX_PROMPT_LEN", 0))
     return None if settings.scheduler.dynamic_split_fuse else settings.scheduler.max_num_batched_tokens

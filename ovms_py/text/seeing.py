@@ -7,7 +7,7 @@ from dataclasses import replace
 import PIL.Image
 import PIL.ImageOps
 
-from io_processing.conversation import Conversation, Image, Message
+from io_processing.conversation import SYSTEM_ROLES, Conversation, Image, Message
 from io_processing.prompt.images import with_words
 from ovms_py.dialect import Dialect, Prompt
 from ovms_py.engine.protocol import PromptImage
@@ -16,7 +16,6 @@ from ovms_py.images import Picture
 from ovms_py.sight import Sight
 
 _UNSEEN = "\n[An image is left out here, as the model cannot see it.]\n"
-_SYSTEM_ROLES = ("system", "developer")
 _RECENT = 48  # older images are left out, so that no conversation grows into a limit on images
 
 
@@ -57,7 +56,7 @@ def render(
 
 def _last_from_user(messages: Sequence[Message]) -> Message:
     """Or an empty one. Agents hand over a tool's image in a user's message, right after the result."""
-    *_, before, last = Message("system"), Message("system"), *(m for m in messages if m.role not in _SYSTEM_ROLES)
+    *_, before, last = Message("system"), Message("system"), *(m for m in messages if m.role not in SYSTEM_ROLES)
     return last if last.role == "user" and before.role != "tool" else Message("user")
 
 

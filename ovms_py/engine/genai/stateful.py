@@ -9,10 +9,10 @@ from ovms_py.engine.genai.blank_model import CompiledGrammars
 from ovms_py.engine.genai.model_files import model_shape
 from ovms_py.engine.genai.restrictions import restricted
 from ovms_py.engine.link import Link, cause
-from ovms_py.engine.protocol import Failure, Generate, Limits, Tokens
+from ovms_py.engine.protocol import NPU_PROMPT, Failure, Generate, Limits, Tokens
 from ovms_py.settings import ModelSettings
 
-_NPU_PROMPT, _NPU_RESPONSE = 1024, 128  # the pipeline's defaults for MAX_PROMPT_LEN and MIN_RESPONSE_LEN
+_NPU_RESPONSE = 128  # the pipeline's default for MIN_RESPONSE_LEN
 
 
 class _Relay(StreamerBase):  # type: ignore[misc]
@@ -40,7 +40,7 @@ class Stateful:
         self._speculation = configs.add_speculation(properties, model.draft, device)
         max_prompt = max_total = None
         if devices.is_npu(device):
-            max_prompt = properties["MAX_PROMPT_LEN"] = int(properties.get("MAX_PROMPT_LEN", _NPU_PROMPT))
+            max_prompt = properties["MAX_PROMPT_LEN"] = int(properties.get("MAX_PROMPT_LEN", NPU_PROMPT))
             response = properties["MIN_RESPONSE_LEN"] = int(properties.get("MIN_RESPONSE_LEN", _NPU_RESPONSE))
             max_total = max_prompt + response
         else:
