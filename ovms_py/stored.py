@@ -1,7 +1,6 @@
 """What a stored model is, as its files tell without loading it."""
 
 import re
-from collections import Counter
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import lru_cache
@@ -11,11 +10,8 @@ from ovms_py.errors import SetupError
 from ovms_py.gguf_metadata import read_metadata
 from ovms_py.provenance import read_provenance
 from ovms_py.text_files import read_json
-from ovms_py.weights import language_graph
+from ovms_py.weights import weight_format
 
-_COMPRESSION = re.compile(rb'<weight_compression>.*?<mode value="([a-z0-9]+)', re.DOTALL)
-_CONSTANT = re.compile(rb'<data element_type="(\w+)" shape="[^"]*" offset="\d+" size="(\d+)"')
-_ELEMENTS = {"f32": "fp32", "f16": "fp16", "i8": "int8", "u8": "int8", "i4": "int4", "u4": "int4"}
 # By general.file_type.
 _GGUF_TYPES = {0: "F32", 1: "F16", 2: "Q4_0", 3: "Q4_1", 7: "Q8_0", 8: "Q5_0", 9: "Q5_1", 10: "Q2_K", 11: "Q3_K_S"}
 _GGUF_TYPES |= {12: "Q3_K_M", 13: "Q3_K_L", 14: "Q4_K_S", 15: "Q4_K_M", 16: "Q5_K_S", 17: "Q5_K_M", 18: "Q6_K"}
@@ -42,8 +38,7 @@ def describe(model: Path) -> Stored:
         if model.is_file():
             precision, architecture = _gguf_facts(model, model.stat().st_mtime_ns)
         else:
-            if graph := language_graph(model):
-                precision = _precision(graph, graph.stat().st_mtime_ns)
+            precision = weight_format(model)
             architecture = str(read_json(model / "config.json").get("model_type") or "") or None
     record = read_provenance(model)
     origin = (record.source, record.revision, record.pinned) if record else (None, None, None)
@@ -56,17 +51,6 @@ def _files(model: Path) -> list[Path]:
     stem, split, total = model.name.rpartition("-00001-of-")
     parts = re.compile(rf"{re.escape(stem)}-\d+-of-{re.escape(total)}")
     return [file for file in model.parent.iterdir() if parts.fullmatch(file.name)] if split else [model]
-
-
-@lru_cache
-def _precision(graph: Path, written: int) -> str | None:
-    text = graph.read_bytes()
-    if compression := _COMPRESSION.search(text):
-        return compression[1].decode()
-    sizes = Counter[str]()
-    for element, size in _CONSTANT.findall(text):
-        sizes[element.decode()] += int(size)
-    return next((_ELEMENTS.get(element, element) for element, _ in sizes.most_common(1)), None)
 
 
 @lru_cache

@@ -4,7 +4,7 @@ import logging
 import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import lru_cache, partial
 
 from io_processing.conversation import Conversation, Image, Message, Tool
 from io_processing.formats import ThinkTags
@@ -15,6 +15,7 @@ from io_processing.prompt.adapt import Habits, render
 from io_processing.prompt.history import mend
 from io_processing.prompt.images import MARK, ImageTag, with_words
 from io_processing.prompt.lookalikes import Guard
+from io_processing.prompt.outline import outline, sample_call
 from io_processing.prompt.probe import probe, writes_images
 from io_processing.prompt.template import ChatTemplate, PromptError
 from io_processing.prompt.tool_prompt import shown_syntax
@@ -23,6 +24,7 @@ from io_processing.vocabulary import well_formed
 logger = logging.getLogger(__name__)
 
 _PREFILL_END = "PREFILL_ENDS_HERE"
+_OUTLINES_KEPT = 256  # and made for one prompt
 
 
 @dataclass(frozen=True)
@@ -35,6 +37,7 @@ class Prompt:
     handover: Handover | None = None  # None for a bare text or bare ids, whose continuation is not parsed
     tools: Sequence[Tool] = ()
     images: Sequence[Image] = ()  # in the order of their tags
+    outlines: Sequence[Sequence[Sequence[int]]] = ()  # of a call of each tool
 
 
 class PromptBuilder:
@@ -59,6 +62,7 @@ class PromptBuilder:
         self._efforts = effort.nearest_levels(template, self.habits)
         self._syntax = shown_syntax(format.family, template_lists_tools=self.habits.tools)
         self._guard = Guard(format.vocabulary, template)
+        self._outline = lru_cache(_OUTLINES_KEPT)(partial(outline, syntax=self._syntax, vocabulary=format.vocabulary))
 
     def build(self, conversation: Conversation, check_text: Callable[[str], None] | None = None) -> Prompt:
         """Raises PromptError. `check_text` may refuse the text before the cost of encoding it is spent."""
@@ -77,7 +81,8 @@ class PromptBuilder:
         prefill = conversation.prefill and bool(conversation.messages[-1].content)
         ids = self._format.vocabulary.encode_parts(parts)
         handover = read_handover(self._format, ids, prefill=prefill)
-        return Prompt(text, ids, prefill, handover, conversation.tools, images)
+        outlines = [self._outline(sample_call(tool)) for tool in conversation.tools[:_OUTLINES_KEPT]]
+        return Prompt(text, ids, prefill, handover, conversation.tools, images, outlines)
 
     def _checked(self, conversation: Conversation) -> Conversation:
         variables = conversation.template_variables

@@ -1,10 +1,11 @@
 """Everything that crosses the pipe between the server and a worker."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Literal
 
 Speculation = Literal["draft", "lookup"] | None
+Outline = Sequence[Sequence[int]]  # of a call of one tool: the runs of tokens between its values
 
 BATCH = 16  # the most texts in an Embed or a Rerank, which bounds the memory that one takes
 NPU_PROMPT = 1024  # the NPU pipeline's default for MAX_PROMPT_LEN
@@ -56,6 +57,18 @@ class Generate:
     grammar: str | None = None
     choices: int = 1  # more than one only in a beam search
     images: Sequence[PromptImage] = ()
+    outlines: Sequence[Outline] = ()  # they only make it faster
+
+    def continued(self, written: Sequence[int]) -> "Generate":
+        """What is left of this task once it has written these."""
+        done = len(written)
+        return replace(
+            self,
+            prompt=[*self.prompt, *written],
+            max_tokens=self.max_tokens - done,
+            seed=self.seed + done,
+            sampling=replace(self.sampling, min_tokens=max(0, self.sampling.min_tokens - done)),
+        )
 
 
 @dataclass(frozen=True)

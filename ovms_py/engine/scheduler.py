@@ -155,16 +155,10 @@ class Scheduler:
         if cache is None or not isinstance(task, Generate):
             return task, 0
         if can_pause(task, self.limits):
-            prompt, done = [*task.prompt, *job.written], len(job.written)
+            task = task.continued(job.written)
             # At least as long as what precedes it, so that the work stays linear even without prefix caching.
-            stretch = max(cache // _STRETCHES_IN_CACHE, len(prompt))
-            task = replace(
-                task,
-                prompt=prompt,
-                max_tokens=min(stretch, task.max_tokens - done),
-                seed=task.seed + done,
-                sampling=replace(task.sampling, min_tokens=max(0, task.sampling.min_tokens - done)),
-            )
+            stretch = max(cache // _STRETCHES_IN_CACHE, len(task.prompt))
+            task = replace(task, max_tokens=min(stretch, task.max_tokens))
         kept = min(task.max_tokens, self.limits.kept_tokens or task.max_tokens)
         if grows(task, self.limits):
             growth = max(cache // _STRETCHES_IN_CACHE, _LEAST_GROWTH)

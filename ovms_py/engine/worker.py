@@ -3,6 +3,7 @@
 from multiprocessing.connection import Connection
 from typing import Protocol
 
+from ovms_py.engine import mapped_weights
 from ovms_py.engine.link import Link, cause
 from ovms_py.engine.protocol import Limits, LoadFailure
 from ovms_py.settings import ModelSettings
@@ -24,5 +25,6 @@ def main(connection: Connection, model: ModelSettings, context_length: int | Non
     except Exception as error:
         connection.send(LoadFailure(cause(error)))
         return
+    mapped_weights.release()
     connection.send(backend.limits)
     backend.serve(Link(connection))

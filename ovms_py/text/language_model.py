@@ -56,7 +56,7 @@ class LanguageModel(Model):
                 prompt, images = await self.prompt(request)
                 grammar = await self._guide.grammar(request, prompt, self.engine.available().limits)
                 scheduler = self.engine.available()
-                tasks = plan(request, prompt.ids, images, grammar, self.settings, self.dialect, scheduler.limits)
+                tasks = plan(request, prompt, images, grammar, self.settings, self.dialect, scheduler.limits)
                 choices = [Choice(request, prompt, self.dialect, meter, guided=bool(grammar)) for _ in range(request.n)]
                 generation.start(prompt, tasks, choices, scheduler)
                 meter.accept(len(prompt.ids))

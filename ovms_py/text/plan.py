@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
-from ovms_py.dialect import Dialect
+from ovms_py.dialect import Dialect, Prompt
 from ovms_py.engine.protocol import Generate, Limits, PromptImage, Sampling
 from ovms_py.engine.scheduler import can_pause, grows, reply_room
 from ovms_py.errors import InvalidRequest, invalid
@@ -20,7 +20,7 @@ _AMPLE_REPLY = 4096
 
 def plan(
     request: Request,
-    prompt: Sequence[int],
+    prompt: Prompt,
     images: Sequence[PromptImage],
     grammar: str | None,
     model: ModelSettings,
@@ -30,13 +30,13 @@ def plan(
     """A task for each choice, or one for all in a beam search."""
     check_features(request, limits, guided=False)
     _check_amounts(request.sampling, model, limits)
-    _check_tokens(request, prompt, dialect, limits)
+    _check_tokens(request, prompt.ids, dialect, limits)
     sampling = _with_defaults(request.sampling, dialect)
     if limits.greedy == "always" or (grammar and limits.greedy == "guided"):
         sampling = replace(sampling, temperature=0)
-    max_tokens = _reply_length(request, len(prompt), model, dialect, limits)
+    max_tokens = _reply_length(request, len(prompt.ids), model, dialect, limits)
     seed = secrets.randbits(32) if sampling.seed is None else sampling.seed
-    task = Generate(prompt, max_tokens, seed, sampling, grammar, images=images)
+    task = Generate(prompt.ids, max_tokens, seed, sampling, grammar, images=images, outlines=prompt.outlines)
     if sampling.max_tokens is None and limits.cache_tokens and not (can_pause(task, limits) or grows(task, limits)):
         # It reserves all that it may write, and with the whole cache would have to run alone.
         task = replace(task, max_tokens=min(max_tokens, max(limits.cache_tokens // 4, _AMPLE_REPLY)))

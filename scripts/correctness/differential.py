@@ -33,7 +33,7 @@ from scripts.support.tested_models import EXACT
 TOLERANCE = 0.005
 # So small that replies pause, cached blocks are overwritten and prompts are split.
 CONTEXT, STEP_TOKENS = 384, 72
-SHARES = {"plain": 0.7, "lookup": 0.2, "draft": 0.1}  # of a long run, by how the model speculates
+SHARES = {"plain": 0.5, "guesses": 0.2, "lookup": 0.2, "draft": 0.1}  # of a long run, by how the model speculates
 
 _LONGEST_PROMPT, _LONGEST_LEAD = 160, 110
 _PICTURES = 4  # in a drawn prompt, the negative numbers stand for these
@@ -61,8 +61,9 @@ class _Reply:
 def compare(folder: Path, setup: str, requests: int, seed: int, *, caches: bool = True, clients: int = 4) -> Report:
     """Send `requests`, or the few more that finish a round, to `folder`'s model, which is its own draft."""
     report = Report()
-    traffic = _Traffic(_settings(folder, setup, caches), random.Random(seed), report.counts)
-    replies = asyncio.run(traffic.run(requests, clients))
+    kind = _LoneTraffic if setup == "guesses" else _Traffic
+    traffic = kind(_settings(folder, setup, caches), random.Random(seed), report.counts)
+    replies = asyncio.run(traffic.run(requests, 1 if setup == "guesses" else clients))
     uncached = Batch(_settings(folder, "plain", False), "CPU", CONTEXT) if report.counts["images"] else None
     graph = PlainGraph(folder, "CPU", EXACT)
     for reply in replies:
@@ -98,7 +99,7 @@ def _settings(folder: Path, setup: str, caches: bool) -> ModelSettings:
         folder,
         device="CPU",
         max_context=CONTEXT,
-        plugin_config=EXACT | {"prompt_lookup": setup == "lookup"},
+        plugin_config=EXACT | ({"prompt_lookup": True} if setup == "lookup" else {}),
         scheduler=SchedulerSettings(max_num_batched_tokens=STEP_TOKENS, enable_prefix_caching=caches),
         draft=DraftSettings(folder) if setup == "draft" else None,
     )
@@ -220,3 +221,18 @@ class _Traffic:
                 elif isinstance(event, Finished):
                     self._replies.append(_Reply(request, prompt.ids, images, event.tokens, logprobs[choice]))
                     self._conversations.append([*cast(list[int], request.prompt), *event.tokens])
+
+
+class _LoneTraffic(_Traffic):
+    """Only a lone job guesses. A real model goes on with a text that repeats, and so makes some guesses right."""
+
+    def _text(self, length: int) -> list[int]:
+        phrase = super()._text(self._chance.randint(3, 12))
+        return [token if self._chance.random() < 0.95 else _WORDS[0] for token in (phrase * length)[:length]]
+
+    def _request(self, prompt: list[int]) -> Request:
+        request = super()._request(prompt)
+        if self._chance.random() < 0.3 or request.sampling.best_of > 1:
+            return request
+        sampling = replace(request.sampling, max_tokens=self._chance.randrange(8, 40), seed=None)
+        return replace(request, sampling=sampling)

@@ -10,7 +10,7 @@ import sys
 import time
 from collections.abc import Sequence
 
-from ovms_py.engine.genai import configs, devices
+from ovms_py.engine.genai import configs, devices, tuning
 from ovms_py.engine.genai.batching import Batching
 from ovms_py.engine.genai.feed import Feed
 from ovms_py.engine.protocol import Generate
@@ -21,7 +21,8 @@ _request_ids = itertools.count(2**32)  # clear of the back end's own
 def main() -> None:
     """Reads the settings and then batches of tasks, pickled, and answers each with a line of JSON."""
     settings, context_length = pickle.load(sys.stdin.buffer)
-    backend = Batching(settings, devices.choose(settings.device), context_length)
+    device = devices.choose(settings.device)
+    backend = Batching(tuning.with_fastest_arithmetic(settings, device), device, context_length)
     while True:
         print(json.dumps(_run(backend, pickle.load(sys.stdin.buffer))), flush=True)
 

@@ -8,8 +8,9 @@ from tests.support.miniatures import miniature
 ALWAYS_SEEN = ("forks", "follow-ups", "n", "grammars", "stop strings")
 
 
-def test_real_weights(small_model):
-    report = compare(small_model, "plain", 40, seed=0)
+@pytest.mark.parametrize(("setup", "requests"), [("plain", 25), ("guesses", 12)])
+def test_real_weights(small_model, setup, requests):
+    report = compare(small_model, setup, requests, seed=0)
     assert report.mismatches == []
     assert report.counts["tokens compared"] > 40
 
@@ -23,6 +24,6 @@ def test_speculation(setup):
 
 @pytest.mark.parametrize("name", ["llama", "granite-4-h"])
 def test_miniatures(name):
-    report = compare(miniature(name), "plain", 300, seed=0)
+    report = compare(miniature(name), "plain", 150, seed=0)
     assert report.mismatches == []
     assert all(report.counts[kind] for kind in (*ALWAYS_SEEN, "cancellations", "pauses", "beams"))

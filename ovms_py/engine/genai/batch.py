@@ -2,65 +2,28 @@
 
 import itertools
 import math
+import time
 import warnings
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Sequence
+from dataclasses import replace
 
-from openvino_genai import ContinuousBatchingPipeline, GenerationStatus
+from openvino_genai import ContinuousBatchingPipeline
 from openvino_genai.py_openvino_genai import GenerationHandle
 
-from ovms_py.engine.genai import cache, configs, devices, safe_settings, tuning, vision
+from ovms_py.engine.genai import cache, certainty, configs, devices, safe_settings, tuning, vision
 from ovms_py.engine.genai.blank_model import CompiledGrammars
 from ovms_py.engine.genai.cache_layout import CPU_BLOCK
-from ovms_py.engine.genai.intake import Intake, Run
+from ovms_py.engine.genai.guessing import Guessing
+from ovms_py.engine.genai.intake import Intake
 from ovms_py.engine.genai.ledger import Ledger
 from ovms_py.engine.genai.model_files import model_shape
 from ovms_py.engine.genai.restrictions import restricted
+from ovms_py.engine.genai.running import Running
 from ovms_py.engine.link import cause
 from ovms_py.engine.protocol import Failure, Generate, Limits, Sampling, Tokens
 from ovms_py.settings import ModelSettings
 
 _ALIAS_TRIAL = (101, 102, 103)
-
-
-@dataclass(eq=False)
-class _Running:
-    run: Run
-    handle: GenerationHandle
-    is_abandoned: bool = False
-    is_recorded: bool = False
-    ended: bool = False
-
-    @property
-    def is_mid_reply(self) -> bool:
-        return self.run.written > 0 and self.handle.get_status() == GenerationStatus.RUNNING
-
-    def read(self) -> Iterator[Tokens | Failure]:
-        task, status = self.run.task, self.handle.get_status()
-        self.ended = status != GenerationStatus.RUNNING
-        if status == GenerationStatus.IGNORED:
-            yield Failure("The engine ran out of KV cache for this request. Raise --cache_size.")
-        elif task.sampling.best_of > 1:
-            yield from self._best_beams() if self.ended else ()
-        else:
-            ids: list[int] = []
-            logprobs: list[float] = []
-            while self.handle.can_read():
-                for output in self.handle.read().values():
-                    ids += output.generated_ids
-                    logprobs += output.generated_log_probs if task.sampling.logprobs else ()
-            self.run.extend(ids)
-            if self.run.is_reply and (ids or self.ended):
-                finish = configs.finish_reason(task, self.run.written, ids) if self.ended else None
-                yield Tokens(ids, logprobs, finish, cached=self.run.cached)
-
-    def _best_beams(self) -> Iterator[Tokens]:
-        task = self.run.task
-        beams = sorted(self.handle.read_all(), key=lambda beam: -beam.score)
-        for choice, beam in zip(range(task.choices), itertools.cycle(beams)):
-            ids = beam.generated_ids
-            logprobs = beam.generated_log_probs if task.sampling.logprobs else ()
-            yield Tokens(ids, logprobs, configs.finish_reason(task, len(ids), ids), choice, self.run.cached)
 
 
 class Batch:
@@ -88,9 +51,11 @@ class Batch:
         )
         self._grammars = CompiledGrammars(tokenizer)
         self._unready: dict[int, Generate] = {}
-        self._running: list[_Running] = []
+        self._running: list[Running] = []
         self._refused: list[tuple[int, Failure]] = []
         self._request_ids = itertools.count()
+        self._may_guess = safe_settings.may_guess(model, device, is_hybrid=size.states is not None)
+        self._guessing: Guessing | None = None
 
         self.complete([configs.TRIAL])
         # The engine tells only the share of its cache in use, so see what share the trial's one block was.
@@ -142,8 +107,12 @@ class Batch:
         # A cancelled job holds its cache for one more step, so new jobs sit that step out.
         if not self._drop_abandoned():
             self._admit()
-        if self.pipeline.has_non_finished_requests():
+        if guessing := self._lone_guessing():
+            guessing.step()
+        elif self.pipeline.has_non_finished_requests():
+            started = time.perf_counter()
             self.pipeline.step()
+            self._intake.time_step(time.perf_counter() - started)
         for running in self._running:
             running.run.blind_steps -= 1
 
@@ -184,6 +153,17 @@ class Batch:
         (ours,), (plain,) = self.complete([task]), self.complete([unaliased])
         return ours.ids == plain.ids and math.isclose(ours.logprobs[0], plain.logprobs[0], abs_tol=1e-4)
 
+    def _lone_guessing(self) -> Guessing | None:
+        """Only a lone job guesses: others would pay for the wider step, and the engine would echo their logits."""
+        if not (self._may_guess and len(self._running) == 1) or self._intake.waiting:
+            return None
+        (running,) = self._running
+        if not (running.is_mid_reply and certainty.can_judge(running.run.task)):
+            return None
+        if not self._guessing or self._guessing.running is not running:
+            self._guessing = Guessing(running, self.pipeline, self._intake, self._add)
+        return self._guessing
+
     def _drop_abandoned(self) -> bool:
         dropped = [one for one in self._running if one.is_abandoned and not self._intake.is_exposed(one.run)]
         for running in dropped:
@@ -195,11 +175,11 @@ class Batch:
     def _admit(self) -> None:
         for run in self._intake.admit([running.run for running in self._running]):
             try:
-                self._running.append(_Running(run, self._add(run.task)))
+                self._running.append(Running(run, self._add(run.task)))
             except RuntimeError as error:
                 self._refused.append((run.job, Failure(f"The engine refused this request: {cause(error)}")))
 
-    def _add(self, task: Generate) -> GenerationHandle:
+    def _add(self, task: Generate, echo: bool = False) -> GenerationHandle:
         self._grammars.make_room(task.grammar)
         if self._speculation == "draft" and task.sampling.temperature:
             # The engine's rule for sampled drafts favours the draft's words. That of prompt lookup is exact.
@@ -207,6 +187,7 @@ class Batch:
             config = configs.generation_config(replace(task, sampling=sampling), "lookup")
         else:
             config = configs.generation_config(task, self._speculation)
+        config.echo = echo
         with warnings.catch_warnings(action="ignore", category=DeprecationWarning):
             self.pipeline.finish_chat()  # or a vision-language pipeline keeps the ids of every prompt
         return self.pipeline.add_request(next(self._request_ids), *self._feed.arguments(task), config)

@@ -1,13 +1,15 @@
 """Rewrite a model with 8-bit weights so that its linear layers multiply in integers.
 
-On a CPU without VNNI, OpenVINO widens 8-bit weights to floats for every matrix product. Its 1x1 convolution does have
-an integer kernel there, about three times as fast, so each linear layer becomes such a convolution.
+On a CPU without VNNI, OpenVINO widens 8-bit weights to floats for every matrix product. Given 8-bit activations too,
+it has integer kernels that are two to three times as fast: the 1x1 convolution with AVX2, and the product with AVX-512.
+There the convolution is no choice, since it computes garbage for five tokens.
 
 Activations are scaled to 8 bits token by token. A few huge channels would drown the others, so both activations and
 weights are first turned by the same Hadamard matrix. That spreads the outliers, leaves the product as it was, and needs
 no calibration data.
 """
 
+from collections.abc import Callable
 from functools import cache
 
 import numpy as np
@@ -24,35 +26,18 @@ _RANGE = np.float32(-1), np.float32(128 / 127)
 _CHANNELS_FIRST, _WIDTH_TO_BATCH = [0, 3, 1, 2], [3, 1, 2, 0]
 
 
-def suits_this_cpu() -> bool:
-    """Asks OpenVINO which kernels it would pick, which follows the CPU on every operating system."""
-    source = ops.parameter([-1, -1, BLOCK], np.float32)
-    weights = _quantize_weights(np.eye(BLOCK, dtype=np.float32))
-    image, _ = _quantize_activations(source.output(0))
-    rows = ops.fake_quantize(source, *_RANGE, *_RANGE, 256)
-    matrix = ops.multiply(ops.convert(np.eye(BLOCK, dtype=np.int8), np.float32), np.float32(0.5))
-    probe = ov.Model([_convolve(image, weights), ops.matmul(rows, matrix, False, True)], [source])
-    compiled = ov.Core().compile_model(probe, "CPU", {"INFERENCE_NUM_THREADS": 1})
-    compiled(np.ones((1, 1, BLOCK), np.float32))
-    kernels = {
-        node.get_rt_info()["primitiveType"].astype(str).lower() for node in compiled.get_runtime_model().get_ops()
-    }
-    # With VNNI, the product gets a direct kernel instead of this fallback, and OpenVINO quantises activations itself.
-    return {"jit_avx2_1x1_i8", "jit_gemm_i8"} <= kernels
-
-
 def suits(model: ov.Model) -> bool:
     """Not if most of its weights are narrower or wider than 8 bits: their width is the user's choice."""
     products = _products(model)
     return sum(map(_is_8_bit_linear, products)) > len(products) * 3 / 4
 
 
-def rewrite(model: ov.Model) -> None:
-    readers: dict[ov.Output, list[ov.Node]] = {}  # query, key and value share one input, and so one convolution
+def rewrite(model: ov.Model, *, as_convolutions: bool) -> None:
+    readers: dict[ov.Output, list[ov.Node]] = {}  # query, key and value share one input, and so one product
     for layer in filter(_is_8_bit_linear, _products(model)):
         readers.setdefault(layer.input_value(0), []).append(layer)
     for layers in readers.values():
-        _replace_together(layers)
+        _replace_together(layers, _convolve if as_convolutions else _multiply)
     # In a model with integer layers, OpenVINO would widen the whole table to floats, and with it a head that shares it.
     for lookup in filter(_is_8_bit_embedding, model.get_ops()):
         lookup.output(0).replace(_decompress_rows(lookup.input_value(0).get_node(), lookup.input_value(1)).output(0))
@@ -64,13 +49,13 @@ def _products(model: ov.Model) -> list[ov.Node]:
     return [node for node in model.get_ordered_ops() if node.get_type_name() == "MatMul"][:-1]
 
 
-def _replace_together(layers: list[ov.Node]) -> None:
-    activations, token_scales = _quantize_activations(layers[0].input_value(0))
+def _replace_together(layers: list[ov.Node], product: Callable[[ov.Node, Floats], ov.Node]) -> None:
+    activations, token_scales = _scaled_by_token(layers[0].input_value(0))
     weights = [_evaluate(layer.input_value(1).get_node()) for layer in layers]
-    product = _convolve(activations, _quantize_weights(np.concatenate(weights)))
     widths = [len(rows) for rows in weights]
     shape = ops.multiply(ops.shape_of(token_scales), np.array([1, 1, sum(widths)]))
-    result = ops.multiply(ops.reshape(ops.transpose(product, _WIDTH_TO_BATCH), shape, special_zero=False), token_scales)
+    rows = ops.reshape(product(activations, np.concatenate(weights)), shape, special_zero=False)
+    result = ops.multiply(rows, token_scales)
     parts = ops.variadic_split(result, 2, widths) if len(layers) > 1 else result
     for layer, part in zip(layers, parts.outputs(), strict=True):
         layer.output(0).replace(part)
@@ -106,8 +91,22 @@ def _decompress_rows(table: ov.Node, ids: ov.Output) -> ov.Node:
             return inputs[0]
 
 
-def _convolve(image: ov.Node, kernel: ov.Node) -> ov.Node:
-    return ops.convolution(image, kernel, strides=[1, 1], pads_begin=[0, 0], pads_end=[0, 0], dilations=[1, 1])
+def _multiply(activations: ov.Node, weights: Floats) -> ov.Node:
+    return ops.matmul(_rounded(activations), _quantize_weights(weights, weights.shape), False, True)
+
+
+def _convolve(activations: ov.Node, weights: Floats) -> ov.Node:
+    """Over an image with a pixel for each token."""
+    outputs, channels = weights.shape
+    pixels = ops.reshape(activations, [1, 1, -1, channels], special_zero=False)
+    image = _rounded(ops.transpose(pixels, _CHANNELS_FIRST))
+    kernel = _quantize_weights(weights, (outputs, channels, 1, 1))
+    product = ops.convolution(image, kernel, strides=[1, 1], pads_begin=[0, 0], pads_end=[0, 0], dilations=[1, 1])
+    return ops.transpose(product, _WIDTH_TO_BATCH)
+
+
+def _rounded(activations: ov.Node) -> ov.Node:
+    return ops.fake_quantize(activations, *_RANGE, *_RANGE, 256)
 
 
 def _is_8_bit_linear(product: ov.Node) -> bool:
@@ -157,19 +156,18 @@ def _hadamard() -> Floats:
     return np.asarray(matrix / np.sqrt(BLOCK), np.float32)
 
 
-def _quantize_activations(source: ov.Output) -> tuple[ov.Node, ov.Node]:
-    """Turn [batch, tokens, channels] into an 8-bit image with a pixel for each token, and each token's scale."""
+def _scaled_by_token(source: ov.Output) -> tuple[ov.Node, ov.Node]:
+    """[batch, tokens, channels], turned and then scaled to between -1 and 1, and each token's scale."""
     channels = source.get_partial_shape()[2].get_length()
     blocks = ops.reshape(source, [0, 0, channels // BLOCK, BLOCK], special_zero=True)
     turned = ops.reshape(ops.matmul(blocks, _hadamard(), False, True), [0, 0, channels], special_zero=True)
     scales = ops.maximum(ops.reduce_max(ops.abs(turned), [2], keep_dims=True), np.float32(1e-12))
-    pixels = ops.reshape(ops.divide(turned, scales), [1, 1, -1, channels], special_zero=False)
-    return ops.fake_quantize(ops.transpose(pixels, _CHANNELS_FIRST), *_RANGE, *_RANGE, 256), scales
+    return ops.divide(turned, scales), scales
 
 
-def _quantize_weights(weights: Floats) -> ov.Node:
-    turned = (weights.reshape(-1, BLOCK) @ _hadamard()).reshape(*weights.shape, 1, 1)
-    # AVX2 adds neighbouring products in 16 bits, and clips. With activations up to 255, two weights may add up to 128.
+def _quantize_weights(weights: Floats, shape: tuple[int, ...]) -> ov.Node:
+    turned = (weights.reshape(-1, BLOCK) @ _hadamard()).reshape(shape)
+    # Neighbouring products are added in 16 bits, and clip. With activations up to 255, two weights may add up to 128.
     pairs = turned[:, 0::2] + turned[:, 1::2]
     scales = np.maximum(_peaks(turned), _peaks(pairs)) / np.float32(127)
     turned /= scales

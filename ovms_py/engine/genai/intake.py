@@ -14,6 +14,7 @@ from ovms_py.engine.genai.ledger import Ledger, marks_of
 from ovms_py.engine.protocol import Generate, Sampling
 
 _PIECE_WITH_IMAGES = 2048  # tokens; for each piece, the engine encodes all the images up to its end again
+_STALL_SECONDS = 0.8  # that a step which reads a prompt may keep other replies waiting
 _CLEARINGS = 2  # the first makes sure that the engine finds the state for the second
 
 
@@ -29,10 +30,11 @@ class Run:
     is_reply: bool
     blind_steps: int = 0  # a beam search shows no token until it ends, so this counts down its longest prefill
     cached: int = 0  # of the prompt, when its job began
+    reply: list[int] = field(default_factory=list)
 
     @property
     def written(self) -> int:
-        return len(self.marks) - len(self.task.prompt)
+        return len(self.reply)
 
     @property
     def is_reading(self) -> bool:
@@ -49,6 +51,7 @@ class Run:
 
     def extend(self, tokens: Sequence[int]) -> None:
         self.marks += marks_of(tokens, self.marks[-1])
+        self.reply += tokens
 
 
 @dataclass(eq=False)
@@ -71,6 +74,8 @@ class Intake:
         """
         self.waiting: dict[int, _Waiting] = {}
         self._step_tokens, self._ledger, self._states, self.alias_offset = step_tokens, ledger, states, alias_offset
+        self._brisk_tokens = step_tokens  # what a step reads in _STALL_SECONDS, going by the last one
+        self._admitted = 0  # unread tokens, for the coming step
 
     def accept(self, job: int, task: Generate, width: int) -> None:
         task = replace(task, prompt=self._aliased(task.prompt))
@@ -86,6 +91,8 @@ class Intake:
             return
         starting: list[Run] = []
         room = self._step_tokens - sum(run.width for run in running)
+        if running:
+            room = min(room, self._brisk_tokens)
         for job, waiting, ends in self._unhindered(running, starting):
             if not self._has_place(waiting, [*running, *starting]):
                 return
@@ -99,6 +106,7 @@ class Intake:
                 images = [image for image in waiting.task.images if image.end <= len(prompt)]
                 piece = Generate(prompt, 1, 0, Sampling(), images=images)
                 self._resume(marks := _marks(piece))
+                self._admitted += len(prompt) - (len(waiting.marks) - unread)
                 yield Run(job, piece, marks, 1, ends, is_reply=False)
                 return
             del self.waiting[job]
@@ -109,6 +117,12 @@ class Intake:
             if is_beam_search:
                 return
             room -= unread
+            self._admitted += unread
+
+    def time_step(self, seconds: float) -> None:
+        if self._ledger and not self._states and self._admitted >= self._ledger.block:
+            self._brisk_tokens = max(self._ledger.block, int(self._admitted * _STALL_SECONDS / seconds))
+        self._admitted = 0
 
     def record(self, run: Run, *, has_left: bool) -> None:
         """Call it when a run has read its prompt, and when it leaves the engine."""
@@ -119,6 +133,14 @@ class Intake:
                 self._ledger.record_end(computed, branches=run.task.sampling.best_of > 1)
             if has_left and self._states:
                 self._ledger.record_state(computed, self._states)
+
+    def restart(self, run: Run, task: Generate) -> Run:
+        """What takes the place of `run`, which has left the engine empty. One prompt begins with the other."""
+        assert self._ledger
+        self.record(run, has_left=True)
+        shared = min(len(run.task.prompt), len(task.prompt))
+        marks = run.marks[:shared] + marks_of(task.prompt[shared:], run.marks[shared - 1])
+        return Run(run.job, task, marks, run.width, self._ledger.ends_along(marks), is_reply=True, cached=run.cached)
 
     def _resume(self, marks: Sequence[int]) -> int:
         return self._ledger.take_state(marks) if self._ledger and self._states else 0

@@ -5,8 +5,6 @@ from collections import OrderedDict
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-_ENDS_PER_BLOCK = 8  # by the time that this many have followed it, the engine has overwritten an end
-
 
 def marks_of(tokens: Iterable[int], after: int = 0) -> list[int]:
     """A number for each prefix of `tokens`. Two sequences share a mark where they are the same up to there."""
@@ -56,8 +54,9 @@ class Ledger:
         for mark in self.ends_along(marks[-self.block :]):
             self._ends.move_to_end(mark)
         serial = next(self._serials)
+        # By the time that an end has followed it for each token of the cache, the engine has overwritten this one.
         for record in (self._ends, self._branches) if branches else (self._ends,):
-            _renew(record, marks[-1], serial, _ENDS_PER_BLOCK * self.capacity)
+            _renew(record, marks[-1], serial, self.block * self.capacity)
 
 
 def _renew(record: OrderedDict[int, Any], mark: int, value: object, capacity: int) -> None:

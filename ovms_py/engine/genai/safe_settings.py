@@ -4,7 +4,9 @@ import logging
 from dataclasses import replace
 
 from ovms_py.engine.genai import cache, configs, tuning, vision
+from ovms_py.engine.genai.cache_layout import CPU_BLOCK
 from ovms_py.engine.genai.model_files import check_model_files
+from ovms_py.engine.guesser import LONGEST
 from ovms_py.settings import ModelSettings, SchedulerSettings
 
 logger = logging.getLogger(__name__)
@@ -14,6 +16,14 @@ _UNBOUNDED = 2**20  # tokens
 
 def speculates(model: ModelSettings, device: str) -> bool:
     return model.draft is not None or configs.wants_lookup(tuning.properties(model, device))
+
+
+def may_guess(model: ModelSettings, device: str, *, is_hybrid: bool) -> bool:
+    """Guessing needs a cache of tokens that can go back. Naming prompt lookup, on or off, overrides it."""
+    is_chosen = model.draft or "prompt_lookup" in tuning.properties(model, device)
+    scheduler = model.scheduler
+    has_cache = scheduler.enable_prefix_caching and scheduler.max_num_batched_tokens > CPU_BLOCK + LONGEST  # one step
+    return device == "CPU" and has_cache and not (is_chosen or is_hybrid or vision.sees(model))
 
 
 def without_speculation(model: ModelSettings, device: str, reason: str) -> ModelSettings:

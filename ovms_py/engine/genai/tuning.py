@@ -1,21 +1,25 @@
 """What a language model is compiled from, and with which OpenVINO properties."""
 
 import logging
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import openvino
 
-from ovms_py.engine.genai import int8_activations, vision
+from ovms_py.engine.genai import cpu, int8_activations, vision
 from ovms_py.engine.genai.model_files import weights_size
 from ovms_py.engine.genai.rewritten import Recipe, RewrittenCopy
 from ovms_py.engine.process import run_apart
 from ovms_py.settings import ModelSettings
-from ovms_py.weights import language_graph
+from ovms_py.weights import language_graph, weight_format
 
 logger = logging.getLogger(__name__)
 
 SMALLEST_REWRITTEN = 500_000_000  # bytes of weights; a smaller model is quick anyway, and suffers more from rounding
+_FOR_VNNI = {"INFERENCE_PRECISION_HINT": "f32", "DYNAMIC_QUANTIZATION_GROUP_SIZE": 128}
+_ARITHMETIC = {*_FOR_VNNI, "EXECUTION_MODE_HINT"}
 
 
 def properties(model: ModelSettings, device: str) -> dict[str, Any]:
@@ -24,6 +28,14 @@ def properties(model: ModelSettings, device: str) -> dict[str, Any]:
     nested = dict(chosen.pop("DEVICE_PROPERTIES", {}))
     chosen |= nested.pop(device, None) or nested.pop(device.partition(".")[0], {})
     return chosen | ({"DEVICE_PROPERTIES": nested} if nested else {})
+
+
+def with_fastest_arithmetic(model: ModelSettings, device: str) -> ModelSettings:
+    """With VNNI and no AMX, integer weights are fastest with 8-bit activations, which OpenVINO has only in f32."""
+    chosen = properties(model, device)
+    if device != "CPU" or chosen.keys() & _ARITHMETIC or weight_format(model.path) not in ("int8", "int4"):
+        return model
+    return replace(model, plugin_config=chosen | _FOR_VNNI) if cpu.integers() is cpu.Integers.VNNI else model
 
 
 def model_path(model: ModelSettings, device: str, *, stateful: bool = False) -> Path:
@@ -37,10 +49,10 @@ def model_path(model: ModelSettings, device: str, *, stateful: bool = False) -> 
         or not path.is_dir()
         or not (chosen.get("CACHE_DIR") or path.is_relative_to(model.path))  # it is in the temporary folder
         or weights_size(path) < SMALLEST_REWRITTEN
-        or not int8_activations.suits_this_cpu()
+        or cpu.integers() not in _REWRITES
     ):
         return path
-    copy = RewrittenCopy(path, Recipe("int8-activations", 4, _with_int8_activations), chosen.get("CACHE_DIR"))
+    copy = RewrittenCopy(path, _REWRITES[cpu.integers()], chosen.get("CACHE_DIR"))
     if copy.is_current():
         return copy.path
     if not int8_activations.suits(openvino.Core().read_model(language_graph(path))):
@@ -57,12 +69,18 @@ def model_path(model: ModelSettings, device: str, *, stateful: bool = False) -> 
     return copy.path
 
 
-def _with_int8_activations(folder: Path) -> dict[str, openvino.Model]:
+def _with_int8_activations(folder: Path, *, as_convolutions: bool) -> dict[str, openvino.Model]:
     file = language_graph(folder)
     assert file
     graph = openvino.Core().read_model(file)
-    int8_activations.rewrite(graph)
+    int8_activations.rewrite(graph, as_convolutions=as_convolutions)
     return {file.name: graph}
+
+
+_REWRITES = {
+    cpu.Integers.AVX2: Recipe("int8-activations", 4, partial(_with_int8_activations, as_convolutions=True)),
+    cpu.Integers.AVX512: Recipe("int8-products", 1, partial(_with_int8_activations, as_convolutions=False)),
+}
 
 
 def _wants_exact_activations(chosen: dict[str, Any]) -> bool:

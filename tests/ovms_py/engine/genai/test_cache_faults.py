@@ -25,7 +25,11 @@ class Trial:
         model = ModelSettings(
             name,
             folder,
-            plugin_config=EXACT | {"INFERENCE_NUM_THREADS": 1, "prompt_lookup": speculation == "lookup"},
+            plugin_config=EXACT
+            | {
+                "INFERENCE_NUM_THREADS": 1,
+            }
+            | ({"prompt_lookup": True} if speculation == "lookup" else {}),
             scheduler=SchedulerSettings(**{"max_num_batched_tokens": STEP_TOKENS} | scheduler),
             draft={"draft": DraftSettings(folder), "poor draft": DraftSettings(miniature("qwen3"))}.get(speculation),
         )

@@ -6,14 +6,18 @@ import openvino as ov
 import openvino.opset13 as ops
 import pytest
 
-from ovms_py.engine.genai import configs, int8_activations, tuning
+from ovms_py.engine.genai import configs, cpu, int8_activations, tuning
 from ovms_py.engine.genai.batching import Batching
 from ovms_py.engine.genai.rewritten import RewrittenCopy
+from ovms_py.engine.process import run_apart
 from ovms_py.engine.protocol import Generate, Sampling
 from ovms_py.settings import ModelSettings
-from scripts.support.tested_models import pulled
+from scripts.support.tested_models import EXACT, pulled
 
 WIDTH = 256
+# Each form is right only on the CPUs that get it.
+THIS_FORM = cpu.Integers.AVX2 if cpu.integers() is cpu.Integers.AVX2 else cpu.Integers.AVX512
+rewrite = partial(int8_activations.rewrite, as_convolutions=THIS_FORM is cpu.Integers.AVX2)
 
 
 def table(storage, seed=0):
@@ -42,8 +46,7 @@ def network(storage="symmetric"):
 
 
 def infer(model, values):
-    exact = {"INFERENCE_PRECISION_HINT": "f32", "DYNAMIC_QUANTIZATION_GROUP_SIZE": 0}
-    return ov.Core().compile_model(model, "CPU", exact)(values)[0]
+    return ov.Core().compile_model(model, "CPU", EXACT)(values)[0]
 
 
 @pytest.mark.parametrize("storage", ["symmetric", "asymmetric"])
@@ -55,10 +58,26 @@ def test_each_token_keeps_its_result_despite_outliers(storage, shape):
     tokens[1] = 0
     values, model = tokens.reshape(*shape, WIDTH), network(storage)
     expected = infer(model, values)
-    int8_activations.rewrite(model)
-    assert [node.get_type_name() for node in model.get_ops()].count("Convolution") == 1, "two layers share an input"
+    rewrite(model)
+    assert [node.get_type_name() for node in model.get_ops()].count("FakeQuantize") == 1, "two layers share an input"
     error = np.linalg.norm(infer(model, values) - expected, axis=2)
     assert (error <= 0.07 * np.linalg.norm(expected, axis=2) + 1e-6).all()
+
+
+def largest_error(as_convolutions):
+    """Over steps of every length. OpenVINO has a kernel for each, and one of them has been wrong."""
+    values, model = np.random.default_rng(1).normal(size=(300, 1, WIDTH)).astype(np.float32), network()
+    expected = infer(model, values)
+    int8_activations.rewrite(model, as_convolutions=as_convolutions)
+    compiled = ov.Core().compile_model(model, "CPU", EXACT)
+    errors = (np.linalg.norm(compiled(values[:count])[0] - expected[:count], axis=2) for count in range(1, 301))
+    return max(error.max() for error in errors) / np.linalg.norm(expected, axis=2).mean()
+
+
+@pytest.mark.parametrize(("instructions", "as_convolutions"), [("AVX2", True), ("AVX512_CORE", False)])
+def test_each_form_is_right_for_any_number_of_tokens(monkeypatch, instructions, as_convolutions):
+    monkeypatch.setenv("ONEDNN_MAX_CPU_ISA", instructions)
+    assert run_apart(partial(largest_error, as_convolutions)) < 0.07
 
 
 def test_a_huge_activation_on_a_huge_weight_is_not_clipped():
@@ -68,14 +87,14 @@ def test_a_huge_activation_on_a_huge_weight_is_not_clipped():
     source = ops.parameter([-1, -1, WIDTH], np.float32)
     first = ops.matmul(source, ops.multiply(ops.convert(weights, np.float32), np.float32(0.01)), False, True)
     model = ov.Model([ops.matmul(first, np.eye(WIDTH, dtype=np.float32), False, True)], [source])
-    int8_activations.rewrite(model)
+    rewrite(model)
     assert infer(model, 1000 * np.eye(1, WIDTH, dtype=np.float32)[None]) == pytest.approx(1270, rel=0.02)
 
 
 def test_the_embedding_and_the_head_stay_at_8_bits(tmp_path):
     """Widened to floats, they would take four times the memory, and a sixth of each step."""
     model = ov.Core().read_model(pulled("small") / "openvino_model.xml")
-    int8_activations.rewrite(model)
+    rewrite(model)
     ov.save_model(model, tmp_path / "model.xml", compress_to_fp16=False)
     running = ov.Core().compile_model(tmp_path / "model.xml", "CPU").get_runtime_model()
     constants = [node for node in running.get_ops() if node.get_rt_info()["layerType"].astype(str) == "Const"]
@@ -88,13 +107,13 @@ def test_an_embedding_keeps_its_rows(storage):
     ids = ops.parameter([-1, -1], np.int64)
     model = ov.Model([ops.gather(table(storage), ids, 0)], [ids])
     expected = infer(model, np.array([[3, 0, 255]]))
-    int8_activations.rewrite(model)
+    rewrite(model)
     assert infer(model, np.array([[3, 0, 255]])) == pytest.approx(expected, rel=1e-3)
 
 
 @pytest.fixture
 def suitable_cpu(monkeypatch):
-    monkeypatch.setattr(int8_activations, "suits_this_cpu", lambda: True)
+    monkeypatch.setattr(cpu, "integers", lambda: THIS_FORM)
     monkeypatch.setattr(tuning, "SMALLEST_REWRITTEN", 0)
 
 
@@ -109,7 +128,7 @@ class TestTheCopy:
     def test_is_made_once(self, tmp_path):
         model = saved(tmp_path)
         graph = tuning.model_path(model, "CPU") / "openvino_model.xml"
-        assert "Convolution" in graph.read_text()
+        assert "FakeQuantize" in graph.read_text()
         os.utime(graph, (1, 1))
         assert tuning.model_path(model, "CPU") == graph.parent
         assert graph.stat().st_mtime == 1

@@ -1,0 +1,45 @@
+"""The tokens that every call of a tool has, whatever its values. An engine can check them in one step."""
+
+import json
+import re
+from itertools import accumulate, groupby
+
+from io_processing.conversation import Tool, ToolCall
+from io_processing.syntaxes import Channels
+from io_processing.syntaxes.base import Syntax
+from io_processing.vocabulary import Vocabulary, well_formed
+
+_TEXT, _NUMBER = "someword", 918273
+_ANY = True  # its token takes the space before it along, so nothing is assumed of how the value begins
+_VALUES = re.compile(rf"{_TEXT}|{_NUMBER}|\b[Tt]rue\b".encode())
+_MOST_KEYS, _DEEPEST = 16, 3
+
+
+def sample_call(tool: Tool) -> ToolCall:
+    """With each parameter, in the schema's order, which is the one that models keep."""
+    arguments = _sample(tool.parameters, _DEEPEST)
+    return ToolCall(tool.name, json.dumps(arguments if isinstance(arguments, dict) else {}, ensure_ascii=False))
+
+
+def outline(call: ToolCall, syntax: Syntax | Channels, vocabulary: Vocabulary) -> list[list[int]]:
+    """The runs of tokens between the values of a sample call."""
+    tokens = vocabulary.encode_parts(vocabulary.split(well_formed(syntax.write([call]))))
+    pieces = [vocabulary.piece(token) for token in tokens]
+    in_values = {at for value in _VALUES.finditer(b"".join(pieces)) for at in range(*value.span())}
+    spans = (range(end - len(piece), end) for piece, end in zip(pieces, accumulate(map(len, pieces)), strict=True))
+    runs = groupby(zip(tokens, spans, strict=True), lambda pair: in_values.isdisjoint(pair[1]))
+    return [[token for token, _ in run] for is_fixed, run in runs if is_fixed]
+
+
+def _sample(schema: object, depth: int) -> object:
+    match schema:
+        case {"properties": dict(properties)} if properties and depth:
+            return {key: _sample(value, depth - 1) for key, value in list(properties.items())[:_MOST_KEYS]}
+        case {"type": "array", "items": items} if depth:
+            return [_sample(items, depth - 1)]
+        case {"type": "string"}:
+            return _TEXT
+        case {"type": "integer" | "number"}:
+            return _NUMBER
+        case _:
+            return _ANY

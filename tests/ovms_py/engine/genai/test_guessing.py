@@ -1,0 +1,125 @@
+"""Guesses on real weights: they save steps, and change neither a reply nor the odds of a sampled one."""
+
+import math
+from collections import Counter
+from dataclasses import replace
+
+import numpy
+import pytest
+
+from ovms_py.dialect import load_dialect
+from ovms_py.engine.genai import certainty
+from ovms_py.engine.genai.batch import Batch
+from ovms_py.engine.genai.plain_graph import PlainGraph
+from ovms_py.engine.protocol import Generate, Sampling
+from ovms_py.settings import ModelSettings
+from scripts.correctness.differential import TOLERANCE
+from scripts.support.tested_models import EXACT, pulled
+
+ONE_CORE = EXACT | {"INFERENCE_NUM_THREADS": 1}
+SENTENCE = "Nadia keeps {} behind the old mill, and sells what they give her in the square on market days.\n"
+GREEDY = Sampling(temperature=0, logprobs=True)
+
+
+class Engine:
+    def __init__(self, folder, **properties):
+        settings = ModelSettings("m", folder, plugin_config=ONE_CORE | properties)
+        self.batch, self.graph = Batch(settings, "CPU", 1024), PlainGraph(folder, "CPU", ONE_CORE)
+        self.encode = load_dialect(settings).vocabulary.encode
+
+    def copying(self, animals, tokens=40, **sampling):
+        """A task that no other test has left in the cache."""
+        return Generate(self.encode(SENTENCE.format(animals) * 3), tokens, 0, replace(GREEDY, **sampling))
+
+    def run(self, task):
+        """The reply, which must be the plain graph's, and how many turns of the loop it took."""
+        self.batch.start(0, task)
+        outputs, turns = [], 0
+        while self.batch.has_jobs:
+            self.batch.step()
+            outputs += [output for _, output in self.batch.read()]
+            turns += 1
+        ids = [token for output in outputs for token in output.ids]
+        self.graph.reset()
+        rows = self.graph.read([*task.prompt, *ids[:-1]], last=len(ids))
+        expected = rows[numpy.arange(len(ids)), ids]
+        assert [each for output in outputs for each in output.logprobs] == pytest.approx(expected, abs=TOLERANCE)
+        if not (task.sampling.temperature or task.sampling.presence_penalty):
+            assert expected == pytest.approx(rows.max(-1), abs=TOLERANCE)
+        assert [output.finish for output in outputs[:-1]] == [None] * (len(outputs) - 1)
+        return ids, turns, outputs[-1].finish
+
+
+@pytest.fixture(scope="module")
+def engine():
+    return Engine(pulled("small"))
+
+
+def test_a_copy_takes_few_steps_and_ends_at_its_limit(engine):
+    ids, turns, finish = engine.run(engine.copying("bees"))
+    assert (len(ids), finish) == (40, "length")
+    assert turns < 12
+
+
+def test_a_reply_that_is_in_the_cache_is_written_again(engine):
+    task = engine.copying("goats", 50)
+    assert engine.run(task)[0] == engine.run(task)[0]
+
+
+def test_an_end_token_inside_a_guess_ends_the_reply(engine):
+    (comma,) = engine.encode(",")
+    ids, turns, finish = engine.run(engine.copying("hens", stop_token_ids=[comma]))
+    assert (ids.index(comma), finish) == (len(ids) - 1, "stop")
+    assert turns < len(ids)
+
+
+def test_an_outline_is_kept_up_to_its_first_wrong_token(engine):
+    prompt = engine.encode("The days of the week are Monday, Tuesday,")
+    outline = [engine.encode(" Wednesday, Thursday, Friday, teatime, Sunday")]
+    ids, turns, _ = engine.run(Generate(prompt, 9, 0, GREEDY, outlines=[outline]))
+    assert ids[:5] == outline[0][:5]
+    assert turns < 6
+
+
+def test_the_next_turn_finds_a_guessed_reply_in_the_cache(engine):
+    task = engine.copying("geese", 64)
+    follow_up = replace(task, prompt=[*task.prompt, *engine.run(task)[0], 500], max_tokens=1)
+    (reply,) = engine.batch.complete([follow_up])
+    assert reply.cached > len(task.prompt) + 32
+    engine.run(follow_up)
+
+
+@pytest.mark.parametrize(
+    ("animals", "sampling"), [("cows", {"temperature": 0.5, "seed": 1}), ("ducks", {"presence_penalty": 0.1})]
+)
+def test_what_a_restart_would_lose_is_written_token_by_token(engine, animals, sampling):
+    ids, turns, _ = engine.run(engine.copying(animals, 8, **sampling))
+    assert turns == len(ids)
+
+
+def test_naming_prompt_lookup_turns_guesses_off():
+    engine = Engine(pulled("small"), prompt_lookup=False)
+    ids, turns, _ = engine.run(engine.copying("bees", 12))
+    assert turns == len(ids)
+
+
+@pytest.mark.parametrize(
+    "sampling",
+    [{"temperature": 1}, {"temperature": 0.8, "top_k": 40}, {"temperature": 0.9, "top_p": 0.95, "min_p": 0.01}],
+    ids=str,
+)
+def test_a_certain_token_is_the_one_that_the_engine_draws_with_that_seed(engine, sampling):
+    """This is what keeps a sampled reply's odds: a guess stands only where it makes no difference."""
+    prompt = engine.encode("One, two, three, four,")
+    engine.graph.reset()
+    row = engine.graph.read(prompt)[-1]
+    best, logprob = int(row.argmax()), float(row.max())
+    assert 0.55 < math.exp(logprob) < 0.9
+    tasks = [Generate(prompt, 1, seed, Sampling(**sampling)) for seed in range(60)]
+    seen = Counter(
+        (bool(certainty.count_certain(task, [logprob])), reply.ids == [best])
+        for task, reply in zip(tasks, engine.batch.complete(tasks), strict=True)
+    )
+    assert seen[True, False] == 0
+    assert seen[True, True] > 10
+    assert seen[False, False] > 2

@@ -1,0 +1,54 @@
+import sys
+from pathlib import Path
+
+import pytest
+
+from ovms_py.engine.genai import cpu, tuning
+from ovms_py.engine.genai.cpu import Integers
+from ovms_py.settings import ModelSettings
+from scripts.support.tested_models import pulled
+
+TUNED = {"INFERENCE_PRECISION_HINT": "f32", "DYNAMIC_QUANTIZATION_GROUP_SIZE": 128}
+
+
+@pytest.mark.parametrize(
+    ("kernel", "share", "kind"),
+    [
+        ("jit_avx2_1x1_I8", 0.51, Integers.AVX2),
+        ("brgconv_avx512_1x1_I8", 0.51, Integers.AVX512),
+        ("brgconv_avx2_1x1_I8", 1, Integers.VNNI),
+        ("brgconv_avx512_amx_1x1_I8", 1, Integers.AMX),
+        ("jit_sse42_1x1_I8", 0.51, Integers.OTHER),
+        ("acl_f16", 1, Integers.OTHER),
+    ],
+)
+def test_a_kernel_tells_the_kind_of_cpu(kernel, share, kind):
+    assert cpu.classify(kernel, share) is kind
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="it reads /proc")
+def test_the_trial_agrees_with_the_flags_of_this_cpu():
+    flags = set(Path("/proc/cpuinfo").read_text().split())
+    if flags & {"avx512_vnni", "avx_vnni"}:  # a virtual machine may list AMX and not allow it
+        assert cpu.integers() in (Integers.VNNI, Integers.AMX)
+    else:
+        assert cpu.integers() is (
+            Integers.AVX512 if "avx512bw" in flags else Integers.AVX2 if "avx2" in flags else Integers.OTHER
+        )
+
+
+@pytest.mark.parametrize(
+    ("kind", "device", "given", "added"),
+    [
+        (Integers.VNNI, "CPU", {"NUM_STREAMS": 1}, TUNED),
+        (Integers.VNNI, "CPU", {"INFERENCE_PRECISION_HINT": "bf16"}, {}),
+        (Integers.VNNI, "CPU", {"DEVICE_PROPERTIES": {"CPU": {"EXECUTION_MODE_HINT": "ACCURACY"}}}, {}),
+        (Integers.VNNI, "GPU", {}, {}),
+        (Integers.AMX, "CPU", {}, {}),
+        (Integers.AVX512, "CPU", {}, {}),
+    ],
+)
+def test_arithmetic_is_chosen_only_for_vnni_and_never_over_the_user(monkeypatch, kind, device, given, added):
+    monkeypatch.setattr(cpu, "integers", lambda: kind)
+    model = ModelSettings("m", pulled("small"), plugin_config=given)
+    assert tuning.with_fastest_arithmetic(model, device).plugin_config == given | added
