@@ -9,7 +9,6 @@ from typing import Any
 import openvino
 
 from ovms_py.engine.genai import cpu, int8_activations, vision
-from ovms_py.engine.genai.model_files import weights_size
 from ovms_py.engine.genai.rewritten import Recipe, RewrittenCopy
 from ovms_py.engine.process import run_apart
 from ovms_py.settings import ModelSettings
@@ -17,7 +16,7 @@ from ovms_py.weights import language_graph, weight_format
 
 logger = logging.getLogger(__name__)
 
-SMALLEST_REWRITTEN = 500_000_000  # bytes of weights; a smaller model is quick anyway, and suffers more from rounding
+SMALLEST_REWRITTEN = 300_000_000  # bytes of weights; a smaller model is quick anyway, and suffers more from rounding
 _FOR_VNNI = {"INFERENCE_PRECISION_HINT": "f32", "DYNAMIC_QUANTIZATION_GROUP_SIZE": 128}
 _ARITHMETIC = {*_FOR_VNNI, "EXECUTION_MODE_HINT"}
 
@@ -46,16 +45,16 @@ def model_path(model: ModelSettings, device: str, *, stateful: bool = False) -> 
         device != "CPU"
         or _wants_exact_activations(chosen)
         or (model.draft and model.draft.eagle3_mode)  # it finds its inputs by the shape of the graph
-        or not path.is_dir()
+        or not (graph := language_graph(path))
         or not (chosen.get("CACHE_DIR") or path.is_relative_to(model.path))  # it is in the temporary folder
-        or weights_size(path) < SMALLEST_REWRITTEN
+        or graph.with_suffix(".bin").stat().st_size < SMALLEST_REWRITTEN
         or cpu.integers() not in _REWRITES
     ):
         return path
     copy = RewrittenCopy(path, _REWRITES[cpu.integers()], chosen.get("CACHE_DIR"))
     if copy.is_current():
         return copy.path
-    if not int8_activations.suits(openvino.Core().read_model(language_graph(path))):
+    if not int8_activations.suits(openvino.Core().read_model(graph)):
         return path
     try:
         run_apart(copy.write)  # done here, it would leave a heap that swells the model by up to a gigabyte

@@ -1,6 +1,5 @@
 """Guesses on real weights: they save steps, and change neither a reply nor the odds of a sampled one."""
 
-import math
 from collections import Counter
 from dataclasses import replace
 
@@ -110,11 +109,11 @@ def test_naming_prompt_lookup_turns_guesses_off():
 )
 def test_a_certain_token_is_the_one_that_the_engine_draws_with_that_seed(engine, sampling):
     """This is what keeps a sampled reply's odds: a guess stands only where it makes no difference."""
-    prompt = engine.encode("One, two, three, four,")
+    text = engine.encode(SENTENCE.format("sheep") * 2)
     engine.graph.reset()
-    row = engine.graph.read(prompt)[-1]
-    best, logprob = int(row.argmax()), float(row.max())
-    assert 0.55 < math.exp(logprob) < 0.9
+    rows = engine.graph.read(text, last=len(text))
+    at = int(abs(numpy.exp(rows.max(-1)) - 0.75).argmin())
+    prompt, best, logprob = text[: at + 1], int(rows[at].argmax()), float(rows[at].max())
     tasks = [Generate(prompt, 1, seed, Sampling(**sampling)) for seed in range(60)]
     seen = Counter(
         (bool(certainty.count_certain(task, [logprob])), reply.ids == [best])
