@@ -3,6 +3,7 @@
   scripts/bfcl --sample 100                       starts this server on the default model
   scripts/bfcl --categories live,multi_turn_base --sample 20 --model small
   scripts/bfcl --url http://127.0.0.1:8080/v1 --model NAME --out results/other
+  scripts/bfcl compare .results/bfcl --against results/other
 
 Run the same command again to resume. The exit status is 1 if a request failed, other than by overflowing the context.
 """
@@ -81,7 +82,7 @@ def main(argv: Sequence[str]) -> int:
         environment.run_harness(job)
 
     outcomes = results.read_outcomes(folder, cases)
-    (folder / "outcomes.json").write_text(json.dumps([vars(it) for it in outcomes], indent=1), encoding="utf-8")
+    (folder / results.OUTCOMES).write_text(json.dumps([vars(it) for it in outcomes], indent=1), encoding="utf-8")
     print(f"\n{scores.report(outcomes)}")
     return int(any(outcome.failure == results.REQUEST_ERROR for outcome in outcomes))
 

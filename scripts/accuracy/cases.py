@@ -7,6 +7,7 @@ from itertools import zip_longest
 from typing import Any
 
 DEFAULT_CATEGORIES = "simple_python,multiple,parallel,irrelevance"
+REGISTRY_NAME = "served-model-FC"  # the harness reads "_" in such a name back as "/"
 POOLS = ("all", "held-out", "tuning")
 
 

@@ -14,7 +14,7 @@ from typing import Any
 from unittest.mock import MagicMock
 
 from scripts.accuracy import card
-from scripts.accuracy.results import REGISTRY_NAME
+from scripts.accuracy.cases import REGISTRY_NAME
 
 # The harness imports these at start-up for other vendors' models, and never calls them here.
 UNUSED_MODULES = """

@@ -7,10 +7,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from scripts.accuracy.cases import Case
+from scripts.accuracy.breaches import breaches
+from scripts.accuracy.cases import REGISTRY_NAME, Case
 from scripts.support.command import ScriptError
 
-REGISTRY_NAME = "served-model-FC"  # the harness reads "_" in such a name back as "/"
+OUTCOMES = "outcomes.json"
 REQUEST_ERROR = "request_error"
 CONTEXT_OVERFLOW = "context_overflow"
 _OVERFLOW_CODES = ("context_length_exceeded", "exceed_context_size_error")  # OpenAI's and llama.cpp's
@@ -25,6 +26,7 @@ class Outcome:
     seconds: Sequence[float] = ()  # one for each request
     failure: str | None = None
     reason: str = ""
+    breaches: Sequence[str] = ()  # of a tool's schema
 
 
 def resume(folder: Path, settings: Mapping[str, object]) -> set[str]:
@@ -62,14 +64,15 @@ def _outcome(case: Case, result: Row, failure: Row | None) -> Outcome:
         kind = CONTEXT_OVERFLOW if any(code in reason for code in _OVERFLOW_CODES) else REQUEST_ERROR
         return Outcome(case.id, case.category, failure=kind, reason=reason)
     seconds = list(_flatten(result["latency"]))
+    broken = list(breaches(case, _flatten(result["result"])))
     if failure is None:
-        return Outcome(case.id, case.category, seconds)
+        return Outcome(case.id, case.category, seconds, breaches=broken)
     error = failure["error"]
     kind, why = (
         (error["error_type"], error["error_message"]) if isinstance(error, dict) else (failure["error_type"], error)
     )
     reason = " ".join(str(part) for part in _flatten(why))
-    return Outcome(case.id, case.category, seconds, kind, f"{reason} Reply: {json.dumps(result['result'])}")
+    return Outcome(case.id, case.category, seconds, kind, f"{reason} Reply: {json.dumps(result['result'])}", broken)
 
 
 def _flatten(value: Any) -> Iterator[Any]:

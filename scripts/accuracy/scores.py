@@ -25,7 +25,15 @@ def report(outcomes: Sequence[Outcome]) -> str:
     kinds = Counter(str(outcome.failure) for outcome in failed).most_common()
     categories = sorted({outcome.category for outcome in outcomes})
     rows = [_row(name, [outcome for outcome in outcomes if outcome.category == name]) for name in categories]
-    header = ["Category", "Right", "Accuracy (95% interval)", "Seconds a request", "Request errors", "Overflows"]
+    header = [
+        "Category",
+        "Right",
+        "Accuracy (95% interval)",
+        "Seconds a request",
+        "Request errors",
+        "Overflows",
+        "Breaches",
+    ]
     totals = markdown(header, [*rows, _row("all", outcomes)])
     return "\n\n".join([reasons, markdown(["Failure", "Cases"], kinds), totals]) if failed else totals
 
@@ -42,4 +50,5 @@ def _row(name: str, outcomes: Sequence[Outcome]) -> list[object]:
         f"{statistics.fmean(seconds):.2f}" if seconds else "",
         failures[REQUEST_ERROR],
         failures[CONTEXT_OVERFLOW],
+        sum(len(outcome.breaches) for outcome in outcomes),
     ]

@@ -1,25 +1,28 @@
-"""Time this server, bare openvino-genai and llama.cpp on the same model and the same prompts.
+"""Time this server and llama.cpp, or bare openvino-genai, on the same model and the same prompts.
 
   scripts/benchmark --llama-server PATH/llama-server
-  scripts/benchmark --model small --workloads chat --rounds 20     the server's own cost
+  scripts/benchmark --llama-server PATH/llama-server --bits 4
+  scripts/benchmark --model granite --workloads first-prompt --llama-server PATH/llama-server --gguf FILE
+  scripts/benchmark --model small --bare --workloads chat --rounds 20     the server's own cost
 
 All engines stay loaded and take each request in turn, so a machine that drifts slows them alike.
 
 These time one part of the server, and each has a --help of its own:
 
   scripts/benchmark guidance     guided generation
+  scripts/benchmark images       a vision-language model
   scripts/benchmark limits       large requests
   scripts/benchmark parser       the output parser
+  scripts/benchmark stall        a stream beside a long prompt
 """
 
 import argparse
 import json
 import math
-import shlex
 import sys
 import threading
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, ExitStack, closing, contextmanager, suppress
+from contextlib import ExitStack, closing, contextmanager, suppress
 from dataclasses import asdict
 from pathlib import Path
 
@@ -29,35 +32,40 @@ from ovms_py.errors import SetupError
 from ovms_py.settings import ModelSettings
 from scripts.accuracy import environment
 from scripts.accuracy.cases import DEFAULT_CATEGORIES, sample
-from scripts.speed import chart, workloads
+from scripts.speed import chart, llama, workloads
 from scripts.speed.engines import Bare, Engine, LlamaCpp, OvmsPy, Prompts
 from scripts.speed.timings import BARE, LLAMA, SERVER, Measurements, report
 from scripts.speed.workloads import Batch
 from scripts.support.checkout import ROOT
 from scripts.support.command import ScriptError, argument_parser, json_object, positive, run
-from scripts.support.launcher import MODEL, Server, serve, serve_model
-from scripts.support.tested_models import REPOSITORY, TESTED, model_folder
+from scripts.support.launcher import MODEL, serve_model
+from scripts.support.tested_models import model_folder
 
-WORKLOADS = ("bfcl", "agent", "chat", "resume")
+WORKLOADS = ("bfcl", "agent", "chat", "edit", "resume")
+LONG_WORKLOAD = "first-prompt"  # it outgrows the default model's context
 CLIENTS = (1, 8)
-# A slot of 2,048 tokens for each client. The weights are read in, lest they be paged out during the others' turns.
-# The slots keep every conversation, so saving them to its second cache would only cost it seconds a request.
-LLAMA_FLAGS = "--parallel 8 --ctx-size 16384 --no-kv-unified --load-mode none --cache-ram 0"
 
 
 def parse_arguments(argv: Sequence[str]) -> argparse.Namespace:
     parser = argument_parser("benchmark", __doc__)
     add = parser.add_argument
     add("--model", default="default", help="a folder, a Hugging Face repository or a role in models/tested.toml")
+    add("--bits", type=int, choices=(8, 4), default=8, help="of the weights that are pulled, for all engines (8)")
+    add("--bare", action="store_true", help="time the bare pipeline too")
     add("--device", default="CPU", help="for the server and the bare pipeline (%(default)s)")
     add("--plugin-config", type=json_object, default={}, metavar="JSON", help="for the server and the bare pipeline")
     add("--llama-server", type=Path, metavar="PATH", help="built for this CPU; without it, llama.cpp is left out")
-    add("--gguf", type=Path, help="the same model for llama.cpp; SmolLM2 is converted to Q8_0 if this is left out")
-    add("--llama-flags", default="", metavar="FLAGS", help=f"added to: {LLAMA_FLAGS}")
-    add("--workloads", nargs="+", choices=WORKLOADS, default=WORKLOADS)
+    add("--gguf", type=Path, help="the same model for llama.cpp; SmolLM2 is converted if this is left out")
+    add(
+        "--llama-flags",
+        action="append",
+        metavar="FLAGS",
+        help=f"added to: {llama.FLAGS}. Repeat it, and the fastest counts",
+    )
+    add("--workloads", nargs="+", choices=(*WORKLOADS, LONG_WORKLOAD), default=WORKLOADS)
     add("--cases", type=positive, default=20, help="held-out BFCL cases (%(default)s)")
     add("--seed", type=int, default=0, help="of the BFCL sample (%(default)s)")
-    add("--rounds", type=positive, default=3, help="of each chat workload (%(default)s)")
+    add("--rounds", type=positive, default=3, help="of the chat and edit workloads (%(default)s)")
     add("--out", type=Path, default=ROOT / ".results" / "benchmark", help="for the report (.results/benchmark)")
     return parser.parse_args(argv)
 
@@ -65,7 +73,7 @@ def parse_arguments(argv: Sequence[str]) -> argparse.Namespace:
 def main(argv: Sequence[str]) -> int:
     arguments = parse_arguments(argv)
     arguments.out.mkdir(parents=True, exist_ok=True)
-    folder = model_folder(arguments.model)
+    folder = model_folder(arguments.model, arguments.bits)
     settings = ModelSettings(MODEL, folder, device=arguments.device, plugin_config=arguments.plugin_config)
     try:
         prompts = Prompts(settings)
@@ -73,22 +81,24 @@ def main(argv: Sequence[str]) -> int:
         raise ScriptError(str(error)) from error
     batches = list(_batches(arguments, prompts))
     with ExitStack() as stack:
-        peer: dict[str, Engine] = {}
-        if arguments.llama_server:
-            llama = _llama_server(
-                arguments.llama_server, arguments.gguf or _gguf(arguments.model), arguments.llama_flags
-            )
-            peer[LLAMA] = LlamaCpp(stack.enter_context(llama), prompts)
         flags = ["--target_device", arguments.device, "--plugin_config", json.dumps(arguments.plugin_config)]
-        server = OvmsPy(stack.enter_context(serve_model(folder, *flags, seconds=math.inf)))
-        bare = stack.enter_context(closing(Bare(settings, prompts)))
-        bare.run([])  # waits until it has loaded
-        measured = measure({SERVER: server, BARE: bare, **peer}, batches)
+        engines: dict[str, Engine] = {
+            SERVER: OvmsPy(stack.enter_context(serve_model(folder, *flags, seconds=math.inf)))
+        }
+        if arguments.bare:
+            engines[BARE] = stack.enter_context(closing(Bare(settings, prompts)))
+            engines[BARE].run([])  # waits until it has loaded
+        if program := arguments.llama_server:
+            gguf = arguments.gguf or llama.gguf(arguments.model, arguments.bits, program)
+            for more in arguments.llama_flags or [""]:
+                peer = stack.enter_context(llama.start(program, gguf, more, batches, prompts))
+                engines[f"{LLAMA} {more}".strip()] = LlamaCpp(peer, prompts)
+        measured = measure(engines, batches)
 
     tables = report(measured)
     files = {
         "report.md": tables + "\n",
-        "chart.svg": chart.draw(measured),
+        "chart.svg": chart.draw(measured.with_fastest_peer()),
         "timings.json": json.dumps(asdict(measured)),
     }
     for name, text in files.items():
@@ -127,23 +137,14 @@ def _batches(arguments: argparse.Namespace, prompts: Prompts) -> Iterable[Batch]
     if "chat" in arguments.workloads:
         for clients in CLIENTS:
             yield from workloads.chat(clients, arguments.rounds)
+    if "edit" in arguments.workloads:
+        yield from workloads.edit(arguments.rounds)
     if "resume" in arguments.workloads:
-        yield from workloads.resume(lambda ask: len(prompts.ids(ask)))
-
-
-def _llama_server(program: Path, gguf: Path, more_flags: str) -> AbstractContextManager[Server]:
-    flags = ["--model", gguf, "--host", "127.0.0.1", *shlex.split(f"{LLAMA_FLAGS} {more_flags}")]
-    return serve(*flags, command=[program], port_flag="--port", ready="/health", seconds=math.inf)
-
-
-def _gguf(model: str) -> Path:
-    name = TESTED.get(model, model)
-    if not name.startswith("HuggingFaceTB/SmolLM2-"):
-        raise ScriptError(f"Give --gguf: a file with the weights of {model}, at the same width.")
-    from scripts.support.smollm_to_gguf import convert
-
-    target = REPOSITORY / f"{name}-Q8_0.gguf"
-    return target if target.exists() else convert(name, target)
+        yield from workloads.resume(prompts.length)
+    if LONG_WORKLOAD in arguments.workloads:
+        if (prompts.dialect.context_length or math.inf) <= workloads.FIRST_PROMPT_TOKENS:
+            raise ScriptError(f"{LONG_WORKLOAD} needs a model with a longer context, such as granite.")
+        yield from workloads.first_prompt(prompts.length)
 
 
 @contextmanager

@@ -39,6 +39,9 @@ class Prompts:
         tools = [Tool(**tool["function"]) for tool in ask.tools]
         return list(self.dialect.render(Conversation([_message(turn) for turn in ask.messages], tools)).ids)
 
+    def length(self, ask: Ask) -> int:
+        return len(self.ids(ask))
+
 
 def _message(turn: Json) -> Message:
     calls = [ToolCall(**call["function"], id=call["id"]) for call in turn.get("tool_calls", ())]

@@ -1,10 +1,13 @@
 """The benchmark's measurements, and the report on them."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from statistics import fmean, quantiles
+from typing import TypeVar
 
 from scripts.support.tables import markdown
+
+Value = TypeVar("Value")
 
 SERVER, BARE, LLAMA = "ovms_py", "openvino-genai", "llama.cpp"
 COLD, RESUMED = "Long conversation, cold", "Long conversation, resumed"
@@ -46,6 +49,17 @@ class Measurements:
     def add(self, row: str, engine: str, batch: Sequence[Timing]) -> None:
         self.rows.setdefault(row, {}).setdefault(engine, Series()).batches.append(batch)
 
+    def with_fastest_peer(self) -> "Measurements":
+        """Of llama.cpp's sets of flags, the fastest in each row, and the one that takes the least memory."""
+        rows = {row: _best_peer(engines, lambda series: sum(series.durations)) for row, engines in self.rows.items()}
+        return Measurements(rows, _best_peer(self.peak_bytes, float))
+
+
+def _best_peer(by_engine: Mapping[str, Value], cost: Callable[[Value], float]) -> dict[str, Value]:
+    peers = [value for engine, value in by_engine.items() if engine.startswith(LLAMA)]
+    others = {engine: value for engine, value in by_engine.items() if not engine.startswith(LLAMA)}
+    return others | ({LLAMA: min(peers, key=cost)} if peers else {})
+
 
 def report(measured: Measurements) -> str:
     header = ["Workload", "Engine", "Batches", "Tokens in", "Tokens out", "First output, s", "Finished, s", "Tokens/s"]
@@ -61,7 +75,7 @@ def report(measured: Measurements) -> str:
     ]
     ratios = [
         [row, *(time_ratio(engines[SERVER], engines[peer]) if peer in engines else "" for peer in (LLAMA, BARE))]
-        for row, engines in measured.rows.items()
+        for row, engines in measured.with_fastest_peer().rows.items()
     ]
     memory = [[engine, f"{peak / 1e6:.0f}"] for engine, peak in measured.peak_bytes.items()]
     return "\n\n".join(

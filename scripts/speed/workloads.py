@@ -7,13 +7,14 @@ from dataclasses import dataclass
 from typing import Any
 
 from scripts.accuracy.cases import Case
-from scripts.speed import agent_script
+from scripts.speed import agent_script, coding
 from scripts.speed.timings import COLD, RESUMED
 
 Json = dict[str, Any]
 
 CHAT_TOKENS = 64
 CONVERSATION_TOKENS = 1000
+FIRST_PROMPT_TOKENS = 10_000
 _CALL_TOKENS = 512
 _SUBJECTS = ["tides", "bread", "bridges", "vaccines", "glaciers", "violins", "bees", "maps", "batteries", "railways"]
 
@@ -77,6 +78,21 @@ def resume(count_tokens: Callable[[Ask], int]) -> Iterator[Batch]:
     for row, more in ((COLD, []), (RESUMED, follow_up)):
         for number, opening in enumerate(openings):
             yield Batch(row, [Ask([*opening, *more], max_tokens=1, conversation=number)])
+
+
+def edit(rounds: int) -> Iterator[Batch]:
+    for subject in coding.SUBJECTS[:rounds]:
+        yield Batch("File edit", [Ask([{"role": "user", "content": coding.edit_request(subject)}], _CALL_TOKENS)])
+
+
+def first_prompt(count_tokens: Callable[[Ask], int]) -> Iterator[Batch]:
+    """To the first token. It is asked once, since a second would find it in the cache."""
+    question = {"role": "user", "content": "List the files in src."}
+    systems = itertools.islice(itertools.accumulate(coding.house_rules()), 0, None, 10)
+    asks = (Ask([{"role": "system", "content": system}, question], 1, agent_script.TOOLS) for system in systems)
+    yield Batch(
+        "First prompt of a coding agent", [next(ask for ask in asks if count_tokens(ask) >= FIRST_PROMPT_TOKENS)]
+    )
 
 
 def _essay(number: int) -> Json:

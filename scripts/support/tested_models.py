@@ -16,16 +16,17 @@ COMMAND = [sys.executable, "-m", "ovms_py"]
 EXACT = {"INFERENCE_PRECISION_HINT": "f32", "KV_CACHE_PRECISION": "f32", "DYNAMIC_QUANTIZATION_GROUP_SIZE": 0}
 
 
-def pulled(model: str) -> Path:
+def pulled(model: str, bits: int = 8) -> Path:
     """The folder of a role in models/tested.toml, or of a Hugging Face repository."""
-    name = TESTED.get(model, model)
-    if not language_graph(REPOSITORY / name):
-        flags = ["--pull", "--source_model", name, "--model_repository_path", str(REPOSITORY)]
+    name, repository = TESTED.get(model, model), REPOSITORY if bits == 8 else REPOSITORY / f"int{bits}"
+    if not language_graph(repository / name):
+        flags = ["--pull", "--source_model", name, "--model_repository_path", str(repository)]
+        flags += [] if bits == 8 else ["--weight-format", f"int{bits}"]
         if subprocess.run([*COMMAND, *flags]).returncode:
             raise ScriptError(f"{model} is no folder here, and could not be pulled.")
-    return REPOSITORY / name
+    return repository / name
 
 
-def model_folder(model: str) -> Path:
+def model_folder(model: str, bits: int = 8) -> Path:
     """What a command's --model names: a path, or else a model to pull."""
-    return Path(model).resolve() if Path(model).exists() else pulled(model)
+    return Path(model).resolve() if Path(model).exists() else pulled(model, bits)

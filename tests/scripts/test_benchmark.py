@@ -42,6 +42,11 @@ def test_engines_alternate_and_warm_ups_are_not_counted():
     assert int(bars[1].get("width")) == 4 * int(bars[0].get("width"))
 
 
+def test_the_peer_counts_with_its_fastest_flags():
+    engines = {SERVER: Steady(1, []), f"{LLAMA} -fa on": Steady(4, []), f"{LLAMA} -fa off": Steady(2, [])}
+    assert " 0.500 " in report(measure(engines, [Batch("Chat", [ASK])]))
+
+
 def test_engines_that_read_different_prompts_are_not_compared():
     with pytest.raises(ScriptError, match="same prompts"):
         measure({SERVER: Steady(1, []), LLAMA: Steady(1, [], prompt_tokens=11)}, [Batch("Chat", [ASK])])
@@ -53,6 +58,7 @@ def test_throughput_is_all_tokens_over_the_time_of_each_batchs_slowest_request()
 
 def test_no_request_is_repeated():
     batches = [*workloads.agent(), *workloads.chat(1, 30), *workloads.chat(8, 30), *workloads.resume(words)]
+    batches += [*workloads.edit(30), *workloads.first_prompt(words)]
     asked = [json.dumps(ask.messages) for batch in batches for ask in batch.asks]
     assert len(set(asked)) == len(asked)
 

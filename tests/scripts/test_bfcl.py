@@ -3,7 +3,7 @@ from collections import Counter
 
 import pytest
 
-from scripts.accuracy import card, results, scores
+from scripts.accuracy import card, compare, results, scores
 from scripts.accuracy.cases import Case, sample
 from scripts.support.command import ScriptError
 
@@ -77,7 +77,7 @@ def test_a_failed_request_is_wrong_though_the_harness_scores_it_right(tmp_path):
     outcomes = results.read_outcomes(tmp_path, [Case(name, "live_irrelevance", [], []) for name in "abc"])
     assert [outcome.failure for outcome in outcomes] == [None, results.REQUEST_ERROR, results.CONTEXT_OVERFLOW]
     total = [cell.strip() for cell in scores.report(outcomes).splitlines()[-1].strip("|").split("|")]
-    assert total == ["all", "1 of 3", "33% (6% to 79%)", "1.00", "1", "1"]
+    assert total == ["all", "1 of 3", "33% (6% to 79%)", "1.00", "1", "1", "0"]
 
 
 def test_each_failure_is_explained(tmp_path):
@@ -123,3 +123,35 @@ def test_the_card_prompt_takes_the_tools_and_the_callers_system_message():
 )
 def test_calls_are_read_as_the_card_reads_them(reply, calls):
     assert card.read_calls(reply) == calls
+
+
+@pytest.mark.parametrize(
+    ("call", "breaches"),
+    [
+        ({"book": '{"seats": 2}'}, []),
+        ({"book": '{"seats": "2"}'}, ["book: $.seats: '2' is not of type 'integer'"]),
+        ({"book": "{}"}, ["book: $: 'seats' is a required property"]),
+        ({"book": '{"seats"'}, ["book: its arguments are not JSON"]),
+        ({"cook": "{}"}, ["cook: there is no such tool"]),
+    ],
+)
+def test_a_call_is_checked_against_its_schema_in_any_turn(tmp_path, call, breaches):
+    schema = {"type": "object", "properties": {"seats": {"type": "integer"}}, "required": ["seats"]}
+    case = Case("a", "multi_turn_base", [], [{"function": {"name": "book", "parameters": schema}}])
+    write(tmp_path, "result", case.category, answer("a") | {"result": [["Which train?"], [[call], "Done."]]})
+    write(tmp_path, "score", case.category, {})
+    assert results.read_outcomes(tmp_path, [case])[0].breaches == breaches
+
+
+@pytest.mark.parametrize(("wins", "losses", "odds"), [(0, 0, 1), (5, 5, 1), (0, 6, 1 / 32), (9, 1, 22 / 1024)])
+def test_the_odds_of_a_split(wins, losses, odds):
+    assert compare.odds(wins, losses) == pytest.approx(odds)
+
+
+def test_two_runs_are_compared_on_the_cases_that_they_share():
+    def side(**failures):
+        return {name: results.Outcome(name, "live_simple", (), it, f"{it}!") for name, it in failures.items()}
+
+    report = compare.report(side(a=None, b="ours", c=None, d=None), side(a=None, b=None, c="theirs", e=None))
+    assert "Only the first misses:\n- b: ours!\n\nOnly the second misses:\n- c: theirs!" in report
+    assert report.splitlines()[-1].replace(" ", "") == "|all|3|2|2|1|1|1.00|0and0|"
