@@ -4,7 +4,7 @@ import logging
 import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from functools import lru_cache, partial
+from functools import partial
 
 from io_processing.conversation import Conversation, Image, Message, Tool
 from io_processing.formats import ThinkTags
@@ -15,7 +15,7 @@ from io_processing.prompt.adapt import Habits, render
 from io_processing.prompt.history import mend
 from io_processing.prompt.images import MARK, ImageTag, with_words
 from io_processing.prompt.lookalikes import Guard
-from io_processing.prompt.outline import outline, sample_call
+from io_processing.prompt.outline import Outlines
 from io_processing.prompt.probe import probe, writes_images
 from io_processing.prompt.template import ChatTemplate, PromptError
 from io_processing.prompt.tool_prompt import shown_syntax
@@ -24,7 +24,6 @@ from io_processing.vocabulary import well_formed
 logger = logging.getLogger(__name__)
 
 _PREFILL_END = "PREFILL_ENDS_HERE"
-_OUTLINES_KEPT = 256  # and made for one prompt
 
 
 @dataclass(frozen=True)
@@ -62,7 +61,7 @@ class PromptBuilder:
         self._efforts = effort.nearest_levels(template, self.habits)
         self._syntax = shown_syntax(format.family, template_lists_tools=self.habits.tools)
         self._guard = Guard(format.vocabulary, template)
-        self._outline = lru_cache(_OUTLINES_KEPT)(partial(outline, syntax=self._syntax, vocabulary=format.vocabulary))
+        self._outlines = Outlines(self._syntax, format.vocabulary)
 
     def build(self, conversation: Conversation, check_text: Callable[[str], None] | None = None) -> Prompt:
         """Raises PromptError. `check_text` may refuse the text before the cost of encoding it is spent."""
@@ -81,8 +80,7 @@ class PromptBuilder:
         prefill = conversation.prefill and bool(conversation.messages[-1].content)
         ids = self._format.vocabulary.encode_parts(parts)
         handover = read_handover(self._format, ids, prefill=prefill)
-        outlines = [self._outline(sample_call(tool)) for tool in conversation.tools[:_OUTLINES_KEPT]]
-        return Prompt(text, ids, prefill, handover, conversation.tools, images, outlines)
+        return Prompt(text, ids, prefill, handover, conversation.tools, images, self._outlines.of(conversation.tools))
 
     def _checked(self, conversation: Conversation) -> Conversation:
         variables = conversation.template_variables

@@ -2,6 +2,8 @@
 
 import json
 import re
+from collections.abc import Sequence
+from functools import lru_cache, partial
 from itertools import accumulate, groupby
 
 from io_processing.conversation import Tool, ToolCall
@@ -12,16 +14,28 @@ from io_processing.vocabulary import Vocabulary, well_formed
 _TEXT, _NUMBER = "someword", 918273
 _ANY = True  # its token takes the space before it along, so nothing is assumed of how the value begins
 _VALUES = re.compile(rf"{_TEXT}|{_NUMBER}|\b[Tt]rue\b".encode())
-_MOST_KEYS, _DEEPEST = 16, 3
+_MOST_TOOLS, _MOST_KEYS, _DEEPEST = 256, 16, 3
+_LONGEST_CALL = 2000  # characters
 
 
-def sample_call(tool: Tool) -> ToolCall:
+class Outlines:
+    """Thread-safe."""
+
+    def __init__(self, syntax: Syntax | Channels, vocabulary: Vocabulary) -> None:
+        self._outline = lru_cache(_MOST_TOOLS)(partial(_outline, syntax=syntax, vocabulary=vocabulary))
+
+    def of(self, tools: Sequence[Tool]) -> list[list[list[int]]]:
+        calls = map(_sample_call, tools[:_MOST_TOOLS])
+        return [self._outline(call) for call in calls if len(call.name) + len(call.arguments) <= _LONGEST_CALL]
+
+
+def _sample_call(tool: Tool) -> ToolCall:
     """With each parameter, in the schema's order, which is the one that models keep."""
     arguments = _sample(tool.parameters, _DEEPEST)
     return ToolCall(tool.name, json.dumps(arguments if isinstance(arguments, dict) else {}, ensure_ascii=False))
 
 
-def outline(call: ToolCall, syntax: Syntax | Channels, vocabulary: Vocabulary) -> list[list[int]]:
+def _outline(call: ToolCall, syntax: Syntax | Channels, vocabulary: Vocabulary) -> list[list[int]]:
     """The runs of tokens between the values of a sample call."""
     tokens = vocabulary.encode_parts(vocabulary.split(well_formed(syntax.write([call]))))
     pieces = [vocabulary.piece(token) for token in tokens]

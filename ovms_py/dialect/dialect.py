@@ -5,28 +5,23 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 
-import jinja2
-
 from io_processing import OutputFormat, TagError, Vocabulary
 from io_processing.conversation import Conversation
 from io_processing.detection import Verdict, detect_reasoning_parser, detect_tool_parser
 from io_processing.formats import F, Family, ReasoningFormat, find_family
 from io_processing.prompt import ChatTemplate, Prompt, PromptBuilder, PromptError
-from io_processing.prompt.probe import after_answer, probe
-from io_processing.prompt.template import packaged
-from ovms_py.dialect.description import Description, TemplateText
+from io_processing.prompt.probe import after_answer
+from ovms_py.dialect.description import Description
 from ovms_py.dialect.folder import read_folder
 from ovms_py.dialect.gguf import read_gguf
+from ovms_py.dialect.templates import compile_templates, template_texts
 from ovms_py.dialect.tokenizer import Encoder
 from ovms_py.errors import InvalidRequest, SetupError
 from ovms_py.settings import ModelSettings
 from ovms_py.sight import Sight, read_sight
-from ovms_py.text_files import read_text
 from ovms_py.weights import is_vision_export
 
 logger = logging.getLogger(__name__)
-
-_NEMOTRON = "nemotron_nano_v2"
 
 
 @dataclass(frozen=True)
@@ -43,6 +38,7 @@ class Dialect:
     template_origins: Mapping[str, str]
     damage: str | None = None
     sight: Sight | None = None
+    why_no_chat: str = ""  # if there are no builders
 
     @property
     def takes_images(self) -> bool:
@@ -52,7 +48,7 @@ class Dialect:
         """Thread-safe. Raises InvalidRequest."""
         if not self.builders:
             raise InvalidRequest(
-                "This model has no chat template, so it serves only completions. "
+                f"This model serves only completions, because {self.why_no_chat}. "
                 "Put chat_template.jinja in its folder, or start the server with --chat_template.",
                 param="messages",
             )
@@ -86,9 +82,8 @@ def load_dialect(settings: ModelSettings) -> Dialect:
     """Blocks, loads no weights, and raises SetupError."""
     described = _describe(settings)
     vocabulary = described.tokenizer.vocabulary
-    texts = _template_texts(settings, described) if settings.kind.writes_text else {}
-    compiled = {text: _compile(text, described) for text in dict.fromkeys(texts.values())}
-    templates = {use: compiled[text] for use, text in texts.items()}
+    texts = template_texts(settings, described) if settings.kind.writes_text else {}
+    templates, why_no_chat = compile_templates(texts, described, is_given=bool(settings.chat_template))
 
     end_tokens = [*described.end_tokens, *_named_token(described, "eos_token")]
     tools, reasoning = _choose_parsers(settings, templates.get("tool_use"), vocabulary, end_tokens)
@@ -107,7 +102,7 @@ def load_dialect(settings: ModelSettings) -> Dialect:
     if settings.kind.writes_text:
         logger.info("%s: tool parser %s; reasoning parser %s", settings.name, tools, reasoning)
         if not builders:
-            logger.warning("%s has no chat template, so it serves only completions.", settings.name)
+            logger.warning("%s serves only completions, because %s.", settings.name, why_no_chat)
     return Dialect(
         vocabulary=vocabulary,
         encode=described.tokenizer.encode,
@@ -121,6 +116,7 @@ def load_dialect(settings: ModelSettings) -> Dialect:
         template_origins={use: text.origin for use, text in texts.items()},
         damage=described.damage,
         sight=sight,
+        why_no_chat=why_no_chat,
     )
 
 
@@ -138,41 +134,6 @@ def _describe(settings: ModelSettings) -> Description:
     if not settings.path.exists():
         raise SetupError(f"there is no model at {settings.path}")
     return read_gguf(settings.path)
-
-
-def _template_texts(settings: ModelSettings, described: Description) -> dict[str, TemplateText]:
-    """Either both the default template and the one for tools, or neither."""
-    found = described.templates
-    if settings.chat_template:
-        found = {"default": TemplateText(read_text(settings.chat_template), str(settings.chat_template))}
-    elif not found and _is_nemotron(settings, described):
-        found = {"default": TemplateText(packaged(_NEMOTRON), f"built in, for {_NEMOTRON}")}
-    if not found:
-        return {}
-    default = found.get("default") or found.get("tool_use") or next(iter(found.values()))
-    return {"default": default, "tool_use": found.get("tool_use", default)}
-
-
-def _is_nemotron(settings: ModelSettings, described: Description) -> bool:
-    family = find_family(_NEMOTRON)
-    ends = {described.special_tokens.get("eos_token"), *map(described.tokenizer.vocabulary.text, described.end_tokens)}
-    return settings.tool_parser in (family.name, *family.aliases) or not ends.isdisjoint(family.end_tokens)
-
-
-def _compile(text: TemplateText, described: Description) -> ChatTemplate:
-    if not text.text.strip():
-        raise SetupError(f"{text.origin}: the chat template is empty")
-    try:
-        template = ChatTemplate(text.text, described.special_tokens)
-        probe(template)
-    except jinja2.TemplateSyntaxError as error:
-        raise SetupError(f"{text.origin}, line {error.lineno} of the chat template: {error.message}") from error
-    except PromptError as error:
-        raise SetupError(
-            f"{text.origin}: the chat template cannot render a user's message: {error.__cause__ or error}. "
-            "Give another with --chat_template"
-        ) from error
-    return template
 
 
 def _choose_parsers(

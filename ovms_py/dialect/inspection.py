@@ -61,6 +61,8 @@ def _facts(dialect: Dialect) -> Iterator[tuple[str, str]]:
     if dialect.sight:
         yield "Image tag", dialect.sight.tag.written
     yield "Chat template", origins.get("default", "none")
+    if origins and not dialect.builders:
+        yield "Chat", f"none, because {dialect.why_no_chat}"
     if origins.get("tool_use") != origins.get("default"):
         yield "With tools", origins["tool_use"]
     yield "Tool parser", f"{dialect.output_format.tool_parser or 'none'} ({dialect.tool_parser.reason})"

@@ -165,7 +165,7 @@ def check(path: Path) -> Outcome:
         print(f"{path.stem:52} does not load: {error}")
         return Outcome(passes=False, chats=False)
     except PromptError as error:
-        print(f"{path.stem:52} is not for chat: {error.__cause__ or error}")
+        print(f"{path.stem:52} loads for completions only: {error.__cause__ or error}")
         return Outcome(passes=True, chats=False)
     end_tokens = [vocabulary.control_tokens[SPECIAL_TOKENS["eos_token"]]]
     tools = detect_tool_parser(template, vocabulary, end_tokens)

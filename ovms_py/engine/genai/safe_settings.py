@@ -20,10 +20,18 @@ def speculates(model: ModelSettings, device: str) -> bool:
 
 def may_guess(model: ModelSettings, device: str, *, is_hybrid: bool) -> bool:
     """Guessing needs a cache of tokens that can go back. Naming prompt lookup, on or off, overrides it."""
-    is_chosen = model.draft or "prompt_lookup" in tuning.properties(model, device)
     scheduler = model.scheduler
-    has_cache = scheduler.enable_prefix_caching and scheduler.max_num_batched_tokens > CPU_BLOCK + LONGEST  # one step
-    return device == "CPU" and has_cache and not (is_chosen or is_hybrid or vision.sees(model))
+    is_overridden = model.draft or "prompt_lookup" in tuning.properties(model, device)
+    has_cache = scheduler.enable_prefix_caching and not is_hybrid and not vision.sees(model)
+    fits_a_step = scheduler.max_num_batched_tokens > CPU_BLOCK + LONGEST
+    # Sparse attention would take a guess for part of a prompt, and read it less closely than a reply.
+    return (
+        device == "CPU"
+        and has_cache
+        and fits_a_step
+        and not is_overridden
+        and scheduler.sparse_attention_config is None
+    )
 
 
 def without_speculation(model: ModelSettings, device: str, reason: str) -> ModelSettings:

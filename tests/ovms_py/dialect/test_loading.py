@@ -87,6 +87,23 @@ def test_without_a_template_text_is_still_encoded_and_chat_says_what_to_do(load)
         dialect.render(QUESTION)
 
 
+@pytest.mark.parametrize(
+    ("template", "cause"),
+    [
+        ("{{ raise_exception('Name both languages.') }}", "Name both languages"),
+        ("{{ to_sounds(messages) }}", "to_sounds"),
+    ],
+)
+def test_a_model_whose_template_is_not_for_chat_serves_completions(load, tmp_path, template, cause):
+    dialect = load({"chat_template.jinja": template})
+    assert dialect.render_text("Translate").ids
+    with pytest.raises(InvalidRequest, match=f"only completions.*{cause}.*--chat_template"):
+        dialect.render(QUESTION)
+    (tmp_path / "given.jinja").write_text(template)
+    with pytest.raises(SetupError, match=cause):
+        load(chat_template=tmp_path / "given.jinja")
+
+
 def test_a_refusal_names_the_field(load):
     with pytest.raises(InvalidRequest) as refusal:
         load({"chat_template.jinja": PLAIN}).render(Conversation(QUESTION.messages, [], {"messages": []}))

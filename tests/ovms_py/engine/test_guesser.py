@@ -2,8 +2,8 @@ import pytest
 
 from io_processing import Vocabulary
 from io_processing.conversation import Tool
-from io_processing.formats import find_family
-from io_processing.prompt.outline import outline, sample_call
+from io_processing.formats import FAMILIES, find_family
+from io_processing.prompt.outline import Outlines
 from ovms_py.engine.guesser import Guesser
 
 BYTES = Vocabulary.of_bytes(["<tool_call>", "</tool_call>"])
@@ -18,7 +18,7 @@ TOOLS = [tool("get_time", city="string", hour="integer", exact="boolean"), tool(
 
 def guesser(prompt="", tools=()):
     syntax = find_family("hermes3").syntax
-    return Guesser(BYTES.encode(prompt), [outline(sample_call(each), syntax, BYTES) for each in tools])
+    return Guesser(BYTES.encode(prompt), Outlines(syntax, BYTES).of(tools))
 
 
 def after(guesser, text):
@@ -68,10 +68,16 @@ def test_wrong_copies_ask_for_a_longer_match_until_one_is_right():
 
 @pytest.mark.parametrize(
     "parameters",
-    [{}, {"properties": []}, {"properties": {"a": True}}, {"type": "string"}, {"properties": {"\ud800": {"type": []}}}],
+    [
+        {},
+        {"properties": []},
+        {"properties": {"a": True}},
+        {"type": "string"},
+        {"properties": {"\ud800 <": {"type": []}, "": {"type": "array", "items": []}}},
+    ],
     ids=ascii,
 )
-@pytest.mark.parametrize("family", ["hermes3", "qwen3coder", "gptoss", "pythonic", "devstral"])
+@pytest.mark.parametrize("family", FAMILIES.values(), ids=lambda family: family.name)
 def test_any_schema_has_an_outline_that_names_the_tool(family, parameters):
-    runs = outline(sample_call(Tool("odd_tool", parameters=parameters)), find_family(family).syntax, BYTES)
+    (runs,) = Outlines(family.syntax, BYTES).of([Tool("odd_tool", parameters=parameters)])
     assert "odd_tool" in BYTES.text(*runs[0])
