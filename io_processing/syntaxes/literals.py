@@ -8,7 +8,7 @@ import json
 import re
 from collections import deque
 from collections.abc import Collection
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import TypeAlias
 
 from io_processing.symbols.cursor import Cursor, Reading, Tap
@@ -27,13 +27,10 @@ _PADDING = re.compile(r"^(-?)0+(?=\d)")
 _STRING_PREFIXES = frozenset("fFrRuU")
 
 
-class PaddedNumber(BrokenCall):
-    """Whether `07` is seven, or a code that needs its zero, only a schema can tell."""
-
-
 @dataclass(frozen=True)
 class Number:
     digits: str
+    written: str = field(default="", compare=False)  # such as +47, which as text needs its sign
 
     @property
     def unpadded(self) -> "Number":
@@ -172,7 +169,7 @@ def to_json(value: Value) -> str:
             return "[" + ", ".join(map(to_json, value)) + "]"
         case Number(digits):
             if _PADDING.match(digits):
-                raise PaddedNumber
+                raise BrokenCall  # Whether `07` is seven, or a code that needs its zero, only a schema can tell.
             return digits
         case _:  # A lone surrogate stays an escape, since UTF-8 cannot carry it.
             return SURROGATE.sub(lambda found: f"\\u{ord(found[0]):04x}", json.dumps(value, ensure_ascii=False))
@@ -264,4 +261,4 @@ def _number(word: str) -> Number:
     if not (found := _NUMBER.fullmatch(word)):
         raise BrokenCall
     sign, whole, fraction, exponent = found.groups("")
-    return Number(sign + (whole.replace("_", "") or "0") + (".0" if fraction == "." else fraction) + exponent)
+    return Number(sign + (whole.replace("_", "") or "0") + (".0" if fraction == "." else fraction) + exponent, word)

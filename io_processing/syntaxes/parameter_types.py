@@ -1,7 +1,8 @@
 """What a tool's schema says of a value that could be read in several ways: raw text, or a number such as `07`."""
 
 import re
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from functools import cached_property
 
 from io_processing.conversation import JsonObject
 from io_processing.json_schema import TYPES, follow, type_of
@@ -14,19 +15,52 @@ _NUMERALS = "+-.0123456789"
 _INITIALS = {"object": "{", "array": "{[", "number": _NUMERALS, "integer": _NUMERALS}  # of each type's literals
 
 
-class ParameterTypes:
-    """Schemas come from clients, so any part of one may be missing, malformed or circular."""
+class Place:
+    """What may stand at one place in the arguments. Any part of a client's schema may be malformed or circular."""
 
+    def __init__(self, root: JsonObject, schemas: Iterable[object]) -> None:
+        self._root = root
+        self.schemas = list(_branches(root, schemas))
+        self.types = {name for schema in self.schemas for name in _types(schema)}
+        self._members: dict[str, Place] = {}
+
+    @cached_property
+    def item(self) -> "Place":
+        return Place(self._root, (schema.get("items") for schema in self.schemas if "prefixItems" not in schema))
+
+    @cached_property
+    def choices(self) -> set[str]:
+        return {choice for schema in self.schemas for choice in _choices(schema) if isinstance(choice, str)}
+
+    def member(self, key: str) -> "Place":
+        if key not in self._members:
+            self._members[key] = Place(self._root, _declarations(self.schemas, key))
+        return self._members[key]
+
+    def fitted(self, value: Value) -> Value:
+        """With `07` as 7 where a number is wanted, and 7 as "7" where a string is. Another `07` is a BrokenCall."""
+        wants_text = self.types - {"null"} == {"string"}
+        match value:
+            case Number() if value != value.unpadded:
+                if "string" in self.types or self.types.isdisjoint(("integer", "number")):
+                    raise BrokenCall
+                return value.unpadded
+            case Number() if wants_text:
+                return value.written or value.digits
+            case bool() if wants_text:
+                return str(value) if str(value) in self.choices else str(value).lower()
+            case list():
+                return list(map(self.item.fitted, value))
+            case dict():
+                return {key: self.member(key).fitted(item) for key, item in value.items()}
+        return value
+
+
+class ParameterTypes:
     def __init__(self, parameters: JsonObject) -> None:
-        self._root = parameters
-        self._declared: dict[str, list[object]] = {}
-        self._undeclared: list[object] = []
-        for schema in self._branches([parameters]):
-            self._undeclared.append(schema.get("additionalProperties"))
-            if isinstance(properties := schema.get("properties"), Mapping):
-                for key, declaration in properties.items():
-                    self._declared.setdefault(key, []).append(declaration)
-        self.names = self._declared.keys()
+        self.arguments = Place(parameters, [parameters])
+        declarations = (schema.get("properties") for schema in self.arguments.schemas)
+        self.names = dict.fromkeys(key for keys in declarations if isinstance(keys, Mapping) for key in keys).keys()
 
     @classmethod
     def of(cls, name: str, attempt: Attempt) -> "ParameterTypes":
@@ -35,12 +69,12 @@ class ParameterTypes:
 
     def convert(self, key: str, text: str) -> Value:
         """Text that does not fit the schema stays a string."""
-        schemas = list(self._branches(self._declared.get(key, self._undeclared)))
-        types = {name for schema in schemas for name in _types(schema)}
-        if types == {"string"} or any(text in _choices(schema) for schema in schemas):
+        place = self.arguments.member(key)
+        types = place.types
+        if types == {"string"} or text in place.choices:
             return text
         try:
-            value = self.unpadded(literals.parse_text(text), schemas)
+            value = place.fitted(literals.parse_text(text))
         except BrokenCall:
             return text
         if not types:
@@ -51,9 +85,7 @@ class ParameterTypes:
 
     def stays_text(self, key: str, beginning: str) -> bool:
         """Whether `convert` leaves every text that begins like this as it is."""
-        types = {
-            name for schema in self._branches(self._declared.get(key, self._undeclared)) for name in _types(schema)
-        }
+        types = self.arguments.member(key).types
         if types == {"string"}:
             return True
         allowed = types if types and types.issubset(TYPES) else TYPES
@@ -61,33 +93,19 @@ class ParameterTypes:
         start = beginning.strip()
         return not any(word.startswith(start) for word in literals.WORDS) and start[0] not in initials
 
-    def unpadded(self, value: Value, schemas: Iterable[object]) -> Value:
-        """With `07` as 7 where the schemas ask for a number and allow no string. Elsewhere that raises BrokenCall."""
-        if isinstance(value, Number) and value != value.unpadded:
-            types = {name for schema in self._branches(schemas) for name in _types(schema)}
-            if "string" in types or types.isdisjoint(("integer", "number")):
-                raise BrokenCall
-            return value.unpadded
-        if isinstance(value, list):
-            items = [schema.get("items") for schema in self._branches(schemas)]
-            return [self.unpadded(item, items) for item in value]
-        if isinstance(value, dict):
-            branches = list(self._branches(schemas))
-            return {key: self.unpadded(item, (_member(it, key) for it in branches)) for key, item in value.items()}
-        return value
 
-    def _branches(self, schemas: Iterable[object]) -> Iterator[JsonObject]:
-        """The schemas, and all that they refer to or combine."""
-        pending, seen = list(schemas), set()
-        while pending:
-            schema = pending.pop()
-            if isinstance(schema, Mapping) and id(schema) not in seen:
-                seen.add(id(schema))
-                yield schema
-                reference = schema.get("$ref")
-                if isinstance(reference, str) and reference.startswith("#") and (to := follow(self._root, reference)):
-                    pending.append(to[1])
-                pending += [branch for key in ("anyOf", "oneOf", "allOf") for branch in _listed(schema.get(key))]
+def _branches(root: JsonObject, schemas: Iterable[object]) -> Iterator[JsonObject]:
+    """The schemas, and all that they refer to or combine."""
+    pending, seen = list(schemas), set()
+    while pending:
+        schema = pending.pop()
+        if isinstance(schema, Mapping) and id(schema) not in seen:
+            seen.add(id(schema))
+            yield schema
+            reference = schema.get("$ref")
+            if isinstance(reference, str) and reference.startswith("#") and (to := follow(root, reference)):
+                pending.append(to[1])
+            pending += [branch for key in ("anyOf", "oneOf", "allOf") for branch in _listed(schema.get(key))]
 
 
 def _types(schema: JsonObject) -> list[str]:
@@ -97,10 +115,10 @@ def _types(schema: JsonObject) -> list[str]:
     return [*names, "null"] if names and schema.get("nullable") is True else names
 
 
-def _member(schema: JsonObject, key: str) -> object:
-    properties = schema.get("properties")
-    is_declared = isinstance(properties, Mapping) and key in properties
-    return schema["properties"][key] if is_declared else schema.get("additionalProperties")
+def _declarations(schemas: Sequence[JsonObject], key: str) -> list[object]:
+    listed = (schema.get("properties") for schema in schemas)
+    declared = [properties[key] for properties in listed if isinstance(properties, Mapping) and key in properties]
+    return declared or [schema.get("additionalProperties") for schema in schemas if "patternProperties" not in schema]
 
 
 def _choices(schema: JsonObject) -> list[object]:

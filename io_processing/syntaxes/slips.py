@@ -67,14 +67,11 @@ def read_json_arguments(cursor: Cursor, name: str, attempt: Attempt) -> Reading[
 
 def call_with(name: str, value: literals.Value, attempt: Attempt) -> ToolCall:
     """The call, if `value` can be read as this tool's arguments. Raises BrokenCall."""
-    arguments = literals.as_object(value, attempt)
+    arguments, types = literals.as_object(value, attempt), ParameterTypes.of(name, attempt)
     if arguments.get("name") == name and name in attempt.tools:  # a whole envelope, where only its inside belongs
-        for key in {*ARGUMENT_KEYS, *LOOSE_ARGUMENT_KEYS} - ParameterTypes.of(name, attempt).names:
+        for key in {*ARGUMENT_KEYS, *LOOSE_ARGUMENT_KEYS} - types.names:
             if arguments.keys() == {"name", key}:
                 arguments, attempt.repaired = literals.as_object(arguments[key], attempt), True
-    try:
-        return ToolCall(name, literals.to_json(arguments))
-    except literals.PaddedNumber:
-        attempt.repaired = True
-        schema = attempt.tools[name].parameters if name in attempt.tools else {}
-        return ToolCall(name, literals.to_json(ParameterTypes(schema).unpadded(arguments, [schema])))
+    fitted = types.arguments.fitted(arguments)
+    attempt.repaired |= fitted != arguments
+    return ToolCall(name, literals.to_json(fitted))

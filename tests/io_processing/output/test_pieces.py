@@ -237,3 +237,32 @@ def test_a_third_party_s_syntax_sends_its_calls_in_one_piece(monkeypatch):
     syntax = Shouting(call_start="[TOOL_CALLS]", arguments_start="[ARGS]")
     monkeypatch.setitem(FAMILIES, "devstral", replace(FAMILIES["devstral"], syntax=syntax))
     assert [call.pieces for call in devstral('{"path": "a"}')] == [['{"PATH": "A"}']]
+
+
+@pytest.mark.parametrize(
+    ("family", "layout"),
+    [
+        ("hermes3", '⟦<tool_call>⟧{"name": "f", "arguments": {"a": VALUE}}'),
+        ("devstral", '⟦[TOOL_CALLS]⟧f⟦[ARGS]⟧{"a": VALUE}'),
+        ("pythonic", "[f(a=VALUE)]"),
+    ],
+)
+@pytest.mark.parametrize(
+    ("schema", "written", "sent"),
+    [
+        ({"type": "string"}, "12.50", "12.50"),
+        ({"type": "string"}, "+4722", "+4722"),
+        ({"type": ["string", "null"]}, "false", "false"),
+        ({"enum": ["True", "False"]}, "true", "True"),
+        ({"items": {"properties": {"id": {"type": "string"}}}}, '[{"n": 1, "id": 2}]', [{"n": 1, "id": "2"}]),
+        ({"type": "string"}, "null", None),
+        ({"type": "string"}, "[1]", [1]),
+        ({"anyOf": [{"type": "string"}, {"type": "integer"}]}, "5", 5),
+        ({"prefixItems": [{}], "items": {"type": "string"}}, "[5]", [5]),
+        ({"patternProperties": {"n": {}}, "additionalProperties": {"type": "string"}}, '{"n": 5}', {"n": 5}),
+    ],
+)
+def test_a_number_or_boolean_is_text_where_only_text_fits(family, layout, schema, written, sent):
+    tools = [Tool("f", parameters={"properties": {"a": schema}})]
+    (call,) = streamed(Model(family), layout.replace("VALUE", written), tools=tools)
+    assert json.loads(call.text) == {"a": sent}

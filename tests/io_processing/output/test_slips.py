@@ -100,7 +100,7 @@ class TestPythonLiterals:
         ("key", "written", "sent"),
         [
             ("guests", "{'a'}", ["a"]),
-            ("guests", "{(1, 2), 3}", [[1, 2], 3]),
+            ("guests", "{(1, 2), 3}", [[1, 2], "3"]),
             ("title", "f'{{a}}, b'", "{a}, b"),
             ("title", r"r'a\n, b'", r"a\n, b"),
             ("title", r"'x:\x1b[0m'", "x:\x1b[0m"),
