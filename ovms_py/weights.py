@@ -11,6 +11,7 @@ LANGUAGE_GRAPHS = (TEXT_GRAPH, VISION_LANGUAGE_GRAPH)
 
 _COMPRESSION = re.compile(rb'<weight_compression>.*?<mode value="([a-z0-9]+)', re.DOTALL)
 _CONSTANT = re.compile(rb'<data element_type="(\w+)" shape="[^"]*" offset="\d+" size="(\d+)"')
+_GROUPED = re.compile(rb'<data element_type="[iu][48]" shape="(?:\d+, ){2,}(\d\d+)"')
 _ELEMENTS = {"f32": "fp32", "f16": "fp16", "i8": "int8", "u8": "int8", "i4": "int4", "u4": "int4"}
 
 
@@ -26,6 +27,12 @@ def weight_format(folder: Path) -> str | None:
     """Of most of the weights, as --weight-format names it."""
     graph = language_graph(folder)
     return _format(graph, graph.stat().st_mtime_ns) if graph else None
+
+
+def group_sizes(folder: Path) -> set[int]:
+    """How many integer weights share a scale. It is empty if each row has one scale."""
+    graph = language_graph(folder)
+    return set(map(int, _GROUPED.findall(graph.read_bytes()))) if graph else set()
 
 
 @lru_cache

@@ -9,16 +9,18 @@ from typing import Any
 import openvino
 
 from ovms_py.engine.genai import cpu, int8_activations, vision
+from ovms_py.engine.genai.model_files import model_shape
 from ovms_py.engine.genai.rewritten import Recipe, RewrittenCopy
 from ovms_py.engine.process import run_apart
 from ovms_py.settings import ModelSettings
-from ovms_py.weights import language_graph, weight_format
+from ovms_py.weights import group_sizes, language_graph, weight_format
 
 logger = logging.getLogger(__name__)
 
 SMALLEST_REWRITTEN = 300_000_000  # bytes of weights; a smaller model is quick anyway, and suffers more from rounding
-_FOR_VNNI = {"INFERENCE_PRECISION_HINT": "f32", "DYNAMIC_QUANTIZATION_GROUP_SIZE": 128}
-_ARITHMETIC = {*_FOR_VNNI, "EXECUTION_MODE_HINT"}
+_GROUPS = (128, 64, 32)  # of activations that share a scale: wider is faster, and rounds more
+_FEWEST_GROUPS = 16  # in a token's activations, since a narrow model suffers more from rounding
+_ARITHMETIC = {"INFERENCE_PRECISION_HINT", "DYNAMIC_QUANTIZATION_GROUP_SIZE", "EXECUTION_MODE_HINT"}
 
 
 def properties(model: ModelSettings, device: str) -> dict[str, Any]:
@@ -34,7 +36,10 @@ def with_fastest_arithmetic(model: ModelSettings, device: str) -> ModelSettings:
     chosen = properties(model, device)
     if device != "CPU" or chosen.keys() & _ARITHMETIC or weight_format(model.path) not in ("int8", "int4"):
         return model
-    return replace(model, plugin_config=chosen | _FOR_VNNI) if cpu.integers() is cpu.Integers.VNNI else model
+    if cpu.integers() is not cpu.Integers.VNNI or not (group := _activation_group(model.path)):
+        return model
+    arithmetic = {"INFERENCE_PRECISION_HINT": "f32", "DYNAMIC_QUANTIZATION_GROUP_SIZE": group}
+    return replace(model, plugin_config=chosen | arithmetic)
 
 
 def model_path(model: ModelSettings, device: str, *, stateful: bool = False) -> Path:
@@ -66,6 +71,12 @@ def model_path(model: ModelSettings, device: str, *, stateful: bool = False) -> 
         )
         return path
     return copy.path
+
+
+def _activation_group(folder: Path) -> int | None:
+    """One that spans two groups of weights makes OpenVINO fall back on floats, at under half the speed."""
+    widest, sizes = max(_GROUPS[-1], model_shape(folder).get("hidden_size", 0) / _FEWEST_GROUPS), group_sizes(folder)
+    return next((group for group in _GROUPS if group <= widest and not any(size % group for size in sizes)), None)
 
 
 def _with_int8_activations(folder: Path, *, as_convolutions: bool) -> dict[str, openvino.Model]:

@@ -60,6 +60,8 @@ def optimum_arguments(kind: Kind, settings: ExportSettings, config: Mapping[str,
         arguments += ["--sym", "--ratio", "1.0", "--group-size", "-1"]
     elif weight_format == "int8" and not extra:
         arguments.append("--sym")  # faster than the asymmetric default
+    elif weight_format == "int4" and not extra and kind.writes_text:
+        arguments += ["--group-size", "64", "--group-size-fallback", "adjust"]  # 128 loses more, and is little faster
     if settings.trust_remote_code:
         arguments.append("--trust-remote-code")
     return arguments + extra

@@ -11,7 +11,8 @@ from ovms_py.repository.source import Source
     [
         ({}, "--weight-format int8 --sym"),
         ({"weight_format": "fp16"}, "--weight-format fp16"),
-        ({"weight_format": "int4", "extra_arguments": ["--group-size", "64"]}, "--weight-format int4 --group-size 64"),
+        ({"weight_format": "int4"}, "--weight-format int4 --group-size 64 --group-size-fallback adjust"),
+        ({"weight_format": "int4", "extra_arguments": ["--group-size", "32"]}, "--weight-format int4 --group-size 32"),
         ({"extra_arguments": ["--quant-mode", "int8"]}, "--quant-mode int8"),
         ({"for_npu": True}, "--weight-format int4 --sym --ratio 1.0 --group-size -1"),
         ({"trust_remote_code": True}, "--weight-format int8 --sym --trust-remote-code"),

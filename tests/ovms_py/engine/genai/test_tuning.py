@@ -1,6 +1,11 @@
+import json
 import sys
 from pathlib import Path
 
+import nncf
+import numpy as np
+import openvino as ov
+import openvino.opset13 as ops
 import pytest
 
 from ovms_py.engine.genai import cpu, tuning
@@ -8,7 +13,7 @@ from ovms_py.engine.genai.cpu import Integers
 from ovms_py.settings import ModelSettings
 from scripts.support.tested_models import pulled
 
-TUNED = {"INFERENCE_PRECISION_HINT": "f32", "DYNAMIC_QUANTIZATION_GROUP_SIZE": 128}
+TUNED = {"INFERENCE_PRECISION_HINT": "f32", "DYNAMIC_QUANTIZATION_GROUP_SIZE": 32}
 
 
 @pytest.mark.parametrize(
@@ -52,3 +57,27 @@ def test_arithmetic_is_chosen_only_for_vnni_and_never_over_the_user(monkeypatch,
     monkeypatch.setattr(cpu, "integers", lambda: kind)
     model = ModelSettings("m", pulled("small"), plugin_config=given)
     assert tuning.with_fastest_arithmetic(model, device).plugin_config == given | added
+
+
+@pytest.mark.parametrize(
+    ("width", "mode", "weight_group", "group"),
+    [
+        (2048, "int8_sym", None, 128),
+        (1024, "int8_asym", None, 64),
+        (2048, "int4_sym", 128, 128),
+        (2048, "int4_asym", 64, 64),
+        (2048, "int4_asym", 16, None),
+    ],
+)
+def test_a_group_of_activations_suits_the_model_and_its_weights(
+    monkeypatch, tmp_path, width, mode, weight_group, group
+):
+    monkeypatch.setattr(cpu, "integers", lambda: Integers.VNNI)
+    tokens = ops.parameter([1, -1, width], np.float32)
+    layer = ops.matmul(tokens, np.ones((8, width), np.float32), False, True)
+    options = {"group_size": weight_group, "all_layers": True} if weight_group else {}
+    graph = nncf.compress_weights(ov.Model([layer], [tokens]), mode=nncf.CompressWeightsMode(mode), **options)
+    ov.save_model(graph, tmp_path / "openvino_model.xml")
+    (tmp_path / "config.json").write_text(json.dumps({"hidden_size": width}))
+    tuned = tuning.with_fastest_arithmetic(ModelSettings("m", tmp_path), "CPU")
+    assert tuned.plugin_config.get("DYNAMIC_QUANTIZATION_GROUP_SIZE") == group
