@@ -65,6 +65,7 @@ def parse_arguments(argv: Sequence[str]) -> argparse.Namespace:
     add("--workloads", nargs="+", choices=(*WORKLOADS, LONG_WORKLOAD), default=WORKLOADS)
     add("--cases", type=positive, default=20, help="held-out BFCL cases (%(default)s)")
     add("--seed", type=int, default=0, help="of the BFCL sample (%(default)s)")
+    add("--system", metavar="TEXT", help="a system message for the BFCL cases, such as /no_think")
     add("--rounds", type=positive, default=3, help="of the chat and edit workloads (%(default)s)")
     add("--out", type=Path, default=ROOT / ".results" / "benchmark", help="for the report (.results/benchmark)")
     return parser.parse_args(argv)
@@ -129,9 +130,8 @@ def measure(engines: Mapping[str, Engine], batches: Sequence[Batch]) -> Measurem
 def _batches(arguments: argparse.Namespace, prompts: Prompts) -> Iterable[Batch]:
     if "bfcl" in arguments.workloads:
         cases = environment.load_cases(DEFAULT_CATEGORIES)
-        yield from workloads.bfcl(
-            sample(cases, 1, 0, "tuning") + sample(cases, arguments.cases, arguments.seed, "held-out")
-        )
+        cases = sample(cases, 1, 0, "tuning") + sample(cases, arguments.cases, arguments.seed, "held-out")
+        yield from workloads.bfcl(cases, arguments.system)
     if "agent" in arguments.workloads:
         yield from workloads.agent()
     if "chat" in arguments.workloads:

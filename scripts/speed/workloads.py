@@ -36,10 +36,11 @@ class Batch:
     asks: Sequence[Ask]
 
 
-def bfcl(cases: Sequence[Case]) -> Iterator[Batch]:
+def bfcl(cases: Sequence[Case], system: str | None) -> Iterator[Batch]:
     """The first case is not timed: it leaves the fixed start of the tool prompt in each engine's cache."""
+    opening = [{"role": "system", "content": system}] if system else []
     for index, case in enumerate(cases):
-        yield Batch("BFCL request" if index else None, [Ask(case.messages, _CALL_TOKENS, case.tools)])
+        yield Batch("BFCL request" if index else None, [Ask([*opening, *case.messages], _CALL_TOKENS, case.tools)])
 
 
 def agent() -> Iterator[Batch]:

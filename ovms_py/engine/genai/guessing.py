@@ -19,6 +19,12 @@ from ovms_py.engine.guesser import Guesser
 from ovms_py.engine.protocol import Generate
 
 _MOST_REREAD = 8  # tokens; more cost as much as the plain step that spares them
+_CONTEXT_PER_STEP, _DEAREST_CHECK = 1000, 8
+
+
+def shortest_guess(context: int) -> int:
+    """What a check costs, in plain steps. The engine attends to a long context far more slowly for several tokens."""
+    return min(_DEAREST_CHECK, 1 + context // _CONTEXT_PER_STEP)
 
 
 class Guessing:
@@ -44,7 +50,7 @@ class Guessing:
         task = running.run.task
         room = task.max_tokens - running.run.written - 1
         guess = list(takewhile(lambda token: token not in task.sampling.stop_token_ids, self._guesser.guess()[:room]))
-        if guess and self._reread <= _MOST_REREAD:
+        if len(guess) >= shortest_guess(running.run.computed) and self._reread <= _MOST_REREAD:
             self._check(guess)
         else:
             self._pipeline.step()

@@ -7,7 +7,7 @@ import numpy
 import pytest
 
 from ovms_py.dialect import load_dialect
-from ovms_py.engine.genai import certainty
+from ovms_py.engine.genai import certainty, guessing
 from ovms_py.engine.genai.batch import Batch
 from ovms_py.engine.genai.plain_graph import PlainGraph
 from ovms_py.engine.protocol import Generate, Sampling
@@ -78,6 +78,13 @@ def test_an_outline_is_kept_up_to_its_first_wrong_token(engine):
     ids, turns, _ = engine.run(Generate(prompt, 9, 0, GREEDY, outlines=[outline]))
     assert ids[:5] == outline[0][:5]
     assert turns < 6
+
+
+def test_a_short_guess_is_not_worth_checking_in_a_long_context(engine, monkeypatch):
+    monkeypatch.setattr(guessing, "_CONTEXT_PER_STEP", 1)
+    prompt = engine.encode("The months of the year are January, February,")
+    outline = [engine.encode(" March, April, May,")]
+    assert engine.run(Generate(prompt, 6, 0, GREEDY, outlines=[outline])) == (outline[0], 6, "length")
 
 
 def test_the_next_turn_finds_a_guessed_reply_in_the_cache(engine):

@@ -20,6 +20,7 @@ QUERY = "Where do cats sleep?\n"
 TEXTS = ["On sofas.", "Kittens like warm places to nap, such as a window sill in the sun.", "Rates rose in May."]
 EXACT = {"INFERENCE_PRECISION_HINT": "f32", "KV_CACHE_PRECISION": "f32"}
 NPU_ON_CPU = {"NPU_USE_NPUW": "YES", "NPUW_DEVICES": "CPU", "NPUW_ONLINE_PIPELINE": "NONE"}
+NPU_ON_CPU |= {"INFERENCE_PRECISION_HINT": "f32"}  # or a decoder gives NaN on a CPU that has bfloat16
 
 
 def served(folder, task, device="CPU", **settings):
