@@ -83,7 +83,8 @@ def _prepare(source: Source, base: Files, adapter: Files | None, model: Path) ->
     kind = _kind(source, base)
     settings = source.export if plan.may_run_code(config) else replace(source.export, trust_remote_code=False)
     arguments = optimum_arguments(kind, settings, architectures.exported_config(config))
-    conversion = Conversion(kind, base.folder, model, arguments, adapter=adapter.folder if adapter else None)
+    adapted = adapter.folder if adapter else None
+    conversion = Conversion(kind, base.folder, model, arguments, adapted, calibrates=settings.calibrates(kind))
     require_exporter(name)
     bounds = plan.transformers_bounds(name, kind, config, conversion.trusts_code)
     _refuse_incomplete(base, adapter)

@@ -39,9 +39,9 @@ def conversion_needs(config: dict[str, Any], stored: int, download: int, weight_
     result = weights * _BYTES_PER_WEIGHT.get(weight_format, _COARSE_BYTES)
     uncompressed = 0 if weight_format in ("fp32", "fp16") else loaded  # is written first, and then compressed
     memory = _EXPORTER_BYTES + loaded + result + 8 * _embedding_weights(config)  # compressing takes two fp32 copies
-    if _has_experts(config) and not brings_exporter(config):
+    if has_experts(config) and not brings_exporter(config):
         memory += 4 * weights  # optimum widens experts to fp32 to trace them, and they are most of such a model
-    if _has_experts(config) and width == 1:
+    if has_experts(config) and width == 1:
         copies += 1  # transformers drops the scales of FP8 experts, so the reference reads a widened copy too
     return Needs(download, int(result), int(copies * loaded + uncompressed), int(memory))
 
@@ -82,7 +82,7 @@ def _language_model(config: dict[str, Any]) -> dict[str, Any]:
     return part if isinstance(part := config.get("text_config"), dict) else config
 
 
-def _has_experts(config: dict[str, Any]) -> bool:
+def has_experts(config: dict[str, Any]) -> bool:
     return any(_language_model(config).get(key) for key in ("num_experts", "num_local_experts", "n_routed_experts"))
 
 

@@ -9,6 +9,8 @@ from typing import Any
 
 from ovms_py.kinds import Kind
 
+CALIBRATION = "calibration"  # the name of its check
+
 
 @dataclass(frozen=True)
 class Conversion:
@@ -16,6 +18,7 @@ class Conversion:
     source: Path
     output: Path
     arguments: Sequence[str]  # for optimum-cli
+    calibrates: bool = field(default=False, kw_only=True)
     adapter: Path | None = None  # a LoRA adapter, to be merged into the source
     base: Path | None = None  # once it is merged: the source as it was
     libraries: Mapping[str, Path] = field(default_factory=dict)  # of each stage that needs another transformers
@@ -43,6 +46,11 @@ class Conversion:
     def merged(self) -> Path:
         """Where the source goes once its adapter is merged into it."""
         return self.scratch / "merged"
+
+    @property
+    def calibrated(self) -> Path:
+        """Where the graph goes that is to replace the output's."""
+        return self.scratch / "calibrated"
 
     def leave(self, name: str, result: object) -> None:
         """For a later stage, or the pull, to take."""

@@ -26,7 +26,7 @@ def transformers_bounds(name: str, kind: Kind, config: dict[str, Any], trusts_co
         raise SetupError(f"{name} cannot be converted: it has no config.json that gives a model_type.")
     bounds = _exporter_bounds(name, kind, config, trusts_code)
     stages = {"convert": bounds, "reference": bounds, **_OWN_BOUNDS.get(config["model_type"], {})}
-    return stages | {"merge": stages["reference"]}
+    return stages | dict.fromkeys(("merge", "calibrate"), stages["reference"])
 
 
 def may_run_code(config: dict[str, Any]) -> bool:

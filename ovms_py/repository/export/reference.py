@@ -23,24 +23,12 @@ from ovms_py.repository.export.still_images import load_processor, model_inputs
 from ovms_py.weights import is_vision_export
 
 
-class _ProductsInFloat32(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
-    """Most CPUs multiply 16-bit matrices many times slower. Only a slice of one is widened at a time."""
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func is not torch.nn.functional.linear or kwargs:
-            return func(*args, **(kwargs or {}))
-        inputs, weight, *rest = args
-        bias = rest[0] if rest else None
-        product = torch.cat([func(inputs.float(), rows.float()) for rows in weight.split(4096)], -1)
-        return (product if bias is None else product + bias).to(inputs.dtype)
-
-
 def run(conversion: Conversion) -> None:
     tokenizer = original_tokenizer.load(conversion)
     *ids, passage = original_tokenizer.encode(conversion, tokenizer, [*VARIED, PASSAGE])
     expected = Expected(ids, passage)
     try:
-        with _ProductsInFloat32():
+        with source_model.ProductsInFloat32():
             expected = _with_output(conversion, tokenizer, expected)
     except Exception as error:  # optimum converts some models that transformers cannot run on a CPU, such as GPTQ's
         expected = replace(expected, obstacle=_brief(error))

@@ -11,6 +11,18 @@ from ovms_py.repository.export.conversion import Conversion
 from ovms_py.text_files import read_json
 
 
+class ProductsInFloat32(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
+    """Most CPUs multiply 16-bit matrices many times slower. Only a slice of one is widened at a time."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return self.linear(*args) if func is torch.nn.functional.linear and not kwargs else func(*args, **kwargs or {})
+
+    def linear(self, inputs: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None = None) -> Any:
+        wide = inputs.float()
+        product = torch.cat([torch.nn.functional.linear(wide, rows.float()) for rows in weight.split(4096)], -1)
+        return (product if bias is None else product + bias).to(inputs.dtype)
+
+
 def load(conversion: Conversion) -> tuple[Any, list[str]]:
     """The model, and the names of the weights that its files lack."""
     folder = conversion.base or conversion.source

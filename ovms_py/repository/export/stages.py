@@ -15,7 +15,7 @@ from typing import Any
 from ovms_py.errors import SetupError
 from ovms_py.kinds import Kind
 from ovms_py.provenance import Check
-from ovms_py.repository.export.conversion import Conversion
+from ovms_py.repository.export.conversion import CALIBRATION, Conversion
 from ovms_py.weights import LANGUAGE_GRAPHS, TEXT_GRAPH, language_graph
 
 logger = logging.getLogger(__name__)
@@ -23,7 +23,11 @@ logger = logging.getLogger(__name__)
 _TOKENIZER = "openvino_tokenizer.xml"
 _NPU_FORMATS = ("int4", "nf4")
 _PROGRESS_SECONDS = 15
-_DOING = {"merge": "merging the adapter", "convert": "reading and tracing the model"}
+_DOING = {
+    "merge": "merging the adapter",
+    "convert": "reading and tracing the model",
+    "calibrate": "calibrating the 4-bit weights",
+}
 
 
 class NoExporter(SetupError):
@@ -36,6 +40,13 @@ class ExportSettings:
     extra_arguments: Sequence[str] = ()
     for_npu: bool = False
     trust_remote_code: bool = False
+
+    def format_for(self, kind: Kind) -> str:
+        return self.weight_format or ("int4" if self.for_npu and kind.writes_text else "int8")
+
+    def calibrates(self, kind: Kind) -> bool:
+        """Extra arguments are a recipe of the user's own."""
+        return kind.writes_text and self.format_for(kind) == "int4" and not self.extra_arguments
 
 
 def require_exporter(name: str) -> None:
@@ -50,7 +61,7 @@ def optimum_arguments(kind: Kind, settings: ExportSettings, config: Mapping[str,
     """`config` is the one that optimum is shown."""
     extra = list(settings.extra_arguments)
     for_npu = settings.for_npu and kind.writes_text
-    weight_format = settings.weight_format or ("int4" if for_npu else "int8")
+    weight_format = settings.format_for(kind)
     if for_npu and weight_format not in _NPU_FORMATS:
         raise SetupError(f"An NPU takes int4 or nf4 weights, not {weight_format}. Leave out --weight-format.")
     arguments = ["--task", kind.task_for(config or {}), "--library", "transformers"]
@@ -78,11 +89,25 @@ def export(name: str, conversion: Conversion) -> list[Check]:
     graphs = (language_graph(conversion.output) or conversion.output / TEXT_GRAPH, conversion.output / _TOKENIZER)
     if missing := [file.name for graph in graphs for file in (graph, graph.with_suffix(".bin")) if not file.exists()]:
         raise SetupError(f"Converting {name} gave no {missing[0]}. --log_level DEBUG shows optimum's output.")
+    checks = [_calibrate(name, conversion)] if conversion.calibrates else []
     _run(name, "reference", conversion)
     _run(name, "proof", conversion)
-    checks: list[Check] = conversion.take("checks")
+    checks += conversion.take("checks")
     judge(name, checks)
     return checks
+
+
+def _calibrate(name: str, conversion: Conversion) -> Check:
+    """The weights serve without it, so its failure does not cost the conversion."""
+    try:
+        _run(name, "calibrate", conversion)
+    except SetupError as error:
+        (conversion.scratch / "refusal").unlink(missing_ok=True)
+        return Check(CALIBRATION, "not run", str(error).splitlines()[0].replace(f"Converting {name}", "it"))
+    for file in conversion.calibrated.glob("*"):
+        file.replace(conversion.output / file.name)
+    check: Check = conversion.take(CALIBRATION)
+    return check
 
 
 def judge(name: str, checks: Sequence[Check]) -> None:

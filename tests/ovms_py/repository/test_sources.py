@@ -196,6 +196,7 @@ def test_each_stage_gets_the_transformers_that_it_needs(hub, command, monkeypatc
     command("--pull", "--source_model", NAME)
     own = exporters.exporters()["lfm2"]["text-generation-with-past"]
     expected = {"convert": Path(f"{own.oldest} to {own.newest}"), "reference": Path("9 to 9"), "merge": Path("9 to 9")}
+    expected["calibrate"] = expected["reference"]
     assert conversions[0][0].libraries == expected
 
 

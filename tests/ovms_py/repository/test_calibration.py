@@ -1,0 +1,109 @@
+"""Rounding 4-bit weights again. The references are transformers, and the weights as the engine itself widens them."""
+
+import dataclasses
+import re
+import shutil
+
+import numpy
+import openvino
+import pytest
+import torch
+
+from ovms_py.engine.genai.plain_graph import PlainGraph
+from ovms_py.kinds import EMBEDDINGS, TEXT
+from ovms_py.provenance import read_provenance
+from ovms_py.repository.export import calibrate, calibration_texts, four_bits, source_model, stages
+from ovms_py.repository.export.conversion import CALIBRATION
+from ovms_py.repository.export.rounding import Grid, Inputs, whole_numbers
+from ovms_py.repository.export.stages import ExportSettings, optimum_arguments
+from ovms_py.weights import TEXT_GRAPH
+from scripts.support.tested_models import EXACT, pulled
+from tests.support.miniatures import conversion_of, convert, miniature
+
+
+@pytest.mark.parametrize(
+    ("kind", "settings", "expected"),
+    [
+        (TEXT, ExportSettings("int4"), True),
+        (TEXT, ExportSettings(for_npu=True), True),
+        (TEXT, ExportSettings(), False),
+        (TEXT, ExportSettings("nf4"), False),
+        (TEXT, ExportSettings("int4", ["--awq"]), False),
+        (EMBEDDINGS, ExportSettings("int4"), False),
+    ],
+)
+def test_only_the_default_four_bits_of_a_language_model_are_calibrated(kind, settings, expected):
+    assert settings.calibrates(kind) is expected
+
+
+def test_a_real_model_is_nearer_to_its_source_than_plain_rounding_leaves_it():
+    checks = {check.name: check for check in read_provenance(pulled("small", bits=4)).checks}
+    assert checks[CALIBRATION].detail.startswith("210 of 210 matrices")
+    assert float(re.match(r"divergence ([\d.]+)", checks["next tokens"].detail)[1]) < 0.06  # 0.071 without
+
+
+def rounding_problem(columns):
+    torch.manual_seed(0)
+    weights, mixing = torch.randn(16, columns), torch.randn(8, columns)
+    grid = Grid(torch.full((16, 2), 0.4), torch.full((16, 2), 8.0), lowest=0)
+    return weights, grid, lambda count: torch.randn(count, 8) @ mixing + 0.1 * torch.randn(count, columns)
+
+
+@pytest.mark.parametrize("columns", [64, 300, 1100])
+def test_products_with_unseen_inputs_err_less_than_with_the_nearest_numbers(columns):
+    weights, grid, draw = rounding_problem(columns)
+    ours, nearest = whole_numbers(weights, grid, Inputs(draw(200))), (weights / 0.4 + 8).round().clamp(0, 15)
+    unseen = draw(200)
+    errors = [(unseen @ (grid.weights(whole) - weights).T).norm() for whole in (ours, nearest)]
+    assert errors[0] < errors[1] / 1.5 and ours.min() >= 0 and ours.max() <= 15
+
+
+def test_inputs_that_are_always_zero_get_the_nearest_numbers():
+    weights, grid, _ = rounding_problem(64)
+    whole = whole_numbers(weights, grid, Inputs(torch.zeros(10, 64)))
+    assert whole.equal((weights / 0.4 + 8).round().clamp(0, 15).to(torch.int8))
+
+
+@pytest.mark.parametrize(
+    ("name", "settings"),
+    [("granite-4", ExportSettings("int4")), ("llama", ExportSettings(for_npu=True))],
+    ids=["matrices that the export cuts in two", "signed, with a step for each row"],
+)
+def test_the_engine_reads_the_weights_as_they_were_rounded(tmp_path, name, settings):
+    conversion = conversion_of(name, tmp_path / "output")
+    conversion = dataclasses.replace(conversion, arguments=optimum_arguments(TEXT, settings))
+    convert(conversion)
+    text = list(calibration_texts.token_ids(conversion.output)[0][:200])
+    expected = source_model.load(conversion)[0](torch.tensor([text]), use_cache=False).logits[0].log_softmax(-1).numpy()
+
+    def divergence(folder):
+        return (numpy.exp(expected) * (expected - PlainGraph(folder, "CPU", EXACT).read(text, len(text)))).sum()
+
+    assert calibrate.calibrate(conversion).detail.startswith("14 of 14 matrices")
+    assert divergence(conversion.calibrated) < 0.9 * divergence(conversion.output)
+    before, after = (openvino.Core().read_model(at / TEXT_GRAPH) for at in (conversion.output, conversion.calibrated))
+    assert len(list(four_bits.matrices(after))) == 14 and len(after.get_ops()) == len(before.get_ops())
+    assert after.has_rt_info(["nncf", "weight_compression"])
+
+
+def test_mamba_layers_are_left_as_they_are(tmp_path):
+    conversion = conversion_of("granite-4-h", shutil.copytree(miniature("granite-4-h"), tmp_path / "output"))
+    check = calibrate.calibrate(conversion)
+    assert check.outcome == "not run" and "Mamba" in check.detail and not conversion.calibrated.exists()
+
+
+def test_a_calibration_that_fails_leaves_the_plain_weights(tmp_path):
+    conversion = conversion_of("llama", shutil.copytree(miniature("llama"), tmp_path / "output"))
+    conversion.scratch.mkdir()
+    (conversion.output / TEXT_GRAPH).write_text("no graph")
+    check = stages._calibrate("acme/chat", conversion)
+    assert check.outcome == "not run" and "RuntimeError" in check.detail
+    assert (conversion.output / TEXT_GRAPH).read_text() == "no graph"
+
+
+def test_a_model_without_a_template_and_with_a_short_context_gets_texts_that_fit(tmp_path):
+    folder = shutil.copytree(miniature("llama"), tmp_path / "base")
+    (folder / "chat_template.jinja").unlink()
+    config = folder / "config.json"
+    config.write_text(re.sub(r'("max_position_embeddings": )\d+', r"\g<1>256", config.read_text()))
+    assert [len(ids) for ids in calibration_texts.token_ids(folder)] == [256] * len(calibration_texts.conversations())
