@@ -82,9 +82,10 @@ def _prepare(source: Source, base: Files, adapter: Files | None, model: Path) ->
     name, config = source.name, read_json(base.folder / "config.json")
     kind = _kind(source, base)
     settings = source.export if plan.may_run_code(config) else replace(source.export, trust_remote_code=False)
-    arguments = optimum_arguments(kind, settings, architectures.exported_config(config))
+    exported = architectures.exported_config(config)
+    arguments = optimum_arguments(kind, settings, exported)
     adapted = adapter.folder if adapter else None
-    conversion = Conversion(kind, base.folder, model, arguments, adapted, calibrates=settings.calibrates(kind))
+    conversion = Conversion(kind, base.folder, model, arguments, adapted, calibrates=settings.calibrates(kind, exported))
     require_exporter(name)
     bounds = plan.transformers_bounds(name, kind, config, conversion.trusts_code)
     _refuse_incomplete(base, adapter)

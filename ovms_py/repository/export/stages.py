@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from ovms_py.errors import SetupError
-from ovms_py.kinds import Kind
+from ovms_py.kinds import Kind, describes_vision
 from ovms_py.provenance import Check
 from ovms_py.repository.export.conversion import CALIBRATION, Conversion
 from ovms_py.weights import LANGUAGE_GRAPHS, TEXT_GRAPH, language_graph
@@ -44,9 +44,10 @@ class ExportSettings:
     def format_for(self, kind: Kind) -> str:
         return self.weight_format or ("int4" if self.for_npu and kind.writes_text else "int8")
 
-    def calibrates(self, kind: Kind) -> bool:
-        """Extra arguments are a recipe of the user's own."""
-        return kind.writes_text and self.format_for(kind) == "int4" and not self.extra_arguments
+    def calibrates(self, kind: Kind, config: Mapping[str, Any]) -> bool:
+        """Extra arguments are a recipe of the user's own. Rounding that is fitted to text reads images worse."""
+        reads_only_text = kind.writes_text and not describes_vision(config)
+        return reads_only_text and self.format_for(kind) == "int4" and not self.extra_arguments
 
 
 def require_exporter(name: str) -> None:

@@ -33,7 +33,11 @@ from tests.support.miniatures import conversion_of, convert, miniature
     ],
 )
 def test_only_the_default_four_bits_of_a_language_model_are_calibrated(kind, settings, expected):
-    assert settings.calibrates(kind) is expected
+    assert settings.calibrates(kind, {}) is expected
+
+
+def test_a_model_that_reads_images_is_not_calibrated():
+    assert not ExportSettings("int4").calibrates(TEXT, {"vision_config": {"hidden_size": 8}})
 
 
 def test_a_real_model_is_nearer_to_its_source_than_plain_rounding_leaves_it():
