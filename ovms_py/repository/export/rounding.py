@@ -13,6 +13,8 @@ _BLOCK = 128  # columns whose errors reach the others in one matrix product
 _SLICE = 1024
 # Added to each input's variance, as a share of it. The samples are few, and other text moves in other ways.
 _DAMPING = 0.05
+# Times the median token's. A text's first token can be ten thousand times as strong, and all others would pay for it.
+_STRONGEST_TOKEN = 4
 
 
 @dataclass(frozen=True)
@@ -32,6 +34,8 @@ class Inputs:
 
     def __init__(self, samples: torch.Tensor) -> None:
         samples = samples.float()
+        strengths = torch.linalg.vector_norm(samples, dim=1, keepdim=True) + 1e-12
+        samples = samples * (_STRONGEST_TOKEN * strengths.median() / strengths).clamp(max=1)
         # The strongest input is last, and is rounded first: the weaker ones are then all free to make up for it.
         self.order = torch.linalg.vector_norm(samples, dim=0).argsort()
         samples = samples[:, self.order]

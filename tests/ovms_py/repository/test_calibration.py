@@ -62,6 +62,15 @@ def test_products_with_unseen_inputs_err_less_than_with_the_nearest_numbers(colu
     assert errors[0] < errors[1] / 1.5 and ours.min() >= 0 and ours.max() <= 15
 
 
+def test_a_token_with_massive_activations_does_not_spoil_the_products_of_the_others():
+    weights, grid, draw = rounding_problem(64)
+    samples, unseen = draw(200), draw(200)
+    massive = torch.cat([torch.full((1, 1), 60_000.0), torch.full((1, 63), 100.0)], 1) * samples.std()
+    roundings = [whole_numbers(weights, grid, Inputs(rows)) for rows in (samples, torch.cat([massive, samples]))]
+    without, beside = ((unseen @ (grid.weights(whole) - weights).T).norm() for whole in roundings)
+    assert beside < 1.1 * without
+
+
 def test_inputs_that_are_always_zero_get_the_nearest_numbers():
     weights, grid, _ = rounding_problem(64)
     whole = whole_numbers(weights, grid, Inputs(torch.zeros(10, 64)))
