@@ -85,7 +85,9 @@ def _prepare(source: Source, base: Files, adapter: Files | None, model: Path) ->
     exported = architectures.exported_config(config)
     arguments = optimum_arguments(kind, settings, exported)
     adapted = adapter.folder if adapter else None
-    conversion = Conversion(kind, base.folder, model, arguments, adapted, calibrates=settings.calibrates(kind, exported))
+    conversion = Conversion(
+        kind, base.folder, model, arguments, adapted, calibrates=settings.calibrates(kind, exported)
+    )
     require_exporter(name)
     bounds = plan.transformers_bounds(name, kind, config, conversion.trusts_code)
     _refuse_incomplete(base, adapter)
