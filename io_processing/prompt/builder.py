@@ -14,6 +14,7 @@ from io_processing.prompt import effort
 from io_processing.prompt.adapt import Habits, render
 from io_processing.prompt.history import mend
 from io_processing.prompt.images import MARK, ImageTag, with_words
+from io_processing.prompt.likely_values import likely_values
 from io_processing.prompt.lookalikes import Guard
 from io_processing.prompt.outline import Outlines
 from io_processing.prompt.probe import probe, writes_images
@@ -36,7 +37,8 @@ class Prompt:
     handover: Handover | None = None  # None for a bare text or bare ids, whose continuation is not parsed
     tools: Sequence[Tool] = ()
     images: Sequence[Image] = ()  # in the order of their tags
-    outlines: Sequence[Sequence[Sequence[int]]] = ()  # of a call of each tool
+    outlines: Sequence[Sequence[Sequence[int]]] = ()  # of the calls of its tools
+    likely_values: Sequence[Sequence[int]] = ()  # of their arguments
 
 
 class PromptBuilder:
@@ -80,7 +82,8 @@ class PromptBuilder:
         prefill = conversation.prefill and bool(conversation.messages[-1].content)
         ids = self._format.vocabulary.encode_parts(parts)
         handover = read_handover(self._format, ids, prefill=prefill)
-        return Prompt(text, ids, prefill, handover, conversation.tools, images, self._outlines.of(conversation.tools))
+        outlines, values = self._outlines.of(conversation.tools), likely_values(conversation, self._format.vocabulary)
+        return Prompt(text, ids, prefill, handover, conversation.tools, images, outlines, values)
 
     def _checked(self, conversation: Conversation) -> Conversation:
         variables = conversation.template_variables

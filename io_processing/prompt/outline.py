@@ -4,7 +4,7 @@ import json
 import re
 from collections.abc import Sequence
 from functools import lru_cache, partial
-from itertools import accumulate, groupby
+from itertools import accumulate, groupby, islice
 
 from io_processing.conversation import Tool, ToolCall
 from io_processing.syntaxes import Channels
@@ -22,16 +22,17 @@ class Outlines:
     """Thread-safe."""
 
     def __init__(self, syntax: Syntax | Channels, vocabulary: Vocabulary) -> None:
-        self._outline = lru_cache(_MOST_TOOLS)(partial(_outline, syntax=syntax, vocabulary=vocabulary))
+        self._outline = lru_cache(2 * _MOST_TOOLS)(partial(_outline, syntax=syntax, vocabulary=vocabulary))
 
     def of(self, tools: Sequence[Tool]) -> list[list[list[int]]]:
-        calls = map(_sample_call, tools[:_MOST_TOOLS])
+        """Of each tool's longest call and its shortest. Where the two part, the model has a choice."""
+        calls = dict.fromkeys(_sample_call(tool, is_full) for tool in tools[:_MOST_TOOLS] for is_full in (True, False))
         return [self._outline(call) for call in calls if len(call.name) + len(call.arguments) <= _LONGEST_CALL]
 
 
-def _sample_call(tool: Tool) -> ToolCall:
-    """With each parameter, in the schema's order, which is the one that models keep."""
-    arguments = _sample(tool.parameters, _DEEPEST)
+def _sample_call(tool: Tool, is_full: bool) -> ToolCall:
+    """In the schema's order, which is the one that models keep. A full one has the optional parameters too."""
+    arguments = _sample(tool.parameters, _DEEPEST, is_full)
     return ToolCall(tool.name, json.dumps(arguments if isinstance(arguments, dict) else {}, ensure_ascii=False))
 
 
@@ -45,12 +46,14 @@ def _outline(call: ToolCall, syntax: Syntax | Channels, vocabulary: Vocabulary) 
     return [[token for token, _ in run] for is_fixed, run in runs if is_fixed]
 
 
-def _sample(schema: object, depth: int) -> object:
+def _sample(schema: object, depth: int, is_full: bool) -> object:
     match schema:
         case {"properties": dict(properties)} if properties and depth:
-            return {key: _sample(value, depth - 1) for key, value in list(properties.items())[:_MOST_KEYS]}
+            required = listed if isinstance(listed := schema.get("required"), list) else []
+            keys = (key for key in islice(properties, _MOST_KEYS) if is_full or key in required)
+            return {key: _sample(properties[key], depth - 1, is_full) for key in keys}
         case {"type": "array", "items": items} if depth:
-            return [_sample(items, depth - 1)]
+            return [_sample(items, depth - 1, is_full)] * (2 if is_full else 1)
         case {"type": "string"}:
             return _TEXT
         case {"type": "integer" | "number"}:

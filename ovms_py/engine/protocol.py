@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, replace
 from typing import Literal
 
 Speculation = Literal["draft", "lookup"] | None
-Outline = Sequence[Sequence[int]]  # of a call of one tool: the runs of tokens between its values
+Outline = Sequence[Sequence[int]]  # of one call: the runs of tokens between its values
 
 BATCH = 16  # the most texts in an Embed or a Rerank, which bounds the memory that one takes
 NPU_PROMPT = 1024  # the NPU pipeline's default for MAX_PROMPT_LEN
@@ -57,7 +57,9 @@ class Generate:
     grammar: str | None = None
     choices: int = 1  # more than one only in a beam search
     images: Sequence[PromptImage] = ()
-    outlines: Sequence[Outline] = ()  # they only make it faster
+    # These two only make it faster.
+    outlines: Sequence[Outline] = ()
+    likely_values: Sequence[Sequence[int]] = ()
 
     def continued(self, written: Sequence[int]) -> "Generate":
         """What is left of this task once it has written these."""

@@ -36,7 +36,8 @@ def plan(
         sampling = replace(sampling, temperature=0)
     max_tokens = _reply_length(request, len(prompt.ids), model, dialect, limits)
     seed = secrets.randbits(32) if sampling.seed is None else sampling.seed
-    task = Generate(prompt.ids, max_tokens, seed, sampling, grammar, images=images, outlines=prompt.outlines)
+    task = Generate(prompt.ids, max_tokens, seed, sampling, grammar, images=images)
+    task = replace(task, outlines=prompt.outlines, likely_values=prompt.likely_values)
     if sampling.max_tokens is None and limits.cache_tokens and not (can_pause(task, limits) or grows(task, limits)):
         # It reserves all that it may write, and with the whole cache would have to run alone.
         task = replace(task, max_tokens=min(max_tokens, max(limits.cache_tokens // 4, _AMPLE_REPLY)))

@@ -38,7 +38,8 @@ class Guessing:
         add: Callable[[Generate, bool], GenerationHandle],
     ) -> None:
         self.running, self._pipeline, self._intake, self._add = running, pipeline, intake, add
-        self._guesser = Guesser(running.run.task.prompt, running.run.task.outlines)
+        task = running.run.task
+        self._guesser = Guesser(task.prompt, task.outlines, task.likely_values)
         self._seen = 0  # of the tokens that the present run has written
         self._reread = 0  # the engine files a part-filled block anew only in a plain step, so a restart reads these
 

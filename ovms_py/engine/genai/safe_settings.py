@@ -6,7 +6,7 @@ from dataclasses import replace
 from ovms_py.engine.genai import cache, configs, tuning, vision
 from ovms_py.engine.genai.cache_layout import CPU_BLOCK
 from ovms_py.engine.genai.model_files import check_model_files
-from ovms_py.engine.guesser import LONGEST
+from ovms_py.engine.token_text import LONGEST
 from ovms_py.settings import ModelSettings, SchedulerSettings
 
 logger = logging.getLogger(__name__)

@@ -1,24 +1,30 @@
 import pytest
 
 from io_processing import Vocabulary
-from io_processing.conversation import Tool
+from io_processing.conversation import Conversation, Message, Tool
 from io_processing.formats import FAMILIES, find_family
+from io_processing.prompt.likely_values import likely_values
 from io_processing.prompt.outline import Outlines
 from ovms_py.engine.guesser import Guesser
 
 BYTES = Vocabulary.of_bytes(["<tool_call>", "</tool_call>"])
 
 
-def tool(name, **types):
-    return Tool(name, parameters={"type": "object", "properties": {key: {"type": it} for key, it in types.items()}})
+def tool(name, optional=(), **types):
+    properties = {key: {"type": it} for key, it in types.items()}
+    return Tool(name, parameters={"properties": properties, "required": [key for key in types if key not in optional]})
 
 
 TOOLS = [tool("get_time", city="string", hour="integer", exact="boolean"), tool("get_tide", port="string")]
 
 
+OPENING = '<tool_call>\n{"name": "get_time", "arguments": {"city": "'
+
+
 def guesser(prompt="", tools=()):
-    syntax = find_family("hermes3").syntax
-    return Guesser(BYTES.encode(prompt), Outlines(syntax, BYTES).of(tools))
+    outlines = Outlines(find_family("hermes3").syntax, BYTES).of(tools)
+    values = likely_values(Conversation([Message("user", prompt)], tools), BYTES)
+    return Guesser(BYTES.encode(prompt), outlines, values)
 
 
 def after(guesser, text):
@@ -39,6 +45,26 @@ def test_a_call_is_guessed_up_to_each_choice():
     assert after(call, ', "hour": 7,') == ' "exact": '
     assert after(call, ' "exact": false}') == "}\n</tool_call>"
     assert after(call, "}\n</tool_call>\n<tool_call>") == '\n{"name": "get_ti'
+
+
+def test_a_value_that_the_user_named_is_guessed_with_the_frame_after_it():
+    call = guesser("Is it 14 o'clock in Port Moresby, or in Porto?", TOOLS)
+    assert after(call, OPENING) == ""
+    assert after(call, "P") == "ort"
+    assert after(call, "ort ") == 'Moresby", "hour": '
+    assert after(call, 'Moresby", "hour": 1') == '4, "exact": '
+
+
+def test_a_guess_stops_before_an_optional_parameter():
+    call = guesser("Time in Suva?", [tool("get_time", ["hour"], city="string", hour="integer")])
+    assert after(call, OPENING + "S") == 'uva"'
+    assert after(call, 'uva"}') == "}\n</tool_call>"
+
+
+def test_a_value_that_misled_is_not_tried_again():
+    call = guesser("Time in Suva?", TOOLS)
+    call.learn(0, len(after(call, OPENING + "S")))
+    assert after(call, 'ofia"}}\n</tool_call>\n' + OPENING + "S") != 'uva", "hour": '
 
 
 def test_an_opening_that_misled_is_not_tried_again():
@@ -72,6 +98,8 @@ def test_wrong_copies_ask_for_a_longer_match_until_one_is_right():
         {},
         {"properties": []},
         {"properties": {"a": True}},
+        {"properties": {"a": {}}, "required": True},
+        {"properties": {"a": {}}, "required": [{}, "b"]},
         {"type": "string"},
         {"properties": {"\ud800 <": {"type": []}, "": {"type": "array", "items": []}}},
     ],
@@ -79,5 +107,5 @@ def test_wrong_copies_ask_for_a_longer_match_until_one_is_right():
 )
 @pytest.mark.parametrize("family", FAMILIES.values(), ids=lambda family: family.name)
 def test_any_schema_has_an_outline_that_names_the_tool(family, parameters):
-    (runs,) = Outlines(family.syntax, BYTES).of([Tool("odd_tool", parameters=parameters)])
-    assert "odd_tool" in BYTES.text(*runs[0])
+    outlines = Outlines(family.syntax, BYTES).of([Tool("odd_tool", parameters=parameters)])
+    assert {"odd_tool" in BYTES.text(*runs[0]) for runs in outlines} == {True}

@@ -80,6 +80,17 @@ def test_an_outline_is_kept_up_to_its_first_wrong_token(engine):
     assert turns < 6
 
 
+def test_a_value_and_the_frame_after_it_take_one_check(engine):
+    prompt = engine.encode("The alphabet: A B C D E F G H I")
+    outline = [engine.encode(" J K L"), engine.encode(" P Q R")]
+    value = engine.encode(" M N O")
+    expected = [*outline[0], *value, *outline[1]]
+    ids, turns, _ = engine.run(
+        Generate(prompt, len(expected) + 1, 0, GREEDY, outlines=[outline], likely_values=[value])
+    )
+    assert (ids[:-1], turns) == (expected, 3)
+
+
 def test_a_short_guess_is_not_worth_checking_in_a_long_context(engine, monkeypatch):
     monkeypatch.setattr(guessing, "_CONTEXT_PER_STEP", 1)
     prompt = engine.encode("The months of the year are January, February,")
