@@ -22,7 +22,7 @@ def main() -> None:
     """Reads the settings and then batches of tasks, pickled, and answers each with a line of JSON."""
     settings, context_length = pickle.load(sys.stdin.buffer)
     device = devices.choose(settings.device)
-    backend = Batching(tuning.with_fastest_arithmetic(settings, device), device, context_length)
+    backend = Batching(tuning.tuned(settings, device), device, context_length)
     while True:
         print(json.dumps(_run(backend, pickle.load(sys.stdin.buffer))), flush=True)
 

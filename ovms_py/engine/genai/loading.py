@@ -27,7 +27,7 @@ def load(model: ModelSettings, context_length: int | None) -> Any:
 
 
 def language_backend(model: ModelSettings, device: str, context_length: int | None) -> Batching | Stateful:
-    model = tuning.with_fastest_arithmetic(safe_settings.for_images(model, device), device)
+    model = tuning.tuned(safe_settings.for_images(model, device), device)
     if devices.is_npu(device) and model.pipeline_type != "LM_CB":
         return Stateful(model, device)
     if model.pipeline_type != "LM":

@@ -31,6 +31,17 @@ def properties(model: ModelSettings, device: str) -> dict[str, Any]:
     return chosen | ({"DEVICE_PROPERTIES": nested} if nested else {})
 
 
+def tuned(model: ModelSettings, device: str) -> ModelSettings:
+    return with_balanced_threads(with_fastest_arithmetic(model, device), device)
+
+
+def with_balanced_threads(model: ModelSettings, device: str) -> ModelSettings:
+    """Left alone, OpenVINO gives each thread an equal part of a layer, and all wait for the slowest."""
+    if device != "CPU" or cpu.integers() is not cpu.Integers.VNNI:
+        return model
+    return replace(model, plugin_config={"TBB_PARTITIONER": "AUTO"} | properties(model, device))
+
+
 def with_fastest_arithmetic(model: ModelSettings, device: str) -> ModelSettings:
     """With VNNI and no AMX, integer weights are fastest with 8-bit activations, which OpenVINO has only in f32."""
     chosen = properties(model, device)

@@ -60,6 +60,21 @@ def test_arithmetic_is_chosen_only_for_vnni_and_never_over_the_user(monkeypatch,
 
 
 @pytest.mark.parametrize(
+    ("kind", "device", "given", "partitioner"),
+    [
+        (Integers.VNNI, "CPU", {"INFERENCE_PRECISION_HINT": "bf16"}, "AUTO"),
+        (Integers.VNNI, "CPU", {"DEVICE_PROPERTIES": {"CPU": {"TBB_PARTITIONER": "STATIC"}}}, "STATIC"),
+        (Integers.VNNI, "GPU", {}, None),
+        (Integers.AMX, "CPU", {}, None),
+    ],
+)
+def test_threads_are_balanced_only_for_vnni_and_never_over_the_user(monkeypatch, kind, device, given, partitioner):
+    monkeypatch.setattr(cpu, "integers", lambda: kind)
+    model = tuning.tuned(ModelSettings("m", pulled("small"), plugin_config=given), device)
+    assert tuning.properties(model, device).get("TBB_PARTITIONER") == partitioner
+
+
+@pytest.mark.parametrize(
     ("width", "mode", "weight_group", "group"),
     [
         (2048, "int8_sym", None, 128),
