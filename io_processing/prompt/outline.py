@@ -49,8 +49,7 @@ def _outline(call: ToolCall, syntax: Syntax | Channels, vocabulary: Vocabulary) 
 def _sample(schema: object, depth: int, is_full: bool) -> object:
     match schema:
         case {"properties": dict(properties)} if properties and depth:
-            required = listed if isinstance(listed := schema.get("required"), list) else []
-            keys = (key for key in islice(properties, _MOST_KEYS) if is_full or key in required)
+            keys = (key for key in islice(properties, _MOST_KEYS) if is_full or _requires(schema, key))
             return {key: _sample(properties[key], depth - 1, is_full) for key in keys}
         case {"type": "array", "items": items} if depth:
             return [_sample(items, depth - 1, is_full)] * (2 if is_full else 1)
@@ -60,3 +59,7 @@ def _sample(schema: object, depth: int, is_full: bool) -> object:
             return _NUMBER
         case _:
             return _ANY
+
+
+def _requires(schema: object, key: str) -> bool:
+    return isinstance(schema, dict) and isinstance(required := schema.get("required"), list) and key in required
