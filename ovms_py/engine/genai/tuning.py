@@ -37,7 +37,8 @@ def tuned(model: ModelSettings, device: str) -> ModelSettings:
 
 def with_balanced_threads(model: ModelSettings, device: str) -> ModelSettings:
     """Left alone, OpenVINO gives each thread an equal part of a layer, and all wait for the slowest."""
-    if device != "CPU" or cpu.integers() is not cpu.Integers.VNNI:
+    devices = {device, (model.draft and model.draft.device) or device}  # a draft gets it too, and only the CPU knows it
+    if devices != {"CPU"} or cpu.integers() is not cpu.Integers.VNNI:
         return model
     return replace(model, plugin_config={"TBB_PARTITIONER": "AUTO"} | properties(model, device))
 

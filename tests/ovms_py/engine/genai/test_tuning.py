@@ -10,7 +10,7 @@ import pytest
 
 from ovms_py.engine.genai import cpu, tuning
 from ovms_py.engine.genai.cpu import Integers
-from ovms_py.settings import ModelSettings
+from ovms_py.settings import DraftSettings, ModelSettings
 from scripts.support.tested_models import pulled
 
 TUNED = {"INFERENCE_PRECISION_HINT": "f32", "DYNAMIC_QUANTIZATION_GROUP_SIZE": 32}
@@ -72,6 +72,12 @@ def test_threads_are_balanced_only_for_vnni_and_never_over_the_user(monkeypatch,
     monkeypatch.setattr(cpu, "integers", lambda: kind)
     model = tuning.tuned(ModelSettings("m", pulled("small"), plugin_config=given), device)
     assert tuning.properties(model, device).get("TBB_PARTITIONER") == partitioner
+
+
+def test_a_draft_on_another_device_is_not_given_a_property_of_the_cpu(monkeypatch):
+    monkeypatch.setattr(cpu, "integers", lambda: Integers.VNNI)
+    model = ModelSettings("m", pulled("small"), draft=DraftSettings(pulled("small"), device="GPU"))
+    assert "TBB_PARTITIONER" not in tuning.tuned(model, "CPU").plugin_config
 
 
 @pytest.mark.parametrize(
