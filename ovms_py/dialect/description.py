@@ -20,4 +20,4 @@ class Description:
     context_length: int | None
     sampling_defaults: Mapping[str, float]
     templates: Mapping[str, TemplateText]  # under "default" and "tool_use"
-    damage: str | None = None  # what is wrong with files that can still be served, and the remedy
+    repair: str | None = None  # what was wrong with the files, and has been mended in memory

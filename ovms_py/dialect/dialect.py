@@ -36,7 +36,7 @@ class Dialect:
     reasoning_parser: Verdict[ReasoningFormat]
     builders: Mapping[str, PromptBuilder]  # under "default" and "tool_use"; empty without a chat template
     template_origins: Mapping[str, str]
-    damage: str | None = None
+    repair: str | None = None
     sight: Sight | None = None
     why_no_chat: str = ""  # if there are no builders
 
@@ -97,8 +97,8 @@ def load_dialect(settings: ModelSettings) -> Dialect:
         for use, template in templates.items()
     }
 
-    if described.damage:
-        logger.warning("%s", described.damage)
+    if described.repair:
+        logger.info("%s: %s", settings.name, described.repair)
     if settings.kind.writes_text:
         logger.info("%s: tool parser %s; reasoning parser %s", settings.name, tools, reasoning)
         if not builders:
@@ -114,7 +114,7 @@ def load_dialect(settings: ModelSettings) -> Dialect:
         reasoning_parser=reasoning,
         builders=builders,
         template_origins={use: text.origin for use, text in texts.items()},
-        damage=described.damage,
+        repair=described.repair,
         sight=sight,
         why_no_chat=why_no_chat,
     )

@@ -6,8 +6,7 @@ from typing import Any
 
 import tokenizers
 
-from ovms_py.dialect import openvino_tokenizer
-from ovms_py.dialect.damage import describe_damage
+from ovms_py.dialect import damage, openvino_tokenizer
 from ovms_py.dialect.description import Description, TemplateText
 from ovms_py.dialect.tokenizer import from_library
 from ovms_py.errors import SetupError
@@ -34,9 +33,10 @@ def read_folder(folder: Path, *, generates: bool) -> Description:
     special_tokens = dict(_special_tokens(settings))
     if (folder / "tokenizer.json").exists():
         loaded = _load_tokenizer(folder, settings, special_tokens)
-        tokenizer, damage = from_library(loaded), describe_damage(folder, loaded)
+        repair = damage.repair(folder, loaded, generates=generates)
+        tokenizer = from_library(loaded)
     else:
-        tokenizer, damage = openvino_tokenizer.load(folder, decodes=generates), None
+        tokenizer, repair = openvino_tokenizer.load(folder, decodes=generates), None
     for name in ("bos_token", "eos_token", "pad_token"):
         if (token := notes.get(f"{name}_id", "")).isdecimal():
             special_tokens.setdefault(name, tokenizer.vocabulary.text(int(token)))
@@ -46,13 +46,13 @@ def read_folder(folder: Path, *, generates: bool) -> Description:
         # RoBERTa's table of positions has two more rows than a text may have tokens.
         if context_length and _is_count(settings.get("model_max_length")):
             context_length = min(context_length, settings["model_max_length"])
-        return Description(tokenizer, special_tokens, [], context_length, {}, {}, damage)
+        return Description(tokenizer, special_tokens, [], context_length, {}, {})
 
     generation_path = folder / "generation_config.json"
     end_tokens = _end_tokens(read_json(generation_path), generation_path) or _end_tokens(config, folder / "config.json")
     templates = _embedded_templates(folder, settings, notes) | template_files(folder)
     return Description(
-        tokenizer, special_tokens, end_tokens, context_length, sampling_defaults(folder), templates, damage
+        tokenizer, special_tokens, end_tokens, context_length, sampling_defaults(folder), templates, repair
     )
 
 

@@ -28,8 +28,8 @@ def inspect(settings: ModelSettings) -> str:
     dialect = load_dialect(settings)
     provenance = read_provenance(settings.path)
     sections = [_table({"Model": str(settings.path), "Source": _source(provenance), **dict(_facts(dialect))})]
-    if dialect.damage:
-        sections.append(f"Damage\n  {dialect.damage}")
+    if dialect.repair:
+        sections.append(f"Repair\n  {dialect.repair}")
     if provenance and provenance.checks:
         outcomes = {check.name: f"{check.outcome}: {check.detail}" for check in provenance.checks}
         sections.append(f"Compared with the source at conversion\n{_table(outcomes, indent='  ')}")

@@ -1,18 +1,25 @@
 """Tokenizers whose own pattern an earlier conversion replaced with GPT-2's."""
 
-import json
-import shlex
+import shutil
 
 import pytest
 from tokenizers import Regex, Tokenizer, decoders, models, pre_tokenizers, trainers
 
-from ovms_py.cli import translate
-from ovms_py.cli.flags import parse
 from ovms_py.dialect import inspect, load_dialect
-from ovms_py.provenance import Provenance, write_provenance
+from ovms_py.errors import SetupError
+from ovms_py.kinds import EMBEDDINGS
+from ovms_py.provenance import Check, Provenance, write_provenance
 from ovms_py.settings import ModelSettings
 from scripts.support.checkout import ROOT
+from scripts.support.mock_hub import files_of
+from scripts.support.tested_models import pulled
 
+TEXTS = [
+    'calculate_tip({"bill": 1234567.50, "rates": [\n    15,\n    20]})',
+    "Steps:\n\n1. I'LL go.\r\n2. Don't.  \t",
+    "Привет, 世界! Ça coûte ٣٤ € 🙂",
+    (ROOT / "README.md").read_text(encoding="utf-8"),
+]
 GPT2 = pre_tokenizers.ByteLevel(add_prefix_space=False)
 # As in Granite's pattern, a word takes the sign before it along.
 OWN = pre_tokenizers.Sequence(
@@ -34,41 +41,50 @@ def saved(folder, trained_with, saved_with):
     return ModelSettings("model", folder)
 
 
-def test_a_damaged_folder_opens_and_names_the_command_that_replaces_it(tmp_path, caplog):
-    model = saved(tmp_path / "my models/acme/chat", OWN, GPT2)
+@pytest.mark.parametrize("role", ["granite", "small"])
+def test_a_known_vocabulary_gets_the_ids_of_its_original_back(tmp_path, role):
+    original = Tokenizer.from_file(str(pulled(role) / "tokenizer.json"))
+    expected = [original.encode(text).ids for text in TEXTS]
+    original.pre_tokenizer = GPT2
+    assert [original.encode(text).ids for text in TEXTS] != expected
+    original.save(str(tmp_path / "tokenizer.json"))
+    before, model = files_of(tmp_path), ModelSettings("model", tmp_path)
+
     dialect = load_dialect(model)
-    assert dialect.encode("calculate_tip")
-    assert dialect.damage in caplog.text and dialect.damage in inspect(model)
-    given = parse(shlex.split(dialect.damage.partition("run: ovms-py ")[2]))
-    assert (given.mode, given.overwrite_models) == ("pull", True)
-    assert translate.repository(given) / given.source_model == model.path
+    assert [dialect.encode(text) for text in TEXTS] == expected
+    assert "restored in memory" in inspect(model)
+    assert files_of(tmp_path) == before
 
 
-def test_a_folder_that_was_moved_is_still_named_as_the_hub_names_it(tmp_path):
-    model = saved(tmp_path / "renamed", OWN, GPT2)
-    noted = {"quantization_config": {"tokenizer": "/models/acme/.chat-1.0.partial/download"}}
-    (model.path / "openvino_config.json").write_text(json.dumps(noted))
-    assert load_dialect(model).damage.endswith("--source_model acme/chat-1.0 --overwrite_models")
+def test_an_unknown_vocabulary_is_refused_until_it_has_its_original_tokenizer(tmp_path):
+    model = saved(tmp_path / "damaged", OWN, GPT2)
+    with pytest.raises(SetupError, match=r"copy its tokenizer\.json over this one"):
+        load_dialect(model)
+    shutil.copy(saved(tmp_path / "original", OWN, OWN).path / "tokenizer.json", model.path)
+    assert load_dialect(model).encode("calculate_tip")
 
 
-def test_a_model_that_came_damaged_from_the_hub_is_not_to_be_pulled_again(tmp_path):
-    model = saved(tmp_path / "acme/chat-ov", OWN, GPT2)
+def test_an_embedder_is_refused_since_the_engine_tokenizes_its_texts(tmp_path):
+    tokenizer = Tokenizer.from_file(str(pulled("granite") / "tokenizer.json"))
+    tokenizer.pre_tokenizer = GPT2
+    tokenizer.save(str(tmp_path / "tokenizer.json"))
+    with pytest.raises(SetupError, match=r"--overwrite_models\.$"):
+        load_dialect(ModelSettings("model", tmp_path, kind=EMBEDDINGS))
+
+
+def test_only_a_checked_conversion_is_trusted_to_be_as_its_source(tmp_path):
+    model = saved(tmp_path / "acme/chat", OWN, GPT2)
     write_provenance(model.path, Provenance("acme/chat-ov", "abc123"))
-    assert load_dialect(model).damage.endswith("Replace it with the original model's.")
-    assert "acme/chat-ov at revision abc123, downloaded ready-made" in inspect(model)
+    with pytest.raises(SetupError, match="was damaged"):
+        load_dialect(model)
+    write_provenance(model.path, Provenance("acme/chat", "abc123", [Check("tokenizer.json", "passed", "")]))
+    assert "acme/chat at revision abc123, converted" in inspect(model)
 
 
 @pytest.mark.parametrize("cutter", [GPT2, OWN], ids=["gpt2", "own"])
-def test_a_healthy_tokenizer_raises_no_alarm(tmp_path, cutter):
-    assert load_dialect(saved(tmp_path / "acme/chat", cutter, cutter)).damage is None
-
-
-def test_a_lost_step_that_cuts_no_token_raises_no_alarm(tmp_path, small_model):
-    """SmolLM2 as the last release saved it."""
-    tokenizer = Tokenizer.from_file(str(small_model / "tokenizer.json"))
-    tokenizer.pre_tokenizer = GPT2
-    tokenizer.save(str(tmp_path / "tokenizer.json"))
-    assert load_dialect(ModelSettings("model", tmp_path)).damage is None
+def test_a_healthy_tokenizer_is_left_alone(tmp_path, cutter):
+    model, text = saved(tmp_path / "acme/chat", cutter, cutter), "".join(TEXTS[:3])
+    assert load_dialect(model).encode(text) == Tokenizer.from_file(str(model.path / "tokenizer.json")).encode(text).ids
 
 
 @pytest.mark.parametrize("record", ["{", "[]", '{"checks": 3}', '{"source": "a", "revision": null, "checks": [1]}'])
