@@ -36,8 +36,9 @@ class Provenance:
     pinned: str | None = None  # the revision, as it was asked for
     base: str | None = None  # what an adapter was merged into
     quantisation: Quantisation | None = None
-    # What the pull put in the folder, with a digest of each file that holds settings.
+    # The SHA-256 of each pulled file, by its path in the folder. Older records have top-level names, mostly with None.
     files: Mapping[str, str | None] | None = field(default=None, compare=False)
+    stamp: str | None = None  # of a source folder's sizes and dates. Older records have it as their revision
 
     @property
     def is_local(self) -> bool:
@@ -64,7 +65,8 @@ def read_provenance(model: Path) -> Provenance | None:
             arguments = [str(argument) for argument in asked["extra_arguments"]]
             asked = Quantisation(_text(asked["weight_format"]), arguments, bool(asked["for_npu"]))
         digests = digests if isinstance(digests, dict) else None
-        return Provenance(str(record["source"]), revision, checks, pinned, base, asked, digests)
+        stamp = _text(record.get("stamp"))
+        return Provenance(str(record["source"]), revision, checks, pinned, base, asked, digests, stamp)
     except (SetupError, OSError, KeyError, TypeError):
         return None
 

@@ -108,7 +108,7 @@ _GROUPS: dict[str, dict[str, tuple[dict[str, Any], str]]] = {
         ),
         "gguf_filename": (_NAME | {"metavar": "FILE"}, "the GGUF file to pull; of a split one, the first part"),
         "draft_source_model": (_NAME | {"metavar": "ORG/NAME"}, "a small model for speculative decoding"),
-        "overwrite_models": (_SWITCH, "pull again, and replace what is there; its settings stay"),
+        "overwrite_models": (_SWITCH, "pull again; your settings and files stay"),
         "trust_remote_code": (_SWITCH, "let the model's own code run during conversion"),
         "details": (_SWITCH, "have --list_models show kind, architecture, precision, size and revision"),
     },

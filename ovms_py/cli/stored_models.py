@@ -42,13 +42,15 @@ def configure(given: Namespace) -> None:
 def update(given: Namespace) -> None:
     name = _stored_name(given)
     folder = translate.repository(given) / name
+    if is_stored_name(name):
+        repository.recover(folder)
     if not (is_stored_name(name) and folder.is_dir()):
         raise SetupError(f"{translate.repository(given)} holds no model {name}. --list_models shows what it holds.")
     if flags := translate.among(given, *translate.MODEL_FLAGS, "weight_format", "extra_quantization_params"):
         raise SetupError(f"--update_model keeps a model's settings. To change {flags}, use --pull.")
     weights = folder / given.gguf_filename if given.gguf_filename else _served(folder)[1]
     source = one_model.source(given) if given.source_model else _recorded_source(name, weights)
-    gguf = weights.relative_to(folder).as_posix() if weights.is_file() and folder in weights.parents else None
+    gguf = weights.relative_to(folder).as_posix() if weights.suffix == ".gguf" and folder in weights.parents else None
     source = replace(source, gguf_filename=source.gguf_filename or gguf, export=translate.export_settings(given))
     before = _revision(weights)
     if repository.pull(source, folder, update=True, overwrite=bool(given.overwrite_models)):
@@ -60,7 +62,7 @@ def update(given: Namespace) -> None:
 def delete(given: Namespace) -> None:
     name, root = _stored_name(given), translate.repository(given)
     if given.gguf_filename:
-        raise SetupError(f"--delete_model deletes all of {name}. Leave out --gguf_filename, or delete that file.")
+        raise SetupError(f"--delete_model deletes all of {name}. To be rid of one GGUF file, delete that file.")
     repository.delete(root, name)
     print(f"Deleted {root / name}")
     path = translate.config_path(given) or root / CONFIG_FILE

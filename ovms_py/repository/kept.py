@@ -1,99 +1,238 @@
-"""What a model that is pulled again keeps of the one that it replaces."""
+"""What a model that is pulled again keeps of the one that it replaces.
 
+A pull replaces only what a pull wrote, which the digests in provenance.json prove. Every other file stays under its
+name, or is saved as FILE.previous if the new model has a file of that name or would read it as one of its own.
+"""
+
+import errno
 import hashlib
 import logging
 import os
 import shutil
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import suppress
 from dataclasses import replace
-from pathlib import Path
+from enum import Enum
+from pathlib import Path, PurePosixPath
 
 from ovms_py.errors import SetupError
-from ovms_py.provenance import Provenance, Quantisation
+from ovms_py.provenance import Provenance, Quantisation, record_path
 from ovms_py.repository.graph import GRAPH_FILE, Graph, read_graph, write_graph
-from ovms_py.repository.paths import locate
+from ovms_py.repository.model_settings import default_graph
+from ovms_py.repository.paths import backup_path, locate
 from ovms_py.repository.source import Source
+from ovms_py.repository.staging import flush
 from ovms_py.stored import describe
 
 logger = logging.getLogger(__name__)
 
-_SETTINGS = (GRAPH_FILE, "chat_template.jinja", "generation_config.json")
+# What the server reads from a model's folder. Left over from the old model, it would change the new one's answers.
+_SETTINGS = ("chat_template.jinja", "additional_chat_templates/*.jinja", "generation_config.json")
+_WEIGHTS = ("openvino_*model.xml", "openvino_*model.bin")
+_DESCRIPTIONS = (
+    *("config.json", "chat_template.json", "preprocessor_config.json", "processor_config.json", "model_index.json"),
+    *("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json"),
+    *("openvino_*tokenizer.xml", "openvino_*tokenizer.bin"),
+    *("modules.json", "config_sentence_transformers.json", "sentence_*_config.json"),
+    *("[0-9]_*/config.json", "[0-9]_*/model.safetensors", "[0-9]_*/pytorch_model.bin"),
+)
+# What the server derives from a model, and makes again.
+_CACHES = (
+    *(".batching-checks", ".int8-activations", ".int8-products", ".positions", ".text-only"),
+    *(".from-embeddings", ".from-ids", ".from-ids-stateful"),
+)
+# The options of a graph that suit only the model that they were chosen for.
+_MODEL_OPTIONS = ("tool_parser", "reasoning_parser", "pooling", "draft_models_path")
+
+
+class _Origin(Enum):
+    """Of a file that is not replaceable, as the log says it."""
+
+    ADDED = "was added after the last pull"
+    EDITED = "was changed after the last pull"
+    UNKNOWN = "may hold changes of yours"
+
+
+def is_same_source(source: Source, record: Provenance | None) -> bool:
+    """A folder with no record is taken to hold the hub's model of its name."""
+    return record.source == source.origin if record else source.folder is None
+
+
+def converted_as_before(source: Source, record: Provenance | None, folder: Path) -> Source:
+    """Fills in the precision, unless it was asked for anew. Trust in code is not inherited."""
+    export = source.export
+    if export.weight_format or export.extra_arguments or export.for_npu or (record and not record.checks):
+        return source
+    before = (record and record.quantisation) or _as_stored(folder)
+    export = replace(export, weight_format=before.weight_format, extra_arguments=before.extra_arguments)
+    return replace(source, export=replace(export, for_npu=before.for_npu))
 
 
 def as_before(source: Source, record: Provenance | None, folder: Path) -> Source:
-    """Fills in what was not asked for anew: the pin, the task and the precision. Trust in code is not inherited."""
-    if record is None:
-        return source
-    if record.source == source.origin:
+    """Fills in the pin and the task, unless they were asked for anew."""
+    is_same = is_same_source(source, record)
+    if record and is_same:
         source = replace(source, revision=source.revision or record.pinned)
-    if record.checks and source.kind is None and (graph := _graph(folder)):
+    if source.kind is None and (is_same or (record and record.checks)) and (graph := _graph(folder)):
         source = replace(source, kind=graph.kind)
-    export = source.export
-    if record.checks and not (export.weight_format or export.extra_arguments or export.for_npu):
-        before = record.quantisation or _as_stored(folder)
-        export = replace(export, weight_format=before.weight_format, extra_arguments=before.extra_arguments)
-        source = replace(source, export=replace(export, for_npu=before.for_npu))
     return source
 
 
-def inventory(model: Path) -> dict[str, str | None]:
-    """It tells later which files the user has added, and which settings the user has changed."""
-    return {
-        path.name: hashlib.sha256(path.read_bytes()).hexdigest() if path.name in _SETTINGS else None
-        for path in sorted(model.glob("[!.]*"))
-    }
+def inventory(model: Path, pattern: str = "*") -> dict[str, str]:
+    """The SHA-256 of each file that a pull wrote. It tells later which files the user has added or changed."""
+    files = (path for path in sorted(model.rglob(pattern)) if path.is_file() and path != record_path(model))
+    return {path.relative_to(model).as_posix(): _digest(path) for path in files}
 
 
-def carry_settings(old: Path, record: Provenance | None, new: Path) -> None:
-    as_pulled, fresh = record.files if record else None, inventory(new)
-    for name, digest in inventory(old).items():
-        if digest is None:
-            if as_pulled is not None and name not in as_pulled and name not in fresh:
-                _carry(old / name, new / name)
-        elif digest not in (fresh.get(name), (as_pulled or {}).get(name)):
-            _carry_setting(name, old, new, is_users=as_pulled is not None)
+class UserFiles:
+    """The files in the folder `old` that a pull cannot prove to have written. `old` is never changed, only added to."""
+
+    def __init__(self, old: Path, record: Provenance | None, fresh: Mapping[str, str], is_same_source: bool) -> None:
+        self._old, self._fresh, self._is_same_source = old, fresh, is_same_source
+        self._has_record, self._pulled = record is not None, record.files if record else None
+
+    def carry_to(self, new: Path) -> None:
+        """Links them into the new model, so that the old one stays whole until that is in its place."""
+        if not self._old.is_dir():
+            return
+        # Weights are slow to hash, so the small files, which people edit, come last.
+        names = sorted(self._names(self._old), key=lambda name: -(self._old / name).lstat().st_size)
+        spent = {self._old / name for name in names if self._is_replaceable(name)}
+        spent |= {self._old / name for name in _CACHES if _is_folder(self._old / name)}
+        spent |= {record_path(self._old)} if self._has_record else set()
+        stayed = self._carry_folder(self._old, new, spent)
+        if shown := sorted({PurePosixPath(name).parts[0] for name in stayed}):
+            logger.info("Keeping the other files in the folder: %s", ", ".join(shown))
+
+    def save_in_place(self, first_part: str) -> None:
+        """Before the parts of a GGUF model are written over, one by one."""
+        record = [] if self._has_record else [record_path(self._old / first_part).relative_to(self._old).as_posix()]
+        for name in (*self._fresh, *record):
+            if os.path.lexists(self._old / name) and not self._is_replaceable(name):
+                self._save(name, self._old)
+
+    def _names(self, folder: Path) -> Iterator[str]:
+        for entry in folder.iterdir():
+            yield from self._names(entry) if _is_folder(entry) else [entry.relative_to(self._old).as_posix()]
+
+    def _is_replaceable(self, name: str) -> bool:
+        """Whether it is just as it was pulled, or just like the new one."""
+        path, digests = self._old / name, [(self._pulled or {}).get(name), self._fresh.get(name)]
+        return any(digests) and path.is_file() and not path.is_symlink() and _digest(path) in digests
+
+    def _carry_folder(self, folder: Path, new: Path, spent: set[Path]) -> list[str]:
+        """Gives the names that simply stay."""
+        stayed, entries, target = [], sorted(folder.iterdir()), new / folder.relative_to(self._old)
+        target.mkdir(exist_ok=True)
+        for entry in (entry for entry in entries if entry not in spent):
+            name = entry.relative_to(self._old).as_posix()
+            if _is_folder(entry) and not (new / name).is_file():
+                stayed += self._carry_folder(entry, new, spent)
+            elif name == GRAPH_FILE:
+                self._carry_graph(new)
+            elif _matches(name, _SETTINGS) and self._is_same_source and self._origin(name) is not _Origin.UNKNOWN:
+                _keep_setting(entry, new / name)
+            elif os.path.lexists(new / name) or self._would_mislead(name):
+                self._save(name, new)
+            else:
+                _link(entry, new / name)
+                stayed.append(name)
+        if entries and not any(target.iterdir()):  # the source has withdrawn all that it held
+            target.rmdir()
+        else:
+            _copy_access(folder, target)
+        return stayed
+
+    def _origin(self, name: str) -> _Origin:
+        """Older records have only top-level names, and few digests."""
+        if self._pulled is None:
+            return _Origin.UNKNOWN
+        if self._pulled.get(name):
+            return _Origin.EDITED
+        return _Origin.UNKNOWN if self._pulled.keys() & {name, PurePosixPath(name).parts[0]} else _Origin.ADDED
+
+    def _would_mislead(self, name: str) -> bool:
+        """Whether the server would take it for a part of the new model, though nobody put it there for that model."""
+        is_meant = self._is_same_source and self._origin(name) is _Origin.ADDED
+        return _matches(name, _WEIGHTS) or (_matches(name, _SETTINGS + _DESCRIPTIONS) and not is_meant)
+
+    def _carry_graph(self, new: Path) -> None:
+        old, path = self._old / GRAPH_FILE, new / GRAPH_FILE
+        before, fresh = _graph(self._old), read_graph(path)
+        is_for_another = before and not self._is_same_source and any(map(before.options.get, _MODEL_OPTIONS))
+        if not before or before.kind != fresh.kind or is_for_another:
+            self._save(GRAPH_FILE, new)
+        elif _has_stale_pooling(before, self._old, fresh):
+            self._save(GRAPH_FILE, new)
+            write_graph(path, fresh.kind, {key: value for key, value in before.options.items() if key != "pooling"})
+            logger.info("The new %s has its settings, and the new model's pooling.", GRAPH_FILE)
+        elif locate(before.options["models_path"], self._old) == locate(fresh.options["models_path"], self._old):
+            _keep_setting(old, path)
+        else:
+            self._save(GRAPH_FILE, new)
+            shutil.copyfile(old, path)
+            write_graph(path, fresh.kind, {"models_path": fresh.options["models_path"]})
+            logger.info("The new %s has its settings, and names the new weights.", GRAPH_FILE)
+
+    def _save(self, name: str, folder: Path) -> None:
+        copy = backup_path(folder / name, (self._old / name).parent)
+        _link(self._old / name, copy)
+        logger.warning("%s %s, so it is saved as %s.", name, self._origin(name).value, copy.name)
 
 
-def _carry_setting(name: str, old: Path, new: Path, is_users: bool) -> None:
-    """Without an inventory, a template that differs may as well be the publisher's older one."""
-    if name != GRAPH_FILE and is_users:
-        shutil.copyfile(old / name, new / name)
-    elif not (name == GRAPH_FILE and _carry_graph(old, new)):
-        shutil.copyfile(old / name, new / f"{name}.previous")
-        logger.warning("%s is replaced. The old one is kept as %s.previous.", name, name)
-        return
-    logger.info("Keeping the settings in %s. Delete it first to get the source's.", name)
+def _has_stale_pooling(before: Graph, old: Path, fresh: Graph) -> bool:
+    """Whether it is what the last pull wrote for the old model, and the new one pools otherwise."""
+    if (pooling := before.options.get("pooling")) not in (None, fresh.options.get("pooling")):
+        with suppress(SetupError):
+            return bool(pooling == default_graph(old, before.kind).options.get("pooling"))
+    return False
 
 
-def _carry_graph(old: Path, new: Path) -> bool:
-    before, fresh = _graph(old), read_graph(new / GRAPH_FILE)
-    if before is None or before.kind != fresh.kind:
-        return False
-    shutil.copyfile(old / GRAPH_FILE, new / GRAPH_FILE)
-    if locate(before.options["models_path"], old) != locate(fresh.options["models_path"], old):
-        write_graph(new / GRAPH_FILE, fresh.kind, {"models_path": fresh.options["models_path"]})
-    draft = locate(before.options.get("draft_models_path", ""), old)
-    if old in draft.parents and draft.is_dir():
-        _carry(draft, new / draft.relative_to(old))
-    return True
+def _keep_setting(original: Path, fresh: Path) -> None:
+    fresh.unlink(missing_ok=True)
+    _link(original, fresh)
+    logger.info("Keeping the settings in %s. Delete it first to get the source's.", original.name)
 
 
-def _carry(original: Path, copy: Path) -> None:
-    """The old model stays whole until the new one is in its place."""
-    if os.path.lexists(copy):
-        return
+def _link(original: Path, copy: Path) -> None:
+    """Makes hard links where the file system has them, and otherwise copies."""
     if original.is_symlink():
-        copy.symlink_to(original.readlink())
+        copy.symlink_to(original.readlink(), target_is_directory=original.is_dir())
     elif original.is_dir():
-        shutil.copytree(original, copy, symlinks=True, copy_function=_link_or_copy)
+        copy.mkdir()
+        for entry in original.iterdir():
+            _link(entry, copy / entry.name)
+        _copy_access(original, copy)
     else:
-        _link_or_copy(original, copy)
+        try:
+            os.link(original, copy)
+        except OSError as error:
+            if error.errno == errno.EXDEV:  # deleting the old model would empty that volume
+                raise SetupError(f"{original} is mounted from elsewhere. Unmount it, and pull again.") from None
+            shutil.copyfile(original, copy)
+            flush([copy])
+            _copy_access(original, copy)
 
 
-def _link_or_copy(original: str | Path, copy: str | Path) -> None:
-    try:
-        os.link(original, copy)
-    except OSError:
-        shutil.copyfile(original, copy)
+def _copy_access(original: Path, copy: Path) -> None:
+    """What was private stays so, and a pull by root leaves its owner able to use it."""
+    with suppress(OSError):  # not every file system has modes, and only root may give a file away
+        shutil.copymode(original, copy)
+        if hasattr(os, "chown"):
+            os.chown(copy, original.stat().st_uid, original.stat().st_gid)
+
+
+def _is_folder(path: Path) -> bool:
+    return path.is_dir() and not path.is_symlink()
+
+
+def _matches(name: str, patterns: Iterable[str]) -> bool:
+    return any(PurePosixPath("/", name).match(f"/{pattern}") for pattern in patterns)
+
+
+def _digest(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
 
 
 def _graph(folder: Path) -> Graph | None:
@@ -104,7 +243,8 @@ def _graph(folder: Path) -> Graph | None:
 
 
 def _as_stored(folder: Path) -> Quantisation:
-    """For a record that does not say how its model was converted."""
+    """For a folder with no record of how its model was converted."""
     precision, graph = describe(folder).precision, _graph(folder)
     weight_format = precision if precision in ("int4", "nf4", "mxfp4", "cb4", "fp16", "fp32") else None
-    return Quantisation(weight_format, [], graph is not None and graph.options.get("device") == "NPU")
+    for_npu = graph is not None and graph.options.get("device") == "NPU" and precision in ("int4", "nf4")
+    return Quantisation(weight_format, [], for_npu)

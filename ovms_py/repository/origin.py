@@ -4,6 +4,7 @@ import hashlib
 import shutil
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Mapping
+from functools import cached_property
 from pathlib import Path, PurePosixPath
 
 from ovms_py.errors import SetupError
@@ -109,10 +110,21 @@ class Folder(Origin):
         files = sorted(file for folder in (*_DESCRIPTION_FOLDERS, "*_Dense") for file in path.glob(f"{folder}/[!.]*"))
         states = {file.relative_to(path).as_posix(): file.stat() for file in files if file.is_file()}
         self.sizes = {name: state.st_size for name, state in states.items()}
-        # A folder has no commits, so its revision is a digest of when the model's files were written.
+        self.last_change_ns = max((state.st_ctime_ns for state in states.values()), default=0)
+        # Enough to notice most changes at a server's start, which must not read gigabytes.
         read = [name for name in states if name.endswith((".json", ".jinja", ".model", *WEIGHT_SUFFIXES))]
         written = [(name, states[name].st_size, states[name].st_mtime_ns) for name in read]
-        self.revision = hashlib.sha256(ascii(written).encode()).hexdigest()[:12]
+        self.stamp = hashlib.sha256(ascii(written).encode()).hexdigest()[:12]
+
+    @cached_property
+    def revision(self) -> str | None:  # type: ignore[override]  # it is computed only when asked for
+        """A folder has no commits, so this is a digest of the content of the model's files."""
+        digests = []
+        for name in self.sizes:
+            if name.endswith((*_DESCRIPTIONS, *WEIGHT_SUFFIXES, ".xml", ".py")):
+                with (self._path / name).open("rb") as file:
+                    digests.append((name, hashlib.file_digest(file, "sha256").hexdigest()))
+        return hashlib.sha256(ascii(digests).encode()).hexdigest()[:12]
 
     def pytorch_weights(self) -> list[str]:
         weights = super().pytorch_weights()

@@ -1,5 +1,6 @@
 """Paths as people write them, and writes that are whole or absent."""
 
+import itertools
 import os
 import re
 import shutil
@@ -29,6 +30,13 @@ def write_atomically(path: Path, text: str) -> None:
         if draft.exists():
             draft.unlink()
         raise SetupError(f"Cannot write {path}: {error.strerror}.") from None
+
+
+def backup_path(path: Path, *other_folders: Path) -> Path:
+    """FILE.previous, FILE.previous.2 and so on: the first name that is free beside `path`, and in the other folders."""
+    names = (f"{path.name}.previous" + (f".{number}" if number > 1 else "") for number in itertools.count(1))
+    folders = (path.parent, *other_folders)
+    return path.with_name(next(name for name in names if not any(os.path.lexists(at / name) for at in folders)))
 
 
 def locate(written: str, base: Path) -> Path:

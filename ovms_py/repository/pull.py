@@ -9,17 +9,18 @@ from dataclasses import replace
 from pathlib import Path
 
 from ovms_py.errors import SetupError
-from ovms_py.provenance import Provenance, read_provenance, write_provenance
+from ovms_py.provenance import Provenance, read_provenance, record_path, write_provenance
 from ovms_py.repository import kept
 from ovms_py.repository.assembly import assemble
 from ovms_py.repository.catalog import list_models
 from ovms_py.repository.export.stages import ExportSettings
-from ovms_py.repository.graph import GRAPH_FILE
+from ovms_py.repository.graph import GRAPH_FILE, read_graph
+from ovms_py.repository.model_settings import model_settings
 from ovms_py.repository.needs import NoRoom
 from ovms_py.repository.origin import Folder, Origin
 from ovms_py.repository.recognition import refuse_other_kinds
 from ovms_py.repository.source import NEWEST, Source, is_stored_name
-from ovms_py.repository.staging import Staging, locked
+from ovms_py.repository.staging import Staging, flush, locked
 from ovms_py.repository.workbench import Workbench, open_origin
 from ovms_py.weights import TEXT_GRAPH, language_graph
 
@@ -44,6 +45,14 @@ def pull(source: Source, destination: Path, *, overwrite: bool = False, update: 
         return _pull(source, staging, destination, overwrite)
 
 
+def recover(destination: Path) -> None:
+    """Brings back a model that an interrupted pull had set aside."""
+    destination = destination.resolve()
+    if not destination.exists() and (staging := Staging(destination)).folder.is_dir():
+        with locked(destination):
+            staging.recover()
+
+
 def delete(repository: Path, name: str) -> None:
     """Takes what an unfinished pull has left, too. Of a link to a model elsewhere, only the link goes."""
     folder = repository / name
@@ -55,6 +64,8 @@ def delete(repository: Path, name: str) -> None:
     with locked(folder):
         staging.recover()
         if name in list_models(repository):
+            if not (folder.is_symlink() or _holds_model(folder) or _names_model(folder)):
+                raise SetupError(f"{folder} has a {GRAPH_FILE} but no model that is served here, so it is not deleted.")
             folder.rename(staging.new_model())  # so that nobody sees half a model
         with suppress(FileNotFoundError):
             shutil.rmtree(staging.folder)
@@ -91,8 +102,8 @@ def _remark_on_stored(source: Source, destination: Path) -> None:
         logger.info("%s is used as it was pulled before. --overwrite_models converts it anew.", source.name)
     if source.folder and source.folder.is_dir():
         record = read_provenance(_weights(source, destination))
-        if record and record.revision != Folder(source.folder).revision:
-            logger.warning("%s has changed since it was converted. --overwrite_models converts it anew.", source.folder)
+        if record and (record.stamp or record.revision) != Folder(source.folder).stamp:
+            logger.warning("%s has changed since it was converted. --update_model converts it anew.", source.folder)
 
 
 def _pull(source: Source, staging: Staging, destination: Path, overwrite: bool) -> bool:
@@ -103,39 +114,71 @@ def _pull(source: Source, staging: Staging, destination: Path, overwrite: bool) 
     if not asked.revision and source.revision:
         logger.info("%s is pinned to %s. %s@%s lifts the pin.", source.name, source.revision, source.name, NEWEST)
     origin, pinned = open_origin(source), None if source.revision == NEWEST else source.revision
-    if is_there and not overwrite and record and _is_same(record, source, origin):
-        if pinned != record.pinned:
-            write_provenance(stored, replace(record, pinned=pinned))
+    stamp = origin.stamp if isinstance(origin, Folder) else None
+    if is_there and not overwrite and record and _is_same(record, stored, source, origin):
+        if (refreshed := replace(record, pinned=pinned, stamp=record.stamp and stamp)) != record:
+            write_provenance(stored, refreshed)
         _remark_on_stored(asked, destination)
         return False
+    if not (source.gguf_filename or origin.is_openvino):
+        source = kept.converted_as_before(source, record, destination)
     logger.info("Pulling %s into %s", source.origin, destination)
     with _cleaned(staging):
         bench = Workbench(staging)
-        made = replace(assemble(source, origin, bench), pinned=pinned)
-        if not source.gguf_filename:
-            made = replace(made, files=kept.inventory(bench.model))
-        write_provenance(_weights(source, bench.model), made)
+        made = assemble(source, origin, bench)
+        files = kept.inventory(bench.model, "*.gguf" if source.gguf_filename else "*")
+        write_provenance(_weights(source, bench.model), replace(made, pinned=pinned, files=files, stamp=stamp))
+        flush(bench.model.rglob("*"))
+        user_files = kept.UserFiles(destination, record, files, kept.is_same_source(source, record))
         if source.gguf_filename and any(destination.glob("*")):
-            staging.add_gguf(bench.model, source.gguf_filename)
+            user_files.save_in_place(source.gguf_filename)
+            staging.add_gguf(bench.model, files, source.gguf_filename)
         else:
-            kept.carry_settings(destination, record, bench.model)
+            user_files.carry_to(bench.model)
             staging.install(bench.model)
     logger.info("Pulled %s", source.name)
     return True
 
 
-def _is_same(record: Provenance, source: Source, origin: Origin) -> bool:
-    return origin.revision is not None and (record.source, record.revision) == (source.origin, origin.revision)
+def _is_same(record: Provenance, stored: Path, source: Source, origin: Origin) -> bool:
+    if record.source != source.origin:
+        return False
+    if isinstance(origin, Folder) and record.stamp is None:
+        # An older record knows only sizes and dates. But no copy can backdate the time at which a file was changed.
+        return record.revision == origin.stamp and origin.last_change_ns <= record_path(stored).stat().st_mtime_ns
+    return origin.revision is not None and record.revision == origin.revision
 
 
 def _refuse_to_replace(source: Source, destination: Path, may_replace: bool) -> None:
-    if source.gguf_filename or not any(destination.glob("*")):
+    """A folder of the user's own never becomes a model's, which --delete_model would take whole."""
+    if destination.exists() and not destination.is_dir():
+        raise SetupError(f"{destination} is a file. Move it, or choose another --model_repository_path.")
+    if not any(destination.glob("*")) or (source.gguf_filename and _is_there(source, destination)):
         return
-    if not (language_graph(destination) or (destination / GRAPH_FILE).exists()) and list_models(destination):
-        raise SetupError(f"{destination} holds other models, so {source.origin} cannot take its place.")
-    if not may_replace:
+    if not (_holds_model(destination) or (destination / GRAPH_FILE).exists()):
+        if list_models(destination):
+            raise SetupError(f"{destination} holds other models, so {source.origin} cannot take its place.")
         refuse_other_kinds(destination, {entry.name for entry in destination.iterdir()})
-        raise SetupError(f"{destination} exists but has no {TEXT_GRAPH}. Add --overwrite_models to replace it.")
+        raise SetupError(
+            f"{destination} holds files that no pull wrote, and no model.\n"
+            f"Move that folder, or choose another {'--model_name' if source.folder else '--model_repository_path'}."
+        )
+    if not (may_replace or source.gguf_filename):
+        refuse_other_kinds(destination, {entry.name for entry in destination.iterdir()})
+        raise SetupError(f"{destination} exists but has no {TEXT_GRAPH}. Add --overwrite_models to pull it again.")
+
+
+def _holds_model(folder: Path) -> bool:
+    """Whether it has weights, or the record of a pull."""
+    return bool(language_graph(folder) or read_provenance(folder) or any(folder.glob("*.gguf*")))
+
+
+def _names_model(folder: Path) -> bool:
+    """Whether its graph leads to weights. Other programs write files called graph.pbtxt too."""
+    try:
+        return model_settings(folder.name, folder, read_graph(folder / GRAPH_FILE), None).path.exists()
+    except (SetupError, OSError):
+        return False
 
 
 @contextmanager
@@ -148,7 +191,7 @@ def _cleaned(staging: Staging) -> Iterator[None]:
         if (isinstance(error, OSError) and not isinstance(error, NoRoom)) or not staging.holds_weights():
             staging.clear()
         else:
-            logger.info("The next pull goes on with the downloads in %s. --delete_model frees them.", staging.folder)
+            logger.info("The next pull goes on with the downloads in %s. That folder may be deleted.", staging.folder)
         raise
     staging.clear()
 

@@ -4,9 +4,12 @@ import logging
 import os
 import shutil
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
+
+from ovms_py.provenance import record_path
+from ovms_py.repository.paths import backup_path
 
 logger = logging.getLogger(__name__)
 
@@ -47,8 +50,14 @@ class Staging:
 
     def recover(self) -> None:
         """Undoes what a pull left unfinished, but keeps its downloads."""
-        if self._replaced.exists() and not self._destination.exists():
-            self._replaced.rename(self._destination)
+        if self._replaced.exists():
+            with suppress(OSError):  # an empty folder may have been made in its place
+                self._destination.rmdir()
+            if os.path.lexists(self._destination):  # which need not have the user's files from the old one
+                self._replaced.rename(saved := backup_path(self._destination))
+                logger.warning("An interrupted pull had set the old folder aside. It is saved as %s.", saved)
+            else:
+                self._replaced.rename(self._destination)
         for leftover in self.folder.glob("*"):
             if leftover != self.downloads:
                 shutil.rmtree(leftover, ignore_errors=True)
@@ -59,18 +68,21 @@ class Staging:
         return Path(tempfile.mkdtemp(dir=self.folder)) / self._destination.name
 
     def install(self, model: Path) -> None:
-        _flush(model)
+        """`model` must be flushed, and hold all that is to be kept of the old folder."""
         if self._destination.exists():
             self._destination.rename(self._replaced)
         model.rename(self._destination)
+        if self._replaced.exists():
+            self._replaced.rename(model)  # where it counts as a leftover
 
-    def add_gguf(self, model: Path, first: str) -> None:
-        """Puts one GGUF model beside others. The file whose presence means "complete" goes last."""
-        _flush(model)
-        names = [path.relative_to(model).as_posix() for path in model.rglob("*.gguf*")]
-        for name in sorted(names, key=lambda name: name == first):
-            (self._destination / name).parent.mkdir(parents=True, exist_ok=True)
-            (model / name).replace(self._destination / name)
+    def add_gguf(self, model: Path, parts: Iterable[str], first: str) -> None:
+        """Puts one GGUF model beside others. Its first part means "complete", so it is absent while the rest change."""
+        if others := [name for name in parts if name != first]:
+            (self._destination / first).unlink(missing_ok=True)
+        for file in (*(model / name for name in others), model / first, record_path(model / first)):
+            target = self._destination / file.relative_to(model)
+            target.parent.mkdir(parents=True, exist_ok=True)
+            file.replace(target)
 
     def holds_weights(self) -> bool:
         return any({".safetensors", ".bin", ".gguf"} & set(path.suffixes) for path in self.downloads.rglob("*"))
@@ -79,8 +91,8 @@ class Staging:
         shutil.rmtree(self.folder, ignore_errors=True)
 
 
-def _flush(model: Path) -> None:
-    """After a power cut, the rename must not have reached the disk before the files did."""
-    for path in filter(Path.is_file, model.rglob("*")):
-        with path.open("rb+" if os.name == "nt" else "rb") as file:  # a user's file that was kept may be read-only
+def flush(paths: Iterable[Path]) -> None:
+    """After a power cut, a rename must not have reached the disk before the files did."""
+    for path in filter(Path.is_file, paths):
+        with path.open("rb+") as file:
             os.fsync(file.fileno())

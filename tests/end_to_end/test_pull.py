@@ -213,10 +213,10 @@ def test_a_pull_killed_between_its_two_renames_gets_the_old_model_back(hub, repo
     assert READY.items() <= files_of(repository / NAME).items()
 
 
-def test_a_folder_with_other_files_is_not_replaced_unasked(hub, repository):
+def test_a_folder_with_other_files_is_not_replaced(hub, repository):
     (repository / NAME).mkdir(parents=True)
     (repository / NAME / "notes.txt").write_text("mine")
-    assert "--overwrite_models" in complaint(hub.pull(NAME, repository))
+    assert "Move that folder" in complaint(hub.pull(NAME, repository, "--overwrite_models"))
     assert files_of(repository / NAME) == {"notes.txt": b"mine"}
 
 

@@ -1,6 +1,8 @@
 """What --source_model takes, and what is settled before any weights are fetched. The exporter's stages do not run."""
 
+import hashlib
 import json
+import os
 from pathlib import Path
 
 import pytest
@@ -112,6 +114,47 @@ def test_a_folder_is_converted_once_and_again_when_asked_as_it_was_before(comman
 
     folder.rename(tmp_path / "archived")
     assert "already" in command("--pull", "--source_model", folder)
+
+
+def as_an_older_record(stored, source):
+    """Its revision was a digest of the source's sizes and dates."""
+    written = [(file.name, file.stat().st_size, file.stat().st_mtime_ns) for file in sorted(source.iterdir())]
+    record = json.loads((stored / "provenance.json").read_bytes())
+    record.pop("stamp", None)
+    record["revision"] = hashlib.sha256(ascii(written).encode()).hexdigest()[:12]
+    (stored / "provenance.json").write_text(json.dumps(record))
+
+
+@pytest.mark.parametrize("is_older", [False, True])
+def test_an_update_sees_new_weights_of_the_same_size_and_date(command, repository, tmp_path, conversions, is_older):
+    weights = saved(tmp_path / "tune", pytorch()) / "model.safetensors"
+    command("--pull", "--source_model", weights.parent)
+    if is_older:
+        as_an_older_record(repository / "tune", weights.parent)
+    assert "has changed" not in command("--pull", "--source_model", weights.parent)
+    assert "up to date" in command("--update_model", "--model_name", "tune")
+
+    before = weights.stat()
+    weights.write_bytes(b"WEIGHTS")
+    os.utime(weights, ns=(before.st_atime_ns, before.st_mtime_ns))
+    assert "Updated" in command("--update_model", "--model_name", "tune")
+    assert conversions[1][1]["model.safetensors"] == b"WEIGHTS"
+
+
+def test_only_an_update_reads_the_sources_weights(command, tmp_path, conversions, monkeypatch):
+    folder = saved(tmp_path / "tune", pytorch())
+    command("--pull", "--source_model", folder)
+    os.utime(folder / "model.safetensors", (0, 0))
+    assert "up to date" in command("--update_model", "--model_name", "tune")
+    monkeypatch.delattr(hashlib, "file_digest")
+    assert "has changed" not in command("--pull", "--source_model", folder)
+
+
+def test_a_folder_with_no_record_is_converted_again_in_its_precision(hub, command, repository, conversions):
+    hub.models[NAME] = pytorch()
+    saved(repository / NAME, READY | {"openvino_model.xml": b'<weight_compression><mode value="int4_asym"/>'})
+    command("--pull", "--source_model", NAME, "--overwrite_models")
+    assert conversions[0][0].weight_format == "int4"
 
 
 def test_a_folder_never_takes_the_place_of_its_source_or_of_another_model(command, repository, tmp_path, conversions):
