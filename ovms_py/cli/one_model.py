@@ -3,18 +3,19 @@
 import dataclasses
 import logging
 import os
+import shutil
 from argparse import Namespace
 from collections.abc import Callable
 from functools import cache, partial
 from pathlib import Path
-from typing import Any
 
 from io_processing import formats
 from ovms_py.cli import translate
 from ovms_py.errors import SetupError
-from ovms_py.kinds import KINDS, TEXT, Kind
-from ovms_py.repository.graph import GRAPH_FILE, Graph, read_graph, write_graph
+from ovms_py.kinds import KINDS, TEXT
+from ovms_py.repository.graph import GRAPH_FILE, Graph, applies, read_graph, write_graph
 from ovms_py.repository.model_settings import default_graph, model_settings
+from ovms_py.repository.paths import backup_path
 from ovms_py.repository.pull import pull
 from ovms_py.repository.recognition import NotServed, refuse_other_pipelines
 from ovms_py.repository.source import Source, find_source
@@ -58,20 +59,14 @@ def catalog_reader(given: Namespace) -> Callable[[], Catalog]:
 
 
 def _settings(given: Namespace, obtained: Obtained, warn: Callable[[str], None]) -> ModelSettings:
-    """As in OVMS, the settings come from the graph or from the flags, never from a mix. Nothing is stored."""
-    folder, weights = obtained.folder, obtained.weights
-    stored = _stored_graph(folder)
-    same_weights = stored and weights in (None, stored.options["models_path"].removeprefix("./"))
-    if stored and same_weights and not translate.among(given, *translate.MODEL_FLAGS):
-        graph = stored
-        for warning in graph.warnings:
-            warn(warning)
-    else:
-        graph = _fresh_graph(given, folder, weights, stored)
-        graph = Graph(graph.kind, {**graph.options, **_options(given, obtained, graph.kind, warn)})
-        if stored and (unused := [key for key in stored.options if key not in graph.options]):
-            warn(f"The flags replace {folder / GRAPH_FILE}, so its {', '.join(unused)} will not apply.")
-    model = model_settings(given.model_name or obtained.name, folder, graph, translate.cache_dir(given))
+    """Nothing is stored."""
+    stored = _stored_graph(obtained.folder)
+    if stored and given.model_path and obtained.weights not in (None, _weights_of(stored)):
+        stored = None  # any GGUF files may share a folder, and this graph describes another one
+    for warning in stored.warnings if stored else ():
+        warn(warning)
+    graph = _with_flags(given, obtained, stored, warn)
+    model = model_settings(given.model_name or obtained.name, obtained.folder, graph, translate.cache_dir(given))
     return dataclasses.replace(model, chat_template=given.chat_template and given.chat_template.absolute())
 
 
@@ -80,33 +75,43 @@ def store_flags(given: Namespace) -> tuple[Obtained, bool]:
     if given.chat_template:
         raise SetupError("A graph cannot name a template. Save yours as chat_template.jinja in the model's folder.")
     obtained = _obtain(given)
-    folder, weights = obtained.folder, obtained.weights
+    folder, path = obtained.folder, obtained.folder / GRAPH_FILE
     stored = _stored_graph(folder)
-    graph = _fresh_graph(given, folder, weights, stored)
-    options = _options(given, obtained, graph.kind, logger.warning)
-    options |= {flag: name for flag, name in _parser_names(given).items() if flag in options}
-    kept = stored.options if stored and stored.kind == graph.kind else {}
-    if not kept:
-        options = {**graph.options, **options}
-    elif weights:
-        options["models_path"] = weights
-    options.pop("plugin_config", None)
-    properties = translate.plugin_config(given, kept)
-    if given.cache_dir:
-        properties = properties | {"CACHE_DIR": given.cache_dir.absolute().as_posix()}
-    if properties != kept.get("plugin_config", {}):
-        options["plugin_config"] = properties
-    model_settings(folder.name, folder, Graph(graph.kind, {**kept, **options}), None)  # refuses what cannot be served
-    if changes := any(kept.get(key) != value for key, value in options.items()):
-        write_graph(folder / GRAPH_FILE, graph.kind, options)
-    if kept and weights not in (None, before := kept["models_path"].removeprefix("./")):
-        logger.warning("%s now serves %s, in place of %s.", folder / GRAPH_FILE, weights, before or TEXT_GRAPH)
-    return obtained, changes
+    graph = _with_flags(given, obtained, stored, logger.warning)
+    model_settings(folder.name, folder, graph, None)  # refuses what cannot be served
+    options = {**graph.options, **{flag: name for flag, name in _parser_names(given).items() if flag in graph.options}}
+    if stored and stored.kind == graph.kind:
+        options = {key: value for key, value in options.items() if stored.options.get(key) != value}
+    elif stored:
+        shutil.copyfile(path, saved := backup_path(path))
+        logger.warning("%s was for %s. It is saved as %s.", path, stored.kind.name, saved.name)
+    if options:
+        write_graph(path, graph.kind, options)
+    if stored and obtained.weights not in (None, before := _weights_of(stored)):
+        logger.warning("%s now serves %s, in place of %s.", path, obtained.weights, before or TEXT_GRAPH)
+    return obtained, bool(options)
 
 
-def _options(given: Namespace, obtained: Obtained, kind: Kind, warn: Callable[[str], None]) -> dict[str, Any]:
-    draft = {"draft_models_path": obtained.draft} if obtained.draft else {}
-    return {**translate.graph_options(given, kind, warn), **draft}
+def _with_flags(given: Namespace, obtained: Obtained, stored: Graph | None, warn: Callable[[str], None]) -> Graph:
+    """Each flag overrides one setting of the stored graph, or of the default one."""
+    kind = KINDS.get(given.task) or (TEXT if obtained.weights else stored.kind if stored else None)
+    if stored and stored.kind == kind:
+        graph = stored
+    else:
+        before = stored.options if stored else {}
+        graph = default_graph(obtained.folder, kind, obtained.weights or before.get("models_path"))
+        shared = {key: value for key, value in before.items() if applies(key, graph.kind)}
+        graph = Graph(graph.kind, {**graph.options, **shared})
+    options = {**graph.options, **translate.graph_options(given, graph, warn)}
+    if obtained.weights not in (None, _weights_of(graph)):
+        options["models_path"] = obtained.weights
+    if obtained.draft:
+        options["draft_models_path"] = obtained.draft
+    return Graph(graph.kind, options)
+
+
+def _weights_of(graph: Graph) -> str:
+    return str(graph.options["models_path"]).removeprefix("./")
 
 
 def _obtain(given: Namespace) -> Obtained:
@@ -171,12 +176,3 @@ def _parser_names(given: Namespace) -> dict[str, str]:
 
 def _stored_graph(folder: Path) -> Graph | None:
     return read_graph(folder / GRAPH_FILE) if (folder / GRAPH_FILE).exists() else None
-
-
-def _fresh_graph(given: Namespace, folder: Path, weights: str | None, stored: Graph | None) -> Graph:
-    """Takes from a stored graph only what the model is for and where its weights are."""
-    if weights:
-        return default_graph(folder, KINDS.get(given.task) or TEXT, weights)
-    if stored:
-        return default_graph(folder, KINDS.get(given.task) or stored.kind, stored.options["models_path"])
-    return default_graph(folder, KINDS.get(given.task))

@@ -3,16 +3,13 @@
 import os
 from argparse import Namespace
 from collections.abc import Callable, Mapping
-from copy import deepcopy
 from pathlib import Path
 from typing import Any
 
 from ovms_py.errors import SetupError
-from ovms_py.kinds import Kind
-from ovms_py.repository.calculators import calculator_of
 from ovms_py.repository.config import CONFIG_FILE, read_config
 from ovms_py.repository.export.stages import ExportSettings
-from ovms_py.repository.graph import Options
+from ovms_py.repository.graph import Graph, Options, applies
 from ovms_py.settings import ServerSettings
 from ovms_py.text_files import read_text
 
@@ -96,43 +93,50 @@ def server_settings(given: Namespace, config: Path | None) -> ServerSettings:
 
 
 def plugin_config(given: Namespace, stored: Options | None = None) -> dict[str, Any]:
-    """The properties of a stored graph, or those of --plugin_config in their place, with what other flags set."""
+    """The properties of a stored graph, with those that the flags set. `--plugin_config {}` drops the stored ones."""
     stored, explicit = stored or {}, given.plugin_config
-    properties: dict[str, Any] = deepcopy(stored.get("plugin_config", {}) if explicit is None else explicit)
-    for key, value in _renamed(given, _PROPERTIES).items():
-        if key in (explicit or {}):
-            raise SetupError(f"{key} is set by both --{key.lower()} and --plugin_config. Keep one of them.")
-        properties[key] = value
+    flagged = _renamed(given, _PROPERTIES)
+    if key := next((key for key in flagged if key in (explicit or {})), None):
+        raise SetupError(f"{key} is set by both --{key.lower()} and --plugin_config. Keep one of them.")
+    if given.cache_dir:
+        flagged["CACHE_DIR"] = given.cache_dir.absolute().as_posix()
     if given.enable_prefix_caching is not None and (given.target_device or stored.get("device", "")).upper() == "NPU":
-        devices = properties.setdefault("DEVICE_PROPERTIES", {})
-        if not (isinstance(devices, dict) and isinstance(devices.setdefault("NPU", {}), dict)):
-            raise SetupError('DEVICE_PROPERTIES in plugin_config must look like {"NPU": {...}}.')
-        if explicit is None or _NPU_PREFIX_CACHING not in devices["NPU"]:
-            devices["NPU"][_NPU_PREFIX_CACHING] = given.enable_prefix_caching
+        flagged["DEVICE_PROPERTIES"] = {"NPU": {_NPU_PREFIX_CACHING: given.enable_prefix_caching}}
+    properties = _merged(_merged({} if explicit == {} else stored.get("plugin_config", {}), flagged), explicit or {})
+    devices = properties.get("DEVICE_PROPERTIES")
+    if "DEVICE_PROPERTIES" in flagged and not (isinstance(devices, dict) and isinstance(devices.get("NPU"), dict)):
+        raise SetupError('DEVICE_PROPERTIES in plugin_config must look like {"NPU": {...}}.')
     return properties
 
 
-def graph_options(given: Namespace, kind: Kind, warn: Callable[[str], None]) -> Options:
-    """What the flags say of a model, in its graph's terms."""
-    options = {}
+def graph_options(given: Namespace, graph: Graph, warn: Callable[[str], None]) -> Options:
+    """The options of a graph that the flags set."""
+    options, kind = {}, graph.kind
     for flag, field in _GRAPH.items():
         if (value := getattr(given, flag)) is None:
             continue
-        if field == "device" or field in calculator_of(kind).schema:
+        if applies(field, kind):
             options[field] = value
         else:
             warn(f"--{flag} has no effect on a model for {kind.name}.")
-    if (properties := plugin_config(given)) or given.plugin_config is not None:
+    if (properties := plugin_config(given, graph.options)) != graph.options.get("plugin_config", {}):
         options["plugin_config"] = properties
-    if given.draft_source_model:
-        if not kind.writes_text:
-            raise SetupError(f"--draft_source_model is for text generation, and this model is for {kind.name}.")
-        options["draft_models_path"] = draft_folder(given)
+    if given.draft_source_model and not kind.writes_text:
+        raise SetupError(f"--draft_source_model is for text generation, and this model is for {kind.name}.")
     return options
 
 
-def draft_folder(given: Namespace) -> str:
-    return str(given.draft_source_model).replace("/", "-")
+def _merged(properties: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]:
+    """As a JSON merge patch (RFC 7386): objects are merged key by key, and null removes a key."""
+    merged = dict(properties)
+    for key, value in changes.items():
+        if value is None:
+            merged.pop(key, None)
+        elif isinstance(value, dict):
+            merged[key] = _merged(before if isinstance(before := merged.get(key), dict) else {}, value)
+        else:
+            merged[key] = value
+    return merged
 
 
 def _renamed(given: Namespace, names: Mapping[str, str]) -> dict[str, Any]:

@@ -53,6 +53,10 @@ def write_graph(path: Path, kind: Kind, options: Options) -> None:
     write_atomically(path, text)
 
 
+def applies(option: str, kind: Kind) -> bool:
+    return option == "device" or option in calculator_of(kind).schema
+
+
 def parse_plugin_config(text: str) -> dict[str, Any]:
     """Raises ValueError."""
     try:

@@ -2,6 +2,7 @@
 
 import logging
 import re
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -146,11 +147,55 @@ def test_embedding_flags(folder, caplog):
     assert caplog.messages == ["--cache_size has no effect on a model for embeddings."]
 
 
-def test_model_flags_replace_the_graph_as_in_ovms_and_say_so(folder, caplog):
-    one_model.store_flags(parse("--model_path chat --target_device GPU"))
-    model = one_model.settings(parse("--model_path chat --max_num_seqs 2"))
-    assert (model.device, model.scheduler.max_num_seqs, model.scheduler.enable_prefix_caching) == (None, 2, True)
-    assert "its device will not apply" in caplog.text
+STORED = """--model_path chat --target_device GPU --tool_parser hermes3 --reasoning_parser none --max_context 99
+    --enable_prefix_caching false --kv_cache_precision u8 --cache_dir old
+    --plugin_config {"A":1,"B":2,"DEVICE_PROPERTIES":{"GPU":{"C":3,"D":4}}}"""
+
+
+def test_a_flag_overrides_one_setting_of_the_graph(folder, caplog):
+    one_model.store_flags(parse(STORED))
+    graph, stored = (folder / "graph.pbtxt").read_bytes(), one_model.settings(parse("--model_path chat"))
+    for flag, change in {
+        "--cache_size 2": {"scheduler": replace(stored.scheduler, cache_size=2)},
+        "--target_device CPU": {"device": "CPU"},
+        "--tool_parser none": {"tool_parser": "none"},
+        "--task text_generation": {},
+    }.items():
+        assert one_model.settings(parse(f"--model_path chat {flag}")) == replace(stored, **change)
+    assert (folder / "graph.pbtxt").read_bytes() == graph and not caplog.messages
+
+
+@pytest.mark.parametrize("stores", [False, True], ids=["serve", "configure"])
+def test_properties_override_those_of_the_graph_one_by_one(folder, stores):
+    one_model.store_flags(parse(STORED))
+    line = '--num_streams 2 --cache_dir new --plugin_config {"B":null,"E":5,"DEVICE_PROPERTIES":{"GPU":{"D":0}}}'
+    if stores:
+        one_model.store_flags(parse(f"--model_path chat {line}"))
+    assert one_model.settings(parse(f"--model_path chat {'' if stores else line}")).plugin_config == {
+        "A": 1,
+        "E": 5,
+        "DEVICE_PROPERTIES": {"GPU": {"C": 3, "D": 0}},
+        "KV_CACHE_PRECISION": "u8",
+        "NUM_STREAMS": 2,
+        "CACHE_DIR": (folder.parent / "new").as_posix(),
+    }
+
+
+def test_another_task_keeps_the_settings_that_it_shares_and_a_copy_of_the_graph(folder):
+    one_model.store_flags(parse(STORED))
+    graph, model = (folder / "graph.pbtxt").read_bytes(), one_model.settings(parse("--model_path chat --task rerank"))
+    assert (model.kind.name, model.device, model.max_context, model.tool_parser) == ("rerank", "GPU", 99, None)
+    one_model.store_flags(parse("--model_path chat --task rerank"))
+    assert one_model.settings(parse("--model_path chat")) == model
+    assert (folder / "graph.pbtxt.previous").read_bytes() == graph
+
+
+def test_a_graph_applies_to_the_gguf_file_that_it_names_and_not_to_a_stranger_beside_it(folder):
+    for name in ("a.gguf", "b.gguf"):
+        (folder / name).touch()
+    one_model.store_flags(parse("--model_path chat/a.gguf --tool_parser hermes3"))
+    models = [one_model.settings(parse(f"--model_path chat/{name}.gguf --cache_size 1")) for name in "ab"]
+    assert [(model.path.name, model.tool_parser) for model in models] == [("a.gguf", "hermes3"), ("b.gguf", None)]
 
 
 def test_configuring_again_keeps_earlier_settings_and_writes_names_that_ovms_knows(folder):
