@@ -50,7 +50,7 @@ class ModelSettings:
     max_context: int | None = None
     max_tokens_limit: int | None = None
     best_of_limit: int = 20
-    pooling: Literal["CLS", "LAST", "MEAN"] | None = None
+    pooling: Literal["CLS", "LAST", "MEAN"] | None = None  # in place of the model's own
     normalize: bool = True
     truncate: bool = False
 

@@ -75,13 +75,14 @@ class Generate:
 
 @dataclass(frozen=True)
 class Embed:
-    texts: Sequence[str]
+    ids: Sequence[Sequence[int]]  # of each text
+    unpooled: int = 0  # tokens at the start of each that are left out of its pooling
 
 
 @dataclass(frozen=True)
 class Rerank:
-    query: str
-    documents: Sequence[str]
+    ids: Sequence[Sequence[int]]  # of the query with each document
+    token_types: Sequence[Sequence[int]]
 
 
 Task = Generate | Embed | Rerank

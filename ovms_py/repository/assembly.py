@@ -5,14 +5,14 @@ from dataclasses import replace
 from pathlib import Path
 
 from ovms_py.errors import SetupError
-from ovms_py.kinds import TEXT, Kind
+from ovms_py.kinds import EMBEDDINGS, TEXT, Kind
 from ovms_py.provenance import Provenance, Quantisation
 from ovms_py.repository.graph import GRAPH_FILE, read_graph, write_graph
 from ovms_py.repository.model_settings import default_graph
 from ovms_py.repository.needs import Needs, check_fit
 from ovms_py.repository.origin import Origin
 from ovms_py.repository.paths import stays_inside
-from ovms_py.repository.recognition import GGUF_START_BYTES, refuse_other_kinds, refuse_unreadable_gguf
+from ovms_py.repository.recognition import recognise, GGUF_START_BYTES, refuse_other_kinds, refuse_unreadable_gguf
 from ovms_py.repository.source import Source
 from ovms_py.repository.workbench import Files, Workbench
 
@@ -30,7 +30,10 @@ def assemble(source: Source, origin: Origin, bench: Workbench) -> Provenance:
         refuse_other_kinds(origin.name, set(origin.sizes))
         if export.weight_format or export.extra_arguments:
             logger.warning("%s is already in OpenVINO's format, so its weights are taken as they are.", source.name)
-        _take(source, files, origin.descriptions() + origin.openvino_weights(), bench.model)
+        files.fetch(names := origin.descriptions())
+        if (kind or recognise(files.folder, source.name.rpartition("/")[2])) == EMBEDDINGS:
+            names += [name for name in files.fetch_modules() if name not in names]
+        _take(source, files, names + origin.openvino_weights(), bench.model)
     else:
         from ovms_py.repository.converting import convert
 

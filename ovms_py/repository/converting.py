@@ -21,12 +21,12 @@ from ovms_py.repository.recognition import (
 )
 from ovms_py.repository.source import Source, on_hub
 from ovms_py.repository.workbench import Files, Workbench
+from ovms_py.sentence_modules import MODULE_LIST
 from ovms_py.text_files import read_json
 
 logger = logging.getLogger(__name__)
 
-# The export leaves out licences, and the files in which sentence-transformers describes its pooling.
-_CARRIED = ("LICENSE", "NOTICE", "1_Pooling/", "modules.json", "sentence_bert_config.json")
+_CARRIED = ("LICENSE", "NOTICE")  # the export leaves them out
 
 
 @dataclass(frozen=True)
@@ -49,6 +49,9 @@ def convert(source: Source, given: Files, bench: Workbench) -> Converted:
         lora.refuse_quantised_base(base.origin.name, read_json(base.folder / "config.json"))
         source = replace(source, kind=source.kind or described.kind)
     conversion = _prepare(source, base, adapter, bench.model)
+    if conversion.kind == EMBEDDINGS:  # before the export, whose check serves the model with them
+        described_by = adapter if adapter and MODULE_LIST in adapter.origin.sizes else base
+        described_by.move(described_by.fetch_modules(), bench.model)
     for files in filter(None, (adapter, base)):
         files.fetch(files.origin.pytorch_weights() + (files.origin.code() if conversion.trusts_code else []))
     checks = export(source.name, conversion)
@@ -114,8 +117,6 @@ def _kind(source: Source, base: Files) -> Kind:
         refuse_vision_scorer(source.name, base.folder, kind)
     if kind == RERANK and base.origin.name == source.origin:  # an adapter may bring the head
         refuse_causal_reranker(source.name, base.folder)
-    if kind == EMBEDDINGS and any("_Dense/" in name for name in base.origin.sizes):
-        logger.warning("%s ends in a Dense layer, which is not converted: its vectors will differ.", source.name)
     return kind
 
 

@@ -8,7 +8,7 @@ import json
 import math
 import re
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import lru_cache
 from pathlib import Path
 from typing import Any
@@ -19,8 +19,8 @@ from google.protobuf.message import Message
 from ovms_py.errors import SetupError
 from ovms_py.kinds import KINDS, Kind
 from ovms_py.repository.calculators import OWN_OPTIONS, calculator_of, options_message
-from ovms_py.repository.paths import keep_network_paths, write_atomically
-from ovms_py.repository.recognition import NotServed
+from ovms_py.repository.paths import keep_network_paths, locate, write_atomically
+from ovms_py.repository.recognition import NotServed, is_chosen_pooling
 from ovms_py.repository.textproto import Field, TextError, outline
 from ovms_py.text_files import read_text
 
@@ -39,7 +39,11 @@ class Graph:
 
 
 def read_graph(path: Path) -> Graph:
-    return _parse(path, read_text(path))
+    graph = _parse(path, read_text(path))
+    options = graph.options
+    if "pooling" in options and not is_chosen_pooling(options, locate(options["models_path"], path.parent)):
+        return replace(graph, options={name: value for name, value in options.items() if name != "pooling"})
+    return graph
 
 
 def write_graph(path: Path, kind: Kind, options: Options) -> None:

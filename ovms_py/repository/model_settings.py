@@ -10,10 +10,10 @@ from ovms_py.repository.graph import Graph, Options
 from ovms_py.repository.paths import locate
 from ovms_py.repository.recognition import (
     NotServed,
+    pooling_for_ovms,
     recognise,
     refuse_other_kinds,
     refuse_other_pipelines,
-    trained_pooling,
 )
 from ovms_py.settings import DraftSettings, ModelSettings, SchedulerSettings
 from ovms_py.weights import TEXT_GRAPH, is_vision_export, language_graph
@@ -30,7 +30,7 @@ def default_graph(folder: Path, kind: Kind | None = None, weights: str | None = 
     options: dict[str, Any] = {"models_path": weights}
     if kind.writes_text:
         options["enable_prefix_caching"] = True
-    elif kind == EMBEDDINGS and (pooling := trained_pooling(locate(weights, folder))):
+    elif kind == EMBEDDINGS and (pooling := pooling_for_ovms(locate(weights, folder))):
         options["pooling"] = pooling
     return Graph(kind, options)
 
@@ -62,7 +62,7 @@ def model_settings(name: str, folder: Path, graph: Graph, cache_dir: Path | None
         tool_parser=options.get("tool_parser") or None,
         reasoning_parser=options.get("reasoning_parser") or None,
         max_context=options.get("max_context") or None,
-        pooling=options.get("pooling") or (trained_pooling(path) if graph.kind == EMBEDDINGS else None),
+        pooling=options.get("pooling"),
         normalize=options.get("normalize_embeddings", True),
         **{key: options[key] for key in _SAME_NAME if key in options},
     )

@@ -9,13 +9,14 @@ from pathlib import Path, PurePosixPath
 
 from ovms_py.errors import SetupError
 from ovms_py.repository.export import lora
+from ovms_py.sentence_modules import module_folders
 from ovms_py.weights import LANGUAGE_GRAPHS
 
 WEIGHT_SUFFIXES = (".safetensors", ".bin", ".gguf")
 
 # Configuration, tokenizers, templates and graphs.
 _DESCRIPTIONS = (".json", ".jinja", ".txt", ".model", ".tiktoken", ".pbtxt")
-_DESCRIPTION_FOLDERS = (".", "1_Pooling", "additional_chat_templates")
+_DESCRIPTION_FOLDERS = (".", "additional_chat_templates")
 _TOKENIZERS = ("tokenizer.json", "tekken.json", "vocab.json", "vocab.txt", ".model", ".tiktoken")
 
 
@@ -107,7 +108,8 @@ class Folder(Origin):
         if not path.is_dir():
             raise SetupError(f"The folder {path} does not exist.")
         self.name, self._path = str(path), path
-        files = sorted(file for folder in (*_DESCRIPTION_FOLDERS, "*_Dense") for file in path.glob(f"{folder}/[!.]*"))
+        folders = {*_DESCRIPTION_FOLDERS, *module_folders(path)}
+        files = sorted(file for folder in folders for file in (path / folder).glob("[!.]*"))
         states = {file.relative_to(path).as_posix(): file.stat() for file in files if file.is_file()}
         self.sizes = {name: state.st_size for name, state in states.items()}
         self.last_change_ns = max((state.st_ctime_ns for state in states.values()), default=0)
@@ -148,7 +150,8 @@ class Folder(Origin):
 
 
 def _is_pytorch(name: str) -> bool:
-    return name.endswith((".safetensors", ".bin")) and not name.startswith("openvino_")
+    """The weights in a module's folder are served as they are, so they need a copy."""
+    return name.endswith((".safetensors", ".bin")) and not name.startswith("openvino_") and "/" not in name
 
 
 def _link(original: Path, link: Path) -> bool:

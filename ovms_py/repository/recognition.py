@@ -1,11 +1,13 @@
 """What kind of model a folder holds."""
 
 import re
+from collections.abc import Mapping
 from pathlib import Path
-from typing import Literal
+from typing import Any
 
 from ovms_py.errors import SetupError
 from ovms_py.kinds import KINDS, Kind, describes_vision
+from ovms_py.sentence_modules import OVMS_POOLING, Mode, read_pooling
 from ovms_py.text_files import read_json
 
 GGUF_START_BYTES = 2**16  # writers put the architecture first
@@ -15,13 +17,6 @@ _GGUF_ARCHITECTURE = re.compile(rb"general\.architecture\x08\0{3}(.)\0{7}", re.D
 _OTHER_KINDS = {
     "model_index.json": "an image generation model",
     "openvino_encoder_model.xml": "a speech or other encoder-decoder model",
-}
-Pooling = Literal["CLS", "LAST", "MEAN"]
-# sentence-transformers once had a switch for each mode, and now names the mode.
-_POOLING: dict[Pooling, tuple[str, str]] = {
-    "CLS": ("pooling_mode_cls_token", "cls"),
-    "LAST": ("pooling_mode_lasttoken", "lasttoken"),
-    "MEAN": ("pooling_mode_mean_tokens", "mean"),
 }
 
 
@@ -84,10 +79,23 @@ def recognise(folder: Path, name: str) -> Kind:
     return next(kind for kind in KINDS.values() if kind.recognises(folder, name, architecture))
 
 
-def trained_pooling(folder: Path) -> Pooling | None:
-    """The pooling that a sentence-transformers model says it was trained with."""
-    config = read_json(folder / "1_Pooling" / "config.json")
-    for pooling, (switch, name) in _POOLING.items():
-        if config.get(switch) or config.get("pooling_mode") == name:
-            return pooling
-    return None
+def pooling_for_ovms(folder: Path) -> str | None:
+    """The pooling that a model was trained with, if a graph can name it."""
+    return next((name for name, mode in OVMS_POOLING.items() if _modes(folder) == [mode]), None)
+
+
+def is_chosen_pooling(options: Mapping[str, Any], folder: Path) -> bool:
+    """Whether a person chose a graph's pooling. Two tools write one unasked, which can be wrong for the model."""
+    if len(modes := _modes(folder)) > 1:  # pulls by release 0.1 wrote the first of them that a graph can name
+        return bool(options["pooling"] != next((name for name, mode in OVMS_POOLING.items() if mode in modes), None))
+    # OVMS's export script always writes these too, with CLS as its default, and leaves the model's record behind.
+    is_from_script = {"normalize_embeddings", "device", "NUM_STREAMS"} <= {*options, *options.get("plugin_config", ())}
+    return not (is_from_script and options["pooling"] == "CLS" and not modes)
+
+
+def _modes(folder: Path) -> list[Mode]:
+    try:
+        pooling = read_pooling(folder)
+    except SetupError:  # the load says why
+        return []
+    return list(pooling.modes) if pooling else []

@@ -9,6 +9,7 @@ from pathlib import Path
 from ovms_py.repository.origin import Folder, Origin
 from ovms_py.repository.source import Source
 from ovms_py.repository.staging import Staging
+from ovms_py.sentence_modules import module_files, read_modules
 
 
 def open_origin(source: Source) -> Origin:
@@ -26,6 +27,12 @@ class Files:
 
     def fetch(self, names: Iterable[str]) -> None:
         self.origin.fetch(names, self.folder)
+
+    def fetch_modules(self) -> list[str]:
+        """An embedder's sentence-transformers files, once its descriptions are here. Refuses what cannot be served."""
+        self.fetch(names := module_files(self.folder, self.origin.sizes))
+        read_modules(self.folder, self.origin.name)
+        return names
 
     def move(self, names: Iterable[str], target: Path) -> None:
         for name in names:

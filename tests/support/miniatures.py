@@ -13,8 +13,11 @@ from ovms_py.kinds import EMBEDDINGS, RERANK, TEXT
 from ovms_py.repository.export.conversion import Conversion
 from ovms_py.repository.export.stages import ExportSettings, optimum_arguments
 from scripts.support.checkout import ROOT
-from scripts.support.miniature_configs import CONFIGS
+from scripts.support.miniature_configs import CONFIGS, SIZES
 from scripts.support.tested_models import REPOSITORY, pulled
+
+_XLM_ROBERTA = SIZES | {"model_type": "xlm-roberta", "hidden_size": 16, "max_position_embeddings": 514, "num_labels": 1}
+_TOKENIZERS = {"xlm-roberta": "FacebookAI/xlm-roberta-base"}
 
 # name -> kind, config
 MINIATURES = {
@@ -23,6 +26,7 @@ MINIATURES = {
     "qwen3-embedder": (EMBEDDINGS, CONFIGS["qwen3"]),
     "qwen3-classifier": (RERANK, CONFIGS["qwen3"] | {"num_labels": 1}),
     "classifier-with-other-padding": (RERANK, CONFIGS["qwen3"] | {"num_labels": 1, "pad_token_id": 0}),
+    "xlm-roberta-classifier": (RERANK, _XLM_ROBERTA),
 }
 
 
@@ -32,7 +36,7 @@ def miniature(name):
 
 
 def miniature_source(name):
-    """The PyTorch folder that it was exported from. Its tokenizer is SmolLM2's, padding on the left."""
+    """The PyTorch folder that it was exported from. A decoder's tokenizer is SmolLM2's, padding on the left."""
     return _kept(name, "source", lambda folder: _build(name, folder))
 
 
@@ -73,7 +77,10 @@ def _build(name, folder):
     import transformers
 
     kind, settings = MINIATURES[name]
-    tokenizer = transformers.PreTrainedTokenizerFast.from_pretrained(pulled("small"), padding_side="left")
+    if published := _TOKENIZERS.get(settings["model_type"]):
+        tokenizer = transformers.AutoTokenizer.from_pretrained(published)
+    else:
+        tokenizer = transformers.PreTrainedTokenizerFast.from_pretrained(pulled("small"), padding_side="left")
     # Weights ten times as wide as usual make attention sharp, so that a wrong position or state shows in the output.
     config = transformers.AutoConfig.for_model(**settings, vocab_size=len(tokenizer), initializer_range=0.2)
     torch.manual_seed(0)

@@ -18,7 +18,7 @@ class Seen:
 class Expected:
     ids: list[list[int]]  # of each of the varied texts
     passage: list[int]
-    # Logits at each place of the passage, or a mean vector or a score for each document.
+    # Logits at each place of the passage, or each document's score, or its hidden states padded with zeros.
     values: Values = field(default_factory=lambda: numpy.empty(0, numpy.float32))
     missing: list[str] = field(default_factory=list)  # weights that the output needs and the source lacks
     obstacle: str = ""  # why the source could not be run

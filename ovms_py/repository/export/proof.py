@@ -8,15 +8,17 @@ import openvino
 import openvino_genai
 import tokenizers
 
+from ovms_py.dialect import load_dialect
 from ovms_py.engine.genai.plain_graph import PlainGraph
+from ovms_py.engine.genai.scorer import Embedder, Reranker
 from ovms_py.engine.link import cause
-from ovms_py.engine.protocol import Embed, Rerank
-from ovms_py.errors import SetupError
+from ovms_py.errors import InvalidRequest, SetupError
 from ovms_py.provenance import Check
 from ovms_py.repository.export import image_proof
 from ovms_py.repository.export.conversion import Conversion
-from ovms_py.repository.export.expected import Expected, Values
+from ovms_py.repository.export.expected import Expected
 from ovms_py.repository.export.samples import DOCUMENTS, QUERY, VARIED
+from ovms_py.scoring.inputs import EmbedderInputs, RerankerInputs
 from ovms_py.settings import ModelSettings
 from ovms_py.weights import is_vision_export, language_graph
 
@@ -78,7 +80,7 @@ def _output(conversion: Conversion, expected: Expected) -> Check:
         return Check(name, "not run", f"transformers cannot run the source ({expected.obstacle})")
     try:
         agrees, detail = measure(conversion, expected)
-    except (RuntimeError, SetupError) as error:
+    except (RuntimeError, SetupError, InvalidRequest) as error:
         agrees, detail = False, f"the converted model does not run: {cause(error)[:300]}"
     return Check(name, "passed" if agrees else "failed", detail)
 
@@ -101,20 +103,23 @@ def next_tokens(conversion: Conversion, expected: Expected) -> tuple[bool, str]:
 
 
 def vectors(conversion: Conversion, expected: Expected) -> tuple[bool, str]:
-    """Around the vectors' mean: some models put all texts so close together that any two have a high cosine."""
-    theirs = expected.values / numpy.linalg.norm(expected.values, axis=1, keepdims=True)
-    ours, theirs = (rows - rows.mean(0) for rows in (_served(conversion, Embed(list(DOCUMENTS))), theirs))
+    """The served vectors, against those that the same pooling and layers make of the source's hidden states."""
+    model = _as_served(conversion)
+    (task,) = EmbedderInputs(model, load_dialect(model)).tasks(DOCUMENTS, truncate=True)
+    embedder = Embedder(model, "CPU", None)
+    wanted = [embedder.head(states[states.any(1)], task.unpooled) for states in expected.values]
+    # Around the vectors' mean: some models put all texts so close together that any two have a high cosine.
+    ours, theirs = (rows - rows.mean(0) for rows in (numpy.array(embedder.score(task).rows), numpy.array(wanted)))
     cosine = ((ours * theirs).sum(1) / numpy.linalg.norm(ours, axis=1) / numpy.linalg.norm(theirs, axis=1)).mean()
     return cosine >= _LEAST_COSINE, f"cosine {cosine:.3f}, at least {_LEAST_COSINE}"
 
 
 def scores(conversion: Conversion, expected: Expected) -> tuple[bool, str]:
-    gap = numpy.abs(_served(conversion, Rerank(QUERY, list(DOCUMENTS)))[:, 0] - expected.values).mean()
+    model = _as_served(conversion)
+    (task,) = RerankerInputs(model, load_dialect(model)).tasks(QUERY, DOCUMENTS)
+    gap = numpy.abs(numpy.ravel(Reranker(model, "CPU", None).score(task).rows) - expected.values).mean()
     return gap <= _MOST_SCORE_GAP, f"mean difference {gap:.3f}, at most {_MOST_SCORE_GAP}"
 
 
-def _served(conversion: Conversion, task: Embed | Rerank) -> Values:
-    model = ModelSettings(
-        conversion.output.name, conversion.output, conversion.kind, plugin_config=_EXACT, pooling="MEAN"
-    )
-    return numpy.array(resolve_name(model.kind.backend)(model, "CPU", None).score(task).rows, numpy.float32)
+def _as_served(conversion: Conversion) -> ModelSettings:
+    return ModelSettings(conversion.output.name, conversion.output, conversion.kind, plugin_config=_EXACT)

@@ -20,6 +20,7 @@ from ovms_py.repository.export.samples import (
     pictures,
 )
 from ovms_py.repository.export.still_images import load_processor, model_inputs
+from ovms_py.sentence_modules import read_modules
 from ovms_py.weights import is_vision_export
 
 
@@ -43,7 +44,7 @@ def _with_output(conversion: Conversion, tokenizer: Any, expected: Expected) -> 
     model, absent = source_model.load(conversion)
     context = getattr(model.config.get_text_config(), "max_position_embeddings", None)
     expected = replace(expected, passage=expected.passage[:context])
-    values = resolve_name(conversion.kind.reference)(model, tokenizer, expected.passage).float().numpy()
+    values = resolve_name(conversion.kind.reference)(conversion, model, tokenizer, expected.passage).float().numpy()
     seen = _seen(conversion, model, tokenizer) if is_vision_export(conversion.output) else Seen()
     if numpy.isnan(values).any() or numpy.isnan(seen.logprobs).any():
         return replace(expected, missing=absent, obstacle="its own output is not a number")
@@ -62,14 +63,17 @@ def _seen(conversion: Conversion, model: Any, tokenizer: Any) -> Seen:
     return Seen(torch.stack(rows).numpy())
 
 
-def next_tokens(model: Any, tokenizer: Any, passage: list[int]) -> Any:
+def next_tokens(conversion: Conversion, model: Any, tokenizer: Any, passage: list[int]) -> Any:
     return model(torch.tensor([passage]), use_cache=False).logits[0]
 
 
-def vectors(model: Any, tokenizer: Any, passage: list[int]) -> Any:
-    return torch.cat([model(**tokenizer(text, return_tensors="pt"))[0].float().mean(1) for text in DOCUMENTS])
+def vectors(conversion: Conversion, model: Any, tokenizer: Any, passage: list[int]) -> Any:
+    modules = read_modules(conversion.output)
+    cut = {"truncation": bool(modules.max_seq_length), "max_length": modules.max_seq_length}
+    states = [model(**tokenizer(modules.prepared(text), return_tensors="pt", **cut))[0][0] for text in DOCUMENTS]
+    return torch.nn.utils.rnn.pad_sequence(states, batch_first=True)
 
 
-def scores(model: Any, tokenizer: Any, passage: list[int]) -> Any:
+def scores(conversion: Conversion, model: Any, tokenizer: Any, passage: list[int]) -> Any:
     logits = torch.cat([model(**tokenizer(QUERY, text, return_tensors="pt")).logits.float() for text in DOCUMENTS])
     return logits.sigmoid()[:, 0] if logits.shape[1] == 1 else logits.softmax(1)[:, 1]

@@ -8,7 +8,7 @@ import pytest
 from io_processing.conversation import Conversation, Message, Tool
 from ovms_py.dialect import load_dialect
 from ovms_py.errors import InvalidRequest
-from ovms_py.scoring.scoring_model import RerankModel
+from ovms_py.scoring.inputs import EmbedderInputs, RerankerInputs
 from ovms_py.settings import ModelSettings, ServerSettings
 from ovms_py.text.language_model import LanguageModel
 from ovms_py.text.request import NamedTool, Request
@@ -36,17 +36,27 @@ def test_a_count_holds_only_the_tools_that_may_be_called(settings, dialect):
     assert count("ab", "none") == count("") < count("ab", NamedTool("b")) == count("b") < count("ab")
 
 
-@pytest.mark.parametrize(("query", "document", "label"), [("a", HUGE, "documents"), (HUGE, "a", "query")], ids=[1, 2])
-def test_a_huge_text_is_refused_or_truncated_without_being_encoded_whole(settings, dialect, query, document, label):
+@pytest.fixture
+def wary(dialect):
     def encode(text, **options):
-        assert text != HUGE
+        assert len(text) < len(HUGE)
         return dialect.encode(text, **options)
 
-    def count(**changes):
-        model = RerankModel(replace(settings, **changes), replace(dialect, encode=encode), ServerSettings())
-        return model._count_tokens([document], "documents", query)
+    return replace(dialect, encode=encode)
 
-    assert count(truncate=True) == dialect.context_length
-    with pytest.raises(InvalidRequest, match=f"has {len(HUGE)} characters") as raised:
-        count()
+
+@pytest.mark.parametrize(("query", "document", "label"), [("a", HUGE, "documents"), (HUGE, "a", "query")], ids=[1, 2])
+def test_a_huge_text_is_refused_without_being_encoded_whole(settings, wary, query, document, label):
+    with pytest.raises(InvalidRequest, match=r"has \d+ characters") as raised:
+        RerankerInputs(settings, wary).tasks(query, [document])
     assert (raised.value.param, raised.value.code) == (label, "context_length_exceeded")
+
+
+def test_a_huge_text_is_truncated_without_being_encoded_whole(settings, dialect, wary):
+    (task,) = EmbedderInputs(settings, wary).tasks([HUGE], truncate=True)
+    assert list(task.ids[0]) == dialect.encode(HUGE)[: dialect.context_length]
+
+
+def test_a_text_of_no_tokens_is_refused(settings, dialect):
+    with pytest.raises(InvalidRequest, match=r"input\[1\] has no tokens"):
+        EmbedderInputs(settings, dialect).tasks(["a", ""], truncate=False)

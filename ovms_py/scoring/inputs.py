@@ -1,0 +1,150 @@
+"""The token ids that an embedder or a reranker reads, as its own tokenizer would frame and cut them."""
+
+import json
+from array import array
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from tokenizers import Tokenizer, models
+
+from ovms_py.dialect import Dialect
+from ovms_py.dialect.openvino_tokenizer import TokenizerXml
+from ovms_py.engine.protocol import BATCH, Embed, Rerank
+from ovms_py.errors import InvalidRequest, SetupError, invalid
+from ovms_py.sentence_modules import read_modules
+from ovms_py.settings import ModelSettings
+from ovms_py.text_files import read_json
+
+# Each special token's id and token type. A negative id stands for a text.
+_Template = Sequence[tuple[int, int]]
+
+# Their positions count on from the id of their padding token.
+_OFFSET_POSITIONS = ("roberta", "xlm-roberta", "xlm-roberta-xl", "camembert", "mpnet", "data2vec-text", "longformer")
+
+
+class _Inputs:
+    _remedy = "Shorten it."
+
+    def __init__(self, settings: ModelSettings, dialect: Dialect) -> None:
+        self._dialect, self._config = dialect, read_json(settings.path / "config.json")
+        self._context = min(filter(None, (dialect.context_length, _positions(self._config))), default=None)
+        self.fixed_length: int | None = None  # of every text, on an NPU
+
+    @property
+    def _limit(self) -> int | None:
+        return min(filter(None, (self.fixed_length, self._context)), default=None)
+
+    def _whole(self, text: str, beside: int, label: str) -> list[int]:
+        """Refuses a text that does not fit the context with `beside` more tokens."""
+        if self._dialect.is_huge(text):
+            size = f"has {len(text)} characters"
+        elif beside + len(ids := self._dialect.encode(text)) > (self._limit or float("inf")):
+            size = f"takes {beside + len(ids)} tokens"
+        else:
+            return ids
+        cause = "" if self._limit == self._context else " on an NPU, unless --max_context raises it"
+        raise InvalidRequest(
+            f"{label} {size}, but this model's maximum context length is {self._limit}{cause}. {self._remedy}",
+            param=label.partition("[")[0],
+            code="context_length_exceeded",
+        )
+
+
+class EmbedderInputs(_Inputs):
+    def __init__(self, settings: ModelSettings, dialect: Dialect) -> None:
+        super().__init__(settings, dialect)
+        if not settings.truncate:
+            self._remedy = "Shorten it, or serve the model with --truncate true."
+        self._modules = modules = read_modules(settings.path)
+        self._template = _single_template(dialect)
+        self._trained_length = None if settings.max_context else modules.max_seq_length
+        self._keeps_end = read_json(settings.path / "tokenizer_config.json").get("truncation_side") == "left"
+        self._unpooled = 0
+        if modules.prompt and modules.pooling and not modules.pooling.include_prompt:
+            ids, _ = _fill(self._template, dialect.encode(modules.prepared("")))
+            self._unpooled = len(ids) - (self._template[-1][0] >= 0)  # the closing token is pooled with the text
+
+    def tasks(self, texts: Sequence[str], *, truncate: bool) -> list[Embed]:
+        prepared = map(self._modules.prepared, texts)
+        rows = [self._ids(text, f"input[{index}]", truncate) for index, text in enumerate(prepared)]
+        return [Embed(rows[at : at + BATCH], self._unpooled) for at in range(0, len(rows), BATCH)]
+
+    def _ids(self, text: str, label: str, truncate: bool) -> Sequence[int]:
+        special = len(self._template) - 1
+        ids = self._enough_of(text) if truncate else self._whole(text, special, label)
+        if length := min(filter(None, (self._limit, self._trained_length)), default=None):
+            room = max(length - special, 0)
+            ids = ids[max(len(ids) - room, 0) :] if self._keeps_end else ids[:room]
+        if not (row := _fill(self._template, ids)[0]):
+            raise invalid("input", f"{label} has no tokens, so this model has no vector for it")
+        return row
+
+    def _enough_of(self, text: str) -> list[int]:
+        """Encoding takes some hundred times a text's size in memory, so most of a huge one is dropped first."""
+        if self._limit and self._dialect.is_huge(text):
+            for size in (self._limit << doublings for doublings in range(3, len(text).bit_length())):
+                ids = self._dialect.encode(text[-size:] if self._keeps_end else text[:size])
+                if size >= len(text) or len(ids) > self._limit + 100:  # past the tokens of a word that was cut
+                    return ids
+        return self._dialect.encode(text)
+
+
+class RerankerInputs(_Inputs):
+    def __init__(self, settings: ModelSettings, dialect: Dialect) -> None:
+        super().__init__(settings, dialect)
+        # A language model reads one prompt, which the client writes around the query and the document.
+        self._joins = self._config.get("architectures") == ["Qwen3ForCausalLM"]
+        self._template = _single_template(dialect) if self._joins else _pair_template(settings.path)
+
+    def tasks(self, query: str, documents: Sequence[str]) -> list[Rerank]:
+        special = sum(token >= 0 for token, _ in self._template)
+        asked = self._whole(query, special, "query")
+        before, first = (query, []) if self._joins else ("", [asked])
+        rows = []
+        for index, document in enumerate(documents):
+            ids = self._whole(before + document, special + sum(map(len, first)), f"documents[{index}]")
+            rows.append(_fill(self._template, *first, ids))
+            if not rows[-1][0]:
+                raise invalid("documents", f"neither the query nor documents[{index}] has any tokens to score")
+        return [Rerank(*zip(*rows[at : at + BATCH], strict=True)) for at in range(0, len(rows), BATCH)]
+
+
+def _fill(template: _Template, *texts: Sequence[int]) -> tuple[Sequence[int], Sequence[int]]:
+    """The ids and the token types. As lists, those of a large request would take ten times the memory."""
+    ids, types, remaining = array("i"), array("b"), iter(texts)
+    for token, token_type in template:
+        part = next(remaining) if token < 0 else [token]
+        ids.extend(part)
+        types.extend([token_type] * len(part))
+    return ids, types
+
+
+def _single_template(dialect: Dialect) -> _Template:
+    bare, framed = dialect.encode("a"), dialect.encode("a", add_special_tokens=True)
+    start = next(at for at in range(len(framed) + 1) if framed[at : at + len(bare)] == bare)
+    return [(token, 0) for token in (*framed[:start], -1, *framed[start + len(bare) :])]
+
+
+def _pair_template(folder: Path) -> _Template:
+    """OVMS's export script makes an OpenVINO tokenizer that adds no special tokens, but that still records them."""
+    if (path := folder / "tokenizer.json").exists():
+        probe = json.loads(Tokenizer(models.WordLevel({"a": 0}, "a")).to_str())
+        probe["post_processor"] = read_json(path).get("post_processor")
+        pair = Tokenizer.from_str(json.dumps(probe)).encode("a", "a")
+        tokens = zip(pair.ids, pair.special_tokens_mask, pair.type_ids, strict=True)
+        return [(token if is_special else -1, token_type) for token, is_special, token_type in tokens]
+    note = TokenizerXml(folder / "openvino_tokenizer.xml").note("processed_post_processor_template")
+    if pair := json.loads(note or "{}").get("pair"):
+        return list(zip(pair["ids"], pair["type_ids"], strict=True))
+    raise SetupError(
+        f"The tokenizer in {folder} does not say how a query and a document are joined. "
+        "Copy tokenizer.json from the original model into the folder."
+    )
+
+
+def _positions(config: Mapping[str, Any]) -> int | None:
+    """The tokenizer's config usually tells this too, but OVMS's export script overwrites it with 16000."""
+    rows, pad = config.get("max_position_embeddings"), config.get("pad_token_id", 1)
+    is_offset = config.get("model_type") in _OFFSET_POSITIONS and type(rows) is int and type(pad) is int
+    return config["max_position_embeddings"] - pad - 1 if is_offset else None
