@@ -1,6 +1,6 @@
 """Rebuild a model's tokenizer and settings from the header of its GGUF file."""
 
-import logging
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -10,9 +10,7 @@ from ovms_py.dialect.description import Description, TemplateText
 from ovms_py.dialect.folder import sampling_defaults, template_files
 from ovms_py.dialect.tokenizer import from_library
 from ovms_py.errors import SetupError
-from ovms_py.gguf_metadata import read_metadata
-
-logger = logging.getLogger(__name__)
+from ovms_py.gguf_metadata import USE_OTHER_WEIGHTS, read_metadata
 
 _NORMAL, _UNKNOWN, _CONTROL, _USER_DEFINED = 1, 2, 3, 4
 _NAMED_TOKENS = {"bos_token": "bos", "eos_token": "eos", "pad_token": "padding", "unk_token": "unknown"}
@@ -28,10 +26,10 @@ _QWEN2 = rf"{_SUFFIX}|{_LEAD}\p{{L}}+|\p{{N}}|{_SIGNS}[\r\n]*|{_BLANKS}"
 _QWEN35 = rf"{_SUFFIX}|{_LEAD}[\p{{L}}\p{{M}}]+|\p{{N}}| ?[^\s\p{{L}}\p{{M}}\p{{N}}]+[\r\n]*|{_BLANKS}"
 _TEKKEN = rf"{_LEAD}{_UPPER}*{_LOWER}+|{_LEAD}{_UPPER}+{_LOWER}*|\p{{N}}|{_SIGNS}[\r\n/]*|{_BLANKS}"
 _WORD_RULES = {
-    "gpt-2": [_GPT2],
+    **{name: [_GPT2] for name in ("gpt-2", "olmo", "gigachat", "a.x-4.0", "mellum", "trillion", "granite-docling")},
     **{name: [r"\p{N}", _GPT2] for name in ("smollm", "starcoder", "refact", "command-r")},
     **{name: [_LLAMA3] for name in ("llama-bpe", "llama3", "llama-v3", "falcon3", "smaug-bpe", "dbrx")},
-    **{name: [_QWEN2] for name in ("qwen2", "deepseek-r1-qwen")},
+    **{name: [_QWEN2] for name in ("qwen2", "deepseek-r1-qwen", "kormo", "megrez")},
     "qwen35": [_QWEN35],
     "tekken": [_TEKKEN],
 }
@@ -41,15 +39,14 @@ _PREFERS_WHOLE_WORDS = ("llama-bpe", "llama3", "llama-v3", "falcon3", "tekken")
 def read_gguf(path: Path) -> Description:
     """A template or generation_config.json beside the file counts as it does in a folder."""
     metadata = read_metadata(path)
+    refuse_unknown_tokenizer(path, metadata)
     header = {key.removeprefix("tokenizer.ggml."): value for key, value in metadata.items()}
     try:
         ids = {name: header[f"{key}_token_id"] for name, key in _NAMED_TOKENS.items() if f"{key}_token_id" in header}
         special_tokens = {name: header["tokens"][token] for name, token in ids.items()}
-        tokenizer = _build_tokenizer(header, path)
+        tokenizer = _build_tokenizer(header)
     except KeyError as error:
         raise SetupError(f"{path} has no whole tokenizer: it lacks tokenizer.ggml.{error.args[0]}") from error
-    except SetupError:
-        raise
     except Exception as error:  # the library raises nothing narrower
         raise SetupError(f"{path} holds a broken tokenizer: {error}") from error
     keys = {"default": "tokenizer.chat_template", "tool_use": "tokenizer.chat_template.tool_use"}
@@ -64,11 +61,22 @@ def read_gguf(path: Path) -> Description:
     )
 
 
-def _build_tokenizer(header: dict[str, Any], path: Path) -> Tokenizer:
+def refuse_unknown_tokenizer(label: object, metadata: Mapping[str, Any]) -> None:
+    """Another rule in its place would give the model ids that it was not trained on."""
+    kind, rule = metadata.get("tokenizer.ggml.model"), metadata.get("tokenizer.ggml.pre")
+    if kind not in (None, "gpt2", "llama"):
+        problem = f"has a tokenizer of the kind {kind!r}; only 'gpt2' and 'llama' are read from GGUF"
+    elif kind == "gpt2" and str(rule) not in _WORD_RULES:
+        named = f"the unknown pre-tokenizer {rule!r}" if rule else "no pre-tokenizer"
+        problem = f"names {named}, so its text cannot be cut into the right tokens"
+    else:
+        return
+    raise SetupError(f"{label} {problem}.\n{USE_OTHER_WEIGHTS}")
+
+
+def _build_tokenizer(header: dict[str, Any]) -> Tokenizer:
     kind, tokens = header["model"], header["tokens"]
-    if kind not in ("gpt2", "llama"):
-        raise SetupError(f"{path} has a tokenizer of the kind {kind!r}; only 'gpt2' and 'llama' are read from GGUF")
-    tokenizer = _byte_level(header, path) if kind == "gpt2" else _sentencepiece(header)
+    tokenizer = _byte_level(header) if kind == "gpt2" else _sentencepiece(header)
     tokenizer.add_tokens(
         [
             AddedToken(text, special=sort != _USER_DEFINED, normalized=False)
@@ -82,14 +90,12 @@ def _build_tokenizer(header: dict[str, Any], path: Path) -> Tokenizer:
     return tokenizer
 
 
-def _byte_level(header: dict[str, Any], path: Path) -> Tokenizer:
-    rule = header.get("pre", "gpt-2")
-    if rule not in _WORD_RULES:
-        logger.warning("%s names the unknown pre-tokenizer %r. GPT-2's stands in, which may cost quality.", path, rule)
+def _byte_level(header: dict[str, Any]) -> Tokenizer:
+    rule = header["pre"]
     ids = {text: token for token, text in enumerate(header["tokens"])}
     merges = [tuple(merge.split(" ")) for merge in header["merges"]]
     tokenizer = Tokenizer(models.BPE(ids, merges, ignore_merges=rule in _PREFERS_WHOLE_WORDS))
-    patterns = _WORD_RULES.get(rule, [_GPT2])
+    patterns = _WORD_RULES[rule]
     if patterns in ([_QWEN2], [_QWEN35]):
         tokenizer.normalizer = normalizers.NFC()
     splits = [pre_tokenizers.Split(Regex(pattern), "isolated") for pattern in patterns]
