@@ -63,9 +63,9 @@ def _add_guards(app: FastAPI, settings: ServerSettings) -> None:
             expose_headers=["Retry-After"],
         )
     if "*" not in origins:
-        app.add_middleware(OriginGuard, origins)
         if not settings.api_key:  # which a foreign page does not have
             app.add_middleware(RebindingGuard, origins)
+        app.add_middleware(OriginGuard, origins)
 
 
 def _describe(generate: Callable[[], Json], *, needs_key: bool) -> Json:

@@ -118,6 +118,17 @@ def test_stored_responses_are_continued_fetched_and_deleted_on_their_replica(clu
     assert homes == cluster.replicas.keys()
 
 
+@pytest.mark.parametrize(("name", "status"), [("rebound.example", 403), ("llm.lan", 200), ("localhost", 200)])
+def test_a_browser_needs_a_safe_name_and_a_program_does_not(cluster, model, name, status):
+    http, body = cluster.front.http, {"model": MODEL, "messages": model.messages("opening")}
+    program = {"Host": f"{name}:{cluster.front.port}"}
+    browser = program | {"User-Agent": "Mozilla/5.0 (X11; Linux x86_64; rv:140.0) Gecko/20100101 Firefox/140.0"}
+    page = browser | {"Origin": f"http://{program['Host']}"}
+    assert http.get("/v1/models", headers=browser).status_code == status
+    assert http.post("/v1/chat/completions", json=body, headers=page).status_code == status
+    assert http.post("/v1/chat/completions", json=body, headers=program).status_code == 200
+
+
 def endless_stream(cluster, model, number):
     messages = [{"role": "user", "content": opening(model, number)}]
     options = {"stream": True, "max_tokens": 100_000, "extra_body": {"ignore_eos": True}}

@@ -17,7 +17,9 @@ from ovms_py.api.http.failures import Refused, error_response
 _HEALTH = re.compile(r"/health|/v2/health/(live|ready)|/v2/models/.+/ready")
 _PAGE = re.compile(r"/|/page/.*")
 # Nobody on the internet can point such a name at this machine.
-_PRIVATE_NAME = re.compile(r"[^.]+|.+\.(localhost|local|internal|home\.arpa|test)")
+_PRIVATE_NAME = re.compile(r"[^.]+|.+\.(localhost|local|lan|internal|home\.arpa|test)")
+# PowerShell, monitors and crawlers begin their user agent as browsers do.
+_BROWSER = re.compile(r"Mozilla/(?!.*(PowerShell/|compatible;))")
 _PROXY_HEADERS = ("forwarded", "via", "x-forwarded-for", "x-forwarded-host", "x-forwarded-proto", "x-real-ip")
 
 
@@ -72,33 +74,48 @@ class OriginGuard(_Guard):
         hosts = (headers.get("host", ""), headers.get("x-forwarded-host", "").partition(",")[0])
         if any(_same_place(_split(origin), _split(f"//{host.strip()}"), headers) for host in hosts):
             return None
-        return _foreign(origin)
+        message = f"A web page at {origin} may not use this server. To let it, name it in --allowed_origins."
+        return Refused(403, message, code="origin_not_allowed")
 
 
 class RebindingGuard(_Guard):
-    """A foreign page can point its own name at 127.0.0.1, and then counts as same-origin. That name gives it away."""
+    """A foreign page can point its own name at this server, and then counts as same-origin. That name gives it away.
+
+    The address that a request arrives on says nothing, as a container or a proxy may stand between.
+    """
 
     def __init__(self, app: ASGIApp, allowed: Sequence[str]) -> None:
         super().__init__(app)
+        self._allowed = allowed
         self._known_names = {socket.gethostname().lower(), *(_split(origin).hostname for origin in allowed)}
 
     def refusal(self, scope: Scope, headers: Headers) -> Refused | None:
-        origin, host = headers.get("origin", ""), _split("//" + headers.get("host", ""))
-        name = (host.hostname or "").removesuffix(".")
-        address, port = scope.get("server") or ("", None)
-        from_browser = origin or headers.get("user-agent", "").startswith("Mozilla/")
-        if not from_browser or not _is_loopback(address):
-            return None
-        if not name or name in self._known_names or _PRIVATE_NAME.fullmatch(name) or _address(name):
-            return None
-        # A page can send a proxy's headers. It cannot name another port than it connects to, nor reach us by HTTPS.
-        proxied = (host.port or 80) != port and any(header in headers for header in _PROXY_HEADERS)
-        return None if proxied or _split(origin).scheme == "https" else _foreign(origin or f"http://{host.netloc}")
+        for origin in _page_origins(scope["method"], headers):
+            if origin not in self._allowed and not self._is_safe(_split(origin).hostname or ""):
+                message = (
+                    f"A browser may not use this server as {origin}, since a foreign page could give it that name. "
+                    "Name that origin in --allowed_origins, or set an API key."
+                )
+                return Refused(403, message, code="origin_not_allowed")
+        return None
+
+    def _is_safe(self, name: str) -> bool:
+        name = name.removesuffix(".")
+        return not name or name in self._known_names or bool(_PRIVATE_NAME.fullmatch(name)) or _is_address(name)
 
 
-def _foreign(origin: str) -> Refused:
-    message = f"A web page at {origin} may not use this server. To let it, name it in --allowed_origins."
-    return Refused(403, message, code="origin_not_allowed")
+def _page_origins(method: str, headers: Headers) -> list[str]:
+    """Where the page may be that sent a request. There is none if a program sent it.
+
+    A browser names the origin, except in a GET or HEAD. Over plain HTTP it sends no Sec-Fetch headers either.
+    """
+    if "origin" in headers:
+        return [headers["origin"]]
+    if method not in ("GET", "HEAD") or not _BROWSER.match(headers.get("user-agent", "")):
+        return []
+    # A page can set X-Forwarded-Host itself, so that header may add a name and never replaces one.
+    hosts = [headers.get("host", ""), *",".join(headers.getlist("x-forwarded-host")).split(",")]
+    return [f"http://{host.strip()}" for host in hosts]
 
 
 def _same_place(origin: SplitResult, host: SplitResult, headers: Headers) -> bool:
@@ -119,12 +136,9 @@ def _split(url: str) -> SplitResult:
     return parts
 
 
-def _address(name: str) -> ipaddress.IPv4Address | ipaddress.IPv6Address | None:
+def _is_address(name: str) -> bool:
     try:
-        return ipaddress.ip_address(name.removeprefix("::ffff:"))
+        ipaddress.ip_address(name)
     except ValueError:
-        return None
-
-
-def _is_loopback(name: str) -> bool:
-    return (address := _address(name)) is not None and address.is_loopback
+        return False
+    return True

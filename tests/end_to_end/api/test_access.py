@@ -1,8 +1,13 @@
 """The API key, and web pages of other origins. Only the headers name other hosts: every request goes to our server."""
 
+import asyncio
+
 import anthropic
+import httpx
 import pytest
 
+from ovms_py.api.app import create_app
+from ovms_py.settings import ServerSettings
 from scripts.support.launcher import MODEL, serve_model
 from scripts.support.processes import clean_environment
 from tests.end_to_end.api.protocols import user
@@ -11,7 +16,7 @@ KEY = "sk-quiet-5ecret"
 FRIEND = "https://app.example"
 BODY = {"model": MODEL, "messages": user("Hello")}
 PREFLIGHT = {"Access-Control-Request-Method": "POST", "Access-Control-Request-Headers": "authorization"}
-BROWSER = {"User-Agent": "Mozilla/5.0"}
+BROWSER = {"User-Agent": "Mozilla/5.0 (X11; Linux x86_64; rv:140.0) Gecko/20100101 Firefox/140.0"}
 
 
 @pytest.fixture(scope="module")
@@ -114,6 +119,9 @@ def test_an_allowed_origin_passes_the_preflight_and_can_read_replies_and_errors(
         {"Origin": "http://rebound.example.:PORT", "Host": "rebound.example.:PORT"},
         {"Origin": "http://rebound.example:PORT", "Host": "rebound.example:PORT", "X-Forwarded-For": "192.0.2.1"},
         {"Origin": "http://rebound.example:PORT", "Host": "rebound.example:PORT", "X-Forwarded-Host": "localhost"},
+        {"Origin": "http://rebound.example", "Host": "rebound.example", "X-Forwarded-For": "192.0.2.1"},
+        {"Origin": "http://rebound.example", "X-Forwarded-Host": "rebound.example"},  # a proxy has replaced Host
+        {"Origin": "https://rebound.example:PORT", "Host": "rebound.example:PORT"},
     ],
 )
 def test_a_foreign_page_cannot_run_a_request(server, headers):
@@ -139,15 +147,52 @@ def test_nor_pass_a_preflight_or_read_by_rebinding(server):
         {"Origin": "http://[::1]:PORT", "Host": "[::1]:PORT", **BROWSER},
         {"Host": "host.docker.internal:PORT", **BROWSER},
         {"Host": "llm.prod.svc:PORT"},  # no browser, through a sidecar
-        {"Origin": "https://llm.example", "Host": "llm.example", **BROWSER},
-        {"Origin": "http://llm.example", "Host": "llm.example", "X-Forwarded-For": "192.0.2.1", **BROWSER},
-        {"Origin": "http://llm.example:81", "Host": "llm.example", "X-Real-IP": "192.0.2.1", **BROWSER},
-        {"Origin": "http://llm.example", "X-Forwarded-Host": "llm.example", **BROWSER},
-        {"Origin": "https://llm.example", "Sec-Fetch-Site": "same-origin", **BROWSER},
+        {"Host": "llm.example:PORT", **BROWSER},  # a browser would name its origin
+        {"Origin": "http://llm.lan:PORT", "Host": "llm.lan:PORT", **BROWSER},
+        {"Origin": "https://llm.lan", "Host": "llm.lan", **BROWSER},
+        {"Origin": "http://llm.lan", "Host": "llm.lan", "X-Forwarded-For": "192.0.2.1", **BROWSER},
+        {"Origin": "http://llm.lan:81", "Host": "llm.lan", "X-Real-IP": "192.0.2.1", **BROWSER},
+        {"Origin": "http://llm.lan", "Host": "llm.prod.svc", "X-Forwarded-Host": "llm.lan", **BROWSER},
+        {"Origin": "https://llm.lan", "Sec-Fetch-Site": "same-origin", **BROWSER},
     ],
 )
 def test_own_pages_programs_containers_and_proxies_can(server, headers):
     assert ask(server, headers).status_code == 200
+
+
+@pytest.mark.parametrize(
+    ("headers", "status"),
+    [
+        ({"Host": "llm.example", "X-Forwarded-For": "192.0.2.1", **BROWSER}, 403),
+        ({"Host": "llm.example", "X-Forwarded-Host": "localhost", **BROWSER}, 403),
+        ({"X-Forwarded-Host": "localhost, llm.example", **BROWSER}, 403),
+        ({"Host": "llm.lan", **BROWSER}, 200),
+        ({"Host": "llm.example", "User-Agent": "Mozilla/5.0 (Windows NT 10.0; en-US) PowerShell/7.5.0"}, 200),
+        ({"Host": "llm.example", "User-Agent": "Mozilla/5.0 (Windows NT; en-US) WindowsPowerShell/5.1.26100"}, 200),
+        ({"Host": "llm.example", "User-Agent": "Mozilla/5.0 (compatible; Monitor/2.0)"}, 200),
+    ],
+)
+def test_only_a_browser_needs_a_safe_name_to_read(server, headers, status):
+    assert server.http.get("/v1/models", headers=headers).status_code == status
+
+
+def test_with_a_key_any_name_will_do(guarded):
+    assert ask(guarded, {"Origin": "http://llm.example", "Host": "llm.example", "x-api-key": KEY}).status_code == 200
+
+
+def test_the_names_are_checked_on_an_address_other_than_loopback():
+    """As in a container. The application is called directly, so that no port is opened to the network."""
+    app = create_app(None, ServerSettings(allowed_origins=[FRIEND]))
+
+    async def get(headers):
+        async with httpx.AsyncClient(transport=httpx.ASGITransport(app), base_url="http://192.0.2.7:8000") as client:
+            return await client.get("/v2/health/live", headers=BROWSER | headers)
+
+    refused = asyncio.run(get({"Host": "llm.example:8000"}))
+    assert refused.status_code == 403
+    assert all(words in refused.text for words in ("http://llm.example:8000", "--allowed_origins", "API key"))
+    for headers in ({}, {"Host": "llm.lan"}, {"Host": "app.example"}, {"Host": "llm.example", "Origin": FRIEND}):
+        assert asyncio.run(get(headers)).status_code == 200
 
 
 def test_a_star_allows_every_origin(play):
