@@ -6,6 +6,7 @@ tries broke, so the work is linear, and a tag that was quoted inside the call is
 
 from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
+from typing import Literal
 
 from io_processing.conversation import Tool, ToolCall
 from io_processing.output.binding import OutputFormat
@@ -21,6 +22,8 @@ from io_processing.syntaxes.slips import sees_arguments
 
 # Not their subclasses: one may change a call after its parent has read it, which would belie the preview.
 _PREVIEWED = (Channels, GemmaObject, JsonEnvelope, NameJson, PythonCall, XmlParameters)
+
+_Verdict = Literal["sound", "broken", "withheld"]  # only a broken call is read once more
 
 
 class Blocks:
@@ -77,9 +80,10 @@ class Blocks:
         start = self._cursor.position
         ends = [tag for syntax in self.syntaxes for tag in Frame.of(syntax).ends]
         with suppress(BrokenCall):
-            self._add((yield from read_untagged(self._cursor, self._attempt(), ends)), repaired=True)
-            yield from self._end_block(sound=True)
-            return True
+            if self._add((yield from read_untagged(self._cursor, self._attempt(), ends)), repaired=True):
+                yield from self._end_block(sound=True)
+                return True
+            self._transcript.counts.broken += 1
         self._cursor.position = start
         return False
 
@@ -92,11 +96,13 @@ class Blocks:
         if body:
             attempt.repaired = True
             yield from cursor.accept(body.start)
-        start, sound = cursor.position, False
+        start = cursor.position
+        verdict: _Verdict = "broken"
         if not body or (yield from sees_arguments(cursor, header.tool, attempt)):
-            sound = yield from self._call(channels.read_call(cursor, header, attempt), attempt)
+            verdict = yield from self._call(channels.read_call(cursor, header, attempt), attempt)
         frame = Frame.of(body) if body else Frame(ends=channels.ends)
-        if sound or (header.tool in self._tools and (yield from self._other_body(frame, start))):
+        reads_again = verdict == "broken" and header.tool in self._tools
+        if verdict == "sound" or (reads_again and (yield from self._other_body(frame, start))):
             yield from self._close(body)
         else:
             self._give_up()
@@ -142,8 +148,9 @@ class Blocks:
         first, sound, more = True, True, not opening.is_empty
         while more:
             attempt, start = self._attempt(syntax, bare=bare), self._cursor.position
-            sound = yield from self._call(syntax.read_call(self._cursor, attempt), attempt, tentative=bare and first)
-            if not sound and not bare:
+            verdict = yield from self._call(syntax.read_call(self._cursor, attempt), attempt, tentative=bare and first)
+            sound = verdict == "sound"
+            if verdict == "broken" and not bare:
                 frame = Frame.of(syntax, in_array=opening.is_array)
                 sound = yield from self._other_body(frame, start, after=syntax.call_start)
             if not sound:
@@ -153,15 +160,14 @@ class Blocks:
         yield from syntax.close_block(self._cursor, opening)
         yield from self._end_block(sound=sound)
 
-    def _call(self, reading: Reading[ToolCall], attempt: Attempt, *, tentative: bool = False) -> Reading[bool]:
+    def _call(self, reading: Reading[ToolCall], attempt: Attempt, *, tentative: bool = False) -> Reading[_Verdict]:
         try:
             call = yield from reading
         except BrokenCall as fault:
             if tentative and isinstance(fault, NoCall):
                 raise
-            return False
-        self._add([call], repaired=attempt.repaired)
-        return True
+            return "broken"
+        return "sound" if self._add([call], repaired=attempt.repaired) else "withheld"
 
     def _other_body(self, frame: Frame, start: int, *, after: str = "") -> Reading[bool]:
         """Read again from `start`, where the family's own body did not fit. It never ends short of where that broke."""
@@ -171,8 +177,7 @@ class Blocks:
             yield from cursor.accept(after)
             with suppress(BrokenCall):
                 calls = yield from OtherBodies(cursor, frame, self._attempt()).read()
-                if cursor.position >= broke_at:
-                    self._add(calls, repaired=True)
+                if cursor.position >= broke_at and self._add(calls, repaired=True):
                     return True
             cursor.position = max(cursor.position, broke_at)
         return False
@@ -194,10 +199,14 @@ class Blocks:
                 cursor.position = end
         self.pass_on(is_markup=sound)
 
-    def _add(self, calls: Collection[ToolCall], *, repaired: bool) -> None:
+    def _add(self, calls: Collection[ToolCall], *, repaired: bool) -> bool:
+        """Calls that were read as one go together: if the tool of one is withheld, none is added."""
+        if any(call.name in self._transcript.withheld for call in calls):
+            return False
         self._is_after_broken = False
         for call in calls:
             self._transcript.add(Passage(self._cursor.release(), call, repaired=repaired))
+        return True
 
     def _attempt(self, syntax: Syntax | Channels | None = None, *, bare: bool = False) -> Attempt:
         """Without `syntax`, it is at a form that the family does not write, and the call is held until it is whole."""

@@ -1,6 +1,6 @@
 """The one parser that serves streamed and unary replies."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from typing import ClassVar, Generic, TypeVar, cast
 
 from io_processing.conversation import Event, Tool
@@ -26,14 +26,18 @@ class _Parser(Generic[_Event]):
         *,
         guided: bool = False,
         prefill: bool = False,
+        withheld: Collection[str] = (),
     ) -> None:
         handover = prompt if isinstance(prompt, Handover) else read_handover(format, prompt, prefill=prefill)
         continues = prefill or handover.mid_text
         self._lexer = Lexer(format.vocabulary, format.tags, format.end_tokens, guided=guided, continues=continues)
         self._cursor = Cursor(handover.symbols)
         expects_calls = bool(tools and format.family)
-        self._transcript = Transcript(format.new_call_id, expects_calls=expects_calls, in_pieces=self._in_pieces)
-        by_name = {tool.name: tool for tool in tools}
+        self._transcript = Transcript(
+            format.new_call_id, frozenset(withheld), expects_calls=expects_calls, in_pieces=self._in_pieces
+        )
+        # The reader knows the withheld names too, or it might mend one into the name of another tool.
+        by_name = {tool.name: tool for tool in (*map(Tool, withheld), *tools)} if tools else {}
         reader = Reader(
             format,
             by_name,
@@ -70,6 +74,7 @@ class OutputParser(_Parser[Event]):
     Calls are looked for only if there are `tools`. Set `guided` if a grammar constrains the reply: it may force a tag
     to be spelled out, and a call counts only in the family's own form, since any other has escaped the grammar.
     Set `prefill` if the prompt ends with the start of the assistant's own text.
+    A call of a tool whose name is `withheld` comes back as content, as a broken one does.
     `prompt` is the prompt's ids, or the handover that has been read from them already.
     """
 

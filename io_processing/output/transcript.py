@@ -30,8 +30,11 @@ class Passage:
 
 
 class Transcript:
-    def __init__(self, new_call_id: Callable[[], str], *, expects_calls: bool, in_pieces: bool) -> None:
+    def __init__(
+        self, new_call_id: Callable[[], str], withheld: frozenset[str], *, expects_calls: bool, in_pieces: bool
+    ) -> None:
         self.thinking = False
+        self.withheld = withheld  # the names of tools that must not be called
         self.in_pieces = in_pieces
         self.counts = Counts()
         self._new_call_id = new_call_id
@@ -49,7 +52,7 @@ class Transcript:
 
     def start_call(self, name: str) -> bool:
         """A draft may never be made. A call that is open already is being read a second time."""
-        if self.thinking or self._open:
+        if self.thinking or self._open or name in self.withheld:
             return False
         self._start(name)
         return True
