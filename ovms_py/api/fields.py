@@ -1,6 +1,6 @@
 """The fields that several protocols share, and what they mean."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import fields, replace
 from typing import Annotated, Any, Literal, TypeVar, get_args
 
@@ -19,6 +19,7 @@ from io_processing.conversation import Conversation, JsonObject, Message, Tool
 from ovms_py.api import limits
 from ovms_py.api.http.body import RequestModel
 from ovms_py.api.http.wire import Json
+from ovms_py.api.reply_format import ReplyFormat
 from ovms_py.engine.protocol import Sampling
 from ovms_py.errors import invalid
 from ovms_py.text.request import NamedTool, Request, ToolChoice
@@ -28,6 +29,9 @@ UINT32_MAX = 2**32 - 1
 T = TypeVar("T")
 Items = Annotated[list[T], Field(fail_fast=True)]
 Name = Annotated[str, Field(min_length=1, max_length=limits.NAME_LENGTH)]
+CacheSalt = Annotated[
+    str, Field(max_length=limits.NAME_LENGTH, description="Only requests with the same one share cached prefixes.")
+]
 Count = Annotated[int, Field(ge=1, le=UINT32_MAX)]
 TokenId = Annotated[int, Field(strict=True, ge=0, le=UINT32_MAX)]
 StopString = Annotated[str, Field(max_length=limits.STOP_LENGTH)]
@@ -114,28 +118,84 @@ class Function(RequestModel):
         return replace(tool, parameters=self.parameters) if self.parameters else tool
 
 
-def check_tool_choice(choice: ToolChoice, tools: Sequence[Tool]) -> ToolChoice:
+class ChatTool(RequestModel):
+    type: Literal["function"] = "function"
+    function: Function
+
+
+class AllowedTools(RequestModel):
+    mode: Literal["auto", "required"] = "auto"
+    tools: Items[ChatTool]
+
+
+class AllowedToolsChoice(RequestModel):
+    type: Literal["allowed_tools"]
+    allowed_tools: AllowedTools
+
+
+ChatToolChoice = Literal["auto", "none", "required"] | ChatTool | AllowedToolsChoice
+NoCalls = Annotated[Literal["auto", "none"], Field(description="This route makes no calls, so none can be demanded.")]
+Callers = Annotated[Items[str] | None, Field(description="Without `direct`, the model cannot call the tool.")]
+
+
+def is_direct(callers: Sequence[str] | None) -> bool:
+    """Whether the model itself may call a tool. Its other callers are hosted tools, which are left out."""
+    return callers is None or "direct" in callers
+
+
+def with_chat_tools(request: Request, tools: Sequence[Tool], given: ChatToolChoice) -> Request:
+    match given:
+        case ChatTool(function=named):
+            return with_tools(request, tools, NamedTool(named.name))
+        case AllowedToolsChoice(allowed_tools=allowed):
+            withheld = left_out([tool.function.name for tool in allowed.tools], tools)
+            return with_tools(request, [tool for tool in tools if tool.name not in withheld], allowed.mode, withheld)
+        case _:
+            return with_tools(request, tools, given)
+
+
+def with_tools(request: Request, tools: Sequence[Tool], choice: ToolChoice, withheld: Iterable[str] = ()) -> Request:
+    """`tools` are those that `choice` chooses among. `withheld` names the client's others."""
+    assert isinstance(request.prompt, Conversation)
     if isinstance(choice, NamedTool):
-        _require_listed([choice.name], tools)
+        withheld = {*withheld, *left_out([choice.name], tools)}
     if choice == "required" and not tools:
         raise invalid("tool_choice", "a call is required, but the request has no tool that the model can call")
-    return choice
+    conversation = replace(request.prompt, tools=tools)
+    return replace(request, prompt=conversation, tool_choice=choice, withheld_tools=frozenset(withheld))
 
 
-def allowed_tools(names: Sequence[str], tools: Sequence[Tool]) -> list[Tool]:
-    _require_listed(names, tools)
-    allowed = set(names)
-    return [tool for tool in tools if tool.name in allowed]
-
-
-def _require_listed(names: Sequence[str], tools: Sequence[Tool]) -> None:
+def left_out(allowed: Sequence[str], tools: Sequence[Tool]) -> set[str]:
+    """The names of the tools that are not among `allowed`."""
     listed = {tool.name for tool in tools}
-    for name in names:
+    for name in allowed:
         if name not in listed:
-            raise invalid("tool_choice", f"{name!r} is not among the request's tools")
+            raise invalid("tool_choice", f"{name!r} is not among the tools that the model can call")
+    return listed.difference(allowed)
 
 
-class GenerationRequest(RequestModel):
+class ConstrainedRequest(ReplyFormat):
+    """Other servers' ways to constrain a reply. To ignore one, on any route, would be to break a promise unseen."""
+
+    logit_bias: Unsupported = None
+    allowed_token_ids: Unsupported = None
+    bad_words: Unsupported = None
+    logits_processors: Unsupported = None
+    custom_logit_processor: Unsupported = None
+    stop_regex: Annotated[None, refuse("use stop")] = None
+    allowed_tools: Annotated[None, refuse("it belongs in tool_choice")] = None
+    guided_json: OtherGuidance = None
+    guided_regex: OtherGuidance = None
+    guided_choice: OtherGuidance = None
+    guided_grammar: OtherGuidance = None
+    structured_outputs: OtherGuidance = None
+    structural_tag: OtherGuidance = None
+    grammar: OtherGuidance = None
+    ebnf: OtherGuidance = None
+    regex: OtherGuidance = None
+
+
+class GenerationRequest(ConstrainedRequest):
     """How to generate. A field that Sampling also has goes to it under the same name."""
 
     model: Name
@@ -161,15 +221,7 @@ class GenerationRequest(RequestModel):
     num_assistant_tokens: Count | None = None
     assistant_confidence_threshold: float | None = Field(None, gt=0, le=1)
     max_ngram_size: int | None = Field(None, ge=1, le=1024)
-
-    logit_bias: Unsupported = None
-    # Other servers' ways to constrain a reply. To ignore one would be to break a promise unseen.
-    guided_json: OtherGuidance = None
-    guided_regex: OtherGuidance = None
-    guided_choice: OtherGuidance = None
-    guided_grammar: OtherGuidance = None
-    structured_outputs: OtherGuidance = None
-    grammar: OtherGuidance = None
+    cache_salt: CacheSalt = ""
 
     def request(self, prompt: Conversation | str | Sequence[int], **sampling: Any) -> Request:
         """`sampling` holds the values that a protocol spells in its own way."""
@@ -185,6 +237,7 @@ class GenerationRequest(RequestModel):
             n=self.n,
             stop=[text for text in stop if text],
             include_stop=self.include_stop_str_in_output,
+            response_format=self.enforced_format(),
             skip_special_tokens=self.skip_special_tokens,
             stream=self.stream,
         )
@@ -196,17 +249,22 @@ _SAME_NAME = [field.name for field in fields(Sampling) if field.name in Generati
 class ConversationRequest(GenerationRequest):
     chat_template_kwargs: Json = Field({}, description="Variables for the chat template.")
     chat_template: Annotated[None, refuse("a template is never taken from a request; see --chat_template")] = None
+    parallel_tool_calls: bool = True
     stream_tool_arguments: bool | None = Field(
         None, description="Stream a call's name first, and its arguments in pieces. The default is the server's."
     )
 
     def request(self, prompt: Conversation | str | Sequence[int], **sampling: Any) -> Request:
-        return replace(super().request(prompt, **sampling), stream_arguments=self.stream_tool_arguments)
+        return replace(
+            super().request(prompt, **sampling),
+            parallel_tool_calls=self.parallel_tool_calls,
+            stream_arguments=self.stream_tool_arguments,
+        )
 
     def conversation(
-        self, messages: Sequence[Message], tools: Sequence[Tool], variables: JsonObject, *, prefill: bool = False
+        self, messages: Sequence[Message], variables: JsonObject, *, prefill: bool = False
     ) -> Conversation:
-        return Conversation(messages, tools, {**variables, **self.chat_template_kwargs}, prefill)
+        return Conversation(messages, (), {**variables, **self.chat_template_kwargs}, prefill)
 
 
 def thinking_variables(effort: Effort | None, *, enabled: bool | None = None) -> Json:
@@ -215,8 +273,3 @@ def thinking_variables(effort: Effort | None, *, enabled: bool | None = None) ->
         enabled = effort != "none"
     variables: Json = {} if enabled is None else {"enable_thinking": enabled, "thinking": enabled}
     return variables if effort is None else variables | {"reasoning_effort": effort}
-
-
-def enforced(response_format: Json | None) -> Json | None:
-    """Plain text is no constraint."""
-    return None if not response_format or response_format.get("type") == "text" else response_format

@@ -40,7 +40,12 @@ class Choice:
         if prompt.handover and request.skip_special_tokens:
             in_pieces = any(request.streams_arguments_of(tool.name) for tool in prompt.tools)
             self._reader = (PiecewiseParser if in_pieces else OutputParser)(
-                dialect.output_format, prompt.handover, prompt.tools, guided=guided, prefill=prompt.prefill
+                dialect.output_format,
+                prompt.handover,
+                prompt.tools,
+                guided=guided,
+                prefill=prompt.prefill,
+                withheld=request.withheld_tools,
             )
         else:
             continues = prompt.prefill or not prompt.handover

@@ -1,6 +1,6 @@
 """What a client asks of a language model and what comes back, whichever protocol carries it."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Literal
 
@@ -26,6 +26,7 @@ class Request:
     stop: Sequence[str] = ()
     include_stop: bool = False
     tool_choice: ToolChoice = "auto"
+    withheld_tools: Collection[str] = ()  # by name: the client has these too, and forbids the model to call them
     parallel_tool_calls: bool = True
     response_format: JsonObject | None = None  # as a chat request writes it
     skip_special_tokens: bool = True  # False also turns the parsers off

@@ -16,12 +16,12 @@ from ovms_py.api.fields import (
     Items,
     Stops,
     Text,
-    check_tool_choice,
     refuse,
     thinking_variables,
+    with_tools,
 )
 from ovms_py.api.http.body import RequestModel
-from ovms_py.api.http.wire import Json
+from ovms_py.api.reply_format import OutputFormatOptions
 from ovms_py.errors import invalid
 from ovms_py.text.request import NamedTool, Request, ToolChoice
 
@@ -38,14 +38,12 @@ class ThinkingOptions(RequestModel):
     type: Literal["enabled", "adaptive", "between_tools", "disabled"]
 
 
-class OutputSchema(RequestModel):
-    type: Literal["json_schema"] = "json_schema"
-    json_schema: Json = Field(alias="schema")
-
-
-class OutputOptions(RequestModel):
+class OutputOptions(OutputFormatOptions):
     effort: Effort | None = None
-    format: OutputSchema | None = None
+
+
+class ThreadOptions(RequestModel):
+    type: Literal["create"] = Field(description="No thread is stored, so none can be continued.")
 
 
 class MessagesRequest(ConversationRequest):
@@ -56,15 +54,16 @@ class MessagesRequest(ConversationRequest):
     stop_sequences: Stops = Field([])
     thinking: ThinkingOptions | None = None
     output_config: OutputOptions = OutputOptions()
-    output_format: OutputSchema | None = Field(None, description="The earlier spelling of output_config.format.")
+    thread: ThreadOptions | None = None
     n: Literal[1] = 1
 
     mcp_servers: Annotated[None, refuse("this server runs no tools of its own")] = None
     container: Annotated[None, refuse("this server runs no tools of its own")] = None
+    compaction: Annotated[None, refuse("ask for a summary in a message")] = None
 
-    def _prompt(self, choice: ToolChoice) -> Conversation:
+    def _prompt(self, toolbox: Toolbox) -> Conversation:
         """In this protocol, a last message that is the assistant's is there to be continued."""
-        toolbox, question = Toolbox(self.tools), question_among([turn.speaker() for turn in self.messages])
+        question = question_among([turn.speaker() for turn in self.messages])
         system = compose("system", content_pieces(self.system, "system", toolbox))
         messages = [system] if system.content else []
         for place, turn in enumerate(self.messages):
@@ -73,20 +72,15 @@ class MessagesRequest(ConversationRequest):
             raise invalid("messages", f"there are more than {limits.MESSAGES}, with each tool result counted as one")
         enabled = None if self.thinking is None else self.thinking.type != "disabled"
         thinking = thinking_variables(self.output_config.effort, enabled=enabled)
-        return self.conversation(
-            messages, toolbox.functions(choice), thinking, prefill=messages[-1].role == "assistant"
-        )
+        return self.conversation(messages, thinking, prefill=messages[-1].role == "assistant")
 
     def translate(self) -> Request:
         choices: dict[str, ToolChoice] = {"auto": "auto", "any": "required", "none": "none"}
-        choice = choices.get(self.tool_choice.type, NamedTool(self.tool_choice.name))
-        conversation, output = self._prompt(choice), self.output_config.format or self.output_format
-        request = self.request(conversation)
+        choice, toolbox = choices.get(self.tool_choice.type, NamedTool(self.tool_choice.name)), Toolbox(self.tools)
+        request = self.request(self._prompt(toolbox))
         return replace(
-            request,
+            with_tools(request, toolbox.functions(choice), choice, toolbox.withheld),
             stop=[text for text in self.stop_sequences if text] or request.stop,
-            tool_choice=check_tool_choice(choice, conversation.tools),
-            parallel_tool_calls=not self.tool_choice.disable_parallel_tool_use,
+            parallel_tool_calls=self.parallel_tool_calls and not self.tool_choice.disable_parallel_tool_use,
             stream_arguments_by_tool=eagerness(self.tools),
-            response_format={"type": "json_schema", "json_schema": {"schema": output.json_schema}} if output else None,
         )

@@ -8,7 +8,7 @@ from pydantic import AliasChoices, Field, field_validator
 
 from io_processing.conversation import Tool
 from ovms_py.api import limits
-from ovms_py.api.fields import ByType, Function, Name, UnknownPart
+from ovms_py.api.fields import ByType, Callers, Function, Name, UnknownPart, is_direct
 from ovms_py.api.http.body import RequestModel
 from ovms_py.api.http.wire import Json
 from ovms_py.api.tool_search import announcement, within_reach
@@ -21,6 +21,7 @@ class ClientTool(Function):
     parameters: Json | None = Field(None, alias="input_schema")
     defer_loading: bool = Field(False, description="Keep it from the model until a tool_reference names it.")
     eager_input_streaming: bool | None = Field(None, description="stream_tool_arguments, for this tool alone.")
+    allowed_callers: Callers = None
 
 
 class AnthropicTool(RequestModel):
@@ -64,34 +65,43 @@ class Toolbox:
         self._tools = {tool.name: replace(tool.tool(), deferred=defers and tool.defer_loading) for tool in own}
         self._found: set[str] = set()
         self._withdrawn: set[str] = set()
+        self._indirect = {tool.name for tool in own if not is_direct(tool.allowed_callers)}
+
+    @property
+    def withheld(self) -> set[str]:
+        return self._withdrawn | self._indirect
 
     def find(self, name: str) -> str:
         """A tool is described once only, or a small request could make a vast prompt."""
-        if name not in self._tools:
+        if name not in self._tools or name in self._withdrawn or name in self._indirect:
             return _unavailable(name)
         is_news = self._tools[name].deferred and name not in self._found
         self._found.add(name)
-        self._withdrawn.discard(name)
         return announcement(self._tools[name]) if is_news else f"You can call the tool {name}."
 
     def change(self, block: ToolChange) -> str:
+        """Only an addition brings back a tool that was withdrawn. A search that finds it does not."""
         match block.type, block.tool:
-            case "tool_removal", ToolReference(name=name):
+            case "tool_removal", ToolReference(name=name) | ToolDefinition(definition=ClientTool(name=name)):
                 self._withdrawn.add(name)
                 return _unavailable(name)
             case _, ToolReference(name=name):
+                self._withdrawn.discard(name)
                 return self.find(name)
-            case "tool_addition", ToolDefinition(definition=ClientTool() as tool):
+            case _, ToolDefinition(definition=ClientTool() as tool):
                 self._tools[tool.name] = replace(tool.tool(), deferred=True)
-                self._found.discard(tool.name)
+                for names in (self._found, self._withdrawn, self._indirect):
+                    names.discard(tool.name)
+                if not is_direct(tool.allowed_callers):
+                    self._indirect.add(tool.name)
                 if len(self._tools) > limits.TOOLS:
                     raise invalid("tools", f"there are more than {limits.TOOLS}, with those that messages add")
                 return self.find(tool.name)
         return ""
 
     def functions(self, choice: ToolChoice) -> list[Tool]:
-        tools = [tool for name, tool in self._tools.items() if name not in self._withdrawn]
-        return within_reach(tools, self._found, choice)
+        withheld = self.withheld
+        return within_reach([tool for name, tool in self._tools.items() if name not in withheld], self._found, choice)
 
 
 def eagerness(tools: Sequence[AnyTool]) -> dict[str, bool]:

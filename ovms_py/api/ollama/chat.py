@@ -13,7 +13,7 @@ from pydantic import BeforeValidator, Field
 from io_processing import Event, ToolCall
 from io_processing.conversation import Conversation, Message, Role
 from ovms_py.api import limits
-from ovms_py.api.fields import Function, Items
+from ovms_py.api.fields import ChatToolChoice, Function, Items, with_chat_tools
 from ovms_py.api.http.body import RequestModel
 from ovms_py.api.http.routing import HttpRequest, json_router
 from ovms_py.api.http.wire import Json, encode, encode_with, one_line
@@ -63,6 +63,8 @@ class OllamaTool(RequestModel):
 class OllamaChat(OllamaGeneration):
     messages: Items[OllamaMessage] = Field([], max_length=limits.MESSAGES)
     tools: Items[OllamaTool] = Field([], max_length=limits.TOOLS)
+    tool_choice: ChatToolChoice = Field("auto", description="As in OpenAI's chat.")
+    parallel_tool_calls: bool = True
 
     def translate(self) -> Request:
         """A last message that is the assistant's is continued."""
@@ -70,8 +72,9 @@ class OllamaChat(OllamaGeneration):
         prefill = messages[-1].role == "assistant" and not messages[-1].tool_calls
         if prefill and not messages[-1].content:  # only an app's room for the reply
             messages, prefill = messages[:-1], False
-        tools = [tool.function.tool() for tool in self.tools]
-        return self.request(Conversation(messages, tools, self.template_variables(), prefill))
+        request = self.request(Conversation(messages, (), self.template_variables(), prefill))
+        request = replace(request, parallel_tool_calls=self.parallel_tool_calls)
+        return with_chat_tools(request, [tool.function.tool() for tool in self.tools], self.tool_choice)
 
 
 def _paired(messages: Sequence[Message]) -> Iterator[Message]:

@@ -12,7 +12,7 @@ from pydantic import Field, TypeAdapter
 from io_processing import Event
 from io_processing.conversation import Conversation, Message
 from ovms_py.api import limits
-from ovms_py.api.fields import Items, refuse
+from ovms_py.api.fields import Items, NoCalls, refuse
 from ovms_py.api.http.routing import HttpRequest, json_router
 from ovms_py.api.http.wire import Json
 from ovms_py.api.ollama import described
@@ -34,6 +34,7 @@ class OllamaGenerate(OllamaGeneration):
     images: Items[str] = Field([], description="In base64.")
     raw: bool = Field(False, description="Continue the prompt as it is, without the chat template.")
     context: Items[int] = Field([], description="From the previous reply, to go on with its conversation.")
+    tool_choice: NoCalls = "auto"
     suffix: Annotated[None, refuse("write the model's own infill tokens into a raw prompt")] = None
     template: Annotated[None, refuse("a template is never taken from a request; use raw: true")] = None
 

@@ -10,6 +10,8 @@ from pydantic import BeforeValidator, Field, PlainValidator
 from io_processing.conversation import Conversation, Image
 from ovms_py.api.fields import (
     UINT32_MAX,
+    CacheSalt,
+    ConstrainedRequest,
     Effort,
     GenerationRequest,
     Name,
@@ -66,13 +68,14 @@ class OllamaRequest(RequestModel):
     )
 
 
-class OllamaGeneration(OllamaRequest):
+class OllamaGeneration(OllamaRequest, ConstrainedRequest):
     stream: bool = True
     format: Annotated[Literal["json"] | Json | None, _BLANK_IS_ABSENT] = Field(None, description="Or a JSON schema.")
     options: Options = Options.model_construct()
     think: bool | Effort | None = None
     truncate: bool = Field(True, description="Leave out the oldest turns of a conversation that does not fit.")
     logprobs: bool = False
+    cache_salt: CacheSalt = ""
     top_logprobs: Annotated[None, refuse("the engine reports only the chosen token, with logprobs: true")] = None
 
     def request(self, prompt: Conversation | str) -> Request:
@@ -83,20 +86,14 @@ class OllamaGeneration(OllamaRequest):
             max_tokens=options.num_predict if options.num_predict > 0 else None,
             repetition_penalty=options.repeat_penalty if options.repeat_last_n else 1.0,
             logprobs=self.logprobs,
+            cache_salt=self.cache_salt,
         )
-        return replace(request, response_format=self._response_format())
+        return replace(request, response_format=self.enforced_format())
 
     def template_variables(self) -> Json:
         if isinstance(self.think, bool):
             return thinking_variables(None, enabled=self.think)
         return thinking_variables(self.think)
-
-    def _response_format(self) -> Json | None:
-        if self.format is None:
-            return None
-        if self.format == "json":
-            return {"type": "json_object"}
-        return {"type": "json_schema", "json_schema": {"schema": self.format}}
 
 
 def images_of(given: list[str], field: str) -> list[Image]:

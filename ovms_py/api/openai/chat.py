@@ -15,16 +15,15 @@ from io_processing.conversation import Message, Role
 from ovms_py.api import limits, shapes
 from ovms_py.api.content import compose, question_among
 from ovms_py.api.fields import (
+    ChatTool,
+    ChatToolChoice,
     ConversationRequest,
     Count,
     Effort,
-    Function,
     Items,
-    allowed_tools,
-    check_tool_choice,
-    enforced,
     refuse,
     thinking_variables,
+    with_chat_tools,
 )
 from ovms_py.api.http.body import RequestModel
 from ovms_py.api.http.routing import HttpRequest, json_router
@@ -34,7 +33,7 @@ from ovms_py.api.openai.parts import Parts, pieces, reasoning_in
 from ovms_py.api.openai.token_runs import inspection
 from ovms_py.api.replying import respond
 from ovms_py.text.choice import ChoiceEvent
-from ovms_py.text.request import Finished, NamedTool, Request, TokenLogprob, ToolChoice
+from ovms_py.text.request import Finished, Request, TokenLogprob
 
 router = json_router()
 
@@ -78,27 +77,10 @@ class ChatMessage(RequestModel):
         )
 
 
-class ChatTool(RequestModel):
-    type: Literal["function"] = "function"
-    function: Function
-
-
-class AllowedTools(RequestModel):
-    mode: Literal["auto", "required"] = "auto"
-    tools: Items[ChatTool]
-
-
-class AllowedToolsChoice(RequestModel):
-    type: Literal["allowed_tools"]
-    allowed_tools: AllowedTools
-
-
 class ChatRequest(ConversationRequest):
     messages: Items[ChatMessage] = Field(min_length=1, max_length=limits.MESSAGES)
     tools: Items[ChatTool] = Field([], max_length=limits.TOOLS)
-    tool_choice: Literal["auto", "none", "required"] | ChatTool | AllowedToolsChoice = "auto"
-    parallel_tool_calls: bool = True
-    response_format: Json | None = None
+    tool_choice: ChatToolChoice = "auto"
     max_completion_tokens: Count | None = Field(None, description="Wins over max_tokens.")
     reasoning_effort: Effort | None = None
     logprobs: bool = False
@@ -115,15 +97,6 @@ class ChatRequest(ConversationRequest):
     function_call: LegacyFunctions = None
 
     def translate(self) -> Request:
-        tools = [tool.function.tool() for tool in self.tools]
-        choice: ToolChoice
-        match self.tool_choice:
-            case ChatTool(function=named):
-                choice = NamedTool(named.name)
-            case AllowedToolsChoice(allowed_tools=allowed):
-                choice, tools = allowed.mode, allowed_tools([tool.function.name for tool in allowed.tools], tools)
-            case _:
-                choice = self.tool_choice
         variables = thinking_variables(self.reasoning_effort)
         if not self.add_generation_prompt:
             variables["add_generation_prompt"] = False
@@ -132,14 +105,10 @@ class ChatRequest(ConversationRequest):
             message.message(f"messages[{place}]", is_question=place == question)
             for place, message in enumerate(self.messages)
         ]
-        conversation = self.conversation(messages, tools, variables, prefill=self.continue_final_message)
+        conversation = self.conversation(messages, variables, prefill=self.continue_final_message)
         limit = self.max_completion_tokens or self.max_tokens
-        return replace(
-            self.request(conversation, max_tokens=limit, logprobs=self.logprobs),
-            tool_choice=check_tool_choice(choice, tools),
-            parallel_tool_calls=self.parallel_tool_calls,
-            response_format=enforced(self.response_format),
-        )
+        request = self.request(conversation, max_tokens=limit, logprobs=self.logprobs)
+        return with_chat_tools(request, [tool.function.tool() for tool in self.tools], self.tool_choice)
 
 
 class ChatReply(ChoicesReply):

@@ -12,7 +12,7 @@ from pydantic import Field
 from io_processing import Content
 from io_processing.vocabulary import TextDecoder, Vocabulary
 from ovms_py.api import limits, shapes
-from ovms_py.api.fields import UINT32_MAX, GenerationRequest, Items, TokenId, enforced, refuse
+from ovms_py.api.fields import UINT32_MAX, GenerationRequest, Items, NoCalls, TokenId, refuse
 from ovms_py.api.http.routing import HttpRequest, json_router, registry_of
 from ovms_py.api.http.wire import Json
 from ovms_py.api.openai.choices import ChoicesReply, StreamOptions
@@ -34,7 +34,7 @@ class CompletionRequest(GenerationRequest):
     echo: bool = Field(False, description="Begin each choice with its prompt.")
     max_tokens: int | None = Field(None, ge=0, le=UINT32_MAX, description="0 needs echo.")
     logprobs: int | None = Field(None, ge=0, le=1, description="Either value reports the chosen tokens only.")
-    response_format: Json | None = None
+    tool_choice: NoCalls = "auto"
     stream_options: StreamOptions = StreamOptions()
     suffix: Annotated[None, refuse("write the model's own fill-in-the-middle tokens into the prompt")] = None
 
@@ -51,7 +51,7 @@ class CompletionRequest(GenerationRequest):
         if len(self.prompts) * self.n > limits.CHOICES:
             raise invalid("n", f"{len(self.prompts)} prompts would give more than {limits.CHOICES} choices")
         shared = self.request("", logprobs=self.logprobs is not None)
-        return [replace(shared, prompt=each, response_format=enforced(self.response_format)) for each in self.prompts]
+        return [replace(shared, prompt=each) for each in self.prompts]
 
 
 class CompletionReply(ChoicesReply):

@@ -33,6 +33,8 @@ REPLIES = {
     "digits": call("get_weather", DIGITS),
     "custom": call("apply_patch", '{"input": "*** Begin\\n+ \\"é\\""}'),
     "namespace": call("crm__find", '{"city": "Oslo"}'),
+    "short name": call("find", '{"city": "Oslo"}'),
+    "two tools": OSLO + call("get_time", "{}"),
     "answer": thought("Now I know.") + ANSWER,
 }
 TEMPLATE = (

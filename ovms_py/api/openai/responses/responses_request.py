@@ -1,7 +1,6 @@
 """A request of the Responses API."""
 
 from collections.abc import Sequence
-from dataclasses import replace
 from typing import Annotated, Literal
 
 from pydantic import Field, field_validator
@@ -15,11 +14,10 @@ from ovms_py.api.fields import (
     Effort,
     Items,
     Name,
-    allowed_tools,
-    check_tool_choice,
-    enforced,
+    left_out,
     refuse,
     thinking_variables,
+    with_tools,
 )
 from ovms_py.api.http.body import RequestModel
 from ovms_py.api.http.wire import Json
@@ -38,14 +36,22 @@ class NamedChoice(Flat):
     namespace: str | None = None
 
 
+class NamespaceChoice(RequestModel):
+    type: Literal["namespace"]
+    name: Name
+
+
 class AllowedChoice(RequestModel):
     type: Literal["allowed_tools"]
     mode: Literal["auto", "required"] = "auto"
-    tools: Items[Annotated[NamedChoice | HostedTool, ByType()]]
+    tools: Items[Annotated[NamedChoice | NamespaceChoice | HostedTool, ByType()]]
 
-
-class TextOptions(RequestModel):
-    format: Json = Field(default={"type": "text"})
+    def names(self, toolbox: Toolbox) -> list[str]:
+        names = [flat_name(each.namespace, each.name) for each in self.tools if isinstance(each, NamedChoice)]
+        names += toolbox.names_in({each.name for each in self.tools if isinstance(each, NamespaceChoice)})
+        if any(each.type == SEARCH for each in self.tools):
+            names += [tool.name for tool in toolbox.functions() if tool.name == SEARCH]
+        return names
 
 
 class ReasoningOptions(RequestModel):
@@ -65,9 +71,6 @@ class ResponsesRequest(ConversationRequest):
     store: bool = True
     tools: Items[AnyTool] = Field([], max_length=limits.TOOLS)
     tool_choice: Literal["auto", "none", "required"] | NamedChoice | AllowedChoice = "auto"
-    parallel_tool_calls: bool = True
-    text: TextOptions = TextOptions()
-    response_format: Json | None = Field(None, description="As in a chat request. text.format wins over it.")
     reasoning: ReasoningOptions = ReasoningOptions()
     max_output_tokens: Count | None = None
     metadata: dict[str, str] = Field({})
@@ -94,26 +97,19 @@ class ResponsesRequest(ConversationRequest):
             raise invalid("input", "there is nothing to respond to")
         if len(messages) > limits.MESSAGES:
             raise invalid("input", f"the conversation has grown past {limits.MESSAGES} messages")
-        tools = toolbox.functions()
+        tools, withheld = toolbox.functions(), toolbox.indirect()
         choice: ToolChoice
         match self.tool_choice:
             case NamedChoice(name=name, namespace=namespace):
                 choice = NamedTool(flat_name(namespace, name))
-            case AllowedChoice(mode=choice, tools=allowed):
-                names = [flat_name(each.namespace, each.name) for each in allowed if isinstance(each, NamedChoice)]
-                if any(each.type == SEARCH for each in allowed):
-                    names += [tool.name for tool in tools if tool.name == SEARCH]
-                tools = allowed_tools(names, tools)
+            case AllowedChoice(mode=choice) as allowed:
+                withheld |= left_out(allowed.names(toolbox), tools)
             case _:
                 choice = self.tool_choice
-        tools = within_reach(tools, toolbox.found, choice)
-        conversation = self.conversation(messages, tools, thinking_variables(self.reasoning.effort))
-        return replace(
-            self.request(conversation, max_tokens=self.max_output_tokens or self.max_tokens),
-            tool_choice=check_tool_choice(choice, tools),
-            parallel_tool_calls=self.parallel_tool_calls,
-            response_format=self._response_format(),
-        )
+        tools = within_reach([tool for tool in tools if tool.name not in withheld], toolbox.found, choice)
+        conversation = self.conversation(messages, thinking_variables(self.reasoning.effort))
+        request = self.request(conversation, max_tokens=self.max_output_tokens or self.max_tokens)
+        return with_tools(request, tools, choice, withheld | toolbox.short_names(withheld))
 
     def repeated(self) -> Json:
         """The settings that a response repeats, but for the tools."""
@@ -127,9 +123,3 @@ class ResponsesRequest(ConversationRequest):
         }
         settings = self.model_dump(include=names | {"text", "reasoning", "metadata"})
         return settings | self.model_dump(include={"tool_choice"}, exclude_none=True) | {"truncation": "disabled"}
-
-    def _response_format(self) -> Json | None:
-        if self.text.format.get("type") == "json_schema" and "json_schema" not in self.text.format:
-            nested = {key: value for key, value in self.text.format.items() if key != "type"}
-            return {"type": "json_schema", "json_schema": nested}
-        return enforced(self.text.format) or enforced(self.response_format)

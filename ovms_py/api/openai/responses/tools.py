@@ -1,7 +1,7 @@
 """The protocol's kinds of tool, as the plain functions that a model knows, and back."""
 
 import json
-from collections.abc import Iterator, Sequence
+from collections.abc import Container, Iterable, Iterator, Sequence
 from dataclasses import replace
 from typing import Annotated, Any, ClassVar, Literal
 
@@ -10,7 +10,7 @@ from pydantic import Field, model_validator
 from io_processing.conversation import Tool, ToolCall
 from io_processing.vocabulary import well_formed
 from ovms_py.api import limits
-from ovms_py.api.fields import ByType, Function, Items, Name
+from ovms_py.api.fields import ByType, Callers, Function, Items, Name, is_direct
 from ovms_py.api.http.body import RequestModel
 from ovms_py.api.http.decoding import decode
 from ovms_py.api.http.wire import Json
@@ -19,7 +19,6 @@ from ovms_py.errors import InvalidRequest, invalid
 
 SEARCH = "tool_search"  # the name under which the model knows the client's search
 _SEARCH_PARAMETERS = {"type": "object", "properties": {"query": {"type": "string"}}, "required": ["query"]}
-_CUSTOM_PARAMETERS = {"type": "object", "properties": {"input": {"type": "string"}}, "required": ["input"]}
 
 Deferral = Annotated[bool | None, Field(description="Keep it from the model until a tool_search_output holds it.")]
 
@@ -31,12 +30,13 @@ class Flat(RequestModel):
     @classmethod
     def _flatten(cls, data: Any) -> Any:
         nested = data.get("function") if isinstance(data, dict) else None
-        return nested if isinstance(nested, dict) else data
+        return data | nested if isinstance(nested, dict) else data
 
 
 class FunctionTool(Flat, Function):
     type: Literal["function"] = "function"
     defer_loading: Deferral = None
+    allowed_callers: Callers = None
 
 
 class CustomFormat(RequestModel):
@@ -53,6 +53,7 @@ class CustomTool(RequestModel):
     description: str = ""
     format: CustomFormat = CustomFormat()
     defer_loading: Deferral = None
+    allowed_callers: Callers = None
 
 
 class SearchTool(RequestModel):
@@ -123,6 +124,18 @@ class Toolbox:
             introduced.add((id(namespace), deferred))
         return functions
 
+    def names_in(self, namespaces: Container[str]) -> list[str]:
+        return [name for name, (namespace, _) in self._by_name.items() if namespace and namespace.name in namespaces]
+
+    def indirect(self) -> set[str]:
+        """The tools that the model itself may not call."""
+        own = ((name, tool) for name, (_, tool) in self._by_name.items() if not isinstance(tool, SearchTool))
+        return {name for name, tool in own if not is_direct(tool.allowed_callers)}
+
+    def short_names(self, names: Iterable[str]) -> set[str]:
+        """Without their namespace, where no other tool is called so. A client may run a call by that name alone."""
+        return {self._by_name[name][1].name for name in names} - self._by_name.keys()
+
     def announcements(self) -> str:
         return "\n".join(map(announcement, self.functions()))
 
@@ -172,7 +185,11 @@ def _function(name: str, namespace: Namespace | None, tool: OneTool) -> Tool:
         return replace(tool.tool(), name=name, description="\n".join(filter(None, about)))
     if tool.format.definition:
         about.append(f"The input must match this {tool.format.syntax or 'formal'} grammar:\n{tool.format.definition}")
-    return Tool(name, "\n".join(filter(None, about)), _CUSTOM_PARAMETERS)
+    # A Lark grammar is only shown. As a pattern it would bar `<` from Codex's patches in the XML syntaxes.
+    is_enforced = tool.format.syntax == "regex" and bool(tool.format.definition)
+    text = {"type": "string"} | ({"pattern": f"^(?:{tool.format.definition})$"} if is_enforced else {})
+    parameters = {"type": "object", "properties": {"input": text}, "required": ["input"]}
+    return Tool(name, "\n".join(filter(None, about)), parameters, strict=is_enforced)
 
 
 def _search_arguments(arguments: str) -> Any:
