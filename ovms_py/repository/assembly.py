@@ -12,7 +12,7 @@ from ovms_py.repository.model_settings import default_graph
 from ovms_py.repository.needs import Needs, check_fit
 from ovms_py.repository.origin import Origin
 from ovms_py.repository.paths import stays_inside
-from ovms_py.repository.recognition import recognise, GGUF_START_BYTES, refuse_other_kinds, refuse_unreadable_gguf
+from ovms_py.repository.recognition import recognise, refuse_other_kinds, refuse_unreadable_gguf
 from ovms_py.repository.source import Source
 from ovms_py.repository.workbench import Files, Workbench
 
@@ -24,7 +24,7 @@ def assemble(source: Source, origin: Origin, bench: Workbench) -> Provenance:
     record = Provenance(source.origin, origin.revision)
     if source.gguf_filename:
         kind, parts = TEXT, origin.gguf_parts(source.gguf_filename)
-        refuse_unreadable_gguf(f"{parts[0]} of {origin.name}", origin.start_of(parts[0], GGUF_START_BYTES))
+        refuse_unreadable_gguf(f"{parts[0]} of {origin.name}", parts, origin.start_of)
         _take(source, files, parts, bench.model)
     elif origin.is_openvino:
         refuse_other_kinds(origin.name, set(origin.sizes))

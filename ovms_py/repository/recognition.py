@@ -1,19 +1,17 @@
 """What kind of model a folder holds."""
 
-import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
+from ovms_py.dialect.gguf import refuse_unknown_tokenizer
 from ovms_py.errors import SetupError
+from ovms_py.gguf_metadata import parse_header, refuse_misread
 from ovms_py.kinds import KINDS, Kind, describes_vision
 from ovms_py.sentence_modules import OVMS_POOLING, Mode, read_pooling
 from ovms_py.text_files import read_json
 
-GGUF_START_BYTES = 2**16  # writers put the architecture first
-
-_GGUF_ARCHITECTURES = ("llama", "qwen2", "qwen3")  # all that openvino-genai builds from a GGUF file
-_GGUF_ARCHITECTURE = re.compile(rb"general\.architecture\x08\0{3}(.)\0{7}", re.DOTALL)  # then a text of that length
 _OTHER_KINDS = {
     "model_index.json": "an image generation model",
     "openvino_encoder_model.xml": "a speech or other encoder-decoder model",
@@ -49,15 +47,14 @@ def refuse_vision_scorer(label: object, folder: Path, kind: Kind) -> None:
         raise SetupError(f"{label} is a vision model for {kind.purpose}. Only those that write text are served.")
 
 
-def refuse_unreadable_gguf(label: object, start: bytes) -> None:
-    """`start` is the first bytes of the file."""
-    if found := _GGUF_ARCHITECTURE.search(start):
-        architecture = start[found.end() :][: ord(found[1])].decode(errors="replace")
-        if architecture not in _GGUF_ARCHITECTURES:
-            raise SetupError(
-                f"{label} has the architecture {architecture!r}, and the engine reads GGUF files only of "
-                f"{', '.join(_GGUF_ARCHITECTURES)}.\nPull the model's PyTorch or OpenVINO weights instead."
-            )
+def refuse_unreadable_gguf(label: object, parts: Sequence[str], start_of: Callable[[str, int], bytes]) -> None:
+    """Reads only the headers. `start_of` gives the first bytes of a part."""
+    try:
+        headers = [parse_header(partial(start_of, part)) for part in parts]
+    except ValueError:  # a damaged file is named when it is loaded
+        return
+    refuse_misread(label, headers)
+    refuse_unknown_tokenizer(label, headers[0].metadata)
 
 
 def refuse_causal_reranker(label: object, folder: Path) -> None:
