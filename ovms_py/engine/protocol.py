@@ -33,6 +33,16 @@ class Sampling:
     num_assistant_tokens: int | None = None
     assistant_confidence_threshold: float | None = None
     max_ngram_size: int | None = None
+    cache_salt: str = ""  # requests share cached prefixes only if their salts are equal
+
+    @property
+    def penalises_repetition(self) -> bool:
+        return self.repetition_penalty not in (None, 1)
+
+    @property
+    def penalises_reply(self) -> bool:
+        """These two penalties count the reply's tokens alone, so a restart with a longer prompt would lose them."""
+        return bool(self.frequency_penalty or self.presence_penalty)
 
 
 @dataclass(frozen=True)
@@ -143,6 +153,8 @@ class Limits:
     max_beams: int = 1
     vocabulary_size: int | None = None  # of the weights, which can be below the tokenizer's
     cache_tokens: int | None = None  # shared by all running jobs
+    cache_bytes: int = 0
+    on_discrete_gpu: bool = False
     kept_tokens: int | None = None  # with cache eviction, the most that one reply adds to the cache
     max_prompt: int | None = None
     max_prompt_flag: str = ""  # what raises max_prompt

@@ -32,7 +32,7 @@ def reply_room(limits: Limits, prompt_tokens: int, beams: int) -> int | None:
 def can_pause(task: Generate, limits: Limits) -> bool:
     """A grammar, beams and these penalties have state that a prompt cannot carry."""
     sampling = task.sampling
-    has_state = task.grammar or sampling.best_of > 1 or sampling.frequency_penalty or sampling.presence_penalty
+    has_state = task.grammar or sampling.best_of > 1 or sampling.penalises_reply
     return limits.cache_tokens is not None and not (has_state or limits.max_prompt or limits.kept_tokens)
 
 

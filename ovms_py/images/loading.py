@@ -33,8 +33,11 @@ _recent: FIFOCache[bytes, Picture] = FIFOCache(_CACHE_BYTES, lambda picture: len
 _held: WeakValueDictionary[bytes, Picture] = WeakValueDictionary()
 
 
-async def load_images(images: Sequence[Image], server: ServerSettings) -> list[Picture]:
-    """One after another, so that a request with many does not hold up the others. A refusal names the image."""
+async def load_images(images: Sequence[Image], server: ServerSettings, salt: str = "") -> list[Picture]:
+    """One after another, so that a request with many does not hold up the others. A refusal names the image.
+
+    Only requests with the same `salt` share decoded pictures.
+    """
     if len(images) > limits.COUNT:
         problem = f"the request has {len(images)} images, over the limit of {limits.COUNT}"
         raise _refusal(images[limits.COUNT], problem)
@@ -43,7 +46,7 @@ async def load_images(images: Sequence[Image], server: ServerSettings) -> list[P
     pictures, pixels = [], 0
     for image in images:
         try:
-            key, picture = await _load(image.source, server)
+            key, picture = await _load(image.source, server, salt.encode())
             pixels += picture.width * picture.height
             if pixels > limits.REQUEST_PIXELS:
                 raise Unusable(f"the images are together over the limit of {limits.REQUEST_PIXELS // 10**6} megapixels")
@@ -60,16 +63,16 @@ def _refusal(image: Image, problem: str) -> InvalidRequest:
     return invalid(image.field, f"could not process image: {problem}")
 
 
-async def _load(source: str, server: ServerSettings) -> tuple[bytes, Picture]:
+async def _load(source: str, server: ServerSettings, salt: bytes) -> tuple[bytes, Picture]:
     if is_inline(source):
-        key = await asyncio.to_thread(lambda: _hash(b"inline", source.encode()))
+        key = await asyncio.to_thread(lambda: _hash(b"inline" + salt, source.encode()))
         return key, _held.get(key) or await _decoding(lambda: decode(read_inline(source)))
     async with _fetching:  # at each request, since what a name stands for can change
         if _URL.match(source):
             file = await download(source, server.allowed_media_domains)
         else:
             file = await asyncio.to_thread(read_file, source, server.allowed_local_media_path)
-        key = await asyncio.to_thread(_hash, b"file", file)
+        key = await asyncio.to_thread(_hash, b"file" + salt, file)
         return key, _held.get(key) or await _decoding(partial(decode, file))
 
 

@@ -65,8 +65,11 @@ class LanguageModel(Model):
     async def prompt(self, request: Request) -> tuple[Prompt, Sequence[PromptImage]]:
         if isinstance(request.prompt, Conversation):
             conversation = seeing.visible(_with_callable_tools(request.prompt, request.tool_choice), self.dialect)
-            pictures = await load_images(seeing.images_of(conversation), self._server)
+            salt = request.sampling.cache_salt
+            pictures = await load_images(seeing.images_of(conversation), self._server, salt)
             prompt, images = await self.tokenizing(partial(seeing.render, conversation, pictures, self.dialect))
+            # The worker keeps an encoded image under its digest.
+            images = [replace(image, digest=image.digest + salt.encode()) for image in images]
         else:
             prompt, images = await self.tokenizing(partial(self._bare_prompt, request.prompt)), []
         if not prompt.ids:

@@ -28,10 +28,11 @@ def plan(
     limits: Limits,
 ) -> list[Generate]:
     """A task for each choice, or one for all in a beam search."""
-    check_features(request, limits, guided=False)
+    sampling = _with_defaults(request.sampling, dialect)
+    # A beam search leaves out the penalties that only the model's defaults ask for.
+    check_features(request if sampling.best_of > 1 else replace(request, sampling=sampling), limits, guided=False)
     _check_amounts(request.sampling, model, limits)
     _check_tokens(request, prompt.ids, dialect, limits)
-    sampling = _with_defaults(request.sampling, dialect)
     if limits.greedy == "always" or (grammar and limits.greedy == "guided"):
         sampling = replace(sampling, temperature=0)
     max_tokens = _reply_length(request, len(prompt.ids), model, dialect, limits)
@@ -51,9 +52,8 @@ def check_features(request: Request, limits: Limits, *, guided: bool) -> None:
     sampling = request.sampling
     uses = vars(sampling) | {
         "best_of": sampling.best_of > 1,
-        "penalty": sampling.frequency_penalty
-        or sampling.presence_penalty
-        or sampling.repetition_penalty not in (None, 1),
+        "penalty": sampling.penalises_reply or sampling.penalises_repetition,
+        "repetition_penalty": sampling.penalises_repetition,
         "stream": request.stream,
         "grammar": guided,
     }

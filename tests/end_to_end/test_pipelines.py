@@ -18,8 +18,9 @@ REFRAIN = "Row, row, row your boat. " * 6 + "END and more."
 def test_the_npu_pipeline_on_the_cpu(small_model):
     on_cpu = json.dumps({"NPUW_DEVICES": "CPU", "NPUW_ONLINE_PIPELINE": "NONE", "MIN_RESPONSE_LEN": 64})
     flags = ["--target_device", "NPU", "--plugin_config", on_cpu, "--max_prompt_len", 128]
-    with serve_model(small_model, *flags) as server:
+    with serve_model(small_model, *flags, "--enable_prefix_caching") as server:
         assert "NPU, stateful" in server.log
+        assert post_chat(server, CAPITAL, max_tokens=1, cache_salt="a").json()["error"]["param"] == "cache_salt"
         with stream_chat(server, "Tell a story.", ignore_eos=True) as abandoned:
             next(abandoned)
         reply = reply_to(server, CAPITAL, max_tokens=12)

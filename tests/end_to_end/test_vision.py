@@ -120,6 +120,10 @@ def test_images_that_differ_in_one_pixel_share_no_cache(server):
     assert first != second
 
 
+def test_a_salt_is_refused_where_the_engine_looks_the_ids_up_itself(server):
+    assert ask(server, showing(quarters()), cache_salt="a")["error"]["param"] == "cache_salt"
+
+
 def test_a_screenshot_in_a_tool_result_leads_to_a_guided_call(server):
     side = {"type": "object", "properties": {"side": {"enum": ["left", "right"]}}, "required": ["side"]}
     tools = [{"type": "function", "function": {"name": "click", "parameters": side | {"additionalProperties": False}}}]
@@ -172,3 +176,7 @@ def test_smolvlm_sees_what_is_drawn():
         assert "circle" in shape["content"].lower()
         assert "red" in answer(question, shape, showing("What colour is it?"))["content"].lower()
         assert "lisbon" in answer(showing(word, "What word is written here?"))["content"].lower()
+
+        salted = [ask(server, question, max_tokens=12, cache_salt=salt) for salt in "abca"]
+        assert [reply["usage"]["prompt_tokens_details"]["cached_tokens"] for reply in salted] == [0, 0, 0, 64]
+        assert all("circle" in reply["choices"][0]["message"]["content"].lower() for reply in salted)

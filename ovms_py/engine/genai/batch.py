@@ -17,7 +17,8 @@ from ovms_py.engine.genai.guessing import Guessing
 from ovms_py.engine.genai.intake import Intake
 from ovms_py.engine.genai.ledger import Ledger
 from ovms_py.engine.genai.model_files import model_shape
-from ovms_py.engine.genai.restrictions import restricted
+from ovms_py.engine.genai.negative_ids import NegativeIds
+from ovms_py.engine.genai.restrictions import restricted, under_prefix_cache
 from ovms_py.engine.genai.running import Running
 from ovms_py.engine.link import cause
 from ovms_py.engine.protocol import Failure, Generate, Limits, Sampling, Tokens
@@ -42,12 +43,15 @@ class Batch:
 
         self._feed = vision.feed(model, device, properties, stateful=False)
         tokenizer, vocabulary_size = self.pipeline.get_tokenizer(), model_shape(model.path).get("vocab_size")
-        self.uses_aliases = bool(self._speculation and asked.enable_prefix_caching)
-        alias_offset = (vocabulary_size or len(tokenizer.get_vocab_vector())) if self.uses_aliases else 0
+        self.hides_replies = bool(self._speculation and asked.enable_prefix_caching)
         # Pieces end on an edge of the blocks of whichever device AUTO picks.
         ledger = Ledger(max(size.block_tokens, CPU_BLOCK))
         self._intake = Intake(
-            asked.max_num_batched_tokens, ledger if asked.enable_prefix_caching else None, size.states, alias_offset
+            asked.max_num_batched_tokens,
+            ledger if asked.enable_prefix_caching else None,
+            size.states,
+            NegativeIds(vocabulary_size or max(tokenizer.get_vocab().values()) + 1),
+            hides_replies=self.hides_replies,
         )
         self._grammars = CompiledGrammars(tokenizer)
         self._unready: dict[int, Generate] = {}
@@ -67,12 +71,17 @@ class Batch:
             max_running=min(asked.max_num_seqs, size.states or asked.max_num_seqs),
             max_beams=min(asked.max_num_batched_tokens, size.states or asked.max_num_batched_tokens),
             cache_tokens=ledger.capacity * size.block_tokens,
+            cache_bytes=size.total_bytes,
             kept_tokens=scheduler.cache_eviction_config.get_max_cache_size() if scheduler.use_cache_eviction else None,
             max_prompt=None if asked.dynamic_split_fuse else asked.max_num_batched_tokens,
             max_prompt_flag="--max_num_batched_tokens",
             speculation=self._speculation,
         )
         self.limits = restricted(limits, model.draft)
+        self.reads_negative_ids = False
+        if asked.enable_prefix_caching:
+            self.reads_negative_ids = self._feed.hashes_signs and self._negative_ids_agree()
+            self.limits = under_prefix_cache(self.limits, takes_salts=self.reads_negative_ids)
 
     @property
     def has_jobs(self) -> bool:
@@ -125,6 +134,8 @@ class Batch:
             if running.ended or not (run.is_reading or running.is_recorded):
                 self._intake.record(run, has_left=running.ended)
                 running.is_recorded = True
+            if running.ended and not running.is_abandoned and (rest := running.rest):
+                self.start(run.job, rest)
         self._running = [running for running in self._running if not running.ended]
         for job, output in outputs:
             if isinstance(output, Failure):
@@ -145,12 +156,11 @@ class Batch:
                 replies[job] = replace(output, ids=ids, logprobs=logprobs)
         return replies
 
-    def aliases_agree(self) -> bool:
-        """Whether the graph reads a token and its alias alike, which holds if the vocabulary's size is right."""
+    def _negative_ids_agree(self) -> bool:
+        """Whether the graph reads a negative id as its token, which holds if the vocabulary's size is right."""
         task = replace(configs.TRIAL, prompt=_ALIAS_TRIAL, sampling=Sampling(logprobs=True))
-        # The intake takes the offset off again.
-        unaliased = replace(task, prompt=[*_ALIAS_TRIAL[:-1], _ALIAS_TRIAL[-1] + self._intake.alias_offset])
-        (ours,), (plain,) = self.complete([task]), self.complete([unaliased])
+        negative = [*self._intake.ids.ending_negative(_ALIAS_TRIAL[:-1]), _ALIAS_TRIAL[-1]]
+        (ours,), (plain,) = self.complete([replace(task, prompt=negative)]), self.complete([task])
         return ours.ids == plain.ids and math.isclose(ours.logprobs[0], plain.logprobs[0], abs_tol=1e-4)
 
     def _lone_guessing(self) -> Guessing | None:

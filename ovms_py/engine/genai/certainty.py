@@ -13,7 +13,7 @@ _MARGIN = 1e-4  # for the rounding of 32-bit sums
 def can_judge(task: Generate) -> bool:
     """Grammars, beams and penalties go by more than that probability. A seed must draw alike, guesses or none."""
     sampling = task.sampling
-    has_penalty = sampling.frequency_penalty or sampling.presence_penalty or (sampling.repetition_penalty or 1) != 1
+    has_penalty = sampling.penalises_reply or sampling.penalises_repetition
     is_judged = not sampling.temperature or (sampling.temperature <= 1 and sampling.seed is None)
     return is_judged and not (task.grammar or sampling.best_of > 1 or has_penalty)
 

@@ -11,6 +11,8 @@ from ovms_py.engine.protocol import Generate
 class Feed:
     """As ids, which a text model takes."""
 
+    hashes_signs = True  # whether the prefix cache tells a negative id from its token
+
     def is_ready(self, task: Generate) -> bool:
         return True
 

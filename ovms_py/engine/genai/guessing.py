@@ -39,7 +39,7 @@ class Guessing:
     ) -> None:
         self.running, self._pipeline, self._intake, self._add = running, pipeline, intake, add
         task = running.run.task
-        self._guesser = Guesser(task.prompt, task.outlines, task.likely_values)
+        self._guesser = Guesser(intake.ids.plain(task.prompt), task.outlines, task.likely_values)
         self._seen = 0  # of the tokens that the present run has written
         self._reread = 0  # the engine files a part-filled block anew only in a plain step, so a restart reads these
 

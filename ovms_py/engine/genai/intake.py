@@ -11,6 +11,7 @@ from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 
 from ovms_py.engine.genai.ledger import Ledger, marks_of
+from ovms_py.engine.genai.negative_ids import NegativeIds
 from ovms_py.engine.protocol import Generate, Sampling
 
 _PIECE_WITH_IMAGES = 2048  # tokens; for each piece, the engine encodes all the images up to its end again
@@ -31,6 +32,7 @@ class Run:
     blind_steps: int = 0  # a beam search shows no token until it ends, so this counts down its longest prefill
     cached: int = 0  # of the prompt, when its job began
     reply: list[int] = field(default_factory=list)
+    whole: Generate | None = None  # if it writes one token at a time: all that its job has left to do
 
     @property
     def written(self) -> int:
@@ -59,27 +61,36 @@ class _Waiting:
     task: Generate
     marks: list[int]
     width: int
+    whole: Generate | None
     read: int = 0
     cached: int | None = None  # known once its first run starts
     clearings: list[int] = field(default_factory=list)  # for each, the serial number of the end that it was for
 
 
 class Intake:
-    def __init__(self, step_tokens: int, ledger: Ledger | None, states: int | None, alias_offset: int) -> None:
+    def __init__(
+        self, step_tokens: int, ledger: Ledger | None, states: int | None, ids: NegativeIds, *, hides_replies: bool
+    ) -> None:
         """`ledger` is None without prefix caching. `states` is how many recurrent states a hybrid model has room for.
 
-        A block of speculated tokens stays filed under those that were rejected. With an `alias_offset`, the size of the
-        vocabulary, a prompt's last token is counted from the end of the embedding table. The model computes the same,
-        but no longer prompt matches what follows.
+        A block of speculated tokens stays filed under those that were rejected. So with `hides_replies`, a prompt ends
+        in a negative id. One with a repetition penalty cannot, and gets one token a run, which leaves nothing rejected.
         """
         self.waiting: dict[int, _Waiting] = {}
-        self._step_tokens, self._ledger, self._states, self.alias_offset = step_tokens, ledger, states, alias_offset
+        self._step_tokens, self._ledger, self._states = step_tokens, ledger, states
+        self.ids, self._hides_replies = ids, hides_replies
         self._brisk_tokens = step_tokens  # what a step reads in _STALL_SECONDS, going by the last one
         self._admitted = 0  # unread tokens, for the coming step
 
     def accept(self, job: int, task: Generate, width: int) -> None:
-        task = replace(task, prompt=self._aliased(task.prompt))
-        self.waiting[job] = _Waiting(task, _marks(task), width)
+        whole = None
+        if self._ledger and task.sampling.cache_salt:
+            task = replace(task, prompt=self.ids.salted(task.prompt, task.sampling.cache_salt))
+        elif self._hides_replies and task.sampling.penalises_repetition:
+            whole, task = task, replace(task, max_tokens=1)
+        elif self._hides_replies:
+            task = replace(task, prompt=self.ids.ending_negative(task.prompt))
+        self.waiting[job] = _Waiting(task, _marks(task), width, whole)
 
     def is_exposed(self, run: Run) -> bool:
         """Whether the cache may list a block of it that is not computed yet. Until then it must not be cancelled."""
@@ -112,7 +123,8 @@ class Intake:
             del self.waiting[job]
             cached = self._resume(waiting.marks) or waiting.cached
             steps = 1 if self._states else math.ceil(len(waiting.marks) / max(1, room))
-            starting.append(Run(job, waiting.task, waiting.marks, waiting.width, ends, True, steps, cached))
+            run = Run(job, waiting.task, waiting.marks, waiting.width, ends, True, steps, cached, whole=waiting.whole)
+            starting.append(run)
             yield starting[-1]
             if is_beam_search:
                 return
@@ -165,7 +177,7 @@ class Intake:
     @property
     def _twins_write_alike(self) -> bool:
         """Equal prompts can share a block, unless each advances a recurrent state or adds its speculated tokens."""
-        return not self._states and not self.alias_offset
+        return not self._states and not self._hides_replies
 
     def _has_place(self, waiting: _Waiting, others: Sequence[Run]) -> bool:
         width = waiting.width + sum(run.width for run in others)
@@ -186,10 +198,7 @@ class Intake:
         if unread <= room or end >= len(prompt):
             return None
         waiting.read = end
-        return self._aliased([*prompt[:end], 0]) if self.alias_offset else prompt[:end]
-
-    def _aliased(self, prompt: Sequence[int]) -> Sequence[int]:
-        return [*prompt[:-1], prompt[-1] - self.alias_offset] if self.alias_offset else prompt
+        return self.ids.ending_negative([*prompt[:end], 0]) if self._hides_replies else prompt[:end]
 
 
 def _marks(task: Generate) -> list[int]:

@@ -44,13 +44,15 @@ class Embedder(Feed):
         return all(image.embeddings for image in task.images)
 
     def arguments(self, task: Generate) -> tuple[openvino.Tensor]:
-        rows = self._table(numpy.array([task.prompt], numpy.int64))[0]
+        rows = self._table(numpy.array([task.prompt], numpy.int64))[0].astype(numpy.float32, copy=False)
         for image in task.images:
             place = rows[0, image.start : image.end]
             encoded = numpy.frombuffer(image.embeddings or b"", numpy.float32).reshape(-1, place.shape[1])
             if len(encoded) != len(place):
                 raise RuntimeError(f"an image has {len(encoded)} tokens, but image_seq_length says {len(place)}")
             place[:] = encoded
+        # The prefix cache hashes a few values of each embedding, the first among them. Its last bit gets the sign.
+        rows.view(numpy.uint32)[0, :, 0] ^= numpy.array(task.prompt) < 0
         return (openvino.Tensor(rows),)
 
     def _start_encoding(self, image: PromptImage) -> None:

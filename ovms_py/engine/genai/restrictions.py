@@ -31,3 +31,21 @@ def restricted(limits: Limits, draft: DraftSettings | None) -> Limits:
         conflicts["grammar",] = "guided generation cannot be used with a draft model on an NPU"
     # The engine samples past a grammar when it checks a draft's tokens, and EAGLE3 cannot sample at all.
     return replace(limits, conflicts=conflicts, greedy="always" if draft.eagle3_mode else "guided")
+
+
+def under_prefix_cache(limits: Limits, *, takes_salts: bool) -> Limits:
+    """With what the prefix cache rules out. A salt, and speculation by the engine, each need negative ids."""
+    conflicts, remedy = dict(limits.conflicts), "or serve the model with --enable_prefix_caching false"
+    if limits.speculation:
+        why = f"with this model's draft model or prompt lookup. Leave one out, {remedy}"
+        conflicts["repetition_penalty", "grammar"] = f"cannot be used in a guided reply {why}"
+        for other in ("frequency_penalty", "presence_penalty"):
+            conflicts["repetition_penalty", other] = f"cannot be used beside {other} {why}"
+    if limits.speculation or not takes_salts:
+        conflicts["cache_salt",] = f"this model's prefix cache cannot keep salts apart. Leave it out, {remedy}"
+    else:
+        conflicts["cache_salt", "repetition_penalty"] = (
+            "cannot be used with a repetition penalty, which may be the model's default. "
+            f"Send repetition_penalty: 1, {remedy}"
+        )
+    return replace(limits, conflicts=conflicts)

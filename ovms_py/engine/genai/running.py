@@ -9,7 +9,7 @@ from openvino_genai.py_openvino_genai import GenerationHandle
 
 from ovms_py.engine.genai import configs
 from ovms_py.engine.genai.intake import Run
-from ovms_py.engine.protocol import Failure, Tokens
+from ovms_py.engine.protocol import Failure, Generate, Tokens
 
 
 @dataclass(eq=False)
@@ -29,6 +29,13 @@ class Running:
     @property
     def is_mid_reply(self) -> bool:
         return self.run.written > 0 and self.is_running
+
+    @property
+    def rest(self) -> Generate | None:
+        """What a job that writes one token at a time has left to do after this run."""
+        whole, reply = self.run.whole, self.run.reply
+        goes_on = whole and 0 < len(reply) < whole.max_tokens and reply[-1] not in whole.sampling.stop_token_ids
+        return whole.continued(reply) if whole and goes_on else None
 
     def collect(self) -> None:
         while self.handle.can_read():
@@ -51,7 +58,7 @@ class Running:
             self.collect()
             ids, logprobs, self.ids, self.logprobs = self.ids, self.logprobs, [], []
             if self.run.is_reply and (ids or self.ended):
-                finish = configs.finish_reason(task, self.run.written, ids) if self.ended else None
+                finish = configs.finish_reason(task, self.run.written, ids) if self.ended and not self.rest else None
                 yield Tokens(ids, logprobs if task.sampling.logprobs else [], finish, cached=self.run.cached)
 
     def _best_beams(self) -> Iterator[Tokens]:

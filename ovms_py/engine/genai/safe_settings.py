@@ -8,6 +8,7 @@ from ovms_py.engine.genai.cache_layout import CPU_BLOCK
 from ovms_py.engine.genai.model_files import check_model_files
 from ovms_py.engine.token_text import LONGEST
 from ovms_py.settings import ModelSettings, SchedulerSettings
+from ovms_py.text_files import read_json
 
 logger = logging.getLogger(__name__)
 
@@ -63,10 +64,19 @@ def for_batching(model: ModelSettings, device: str) -> ModelSettings:
         culprit = "cache eviction" if evicts else "an EAGLE3 draft"
         logger.warning("%s runs without prefix caching, which is not safe with %s.", model.name, culprit)
         scheduler = replace(scheduler, enable_prefix_caching=False)
+    if scheduler.enable_prefix_caching and _has_default_penalty(model):
+        reason = "its generation_config.json sets a repetition penalty, which needs --enable_prefix_caching false"
+        model = without_speculation(model, device, reason)
     if model.draft and not scheduler.enable_prefix_caching and scheduler.max_num_seqs > 1:
         logger.warning("%s takes one request at a time: a draft model needs prefix caching for more.", model.name)
         scheduler = replace(scheduler, max_num_seqs=1)
     return replace(model, scheduler=scheduler)
+
+
+def _has_default_penalty(model: ModelSettings) -> bool:
+    """Nearly every reply would then be written one token at a time, which is slower than without speculation."""
+    folder = model.path if model.path.is_dir() else model.path.parent
+    return read_json(folder / "generation_config.json").get("repetition_penalty") not in (None, 1)
 
 
 def under_intake(model: ModelSettings, *, is_hybrid: bool) -> ModelSettings:

@@ -23,6 +23,8 @@ _DIGITS, _ZERO = 7, 5_000_000  # ids can be negative
 
 
 class Speller(Feed):
+    hashes_signs = False  # the engine looks the ids up, and hashes their embeddings
+
     def __init__(self, folder: Path, sight: Sight) -> None:
         # Outside an image, as in a reply that is sent back, such a token must not make the engine look for one.
         # Counted from the end of the embedding table, it is the same to the model.

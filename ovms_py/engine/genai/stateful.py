@@ -1,13 +1,15 @@
 """The stateful pipeline, which an NPU needs: one job at a time."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any
 
 from openvino_genai import LLMPipeline, StreamerBase, StreamingStatus, VLMPipeline
 
 from ovms_py.engine.genai import configs, devices, tuning, vision
 from ovms_py.engine.genai.blank_model import CompiledGrammars
 from ovms_py.engine.genai.model_files import model_shape
-from ovms_py.engine.genai.restrictions import restricted
+from ovms_py.engine.genai.restrictions import restricted, under_prefix_cache
 from ovms_py.engine.link import Link, cause
 from ovms_py.engine.protocol import NPU_PROMPT, Failure, Generate, Limits, Tokens
 from ovms_py.settings import ModelSettings
@@ -62,6 +64,9 @@ class Stateful:
             speculation=self._speculation,
         )
         self.limits = restricted(limits, model.draft)
+        if _caches_prefixes(properties):
+            self.limits = under_prefix_cache(replace(self.limits, speculation=None), takes_salts=False)
+            self.limits = replace(self.limits, speculation=self._speculation)
 
     def serve(self, link: Link) -> None:
         while True:
@@ -81,3 +86,9 @@ class Stateful:
         self._grammars.make_room(task.grammar)
         config = configs.generation_config(task, self._speculation)
         self._pipeline.generate(*self._feed.arguments(task), config, relay)
+
+
+def _caches_prefixes(properties: Mapping[str, Any]) -> bool:
+    """Otherwise the pipeline forgets each request when it ends."""
+    on_npu = str(properties.get("NPUW_LLM_ENABLE_PREFIX_CACHING", False)).upper() not in ("FALSE", "NO", "0")
+    return on_npu or properties.get("ATTENTION_BACKEND", "SDPA") != "SDPA"

@@ -11,23 +11,26 @@ import pytest
 from ovms_py.engine.genai.batching import Batching
 from ovms_py.engine.protocol import Generate, Sampling
 from ovms_py.settings import ModelSettings, SchedulerSettings
+from ovms_py.weights import language_graph
 from tests.support.miniatures import miniature
+from tests.support.vision import vision_miniature
 
 BLOCK = 32
 
 
 def counting(name, folder, **scheduler):
-    shutil.copytree(miniature(name), folder, ignore=shutil.ignore_patterns(".*", "openvino_model.*"))
-    graph = openvino.Core().read_model(miniature(name) / "openvino_model.xml")
+    source = language_graph(vision_miniature(name) if name == "llava" else miniature(name))
+    shutil.copytree(source.parent, folder, ignore=shutil.ignore_patterns(".*", f"{source.stem}.*"))
+    graph = openvino.Core().read_model(source)
     (result,) = graph.get_results()
     logits = result.input_value(0)
-    count = op.reduce_prod(op.shape_of(graph.input("input_ids")), 0)
+    count = op.reduce_prod(op.shape_of(graph.input("position_ids" if name == "llava" else "input_ids")), 0)
     is_count = op.equal(numpy.arange(logits.partial_shape[2].get_length()), count)
     answer = op.add(logits, op.multiply(op.convert(is_count, "f32"), numpy.float32(1000))).output(0)
     result.input(0).replace_source_output(answer)
     logits.set_names(set())
     answer.set_names({"logits"})
-    openvino.save_model(graph, folder / "openvino_model.xml", compress_to_fp16=False)
+    openvino.save_model(graph, folder / source.name, compress_to_fp16=False)
     settings = ModelSettings(name, folder, scheduler=SchedulerSettings(max_num_batched_tokens=1024, **scheduler))
     return Batching(settings, "CPU", 512).batch
 
@@ -49,6 +52,19 @@ def test_the_count_is_the_work_that_was_saved_to_within_a_block(name, tmp_path):
     counts = list(turns(counting(name, tmp_path / name), 25))
     assert sum(stated for stated, _ in counts) > 10 * BLOCK
     assert [(stated, real) for stated, real in counts if not 0 <= real - stated < BLOCK] == []
+
+
+@pytest.mark.parametrize("name", ["llama", "granite-4-h", "llava"])
+def test_a_prefix_is_reused_only_under_its_own_salt(name, tmp_path):
+    batch, prompt = counting(name, tmp_path / name), list(range(300, 400))
+    replies = {}
+    for salt in ("a", "b", "", "c"):
+        (replies[salt],) = batch.complete([Generate(prompt, 1, 0, Sampling(cache_salt=salt))])
+        assert (replies[salt].cached, replies[salt].ids) == (0, [100])
+    for salt in replies:
+        (reply,) = batch.complete([Generate([*prompt, 7, 8], 1, 0, Sampling(cache_salt=salt))])
+        assert reply.cached >= 3 * BLOCK
+        assert reply.ids == [2]
 
 
 def test_what_a_full_cache_has_dropped_is_not_counted(tmp_path):

@@ -60,6 +60,11 @@ def test_a_copy_takes_few_steps_and_ends_at_its_limit(engine):
     assert turns < 12
 
 
+def test_a_salted_reply_is_guessed_too(engine):
+    _, turns, _ = engine.run(engine.copying("bees", cache_salt="a"))
+    assert turns < 12
+
+
 def test_a_reply_that_is_in_the_cache_is_written_again(engine):
     task = engine.copying("goats", 50)
     assert engine.run(task)[0] == engine.run(task)[0]
