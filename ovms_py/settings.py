@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 from ovms_py.kinds import TEXT, Kind
+from ovms_py.memory import MemoryShare
 
 
 @dataclass(frozen=True)
@@ -53,6 +54,11 @@ class ModelSettings:
     pooling: Literal["CLS", "LAST", "MEAN"] | None = None  # in place of the model's own
     normalize: bool = True
     truncate: bool = False
+    memory: MemoryShare | None = None  # set for the worker; without it, all that is free is this model's
+
+    @property
+    def paths(self) -> list[Path]:
+        return [self.path, *([self.draft.path] if self.draft else [])]
 
 
 @dataclass(frozen=True)

@@ -1,8 +1,9 @@
 """Where an OpenVINO export keeps its language model, and in what format."""
 
+import glob
 import re
 from collections import Counter
-from functools import lru_cache
+from contextlib import suppress
 from pathlib import Path
 
 TEXT_GRAPH = "openvino_model.xml"
@@ -23,10 +24,23 @@ def is_vision_export(folder: Path) -> bool:
     return language_graph(folder) == folder / VISION_LANGUAGE_GRAPH
 
 
+def gguf_parts(first: Path) -> list[Path]:
+    pattern = glob.escape(first.name).replace("-00001-of-", "-*-of-")
+    return [first.parent / name for name in glob.glob(pattern, root_dir=first.parent)]  # noqa: PTH207
+
+
+def weights_size(path: Path) -> int:
+    with suppress(OSError):  # a load names what it cannot read
+        return sum(
+            file.stat().st_size for file in (path.glob("openvino_*model.bin") if path.is_dir() else gguf_parts(path))
+        )
+    return 0
+
+
 def weight_format(folder: Path) -> str | None:
     """Of most of the weights, as --weight-format names it."""
     graph = language_graph(folder)
-    return _format(graph, graph.stat().st_mtime_ns) if graph else None
+    return _format(graph) if graph else None
 
 
 def group_sizes(folder: Path) -> set[int]:
@@ -35,8 +49,7 @@ def group_sizes(folder: Path) -> set[int]:
     return set(map(int, _GROUPED.findall(graph.read_bytes()))) if graph else set()
 
 
-@lru_cache
-def _format(graph: Path, written: int) -> str | None:
+def _format(graph: Path) -> str | None:
     text = graph.read_bytes()
     if compression := _COMPRESSION.search(text):
         return compression[1].decode()

@@ -1,72 +1,157 @@
 """Which version of its files a model was loaded from.
 
-The server, the worker and the pre-flight each read them at a time of their own, and must all read the same.
+A file has changed if its content has. Its size and date prove nothing: a fine-tune has its base's size, and archives
+and container layers fix every date. Its status only tells when its content is worth reading again.
 """
 
 import asyncio
 import glob
-from collections.abc import Awaitable, Callable, Iterator, Mapping
+from collections.abc import Awaitable, Callable, Iterable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
+from fnmatch import fnmatch
+from functools import lru_cache
+from hashlib import file_digest
 from pathlib import Path
 from typing import NamedTuple
 
+from xxhash import xxh3_128
+
+from ovms_py.errors import SetupError
+from ovms_py.memory import MemoryShare
 from ovms_py.settings import ModelSettings
+from ovms_py.weights import gguf_parts
 
 # Neither hidden files nor a compile cache, which a load writes itself, nor the graph, which is part of the catalog.
 _TEMPLATES = ("chat_template.jinja", "additional_chat_templates/*.jinja")
-_IN_A_FOLDER = ("*.json", "[0-9]_*/*.json", "openvino_*.xml", "openvino_*.bin", *_TEMPLATES)
+_IN_A_FOLDER = ("*.json", "[0-9]_*/*", "openvino_*.xml", "openvino_*.bin", *_TEMPLATES)
 _BESIDE_A_GGUF = ("generation_config.json", *_TEMPLATES)
+# An export writes these together, and one model's do not work with another's.
+_EXPORTED = ("openvino_*.xml", "openvino_*.bin", "tokenizer.json", "config.json", "*.gguf")
+_REPLACEABLE_ALONE = ("openvino_*model.bin", "config.json")
+_PART_OF_A_COPY = (*_EXPORTED, "tokenizer_config.json", "generation_config.json", "chat_template.jinja")
 
 
 class Stamp(NamedTuple):
+    folder: int  # its inode
     inode: int
     size: int
     modified: int
-    changed: int  # a copy can keep the other three: a fine-tune has its base's size, and some builds fix every date
+    changed: int
+    links: int
+
+    def is_untouched_since(self, before: "Stamp") -> bool:
+        """Making or removing a hard link changes the time of change too."""
+        return self == before or (self.links != before.links and self[:4] == before[:4])
 
 
 Snapshot = Mapping[Path, Stamp]
 
 
 async def take_snapshot(model: ModelSettings) -> Snapshot:
-    return await asyncio.to_thread(lambda: dict(_stamps(model)))
+    return await asyncio.to_thread(_stamps, list_files(model))
 
 
-def overwritten(before: Snapshot, now: Snapshot) -> list[Path]:
-    """The files that were written into, as `cp` does, and not replaced by others of their name."""
-    pairs = ((file, before[file], now[file]) for file in before.keys() & now.keys())
-    return [file for file, a, b in pairs if a.inode == b.inode and (a.size, a.modified) != (b.size, b.modified)]
+@dataclass(frozen=True)
+class Fingerprint:
+    """Its methods block while they read the files whose status has changed."""
+
+    model: ModelSettings
+    stamps: Snapshot
+    digests: Mapping[Path, str]
+    last_whole: Snapshot  # from before any edits, each of which may have been the start of a copy
+
+    @classmethod
+    def take(cls, model: ModelSettings, previous: "Fingerprint | None" = None) -> "Fingerprint":
+        """Raises SetupError while another model is partly copied over the `previous` one."""
+        stamps = last_whole = _stamps(list_files(model))
+        if previous and [file for path in model.paths for file in previous._not_yet_copied(path)]:
+            last_whole = {file: previous.last_whole.get(file, stamp) for file, stamp in stamps.items()}
+        return cls(model, stamps, {file: _digest(file, stamp) for file, stamp in stamps.items()}, last_whole)
+
+    def changed(self) -> set[Path]:
+        """The files that were added or removed, or whose content differs."""
+        now = _stamps(list_files(self.model))
+        return {file for file in now.keys() | self.stamps.keys() if self._differs(file, now.get(file))}
+
+    def overwritten(self) -> list[Path]:
+        """The files that were written into, as `cp` does, and not replaced by others of their name."""
+        pairs = ((file, self.stamps[file], now) for file, now in _stamps(self.stamps).items())
+        same = ((file, before, now) for file, before, now in pairs if now.inode == before.inode)
+        return [file for file, before, now in same if now.modified != before.modified or self._differs(file, now)]
+
+    def _not_yet_copied(self, path: Path) -> list[Path]:
+        """The files of the model at `path` that a copy over it would have written. Raises SetupError in mid-copy."""
+        home, now = path if path.is_dir() else path.parent, _stamps(self.last_whole)
+        files = {file for file in now if file.parent == home and now[file].folder == self.last_whole[file].folder}
+        parts = _named(files, _PART_OF_A_COPY if path.is_dir() else ["*.gguf"])
+        old = [file for file in parts if now[file].is_untouched_since(self.last_whole[file])]
+        new = files & self.changed()
+        is_edit = len(new) == 1 and _named(new, _REPLACEABLE_ALONE)
+        if old and _named(new, _EXPORTED) and not is_edit:
+            raise SetupError(
+                f"{home} holds files of two models: {_named(new, _EXPORTED)[0].name} is new, but not "
+                f"{', '.join(file.name for file in old)}. Finish copying the new model. If those belong to it as they "
+                "are, touch them or restart the server."
+            )
+        return old
+
+    def _differs(self, file: Path, now: Stamp | None) -> bool:
+        before = self.stamps.get(file)
+        if now is None or before is None or now.size != before.size:
+            return True
+        return now != before and _digest(file, now) != self.digests[file]
+
+
+def content_digest(files: Iterable[Path]) -> str:
+    """Of these files' names and contents."""
+    digests = sorted((file.name, _digest(file, stamp)) for file, stamp in _stamps(files).items())
+    return xxh3_128(ascii(digests).encode()).hexdigest()
 
 
 @dataclass(frozen=True)
 class Origin:
     """What a process that starts later than its model has to agree with."""
 
-    model: ModelSettings
-    files: Snapshot
+    files: Fingerprint
+    memory: MemoryShare
     reload: Callable[[], Awaitable[None]]  # puts a whole new model in this one's place, or raises SetupError
 
     async def has_changed(self, matters: Callable[[Path], bool]) -> bool:
-        now = await take_snapshot(self.model)
-        return any(matters(file) for file, _ in self.files.items() ^ now.items())
+        return any(map(matters, await asyncio.to_thread(self.files.changed)))
 
 
-def _stamps(model: ModelSettings) -> Iterator[tuple[Path, Stamp]]:
-    for file in _files(model):
-        with suppress(OSError):  # a load names what it cannot read
-            status = file.stat()
-            yield file, Stamp(status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns)
-
-
-def _files(model: ModelSettings) -> Iterator[Path]:
-    for path in (model.path, *([model.draft.path] if model.draft else [])):
+def list_files(model: ModelSettings) -> Iterator[Path]:
+    for path in model.paths:
         if path.suffix == ".gguf":
-            first_part = glob.escape(path.name)
-            yield from _matches(path.parent, first_part.replace("-00001-of-", "-*-of-"), *_BESIDE_A_GGUF)
+            yield from (*gguf_parts(path), *_matches(path.parent, *_BESIDE_A_GGUF))
         yield from _matches(path, *_IN_A_FOLDER)
     if model.chat_template:
         yield model.chat_template
+
+
+@lru_cache(maxsize=4096)
+def _digest(file: Path, stamp: Stamp) -> str:
+    try:
+        with file.open("rb") as content:
+            return file_digest(content, xxh3_128).hexdigest()
+    except OSError:  # a load names what it cannot read
+        return ""
+
+
+def _stamps(files: Iterable[Path]) -> Snapshot:
+    stamps = {}
+    for file in files:
+        with suppress(OSError):
+            status, folder = file.stat(), file.parent.stat().st_ino
+            stamps[file] = Stamp(
+                folder, status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns, status.st_nlink
+            )
+    return stamps
+
+
+def _named(files: Iterable[Path], patterns: Iterable[str]) -> list[Path]:
+    return sorted(file for file in files if any(fnmatch(file.name, pattern) for pattern in patterns))
 
 
 def _matches(folder: Path, *patterns: str) -> Iterator[Path]:

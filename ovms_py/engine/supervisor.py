@@ -4,6 +4,7 @@ import asyncio
 import logging
 import time
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 
 import psutil
@@ -60,7 +61,8 @@ class Engine:
             self._overwritten.set()
 
     async def _load(self) -> None:
-        self._worker = ChildProcess(worker.main, self._model, self._context_length, title=self._model.name)
+        model = replace(self._model, memory=self._origin.memory if self._origin else None)
+        self._worker = ChildProcess(worker.main, model, self._context_length, title=self._model.name)
         logger.info("Loading %s in process %s", self._model.name, self._worker.pid)
         try:
             report = await self._wait_for_load()

@@ -3,12 +3,14 @@
 import errno
 import logging
 import shutil
-from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import psutil
+
 from ovms_py.errors import SetupError
+from ovms_py.memory import host_memory
 from ovms_py.repository.export.architectures import brings_exporter
 
 logger = logging.getLogger(__name__)
@@ -16,7 +18,6 @@ logger = logging.getLogger(__name__)
 _BYTES_PER_WEIGHT = {"fp32": 4.0, "fp16": 2.0, "int8": 1.0}
 _COARSE_BYTES = 0.65  # four bits, their scales, and the layers that stay in int8
 _EXPORTER_BYTES = 600_000_000  # PyTorch, OpenVINO and NNCF themselves
-_CGROUP = Path("/sys/fs/cgroup")
 
 
 class NoRoom(OSError):
@@ -103,10 +104,5 @@ def _stored_width(config: dict[str, Any]) -> float:
 
 def _memory() -> tuple[int, int]:
     """What is free now, and the most that a process could get, with swap."""
-    import psutil  # too slow to import for every command
-
-    memory, swap = psutil.virtual_memory(), psutil.swap_memory().total
-    limit = memory.total
-    with suppress(OSError, ValueError):  # a container's, which psutil does not see
-        limit = min(limit, int((_CGROUP / "memory.max").read_text()))
-    return min(memory.available, limit), limit + swap
+    memory = host_memory()
+    return memory.free, memory.total + psutil.swap_memory().total

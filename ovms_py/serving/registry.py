@@ -8,9 +8,10 @@ from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass
 from typing import TypeVar, cast
 
-from ovms_py.engine.snapshot import Snapshot, overwritten, take_snapshot
+from ovms_py.engine.snapshot import Snapshot, take_snapshot
 from ovms_py.errors import InvalidRequest, NotFound, SetupError, Unavailable
 from ovms_py.serving.aliases import main_names
+from ovms_py.serving.budget import MemoryBudget
 from ovms_py.serving.model import Model
 from ovms_py.serving.reports import Profile, Running, Status
 from ovms_py.serving.request_record import current_record
@@ -41,6 +42,7 @@ class Registry:
         self._slots: dict[str, Slot] = {}
         self._main_names: dict[str, str] = {}  # from each name that is served to that of its slot
         self._room = Room(settings.max_loaded_models)
+        self._budget = MemoryBudget(settings)
         self._failed_changes: dict[str, _FailedChange] = {}
         self._seen: dict[str, Snapshot] = {}  # at the last look
         self._broken: dict[str, tuple[ModelSettings, Snapshot]] = {}  # so that polling does not try each at every look
@@ -148,8 +150,8 @@ class Registry:
 
     async def _stop_overwritten(self) -> None:
         for slot in self._slots.values():
-            if model := slot.model:
-                await model.engine.stop_if_using(overwritten(slot.files, await take_snapshot(slot.settings)))
+            if (model := slot.model) and slot.fingerprint:
+                await model.engine.stop_if_using(await asyncio.to_thread(slot.fingerprint.overwritten))
 
     async def _apply(self, catalog: Catalog) -> None:
         """Give each listed model a slot, and another chance."""
@@ -165,6 +167,7 @@ class Registry:
         kept = {name: main for name, main in self._main_names.items() if name in catalog.refused}
         self._catalog, self._main_names = catalog, names | kept
         self._slots |= added
+        self._budget.listed = [model for model in catalog.models if names[model.name] == model.name]
         self._broken.clear()
         for name in self._slots.keys() - self._main_names.values():
             self._retire(self._slots.pop(name))
@@ -172,7 +175,7 @@ class Registry:
             self._failed_changes.pop(name, None)
 
     def _new_slot(self, settings: ModelSettings, files: Snapshot) -> Slot:
-        return Slot(settings, files, self._settings, self._room, self._renew)
+        return Slot(settings, files, self._settings, self._room, self._budget, self._renew)
 
     async def _renew(self, slot: Slot) -> None:
         """Reload one model that cannot go on with its old files, even if nothing polls. Raises SetupError."""
@@ -198,8 +201,9 @@ class Registry:
         name = settings.name
         old = self._slots[name]
         # A slot with nothing in memory reads its files afresh anyway.
-        is_same = old.settings == settings and (old.files == files or old.model is None)
+        is_same = old.settings == settings and (old.model is None or not await old.is_outdated())
         new = old if is_same else self._new_slot(settings, files)
+        new.fingerprint = old.fingerprint
         is_wanted_now = not (self._settings.load_on_demand or (is_same and old.has_loaded))
         if not self._room.has_place_for(name):  # only a request may send another model away
             new.error = None

@@ -10,8 +10,9 @@ from pkgutil import resolve_name
 
 from ovms_py.dialect import load_dialect
 from ovms_py.engine.process import resident_bytes
-from ovms_py.engine.snapshot import Origin, Snapshot, take_snapshot
+from ovms_py.engine.snapshot import Fingerprint, Origin, Snapshot, take_snapshot
 from ovms_py.errors import SetupError, Unavailable
+from ovms_py.serving.budget import MemoryBudget
 from ovms_py.serving.model import Model
 from ovms_py.serving.reports import Profile, Running, profile_of, read_profile
 from ovms_py.serving.room import Room
@@ -35,11 +36,14 @@ class Slot:
         files: Snapshot,
         server: ServerSettings,
         room: Room,
+        budget: MemoryBudget,
         renew: Callable[["Slot"], Awaitable[None]],
     ) -> None:
         """`renew` is to replace the slot, when its model needs files that are no longer there."""
         self.name, self.settings = settings.name, settings
         self.files = files  # as they were before the last load
+        self.fingerprint: Fingerprint | None = None  # of the last version that loaded, here or in the slot before
+        self._budget = budget
         self.created = int(time.time())
         self.last_used = time.monotonic()
         self.model: Model | None = None
@@ -81,6 +85,8 @@ class Slot:
         return True
 
     async def is_outdated(self) -> bool:
+        if self.model and self.fingerprint:
+            return bool(await asyncio.to_thread(self.fingerprint.changed))
         return await take_snapshot(self.settings) != self.files
 
     @asynccontextmanager
@@ -182,6 +188,8 @@ class Slot:
         finally:
             if self.model is None:
                 self._room.leave(self)
+                self._budget.release(self)
+        self._budget.settle(self, self.model.engine.scheduler.limits)
         self.error, self.has_loaded, self._retry_pauses = None, True, retry_pauses()
         self._profile = self.files, self._profile_of(self.model)
         logger.info("Loaded %s in %.1f s", self.name, time.monotonic() - started)
@@ -192,18 +200,21 @@ class Slot:
         """Neither success nor failure counts if the files changed meanwhile: the parts may not belong together."""
         for _ in range(_LOADS_OF_CHANGING_FILES):
             self.files = await take_snapshot(self.settings)
+            files = await asyncio.to_thread(Fingerprint.take, self.settings, self.fingerprint)
+            memory = self._budget.reserve(self, self.settings)
             try:
                 dialect = await asyncio.to_thread(load_dialect, self.settings)
                 model: Model = resolve_name(self.settings.kind.service)(self.settings, dialect, self._server)
-                await model.start(Origin(self.settings, self.files, lambda: self._renew(self)))
+                await model.start(Origin(files, memory, lambda: self._renew(self)))
             except Exception:
-                if not await self.is_outdated():
+                if not await asyncio.to_thread(files.changed):
                     raise
                 continue
             async with AsyncExitStack() as unless_kept:
                 unless_kept.push_async_callback(model.aclose)
-                if not await self.is_outdated():
+                if not await asyncio.to_thread(files.changed):
                     unless_kept.pop_all()
+                    self.fingerprint = files
                     return model
         raise SetupError("its files kept changing while it was loading")
 
@@ -223,6 +234,7 @@ class Slot:
             await model.aclose()
         finally:
             self._room.leave(self)
+            self._budget.release(self)
         logger.info("Unloaded %s", self.name)
 
     def _idle_seconds(self) -> float | None:

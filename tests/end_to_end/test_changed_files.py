@@ -6,13 +6,16 @@ import shutil
 import signal
 import sys
 import time
+from xml.etree import ElementTree
 
+import numpy
 import pytest
 
 from scripts.support import playback
 from scripts.support.launcher import MODEL, serve, serve_model
 from scripts.support.processes import is_running, wait_until
 from tests.support.chat import ENDLESS, post_chat, reply_to, stream_chat
+from tests.support.vision import vision_miniature
 
 pytestmark = pytest.mark.skipif(sys.platform == "win32", reason="needs POSIX signals and links")
 
@@ -180,3 +183,51 @@ def test_a_lone_model_takes_the_graph_of_the_folder_that_replaces_it(old, new, f
         assert says(server, new) == NEW
         assert post_chat(server, "Hi", max_tokens=21).status_code == 400
         assert server.log.count("colour has no effect") == 1
+
+
+def test_a_copy_that_pauses_between_two_files_is_not_served_until_it_ends(old, new, folder):
+    def copy(file):  # as rsync and archives do, so that the running worker keeps its weights
+        shutil.copyfile(file, folder / ".incoming").replace(folder / file.name)
+
+    first = [new.folder / name for name in ("openvino_model.xml", "openvino_model.bin", "config.json")]
+    *middle, last = sorted(set(new.folder.glob("[!.]*")) - set(first))
+    with serve_model(folder, *NO_POLLING) as server:
+        for file in first:
+            copy(file)
+            state, error = reload(server)
+            assert (state, "Finish copying" in error, says(server, old)) == ("AVAILABLE", True, OLD)
+        for file in middle:
+            copy(file)
+        assert ("Finish copying" in reload(server)[1], says(server, old)) == (True, OLD)
+        copy(last)
+        assert (reload(server), says(server, new)) == (("AVAILABLE", "OK"), NEW)
+
+
+def test_hard_links_to_a_served_folder_cause_no_reload(folder, tmp_path):
+    with serve_model(folder, *NO_POLLING) as server:
+        backup = shutil.copytree(folder, tmp_path / "backup", copy_function=os.link)
+        assert (reload(server), len(server.workers())) == (("AVAILABLE", "OK"), 1)
+        shutil.rmtree(backup)
+        assert (reload(server), len(server.workers())) == (("AVAILABLE", "OK"), 1)
+
+
+def test_weights_of_the_same_size_and_date_replace_the_rewritten_copy(tmp_path):
+    def answer(server):
+        return reply_to(server, "Hi", max_tokens=8, ignore_eos=True, skip_special_tokens=False)
+
+    folder = shutil.copytree(vision_miniature("gemma3"), tmp_path / "model", ignore=shutil.ignore_patterns(".*"))
+    weights = folder / "openvino_language_model.bin"
+    constants = ElementTree.parse(weights.with_suffix(".xml")).iterfind(".//data[@element_type='f32'][@offset]")
+    offset, size = max(((int(data.get("offset")), int(data.get("size"))) for data in constants), key=lambda at: at[1])
+    tuned = numpy.fromfile(weights, numpy.uint8)
+    tuned[offset : offset + size].view(numpy.float32)[:] *= -1
+    tuned.tofile(staged := tmp_path / "tuned.bin")
+    shutil.copystat(weights, staged)
+
+    with serve_model(folder, "--text_only", "--cache_dir", tmp_path / "cache", *NO_POLLING) as server:
+        before = answer(server)
+        staged.replace(weights)
+        assert reload(server) == ("AVAILABLE", "OK")
+        after = answer(server)
+    with serve_model(folder, "--text_only") as afresh:
+        assert before != after == answer(afresh)

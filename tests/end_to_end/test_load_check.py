@@ -51,7 +51,11 @@ def test_a_right_model_batches_and_is_checked_once_for_each_version(folder):
         with serve_model(folder) as server:
             assert "CPU, batching" in server.log
             assert (CHECKED in server.log) == is_checked
-    os.utime(folder / "openvino_model.bin")
+    weights = folder / "openvino_model.bin"
+    before, content = weights.stat(), bytearray(weights.read_bytes())
+    content[400] ^= 1
+    weights.write_bytes(content)
+    os.utime(weights, ns=(before.st_atime_ns, before.st_mtime_ns))
     with serve_model(folder) as server:
         assert CHECKED in server.log
 
@@ -78,17 +82,29 @@ def test_a_model_that_cannot_batch_runs_stateful(folder):
         assert complete(server, skip_special_tokens=False)
 
 
-@pytest.mark.parametrize("vocabulary_size", [49152, 49200])
-def test_speculation_gives_way_where_its_tokens_could_reach_the_cache(folder, vocabulary_size):
-    """To a repetition penalty, or at once if config.json is wrong about the vocabulary."""
-    config = folder / "config.json"
-    config.write_text(config.read_text().replace("49152", str(vocabulary_size)))
+@pytest.mark.parametrize(
+    ("file", "setting"), [("config.json", {"vocab_size": 49200}), ("generation_config.json", {"repetition_penalty": 2})]
+)
+def test_speculation_is_off_from_the_start_where_its_tokens_could_reach_the_cache(folder, file, setting):
+    (folder / file).write_text(json.dumps(json.loads((folder / file).read_text()) | setting))
+    with serve_model(folder, "--plugin_config", exact(prompt_lookup=True)) as server:
+        assert "runs without prompt lookup" in server.log
+        assert complete(server, repetition_penalty=1) == greedy_text(server, folder)
+
+
+def test_a_repetition_penalty_does_not_change_how_others_are_served(folder):
     with serve_model(folder, "--plugin_config", exact(prompt_lookup=True)) as server:
         assert complete(server) == greedy_text(server, folder)
-        assert ("runs without prompt lookup" in server.log) == (vocabulary_size != 49152)
         assert complete(server, repetition_penalty=1.0001) == greedy_text(server, folder)
-        assert "runs without prompt lookup" in server.log
+        body = {"model": MODEL, "prompt": PROMPT, "max_tokens": 1}
+        usage = server.http.post("/v1/completions", json=body).json()["usage"]
+        assert usage["prompt_tokens_details"]["cached_tokens"] == 32
+        assert "runs without prompt lookup" not in server.log
         assert len(server.workers()) == 1
+        for other in ({"presence_penalty": 1}, {"response_format": {"type": "json_object"}}):
+            refusal = server.http.post("/v1/completions", json=body | other | {"repetition_penalty": 2})
+            assert (refusal.status_code, refusal.json()["error"]["param"]) == (400, "repetition_penalty")
+        assert server.http.post("/v1/completions", json=body | {"cache_salt": "a"}).status_code == 400
 
 
 def test_more_beams_than_a_step_holds_are_refused(folder):

@@ -16,9 +16,9 @@ from numpy.typing import NDArray
 from ovms_py.engine.genai import tuning
 from ovms_py.engine.genai.batch import Batch
 from ovms_py.engine.genai.plain_graph import PlainGraph
-from ovms_py.engine.link import cause
 from ovms_py.engine.process import run_apart
 from ovms_py.engine.protocol import Generate, Sampling
+from ovms_py.engine.snapshot import content_digest
 from ovms_py.settings import ModelSettings
 
 logger = logging.getLogger(__name__)
@@ -85,10 +85,7 @@ class Agreement:
 
     def _ask_plain_graph(self, model: ModelSettings, device: str) -> None:
         path, properties = tuning.model_path(model, device), tuning.properties(model, device)
-        try:
-            self._expected = run_apart(partial(_continuations, model.path, path, device, properties))
-        except (RuntimeError, ChildProcessError) as error:
-            logger.warning("%s: batching could not be checked against the plain graph: %s", self._name, cause(error))
+        self._expected = run_apart(partial(_continuations, model.path, path, device, properties))
 
 
 def _continuations(source: Path, path: Path, device: str, properties: dict[str, Any]) -> list[Continuation]:
@@ -105,7 +102,7 @@ def _continuations(source: Path, path: Path, device: str, properties: dict[str, 
 
 
 def _key(model: ModelSettings, device: str) -> str:
-    files = [(file.name, file.stat().st_size, file.stat().st_mtime_ns) for file in model.path.glob("openvino_*model.*")]
-    facts = [_RECIPE, openvino_genai.get_version(), sorted(files), device, model.plugin_config, asdict(model.scheduler)]
+    files = content_digest(model.path.glob("openvino_*model.*"))
+    facts = [_RECIPE, openvino_genai.get_version(), files, device, model.plugin_config, asdict(model.scheduler)]
     facts += [model.draft, model.text_only]
     return hashlib.sha256(json.dumps(facts, sort_keys=True, default=str).encode()).hexdigest()[:32]

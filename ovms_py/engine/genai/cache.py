@@ -2,27 +2,23 @@
 
 import math
 from collections.abc import Sequence
-from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
-
-import psutil
 
 from ovms_py.engine.genai import devices, tuning
 from ovms_py.engine.genai.cache_contents import CacheContents, cache_contents
 from ovms_py.engine.genai.cache_layout import Layout, cpu_layout, gpu_layout
-from ovms_py.engine.genai.model_files import weights_size
+from ovms_py.memory import MemoryShare, host_memory
 from ovms_py.settings import ModelSettings
+from ovms_py.weights import weights_size
 
 _CONTEXTS = 4  # full-length conversations that the cache holds, memory allowing
-_SHARE_OF_MEMORY = 0.5  # of what is free once the weights are in
 _FEWEST_TOKENS = 1024
 _USUAL_CONTEXT = 8192
 _STATE_VALUE_BYTES = 4
 _SHARE_FOR_STATES = 0.5  # of the cache, at most
 _FEWEST_STATES, _IDLE_STATES = 2, 32  # a state that no job is using lets its conversation resume
 _GIGABYTE = 2**30
-_CGROUP = Path("/sys/fs/cgroup")
 
 
 @dataclass(frozen=True)
@@ -30,6 +26,7 @@ class CacheSize:
     blocks: int
     block_tokens: int
     states: int | None = None  # a hybrid model keeps a recurrent state for each sequence too
+    total_bytes: int = field(default=0, compare=False)
 
 
 def size_cache(model: ModelSettings, device: str, context_length: int | None) -> CacheSize:
@@ -42,8 +39,7 @@ def size_cache(model: ModelSettings, device: str, context_length: int | None) ->
     if scheduler.cache_size:
         budget, most_tokens = float(scheduler.cache_size * _GIGABYTE), math.inf
     else:
-        weights = weights_size(model.path) + (weights_size(model.draft.path) if model.draft else 0)
-        budget = _room_beside(weights, gpus) * _SHARE_OF_MEMORY
+        budget = _share_of(model, gpus)
         most_tokens = _CONTEXTS * (context_length or _USUAL_CONTEXT)
     states = None
     if state_bytes := contents.state_values * _STATE_VALUE_BYTES:
@@ -53,7 +49,8 @@ def size_cache(model: ModelSettings, device: str, context_length: int | None) ->
     # A model without attention has blocks of no size, so count those as a byte for each token.
     bounds = [budget / (sum(tensors) or layout.block), most_tokens / layout.block]
     bounds += [devices.largest_allocation(gpu) / max(tensors, default=1) for gpu in gpus]
-    return CacheSize(max(_FEWEST_TOKENS // layout.block, int(min(bounds))), layout.block, states)
+    blocks = max(_FEWEST_TOKENS // layout.block, int(min(bounds)))
+    return CacheSize(blocks, layout.block, states, blocks * sum(tensors) + (states or 0) * state_bytes)
 
 
 def is_hybrid(path: Path) -> bool:
@@ -75,16 +72,11 @@ def _layout(model: ModelSettings, gpus: Sequence[str], contents: CacheContents) 
     return gpu_layout(contents, properties, model.scheduler) if gpus else cpu_layout(contents, properties)
 
 
-def _room_beside(weights: int, gpus: Sequence[str]) -> float:
+def _share_of(model: ModelSettings, gpus: Sequence[str]) -> float:
     """Several GPUs share the weights in proportion to their memory. An integrated one draws on the machine's."""
-    host = _free_host_memory()
-    free = [min(devices.gpu_memory(gpu), math.inf if devices.is_discrete(gpu) else host) for gpu in gpus] or [host]
-    return min(free) - weights * (min(free) / max(1, sum(free)))
-
-
-def _free_host_memory() -> int:
-    free = int(psutil.virtual_memory().available)
-    with suppress(OSError, ValueError):  # a container's limit, which psutil does not see
-        used = dict(line.split() for line in (_CGROUP / "memory.stat").read_text().splitlines())
-        free = min(free, int((_CGROUP / "memory.max").read_text()) - int(used.get("anon", 0)))
-    return free
+    memory, weights = model.memory or MemoryShare(host_memory().free), sum(map(weights_size, model.paths))
+    if model.draft and model.draft.scheduler:
+        weights += int(model.draft.scheduler.cache_size * _GIGABYTE)
+    sizes = {gpu: devices.gpu_memory(gpu) for gpu in gpus}
+    shares = [memory.cache_bytes(weights * size / sum(sizes.values()), size) for size in sizes.values()]
+    return min(shares if gpus and all(map(devices.is_discrete, gpus)) else [*shares, memory.cache_bytes(weights)])

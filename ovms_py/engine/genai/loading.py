@@ -23,7 +23,10 @@ def load(model: ModelSettings, context_length: int | None) -> Any:
     # NPUW_DEVICES has the NPU pipeline run on other devices, so that no NPU need be present.
     is_emulated = model.device == "NPU" and "NPUW_DEVICES" in tuning.properties(model, "NPU")
     device = "NPU" if is_emulated else devices.choose(model.device)
-    return resolve_name(model.kind.backend)(model, device, context_length)
+    backend = resolve_name(model.kind.backend)(model, device, context_length)
+    first = devices.first_choice(device)
+    backend.limits = replace(backend.limits, on_discrete_gpu=first.startswith("GPU") and devices.is_discrete(first))
+    return backend
 
 
 def language_backend(model: ModelSettings, device: str, context_length: int | None) -> Batching | Stateful:
@@ -57,7 +60,10 @@ def _try_batching(model: ModelSettings, device: str, context_length: int | None)
     """Or why not. A back end that is turned down is freed on return."""
     if ignores_positions(model.path):  # where few layers rotate, the error can hide within the tolerance
         return f"its graph ignores position_ids, which batching needs. {_REMEDY}"
-    agreement = Agreement(model, device)
+    try:
+        agreement = Agreement(model, device)
+    except (RuntimeError, ChildProcessError) as error:
+        return f"batching could not be checked against its stateful graph: {cause(error)}"
     if not agreement.is_refuted:
         try:
             backend = Batching(model, device, context_length)

@@ -5,6 +5,7 @@ from typing import Any
 from xml.etree import ElementTree
 
 from ovms_py.errors import SetupError
+from ovms_py.gguf_metadata import check_gguf
 from ovms_py.text_files import read_json
 from ovms_py.weights import is_vision_export, language_graph
 
@@ -18,10 +19,8 @@ def check_model_files(path: Path, *, needs_detokenizer: bool) -> None:
         models = ["language_model", "text_embeddings_model"] if is_vision_export(path) else ["model"]
         for part in (*models, "tokenizer", *(["detokenizer"] if needs_detokenizer else [])):
             _check_pair(path / f"openvino_{part}.xml", path / f"openvino_{part}.bin")
-
-
-def weights_size(path: Path) -> int:
-    return sum(file.stat().st_size for file in (path.glob("openvino_*model.bin") if path.is_dir() else [path]))
+    else:
+        check_gguf(path)
 
 
 def model_shape(path: Path) -> dict[str, Any]:
@@ -49,9 +48,11 @@ def _check_pair(graph: Path, weights: Path) -> None:
         if not file.is_file():
             raise SetupError(f"{file} is missing. {_REMEDY}")
     try:
-        constants = ElementTree.parse(graph).iterfind(".//layer[@type='Const']/data")
+        constants = ElementTree.parse(graph).iterfind(".//layer/data[@offset][@size]")
     except ElementTree.ParseError as error:
         raise SetupError(f"{graph} is truncated or damaged ({error}). {_REMEDY}") from None
     needed = max((int(data.get("offset", 0)) + int(data.get("size", 0)) for data in constants), default=0)
     if (size := weights.stat().st_size) < needed:
         raise SetupError(f"{weights} is truncated: it has {size} of {needed} bytes. {_REMEDY}")
+    if size > needed:
+        raise SetupError(f"{weights} does not belong to {graph.name}: it has {size} bytes, not {needed}. {_REMEDY}")

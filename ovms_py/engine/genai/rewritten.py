@@ -12,6 +12,7 @@ import openvino
 from filelock import FileLock
 
 from ovms_py.engine.process import run_apart
+from ovms_py.engine.snapshot import content_digest
 from ovms_py.errors import SetupError
 
 _WEIGHTS = ("openvino_*model.xml", "openvino_*model.bin")
@@ -37,7 +38,7 @@ class RewrittenCopy:
         self.path = self._home / "model"
         self._stamp = self._home / "stamp.json"
         self._weights, self._companions = _matches(source, _WEIGHTS), _matches(source, _COMPANIONS)
-        self._origin = _describe([*self._weights, *self._companions])
+        self._origin = content_digest([*self._weights, *self._companions])
 
     def is_current(self) -> bool:
         """Whether the copy is whole, and was made from the files that the model has now."""
@@ -75,7 +76,7 @@ class RewrittenCopy:
         self._stamp.unlink(missing_ok=True)
         self.path.mkdir()
         free = shutil.disk_usage(self.path).free
-        if self._recipe.rewrites_weights and free < 2 * sum(size for size, _ in self._origin.values()):
+        if self._recipe.rewrites_weights and free < 2 * sum(file.stat().st_size for file in self._weights):
             raise OSError("the disk is nearly full")
         for file in self._companions:
             shutil.copyfile(file, self.path / file.name)
@@ -97,7 +98,3 @@ class RewrittenCopy:
 
 def _matches(folder: Path, patterns: tuple[str, ...]) -> list[Path]:
     return sorted(file for pattern in patterns for file in folder.glob(pattern))
-
-
-def _describe(files: list[Path]) -> dict[str, tuple[int, int]]:
-    return {file.name: ((status := file.stat()).st_size, status.st_mtime_ns) for file in files}

@@ -11,6 +11,7 @@ from ovms_py.engine.genai import cache as cache_sizes
 from ovms_py.engine.genai.batching import Batching
 from ovms_py.engine.genai.plain_graph import PlainGraph
 from ovms_py.engine.protocol import Generate, Sampling
+from ovms_py.memory import WORKER_BYTES, Memory
 from ovms_py.settings import DraftSettings, ModelSettings, SchedulerSettings
 from scripts.correctness.differential import TOLERANCE
 from scripts.support.tested_models import EXACT
@@ -121,6 +122,33 @@ def test_a_prompt_that_has_the_rejected_tokens_does_not_get_their_block(length):
     trial.check(ask(proposed + trial.text(3)))
 
 
+@pytest.mark.parametrize("setup", SPECULATING, ids=str)
+@pytest.mark.parametrize("length", [5, 29, 100])
+def test_a_penalised_reply_beside_speculating_ones_is_the_plain_pipelines(setup, length):
+    trial, plain = trial_of(*setup), trial_of("llama", None)
+    prompt = trial.text(length)
+    penalised = ask(prompt, 12, repetition_penalty=0.3)  # above 1, it would not sway a model that never repeats
+    (expected,) = plain.batch.complete([penalised])
+    replies = trial.batch.complete([ask(prompt, 12), penalised, penalised])
+    assert replies[0].ids != expected.ids
+    assert [(reply.ids, reply.finish) for reply in replies[1:]] == [(expected.ids, "length")] * 2
+    (stopped,) = trial.batch.complete([ask(prompt, 12, repetition_penalty=0.3, stop_token_ids=expected.ids[2:3])])
+    assert (stopped.ids, stopped.finish) == (expected.ids[: expected.ids.index(expected.ids[2]) + 1], "stop")
+
+    # What the penalised reply has left in the cache is right, for its own words and for those that a draft proposed.
+    (proposed,) = trial_of("qwen3", None).check(ask(prompt, 5))
+    trial.check(*(ask(start + trial.text(3)) for start in (proposed, proposed[: length + 1], prompt + expected.ids)))
+
+
+@pytest.mark.parametrize("name", ["llama", "granite-4-h"])
+@pytest.mark.parametrize("length", [1, 20, 200])
+def test_a_salt_changes_no_reply(name, length):
+    trial = trial_of(name, None)
+    prompt, salts = trial.text(length), ("", "a", "b", "c")
+    pasts = trial.check(*(ask(prompt, cache_salt=salt) for salt in salts))
+    trial.check(*(ask(past + trial.text(3), cache_salt=salt) for past, salt in zip(pasts, salts, strict=True)))
+
+
 def test_a_follow_up_of_a_beam_search():
     trial = trial_of("llama", None)
     (past,) = trial.check(ask(trial.text(41), best_of=3))
@@ -160,7 +188,8 @@ def test_a_hybrid_models_states_are_budgeted(monkeypatch):
     # One attention layer of two heads of 16, and one Mamba layer with its convolution.
     token_bytes, state_bytes = 4 * 2 * 2 * 16, 4 * (8 * 16 * 16 + 160 * 4)
     budget = 64 * state_bytes
-    monkeypatch.setattr(cache_sizes, "_free_host_memory", lambda: 2 * budget + cache_sizes.weights_size(folder))
+    free = 2 * budget + cache_sizes.weights_size(folder) + WORKER_BYTES
+    monkeypatch.setattr(cache_sizes, "host_memory", lambda: Memory(free, free))
     trial = Trial("granite-4-h")
     limits = trial.backend.limits
     assert (limits.max_running, limits.max_beams) == (32, 32)

@@ -12,6 +12,7 @@ from ovms_py.engine.genai import cache, configs, devices
 from ovms_py.engine.genai.batch import Batch
 from ovms_py.engine.genai.cache_contents import CacheContents, Heads, cache_contents
 from ovms_py.errors import SetupError
+from ovms_py.memory import WORKER_BYTES, Memory
 from ovms_py.settings import DraftSettings, ModelSettings, SchedulerSettings
 from tests.support.miniatures import miniature
 
@@ -32,7 +33,7 @@ def machine(monkeypatch):
     def pretend(present, free=64):
         core = SimpleNamespace(available_devices=list(present), get_property=lambda name, key: present[name][key])
         monkeypatch.setattr(openvino, "Core", lambda: core)
-        monkeypatch.setattr(cache, "_free_host_memory", lambda: free * GB)
+        monkeypatch.setattr(cache, "host_memory", lambda: Memory(64 * GB, free * GB + WORKER_BYTES))
 
     return pretend
 

@@ -2,9 +2,13 @@ import shutil
 
 import pytest
 
+from ovms_py.engine.genai import agreement
+from ovms_py.engine.genai.loading import load
 from ovms_py.engine.genai.model_files import check_model_files
 from ovms_py.errors import SetupError
+from ovms_py.settings import ModelSettings
 from scripts.support import playback
+from tests.support.miniatures import miniature
 
 
 @pytest.fixture
@@ -21,3 +25,20 @@ def test_a_truncated_or_missing_file_is_named(folder, name):
     (folder / name).unlink()
     with pytest.raises(SetupError, match=f"{name} is missing"):
         check_model_files(folder, needs_detokenizer=True)
+
+
+def test_weights_that_are_longer_than_their_graph_needs_are_another_models(folder):
+    with (folder / "openvino_model.bin").open("ab") as weights:
+        weights.write(bytes(4))
+    with pytest.raises(SetupError, match=r"openvino_model.bin does not belong to openvino_model.xml"):
+        check_model_files(folder, needs_detokenizer=True)
+
+
+def test_batching_that_cannot_be_checked_is_not_used(tmp_path, monkeypatch, caplog):
+    def killed(work):
+        raise ChildProcessError("its process was killed")
+
+    monkeypatch.setattr(agreement, "run_apart", killed)
+    model = ModelSettings("m", miniature("llama"), plugin_config={"CACHE_DIR": str(tmp_path)})
+    assert load(model, 512).limits.backend == "stateful"
+    assert "could not be checked" in caplog.text
