@@ -24,7 +24,8 @@ from ovms_py.weights import gguf_parts
 
 # Neither hidden files nor a compile cache, which a load writes itself, nor the graph, which is part of the catalog.
 _TEMPLATES = ("chat_template.jinja", "additional_chat_templates/*.jinja")
-_IN_A_FOLDER = ("*.json", "[0-9]_*/*", "openvino_*.xml", "openvino_*.bin", *_TEMPLATES)
+_SENTENCE_MODULES = ("*/config.json", "*/model.safetensors", "*/pytorch_model.bin")
+_IN_A_FOLDER = ("*.json", "openvino_*.xml", "openvino_*.bin", *_SENTENCE_MODULES, *_TEMPLATES)
 _BESIDE_A_GGUF = ("generation_config.json", *_TEMPLATES)
 # An export writes these together, and one model's do not work with another's.
 _EXPORTED = ("openvino_*.xml", "openvino_*.bin", "tokenizer.json", "config.json", "*.gguf")
