@@ -1,4 +1,4 @@
-"""The kinds of model that are served. A new kind is a row here, and the code that the row names."""
+"""The kinds of model. This is data only: each process has its own table from a kind to its code."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
@@ -17,18 +17,11 @@ def describes_vision(config: Mapping[str, Any]) -> bool:
 
 @dataclass(frozen=True)
 class Kind:
-    """Code is named as `module:attribute`, because each process imports only its own part of a row."""
-
     name: str  # as --task takes it
     purpose: str  # for people
     recognises: Callable[[Path, str, str], bool]  # given its folder, its name and its architecture
-    calculator: str  # its node in graph.pbtxt
     export_task: str  # optimum's
     source_class: str  # transformers'
-    reference: str  # computes samples with the source of a conversion
-    proof: str  # compares the conversion with those
-    backend: str  # loads it in the worker
-    service: str  # answers for it in the server
     route: str
     example: Mapping[str, Any] = field(compare=False)  # a body for that route
     writes_text: bool = False
@@ -57,13 +50,8 @@ RERANK = Kind(
     "rerank",
     "reranking",
     _is_reranker,
-    calculator="ovms_py.repository.calculators:RERANK",
     export_task="text-classification",
     source_class="AutoModelForSequenceClassification",
-    reference="ovms_py.repository.export.reference:scores",
-    proof="ovms_py.repository.export.proof:scores",
-    backend="ovms_py.engine.genai.scorer:Reranker",
-    service="ovms_py.scoring.scoring_model:RerankModel",
     route="rerank",
     example={"query": "pets", "documents": ["A cat.", "A car."]},
 )
@@ -71,13 +59,8 @@ EMBEDDINGS = Kind(
     "embeddings",
     "embeddings",
     _is_embedder,
-    calculator="ovms_py.repository.calculators:EMBEDDINGS",
     export_task="feature-extraction",
     source_class="AutoModel",
-    reference="ovms_py.repository.export.reference:vectors",
-    proof="ovms_py.repository.export.proof:vectors",
-    backend="ovms_py.engine.genai.scorer:Embedder",
-    service="ovms_py.scoring.scoring_model:EmbeddingModel",
     route="embeddings",
     example={"input": "Hello!"},
 )
@@ -85,13 +68,8 @@ TEXT = Kind(
     "text_generation",
     "text generation",
     _is_any_other,
-    calculator="ovms_py.repository.calculators:TEXT",
     export_task="text-generation-with-past",
     source_class="AutoModelForCausalLM",
-    reference="ovms_py.repository.export.reference:next_tokens",
-    proof="ovms_py.repository.export.proof:next_tokens",
-    backend="ovms_py.engine.genai.loading:language_backend",
-    service="ovms_py.text.language_model:LanguageModel",
     route="chat/completions",
     example={"messages": [{"role": "user", "content": "Hello!"}]},
     writes_text=True,

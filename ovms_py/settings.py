@@ -6,7 +6,12 @@ from pathlib import Path
 from typing import Any, Literal
 
 from ovms_py.kinds import TEXT, Kind
-from ovms_py.memory import MemoryShare
+
+_NPU_PROMPT = 1024  # the NPU pipeline's default for MAX_PROMPT_LEN
+
+
+def is_npu(device: str | None) -> bool:
+    return (device or "").upper().startswith("NPU")
 
 
 @dataclass(frozen=True)
@@ -54,11 +59,26 @@ class ModelSettings:
     pooling: Literal["CLS", "LAST", "MEAN"] | None = None  # in place of the model's own
     normalize: bool = True
     truncate: bool = False
-    memory: MemoryShare | None = None  # set for the worker; without it, all that is free is this model's
 
     @property
     def paths(self) -> list[Path]:
         return [self.path, *([self.draft.path] if self.draft else [])]
+
+    def properties_for(self, device: str) -> dict[str, Any]:
+        """`plugin_config`, with what is nested under this device lifted to the top, where GenAI looks for it."""
+        chosen = dict(self.plugin_config)
+        nested = dict(chosen.pop("DEVICE_PROPERTIES", {}))
+        chosen |= nested.pop(device, None) or nested.pop(device.partition(".")[0], {})
+        return chosen | ({"DEVICE_PROPERTIES": nested} if nested else {})
+
+    def asks_for_batching(self, device: str) -> bool:
+        return self.pipeline_type == "LM_CB" if is_npu(device) else self.pipeline_type != "LM"
+
+    def longest_prompt(self, device: str, *, batches: bool) -> int | None:
+        """In tokens, if the back end has a limit of its own."""
+        if batches:
+            return None if self.scheduler.dynamic_split_fuse else self.scheduler.max_num_batched_tokens
+        return int(self.properties_for(device).get("MAX_PROMPT_LEN", _NPU_PROMPT * is_npu(device))) or None
 
 
 @dataclass(frozen=True)

@@ -143,8 +143,8 @@ async def scrape(http: HttpRequest) -> Response:
     """Prometheus metrics."""
     if not (settings := settings_of(http)).metrics_enable:
         raise NotFound("Metrics are off. Start the server with --metrics_enable.")
-    engines = {name: model.engine for name, model in registry_of(http).loaded().items()}
-    return Response(metrics.exposition(engines, settings.metrics_list), media_type="text/plain; version=0.0.4")
+    exposition = metrics.exposition(registry_of(http).slots, settings.metrics_list)
+    return Response(exposition, media_type="text/plain; version=0.0.4")
 
 
 def _as_ovms_reports(status: Status) -> ModelStatus:

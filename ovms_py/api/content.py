@@ -46,13 +46,6 @@ def compose(role: Role, pieces: Iterable[Piece], *, is_question: bool = False) -
     return Message(role, "".join(texts), images=images)
 
 
-def question_among(roles: Sequence[Role]) -> int | None:
-    """The place of the user's message that is to be answered. One right after a result brings that tool's files."""
-    spoken = [place for place, role in enumerate(roles) if role not in SYSTEM_ROLES]
-    last = [roles[place] for place in spoken[-2:]]
-    return spoken[-1] if last[-1:] == ["user"] and "tool" not in last else None
-
-
 def assistant_turn(pieces: Sequence[Message]) -> Message:
     """One turn again, from the reasoning, text and calls that a protocol split it into."""
     images, length = [], 0

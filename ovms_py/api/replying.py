@@ -54,7 +54,7 @@ class Reply(ABC):
         """The field that --verbose_response adds: the first prompt, and the first choice as the model wrote it."""
         if not self.is_verbose:
             return {}
-        content = self.generation.dialect.vocabulary.text(*self.generation.finished[0].tokens)
+        content = self.generation.processor.vocabulary.text(*self.generation.finished[0].tokens)
         return {"__verbose": {"prompt": self.generation.prompts[0].text, "content": content}}
 
 

@@ -25,11 +25,11 @@ def banner(registry: Registry, url: str, *, has_key: bool) -> str:
 
 
 def _describe(model: Model) -> str:
-    limits, parsers = model.engine.scheduler.limits, model.dialect.output_format
+    limits, parsers = model.engine.scheduler.limits, model.processor.output_format
     if not model.kind.writes_text:
         return f"{model.kind.purpose} on {limits.device}"
     cache = f", cache of {limits.cache_tokens} tokens" if limits.cache_tokens else ""
-    images = ", takes images" if model.dialect.takes_images else ""
+    images = ", takes images" if model.processor.takes_images else ""
     return (
         f"{limits.device}, {limits.backend}{cache}{images}, "
         f"tool parser {parsers.tool_parser or 'none'}, reasoning parser {parsers.reasoning_parser or 'none'}"

@@ -100,7 +100,7 @@ def _inspect_model(given: Namespace) -> None:
         raise SetupError("--inspect_model needs --model_path or --source_model.")
     settings = one_model.settings(given)
 
-    from ovms_py.dialect import inspect
+    from ovms_py.cli.inspection import inspect
 
     print(inspect(settings))
 

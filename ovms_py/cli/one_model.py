@@ -13,6 +13,7 @@ from io_processing import formats
 from ovms_py.cli import translate
 from ovms_py.errors import SetupError
 from ovms_py.kinds import KINDS, TEXT
+from ovms_py.model_files.layout import TEXT_GRAPH
 from ovms_py.repository.graph import GRAPH_FILE, Graph, applies, read_graph, write_graph
 from ovms_py.repository.model_settings import default_graph, model_settings
 from ovms_py.repository.paths import backup_path
@@ -20,7 +21,6 @@ from ovms_py.repository.pull import pull
 from ovms_py.repository.recognition import NotServed, refuse_other_pipelines
 from ovms_py.repository.source import Source, find_source
 from ovms_py.settings import Catalog, ModelSettings
-from ovms_py.weights import TEXT_GRAPH
 
 logger = logging.getLogger(__name__)
 

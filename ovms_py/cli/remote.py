@@ -11,8 +11,8 @@ from pathlib import Path
 from typing import Any
 
 from ovms_py.errors import SetupError
+from ovms_py.model_files.text import read_text
 from ovms_py.settings import ServerSettings
-from ovms_py.text_files import read_text
 
 _PATIENCE_SECONDS = 30
 _HEADINGS = ("NAME", "STATE", "DEVICE", "PROCESS", "MEMORY", "CONTEXT", "RUNNING", "WAITING", "UNLOADS")

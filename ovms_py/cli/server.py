@@ -22,12 +22,16 @@ from ovms_py.api.http.request_log import RequestLog
 from ovms_py.cli.banner import banner
 from ovms_py.engine.process import STOP_SIGNALS
 from ovms_py.errors import SetupError
+from ovms_py.scoring.models import EmbeddingModel, RerankModel
 from ovms_py.serving import metrics
 from ovms_py.serving.registry import Registry
+from ovms_py.serving.slot import ModelTypes
 from ovms_py.settings import Catalog, ServerSettings
+from ovms_py.text.language_model import LanguageModel
 
 logger = logging.getLogger(__name__)
 
+_MODEL_TYPES: ModelTypes = {model.kind: model for model in (LanguageModel, EmbeddingModel, RerankModel)}
 _KEEP_ALIVE_SECONDS = 75  # longer than clients keep a connection, so that we never close one under a new request
 _FAREWELL_SECONDS = 2  # after the drain, for the errors to reach their clients
 
@@ -47,7 +51,7 @@ def serve(settings: ServerSettings, read_catalog: Callable[[], Catalog]) -> None
     # Threads render large prompts, and health checks should not wait long for them.
     sys.setswitchinterval(0.001)
     gc.freeze()  # or each full collection would pause them to walk all that was imported
-    asyncio.run(_run(settings, Registry(settings, read_catalog), listeners))
+    asyncio.run(_run(settings, Registry(settings, read_catalog, _MODEL_TYPES), listeners))
 
 
 def _check_certificate(certificate: Path, key: Path | None) -> None:

@@ -8,7 +8,8 @@ from pathlib import Path
 
 from ovms_py.cli import one_model, translate
 from ovms_py.errors import SetupError
-from ovms_py.provenance import read_provenance
+from ovms_py.model_files.folder import ModelFolder
+from ovms_py.model_files.provenance import read_provenance
 from ovms_py.repository import catalog
 from ovms_py.repository import pull as repository
 from ovms_py.repository.config import CONFIG_FILE, read_config
@@ -17,7 +18,6 @@ from ovms_py.repository.model_settings import default_graph
 from ovms_py.repository.needs import in_units
 from ovms_py.repository.paths import locate
 from ovms_py.repository.source import Source, is_stored_name, on_hub
-from ovms_py.stored import describe
 
 logger = logging.getLogger(__name__)
 
@@ -86,7 +86,7 @@ def list_models(given: Namespace) -> None:
 
 def _row(root: Path, name: str) -> tuple[str, ...]:
     kind, weights = _served(root / name)
-    model = describe(weights)
+    model = ModelFolder(weights).summary
     revision = _pin(model.revision, model.pinned) if model.revision else None
     cells = (name, kind, model.architecture, model.precision, in_units(model.size), revision)
     return tuple("-" if cell is None else cell if cell.isprintable() else ascii(cell) for cell in cells)

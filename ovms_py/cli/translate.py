@@ -7,11 +7,11 @@ from pathlib import Path
 from typing import Any
 
 from ovms_py.errors import SetupError
+from ovms_py.model_files.text import read_text
 from ovms_py.repository.config import CONFIG_FILE, read_config
 from ovms_py.repository.export.stages import ExportSettings
 from ovms_py.repository.graph import Graph, Options, applies
-from ovms_py.settings import ServerSettings
-from ovms_py.text_files import read_text
+from ovms_py.settings import ServerSettings, is_npu
 
 REPOSITORY_VARIABLE = "OVMS_MODEL_REPOSITORY_PATH"
 _NPU_PREFIX_CACHING = "NPUW_LLM_ENABLE_PREFIX_CACHING"
@@ -69,7 +69,7 @@ def export_settings(given: Namespace) -> ExportSettings:
     return ExportSettings(
         weight_format=given.weight_format,
         extra_arguments=given.extra_quantization_params or (),
-        for_npu=given.target_device == "NPU",
+        for_npu=is_npu(given.target_device),
         trust_remote_code=bool(given.trust_remote_code),
     )
 
@@ -100,7 +100,7 @@ def plugin_config(given: Namespace, stored: Options | None = None) -> dict[str, 
         raise SetupError(f"{key} is set by both --{key.lower()} and --plugin_config. Keep one of them.")
     if given.cache_dir:
         flagged["CACHE_DIR"] = given.cache_dir.absolute().as_posix()
-    if given.enable_prefix_caching is not None and (given.target_device or stored.get("device", "")).upper() == "NPU":
+    if given.enable_prefix_caching is not None and is_npu(given.target_device or stored.get("device")):
         flagged["DEVICE_PROPERTIES"] = {"NPU": {_NPU_PREFIX_CACHING: given.enable_prefix_caching}}
     properties = _merged(_merged({} if explicit == {} else stored.get("plugin_config", {}), flagged), explicit or {})
     devices = properties.get("DEVICE_PROPERTIES")

@@ -43,6 +43,7 @@ class ChildProcess:
         self._inbox: asyncio.Queue[Any] = asyncio.Queue()
         # A busy child reads nothing, so a write can block as long as a read.
         self._writer = ThreadPoolExecutor(1)
+        self._write_error: Exception | None = None
         self._reader = threading.Thread(target=self._read, daemon=True)
         self._reader.start()
 
@@ -51,9 +52,9 @@ class ChildProcess:
         return self._process.pid
 
     def send(self, message: object) -> None:
-        """Never blocks or fails. If the child is gone, `receive` says so."""
-        with suppress(RuntimeError):
-            self._writer.submit(self._connection.send, message)
+        """Never blocks or raises. If the message cannot be written the child is ended, and `receive` says why."""
+        with suppress(RuntimeError):  # the child has gone, and the writer with it
+            self._writer.submit(self._write, message)
 
     async def receive(self) -> Any:
         message = await self._inbox.get()
@@ -76,6 +77,14 @@ class ChildProcess:
         atexit.unregister(self._process.kill)
         await asyncio.to_thread(self._reader.join)
 
+    def _write(self, message: object) -> None:
+        try:
+            self._connection.send(message)
+        except Exception as error:
+            if not isinstance(error, ConnectionError):  # which means that it is exiting for a cause of its own
+                self._write_error = self._write_error or error
+            self._process.kill()  # or whoever waits for its answer would wait for ever
+
     def _read(self) -> None:
         with suppress(EOFError, OSError):
             while True:
@@ -88,7 +97,10 @@ class ChildProcess:
         self._writer.shutdown(cancel_futures=True)
         self._connection.close()
         code = self._process.exitcode or 0
-        self._deliver(ChildExited(f"was killed by signal {-code}" if code < 0 else f"exited with status {code}"))
+        ending = f"was killed by signal {-code}" if code < 0 else f"exited with status {code}"
+        if error := self._write_error:
+            ending = f"was stopped, as a message to it could not be written ({type(error).__name__}: {error})"
+        self._deliver(ChildExited(ending))
 
     def _deliver(self, message: object) -> None:
         with suppress(RuntimeError):  # the loop has closed

@@ -4,11 +4,31 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Literal
 
-Speculation = Literal["draft", "lookup"] | None
+from ovms_py.memory import MemoryShare, host_memory
+from ovms_py.model_files.folder import ModelFolder
+from ovms_py.settings import ModelSettings
+
+Speculation = Literal["draft", "lookup"] | None  # by the engine: with a draft model, or by prompt lookup
 Outline = Sequence[Sequence[int]]  # of one call: the runs of tokens between its values
 
 BATCH = 16  # the most texts in an Embed or a Rerank, which bounds the memory that one takes
-NPU_PROMPT = 1024  # the NPU pipeline's default for MAX_PROMPT_LEN
+
+
+@dataclass(frozen=True)
+class Load:
+    """What a worker is started with."""
+
+    settings: ModelSettings
+    folder: ModelFolder
+    draft: ModelFolder | None
+    context_length: int | None
+    memory: MemoryShare
+
+    @classmethod
+    def alone(cls, settings: ModelSettings, context_length: int | None = None) -> "Load":
+        """Outside a server, where all the memory that is free is this model's."""
+        draft = ModelFolder(settings.draft.path) if settings.draft else None
+        return cls(settings, ModelFolder(settings.path), draft, context_length, MemoryShare(host_memory().free))
 
 
 @dataclass(frozen=True)
@@ -44,6 +64,10 @@ class Sampling:
         """These two penalties count the reply's tokens alone, so a restart with a longer prompt would lose them."""
         return bool(self.frequency_penalty or self.presence_penalty)
 
+    @property
+    def has_penalty(self) -> bool:
+        return self.penalises_repetition or self.penalises_reply
+
 
 @dataclass(frozen=True)
 class PromptImage:
@@ -67,7 +91,7 @@ class Generate:
     grammar: str | None = None
     choices: int = 1  # more than one only in a beam search
     images: Sequence[PromptImage] = ()
-    # These two only make it faster.
+    # Sources of draft tokens, which only make it faster.
     outlines: Sequence[Outline] = ()
     likely_values: Sequence[Sequence[int]] = ()
 
@@ -115,7 +139,7 @@ class Tokens:
     logprobs: Sequence[float] = ()
     finish: Literal["stop", "length"] | None = None
     choice: int = 0
-    cached: int = 0  # tokens of the prompt that the engine did not have to read
+    cached: int = 0  # tokens of the prompt that were in the prefix cache
 
 
 @dataclass(frozen=True)
@@ -160,7 +184,7 @@ class Limits:
     max_prompt_flag: str = ""  # what raises max_prompt
     max_total: int | None = None  # a reply is cut where it and its prompt reach this
     speculation: Speculation = None
-    max_speculated: int = 32  # tokens a step; the scheduler's slack has room for these
+    max_speculated: int = 32  # draft tokens a step; the scheduler's slack has room for these
     # Why one request cannot have all of these features. The first of them is the one to blame.
     conflicts: Mapping[tuple[str, ...], str] = field(default_factory=dict)
     greedy: Literal["on request", "guided", "always"] = "on request"  # which replies cannot be sampled

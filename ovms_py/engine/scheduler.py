@@ -1,8 +1,8 @@
-"""Which jobs the worker runs now, and which wait.
+"""Which jobs the worker runs now, and which wait for the KV cache.
 
 Left to compete for the KV cache, jobs are dropped by the engine, even in mid-reply. So a job starts only once the
 cache that it can use is reserved. Most requests allow a far longer reply than they get, so a long allowance is
-reserved a stretch at a time: a reply that reaches the end of a stretch goes on as a new prompt, ahead of the queue.
+reserved in parts: a reply that fills its KV reservation pauses, and goes on as a new prompt ahead of the queue.
 One that cannot pause, and was given no limit, runs on while its reservation grows.
 """
 
@@ -14,8 +14,8 @@ from dataclasses import dataclass, field, replace
 from ovms_py.engine.protocol import Cancel, Failure, Generate, Limits, Output, Start, Task, Tokens
 from ovms_py.errors import Overloaded, RequestError
 
-_SLACK = 64  # tokens a sequence: a part-filled cache block, and speculated tokens
-_STRETCHES_IN_CACHE = 32
+_SLACK = 64  # tokens a sequence: a part-filled cache block, and draft tokens
+_RESERVATIONS_IN_CACHE = 32
 _LEAST_GROWTH = 256  # tokens; half of it covers those that are written and not yet reported
 
 Delivery = Output | RequestError
@@ -50,7 +50,7 @@ class Job:
     task: Task
     deliver: Callable[[Delivery], None]
     written: list[int] = field(default_factory=list)
-    number: int = -1  # of its current stretch, as the worker knows it
+    number: int = -1  # as the worker knows it; each reservation has a new one
     reserved: int = 0
 
 
@@ -121,7 +121,7 @@ class Scheduler:
         """In order of arrival, so that small jobs cannot starve a large one."""
         while self.waiting and len(self.running) < self.limits.max_running:
             job = self.waiting[0]
-            task, job.reserved = self._next_stretch(job)
+            task, job.reserved = self._next_reservation(job)
             if self.running and job.reserved > self._unreserved():
                 return
             job.number = next(self._numbers)
@@ -133,7 +133,7 @@ class Scheduler:
 
     def _grow(self, job: Job) -> None:
         """Jobs that can pause make room. If there are none, the longest reply without a limit ends for its length."""
-        _, job.reserved = self._next_stretch(job)
+        _, job.reserved = self._next_reservation(job)
         if self._unreserved() >= 0:
             return
         while self._unreserved() < 0 and len(self.running) > 1:
@@ -149,7 +149,7 @@ class Scheduler:
                 yielding.deliver(Tokens((), finish="length"))
         self._admit()
 
-    def _next_stretch(self, job: Job) -> tuple[Task, int]:
+    def _next_reservation(self, job: Job) -> tuple[Task, int]:
         """What the worker is to do next for `job`, and the cache tokens that this can take."""
         task, cache = job.task, self.limits.cache_tokens
         if cache is None or not isinstance(task, Generate):
@@ -157,11 +157,11 @@ class Scheduler:
         if can_pause(task, self.limits):
             task = task.continued(job.written)
             # At least as long as what precedes it, so that the work stays linear even without prefix caching.
-            stretch = max(cache // _STRETCHES_IN_CACHE, len(task.prompt))
-            task = replace(task, max_tokens=min(stretch, task.max_tokens))
+            part = max(cache // _RESERVATIONS_IN_CACHE, len(task.prompt))
+            task = replace(task, max_tokens=min(part, task.max_tokens))
         kept = min(task.max_tokens, self.limits.kept_tokens or task.max_tokens)
         if grows(task, self.limits):
-            growth = max(cache // _STRETCHES_IN_CACHE, _LEAST_GROWTH)
+            growth = max(cache // _RESERVATIONS_IN_CACHE, _LEAST_GROWTH)
             kept = min(kept, growth * (1 + (len(job.written) + growth // 2) // growth))
         return task, len(task.prompt) + task.sampling.best_of * (kept + _SLACK)
 

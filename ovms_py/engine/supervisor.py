@@ -1,10 +1,8 @@
-"""The server's side of a worker: it starts it, watches it, and starts it again."""
+"""The server's side of one worker: it starts it, relays its outputs, and notices when it dies or hangs."""
 
 import asyncio
 import logging
-import time
 from collections.abc import Sequence
-from dataclasses import replace
 from pathlib import Path
 
 import psutil
@@ -12,25 +10,25 @@ import psutil
 from ovms_py.engine import worker
 from ovms_py.engine.link import HEARTBEAT_SECONDS
 from ovms_py.engine.process import ChildExited, ChildProcess
-from ovms_py.engine.protocol import Limits, LoadFailure
+from ovms_py.engine.protocol import Limits, Load, LoadFailure
 from ovms_py.engine.scheduler import Scheduler
-from ovms_py.engine.snapshot import Origin
 from ovms_py.errors import SetupError, Unavailable
-from ovms_py.settings import ModelSettings, ServerSettings
+from ovms_py.settings import ServerSettings
 
 logger = logging.getLogger(__name__)
 
-_FIRST_PAUSE, _LONGEST_PAUSE = 0.5, 60.0  # seconds before a restart
 _BUSY_PATIENCE = 20  # times hang_seconds: a prefill that is not split gives no sign of life but CPU time
 _BUSY_SHARE = 0.01  # of one core
 
 
 class Engine:
-    def __init__(self, model: ModelSettings, context_length: int | None, server: ServerSettings) -> None:
+    """It is never restarted: `serving/slot.py` puts a new one in its place."""
+
+    def __init__(self, name: str, server: ServerSettings) -> None:
         self.fault: str | None = "it has not loaded yet"
+        self.crashed: asyncio.Future[None] = asyncio.get_running_loop().create_future()  # then `fault` says why
         self.cache_use = 0.0
-        self.restarts = 0
-        self._model, self._context_length, self._server = model, context_length, server
+        self._name, self._server = name, server
         self._heard = asyncio.Event()
         self._overwritten = asyncio.Event()
         self._period = max(server.hang_seconds, 2 * HEARTBEAT_SECONDS)
@@ -39,16 +37,24 @@ class Engine:
     def pid(self) -> int | None:
         return self._worker.pid
 
-    async def start(self, origin: Origin | None = None) -> None:
+    async def start(self, load: Load) -> None:
         """Return once the model has answered a trial request, or raise SetupError."""
-        self._origin = origin
-        await self._load()
+        self._worker = ChildProcess(worker.main, load, title=self._name)
+        logger.info("Loading %s in process %s", self._name, self._worker.pid)
+        try:
+            if isinstance(report := await self._wait_for_load(), LoadFailure):
+                raise SetupError(report.message)
+        except BaseException:
+            await self._worker.kill()
+            raise
+        self.scheduler = Scheduler(report, self._server.max_queue_size, self._worker.send)
+        self.fault = None
         self._supervisor = asyncio.create_task(self._supervise())
 
     async def aclose(self) -> None:
         self._supervisor.cancel()
-        await asyncio.wait([self._supervisor])
-        await self._stop("the server is shutting it down")
+        self._fail("the server is shutting it down")
+        await self._worker.kill()
 
     def available(self) -> Scheduler:
         if self.fault:
@@ -59,29 +65,6 @@ class Engine:
         """OpenVINO maps weights into memory, so writing into their file changes them under the running worker."""
         if overwritten and not self.fault and await asyncio.to_thread(_maps_any, self._worker.pid, overwritten):
             self._overwritten.set()
-
-    async def _load(self) -> None:
-        model = replace(self._model, memory=self._origin.memory if self._origin else None)
-        self._worker = ChildProcess(worker.main, model, self._context_length, title=self._model.name)
-        logger.info("Loading %s in process %s", self._model.name, self._worker.pid)
-        try:
-            report = await self._wait_for_load()
-            if isinstance(report, LoadFailure):
-                raise SetupError(report.message)
-            if await self._files_have_changed():
-                raise SetupError("its files changed while it was loading")
-        except BaseException:
-            await self._worker.kill()
-            raise
-        self.scheduler = Scheduler(report, self._server.max_queue_size, self._worker.send)
-        self._overwritten.clear()
-        self.fault = None
-
-    async def _files_have_changed(self) -> bool:
-        """Templates do not count: the server holds the one that belongs to these weights, whatever is on disk."""
-        return self._origin is not None and await self._origin.has_changed(
-            lambda file: file.suffix != ".jinja" and file != self._model.chat_template
-        )
 
     async def _wait_for_load(self) -> Limits | LoadFailure:
         """Compiling may take any time, but a worker that uses no CPU at all is stuck, as in a driver."""
@@ -97,31 +80,14 @@ class Engine:
                 if self._worker.cpu_seconds() == cpu_before:
                     return LoadFailure(f"the worker made no progress for {self._period:g} s while loading.")
 
-    async def _stop(self, fault: str) -> None:
-        self.fault, self.cache_use = fault, 0.0
-        self.scheduler.fail_all(self._unavailable())
+    async def _supervise(self) -> None:
+        self._fail(await self._run_until_fault())
+        self.crashed.set_result(None)
         await self._worker.kill()
 
-    async def _supervise(self) -> None:
-        pause = _FIRST_PAUSE
-        while True:
-            started = time.monotonic()
-            await self._stop(await self._run_until_fault())
-            if time.monotonic() - started > _LONGEST_PAUSE:
-                pause = _FIRST_PAUSE
-            while self.fault:
-                logger.error("%s is down: %s. Restarting it in %g s", self._model.name, self.fault, pause)
-                await asyncio.sleep(pause)
-                pause = min(pause * 2, _LONGEST_PAUSE)
-                self.restarts += 1
-                try:
-                    if self._origin and await self._files_have_changed():
-                        await self._origin.reload()  # new weights need their own tokenizer and template
-                        return
-                    await self._load()
-                except (SetupError, OSError) as error:
-                    self.fault = str(error)
-            logger.info("%s is back", self._model.name)
+    def _fail(self, fault: str) -> None:
+        self.fault, self.cache_use = fault, 0.0
+        self.scheduler.fail_all(self._unavailable())
 
     async def _run_until_fault(self) -> str:
         faults = (self._relay_until_exit(), self._wait_for_hang(), self._wait_for_overwrite())
@@ -130,7 +96,7 @@ class Engine:
             done, _ = await asyncio.wait(watchers, return_when=asyncio.FIRST_COMPLETED)
             return done.pop().result()
         except Exception:  # a bug of ours must not leave a dead engine behind a green health check
-            logger.exception("Lost track of the worker of %s", self._model.name)
+            logger.exception("Lost track of the worker of %s", self._name)
             return "the server lost track of its worker"
         finally:
             for watcher in watchers:
@@ -164,7 +130,7 @@ class Engine:
         return "its weights were overwritten while in use"
 
     def _unavailable(self) -> Unavailable:
-        return Unavailable(f"The model {self._model.name} cannot answer: {self.fault}.", code="model_unavailable")
+        return Unavailable(f"The model {self._name} cannot answer: {self.fault}.", code="model_unavailable")
 
 
 def _maps_any(pid: int | None, files: Sequence[Path]) -> bool:

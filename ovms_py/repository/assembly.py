@@ -6,7 +6,7 @@ from pathlib import Path
 
 from ovms_py.errors import SetupError
 from ovms_py.kinds import EMBEDDINGS, TEXT, Kind
-from ovms_py.provenance import Provenance, Quantisation
+from ovms_py.model_files.provenance import Provenance, Quantisation
 from ovms_py.repository.graph import GRAPH_FILE, read_graph, write_graph
 from ovms_py.repository.model_settings import default_graph
 from ovms_py.repository.needs import Needs, check_fit

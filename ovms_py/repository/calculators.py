@@ -3,13 +3,12 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cache
-from pkgutil import resolve_name
 from typing import Any
 
 from google.protobuf import descriptor_pb2, descriptor_pool, message_factory
 from google.protobuf.message import Message
 
-from ovms_py.kinds import Kind
+from ovms_py.kinds import EMBEDDINGS, RERANK, TEXT, Kind
 
 # A field is a scalar type, a tuple of enum names, or a nested schema.
 OptionTypes = Mapping[str, Any]
@@ -126,23 +125,20 @@ node {{
     return Calculator(name, f"{name}Options", "target_device", schema, graph)
 
 
-TEXT = Calculator("HttpLLMCalculator", "LLMCalculatorOptions", "device", _TEXT_GENERATION, _TEXT_GENERATION_GRAPH)
-EMBEDDINGS = _scoring("embeddings", _EMBEDDINGS)
-RERANK = _scoring("rerank", _RERANK)
+CALCULATORS: dict[Kind, Calculator] = {
+    TEXT: Calculator("HttpLLMCalculator", "LLMCalculatorOptions", "device", _TEXT_GENERATION, _TEXT_GENERATION_GRAPH),
+    EMBEDDINGS: _scoring("embeddings", _EMBEDDINGS),
+    RERANK: _scoring("rerank", _RERANK),
+}
 
 _Field = descriptor_pb2.FieldDescriptorProto
 _SCALARS = {str: _Field.TYPE_STRING, int: _Field.TYPE_UINT64, bool: _Field.TYPE_BOOL, float: _Field.TYPE_DOUBLE}
 _REQUIRED = {"models_path", "start_size", "recent_size", "max_cache_size"}
 
 
-def calculator_of(kind: Kind) -> Calculator:
-    calculator: Calculator = resolve_name(kind.calculator)
-    return calculator
-
-
 @cache
 def options_message(kind: Kind) -> type[Message]:
-    calculator = calculator_of(kind)
+    calculator = CALCULATORS[kind]
     file = descriptor_pb2.FileDescriptorProto(name=f"{kind.name}.proto")
     _describe(file.message_type.add(name=calculator.options_type), calculator.schema)
     pool = descriptor_pool.DescriptorPool()

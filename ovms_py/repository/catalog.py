@@ -7,12 +7,12 @@ from pathlib import Path
 
 from ovms_py.errors import SetupError
 from ovms_py.kinds import TEXT
+from ovms_py.model_files.layout import language_graph
 from ovms_py.repository.config import Entry, read_config
 from ovms_py.repository.graph import GRAPH_FILE, read_graph
 from ovms_py.repository.model_settings import default_graph, model_settings
 from ovms_py.repository.paths import locate, stays_inside
 from ovms_py.settings import Catalog, ModelSettings
-from ovms_py.weights import language_graph
 
 logger = logging.getLogger(__name__)
 

@@ -9,8 +9,8 @@ from pathlib import Path
 from typing import Any
 
 from ovms_py.errors import SetupError
+from ovms_py.model_files.text import read_text
 from ovms_py.repository.paths import is_plain_text, keep_network_paths, write_atomically
-from ovms_py.text_files import read_text
 
 CONFIG_FILE = "config.json"
 

@@ -6,7 +6,9 @@ from pathlib import Path
 
 from ovms_py.errors import SetupError
 from ovms_py.kinds import EMBEDDINGS, RERANK, Kind
-from ovms_py.provenance import Check
+from ovms_py.model_files.provenance import Check
+from ovms_py.model_files.sentence_modules import MODULE_LIST
+from ovms_py.model_files.text import read_json
 from ovms_py.repository.export import architectures, lora, plan, releases
 from ovms_py.repository.export.conversion import Conversion
 from ovms_py.repository.export.stages import export, optimum_arguments, require_exporter
@@ -21,8 +23,6 @@ from ovms_py.repository.recognition import (
 )
 from ovms_py.repository.source import Source, on_hub
 from ovms_py.repository.workbench import Files, Workbench
-from ovms_py.sentence_modules import MODULE_LIST
-from ovms_py.text_files import read_json
 
 logger = logging.getLogger(__name__)
 

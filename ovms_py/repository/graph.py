@@ -18,11 +18,11 @@ from google.protobuf.message import Message
 
 from ovms_py.errors import SetupError
 from ovms_py.kinds import KINDS, Kind
-from ovms_py.repository.calculators import OWN_OPTIONS, calculator_of, options_message
+from ovms_py.model_files.text import read_text
+from ovms_py.repository.calculators import CALCULATORS, OWN_OPTIONS, options_message
 from ovms_py.repository.paths import keep_network_paths, locate, write_atomically
 from ovms_py.repository.recognition import NotServed, is_chosen_pooling
 from ovms_py.repository.textproto import Field, TextError, outline
-from ovms_py.text_files import read_text
 
 GRAPH_FILE = "graph.pbtxt"
 _NOTE = re.compile(r"^[ \t]*#[ \t]*ovms-py[ \t]+(?P<field>(?P<name>\w+)[ \t]*:.*)\n?", re.MULTILINE)
@@ -48,7 +48,7 @@ def read_graph(path: Path) -> Graph:
 
 def write_graph(path: Path, kind: Kind, options: Options) -> None:
     """Sets `options` in the file. Its other fields and its comments stay, unless it was for another kind."""
-    calculator = calculator_of(kind)
+    calculator = CALCULATORS[kind]
     text = read_text(path) if path.exists() and read_graph(path).kind == kind else calculator.graph
     for key, value in options.items():
         name = calculator.device_field if key == "device" else key
@@ -58,7 +58,7 @@ def write_graph(path: Path, kind: Kind, options: Options) -> None:
 
 
 def applies(option: str, kind: Kind) -> bool:
-    return option == "device" or option in calculator_of(kind).schema
+    return option == "device" or option in CALCULATORS[kind].schema
 
 
 def parse_plugin_config(text: str) -> dict[str, Any]:
@@ -101,7 +101,7 @@ def _append(text: str, block: Field, entry: str) -> str:
 def _parse(path: Path, text: str) -> Graph:
     try:
         kind, block = _find_options(path, text)
-        calculator, warnings = calculator_of(kind), []
+        calculator, warnings = CALCULATORS[kind], []
         message, notes = options_message(kind)(), options_message(kind)()
         noted = {name: option for name, option in calculator.schema.items() if name in OWN_OPTIONS or option is float}
         for fields, schema, holder in ((block.fields, calculator.schema, message), (_notes(text), noted, notes)):
@@ -143,7 +143,7 @@ def _find_options(path: Path, text: str) -> tuple[Kind, Field]:
     if not names:
         raise TextError(0, "the graph has no node with a calculator")
     for kind in KINDS.values():
-        calculator = calculator_of(kind)
+        calculator = CALCULATORS[kind]
         if names == [calculator.name] and len(nodes) == 1:
             for holder in nodes[0].named("node_options") + nodes[0].named("options"):
                 for block in holder.fields:

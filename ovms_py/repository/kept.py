@@ -16,13 +16,14 @@ from enum import Enum
 from pathlib import Path, PurePosixPath
 
 from ovms_py.errors import SetupError
-from ovms_py.provenance import Provenance, Quantisation, record_path
+from ovms_py.model_files.folder import ModelFolder
+from ovms_py.model_files.provenance import Provenance, Quantisation, record_path
 from ovms_py.repository.graph import GRAPH_FILE, Graph, read_graph, write_graph
 from ovms_py.repository.model_settings import default_graph
 from ovms_py.repository.paths import backup_path, locate
 from ovms_py.repository.source import Source
 from ovms_py.repository.staging import flush
-from ovms_py.stored import describe
+from ovms_py.settings import is_npu
 
 logger = logging.getLogger(__name__)
 
@@ -244,7 +245,7 @@ def _graph(folder: Path) -> Graph | None:
 
 def _as_stored(folder: Path) -> Quantisation:
     """For a folder with no record of how its model was converted."""
-    precision, graph = describe(folder).precision, _graph(folder)
+    precision, graph = ModelFolder(folder).summary.precision, _graph(folder)
     weight_format = precision if precision in ("int4", "nf4", "mxfp4", "cb4", "fp16", "fp32") else None
-    for_npu = graph is not None and graph.options.get("device") == "NPU" and precision in ("int4", "nf4")
+    for_npu = graph is not None and is_npu(graph.options.get("device")) and precision in ("int4", "nf4")
     return Quantisation(weight_format, [], for_npu)

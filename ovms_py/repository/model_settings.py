@@ -6,6 +6,7 @@ from typing import Any
 
 from ovms_py.errors import SetupError
 from ovms_py.kinds import EMBEDDINGS, Kind
+from ovms_py.model_files.layout import TEXT_GRAPH, first_gguf_part, is_vision_export, language_graph
 from ovms_py.repository.graph import Graph, Options
 from ovms_py.repository.paths import locate
 from ovms_py.repository.recognition import (
@@ -16,7 +17,6 @@ from ovms_py.repository.recognition import (
     refuse_other_pipelines,
 )
 from ovms_py.settings import DraftSettings, ModelSettings, SchedulerSettings
-from ovms_py.weights import TEXT_GRAPH, is_vision_export, language_graph
 
 _SCHEDULER_FIELDS = [field.name for field in dataclasses.fields(SchedulerSettings)]
 _SAME_NAME = ("enable_tool_guided_generation", "max_tokens_limit", "best_of_limit", "text_only", "truncate")
@@ -97,7 +97,7 @@ def _find_weights(folder: Path) -> str:
     refuse_other_kinds(folder, names)
     if language_graph(folder):
         return "./"
-    ggufs = sorted(name for name in names if name.endswith(".gguf") and ("-of-" not in name or "-00001-of-" in name))
+    ggufs = sorted(name for name in names if name.endswith(".gguf") and name == first_gguf_part(name))
     if len(ggufs) == 1:
         return ggufs[0]
     if ggufs:

@@ -8,9 +8,9 @@ from functools import cached_property
 from pathlib import Path, PurePosixPath
 
 from ovms_py.errors import SetupError
+from ovms_py.model_files.layout import LANGUAGE_GRAPHS, first_gguf_part, gguf_parts_among
+from ovms_py.model_files.sentence_modules import module_folders
 from ovms_py.repository.export import lora
-from ovms_py.sentence_modules import module_folders
-from ovms_py.weights import LANGUAGE_GRAPHS
 
 WEIGHT_SUFFIXES = (".safetensors", ".bin", ".gguf")
 
@@ -83,13 +83,9 @@ class Origin(ABC):
     def gguf_parts(self, first: str) -> list[str]:
         if first not in self.sizes or not first.endswith(".gguf"):
             raise SetupError(f"{self.name} has no GGUF file {first}. It has: {self._ggufs() or 'none'}.")
-        numbered, split, total = first.rpartition("-of-")
-        stem, _, number = numbered.rpartition("-")
-        if not (split and number.isdigit()):
-            return [first]
-        if int(number) != 1:
-            raise SetupError(f"Give --gguf_filename the first part: {stem}-{1:0{len(number)}}-of-{total}.")
-        return sorted(name for name in self.sizes if name.startswith(f"{stem}-") and name.endswith(split + total))
+        if first != first_gguf_part(first):
+            raise SetupError(f"Give --gguf_filename the first part: {first_gguf_part(first)}.")
+        return gguf_parts_among(self.sizes, first)
 
     def _whole_weights(self) -> list[str]:
         return self._top_level("model", (".safetensors",)) or self._top_level("pytorch_model", (".bin",))

@@ -9,7 +9,8 @@ from dataclasses import replace
 from pathlib import Path
 
 from ovms_py.errors import SetupError
-from ovms_py.provenance import Provenance, read_provenance, record_path, write_provenance
+from ovms_py.model_files.layout import TEXT_GRAPH, language_graph
+from ovms_py.model_files.provenance import Provenance, read_provenance, record_path, write_provenance
 from ovms_py.repository import kept
 from ovms_py.repository.assembly import assemble
 from ovms_py.repository.catalog import list_models
@@ -22,7 +23,6 @@ from ovms_py.repository.recognition import refuse_other_kinds
 from ovms_py.repository.source import NEWEST, Source, is_stored_name
 from ovms_py.repository.staging import Staging, flush, locked
 from ovms_py.repository.workbench import Workbench, open_origin
-from ovms_py.weights import TEXT_GRAPH, language_graph
 
 logger = logging.getLogger(__name__)
 

@@ -5,12 +5,12 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from ovms_py.dialect.gguf import refuse_unknown_tokenizer
 from ovms_py.errors import SetupError
-from ovms_py.gguf_metadata import parse_header, refuse_misread
 from ovms_py.kinds import KINDS, Kind, describes_vision
-from ovms_py.sentence_modules import OVMS_POOLING, Mode, read_pooling
-from ovms_py.text_files import read_json
+from ovms_py.model_files.gguf import parse_header, refuse_misread
+from ovms_py.model_files.sentence_modules import OVMS_POOLING, Mode, read_pooling
+from ovms_py.model_files.text import read_json
+from ovms_py.processor.from_gguf import refuse_unknown_tokenizer
 
 _OTHER_KINDS = {
     "model_index.json": "an image generation model",

@@ -7,10 +7,10 @@ from urllib.parse import unquote, urlsplit
 
 from ovms_py.errors import SetupError
 from ovms_py.kinds import Kind
-from ovms_py.provenance import read_provenance
+from ovms_py.model_files.layout import language_graph
+from ovms_py.model_files.provenance import read_provenance
 from ovms_py.repository.export.stages import ExportSettings
 from ovms_py.repository.paths import is_plain_text, stays_inside
-from ovms_py.weights import language_graph
 
 NEWEST = "main"  # the revision that is no pin
 _HUB_HOSTS = ("huggingface.co", "www.huggingface.co", "hf.co")

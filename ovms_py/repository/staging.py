@@ -8,7 +8,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from ovms_py.provenance import record_path
+from ovms_py.model_files.provenance import record_path
 from ovms_py.repository.paths import backup_path
 
 logger = logging.getLogger(__name__)

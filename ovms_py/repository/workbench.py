@@ -6,10 +6,10 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
+from ovms_py.model_files.sentence_modules import module_files, read_modules
 from ovms_py.repository.origin import Folder, Origin
 from ovms_py.repository.source import Source
 from ovms_py.repository.staging import Staging
-from ovms_py.sentence_modules import module_files, read_modules
 
 
 def open_origin(source: Source) -> Origin:

@@ -8,13 +8,12 @@ from typing import Any
 
 from tokenizers import Tokenizer, models
 
-from ovms_py.dialect import Dialect
-from ovms_py.dialect.openvino_tokenizer import TokenizerXml
 from ovms_py.engine.protocol import BATCH, Embed, Rerank
 from ovms_py.errors import InvalidRequest, SetupError, invalid
-from ovms_py.sentence_modules import read_modules
+from ovms_py.model_files.text import read_json
+from ovms_py.processor import Processor
+from ovms_py.processor.openvino_tokenizer import TokenizerXml
 from ovms_py.settings import ModelSettings
-from ovms_py.text_files import read_json
 
 # Each special token's id and token type. A negative id stands for a text.
 _Template = Sequence[tuple[int, int]]
@@ -26,9 +25,9 @@ _OFFSET_POSITIONS = ("roberta", "xlm-roberta", "xlm-roberta-xl", "camembert", "m
 class _Inputs:
     _remedy = "Shorten it."
 
-    def __init__(self, settings: ModelSettings, dialect: Dialect) -> None:
-        self._dialect, self._config = dialect, read_json(settings.path / "config.json")
-        self._context = min(filter(None, (dialect.context_length, _positions(self._config))), default=None)
+    def __init__(self, processor: Processor) -> None:
+        self._processor, self._config = processor, processor.folder.config
+        self._context = min(filter(None, (processor.context_length, _positions(self._config))), default=None)
         self.fixed_length: int | None = None  # of every text, on an NPU
 
     @property
@@ -37,9 +36,9 @@ class _Inputs:
 
     def _whole(self, text: str, beside: int, label: str) -> list[int]:
         """Refuses a text that does not fit the context with `beside` more tokens."""
-        if self._dialect.is_huge(text):
+        if self._processor.is_huge(text):
             size = f"has {len(text)} characters"
-        elif beside + len(ids := self._dialect.encode(text)) > (self._limit or float("inf")):
+        elif beside + len(ids := self._processor.encode(text)) > (self._limit or float("inf")):
             size = f"takes {beside + len(ids)} tokens"
         else:
             return ids
@@ -52,17 +51,17 @@ class _Inputs:
 
 
 class EmbedderInputs(_Inputs):
-    def __init__(self, settings: ModelSettings, dialect: Dialect) -> None:
-        super().__init__(settings, dialect)
+    def __init__(self, settings: ModelSettings, processor: Processor) -> None:
+        super().__init__(processor)
         if not settings.truncate:
             self._remedy = "Shorten it, or serve the model with --truncate true."
-        self._modules = modules = read_modules(settings.path)
-        self._template = _single_template(dialect)
+        self._modules = modules = processor.folder.sentence_modules
+        self._template = _single_template(processor)
         self._trained_length = None if settings.max_context else modules.max_seq_length
-        self._keeps_end = read_json(settings.path / "tokenizer_config.json").get("truncation_side") == "left"
+        self._keeps_end = processor.folder.tokenizer_config.get("truncation_side") == "left"
         self._unpooled = 0
         if modules.prompt and modules.pooling and not modules.pooling.include_prompt:
-            ids, _ = _fill(self._template, dialect.encode(modules.prepared("")))
+            ids, _ = _fill(self._template, processor.encode(modules.prepared("")))
             self._unpooled = len(ids) - (self._template[-1][0] >= 0)  # the closing token is pooled with the text
 
     def tasks(self, texts: Sequence[str], *, truncate: bool) -> list[Embed]:
@@ -82,20 +81,20 @@ class EmbedderInputs(_Inputs):
 
     def _enough_of(self, text: str) -> list[int]:
         """Encoding takes some hundred times a text's size in memory, so most of a huge one is dropped first."""
-        if self._limit and self._dialect.is_huge(text):
+        if self._limit and self._processor.is_huge(text):
             for size in (self._limit << doublings for doublings in range(3, len(text).bit_length())):
-                ids = self._dialect.encode(text[-size:] if self._keeps_end else text[:size])
+                ids = self._processor.encode(text[-size:] if self._keeps_end else text[:size])
                 if size >= len(text) or len(ids) > self._limit + 100:  # past the tokens of a word that was cut
                     return ids
-        return self._dialect.encode(text)
+        return self._processor.encode(text)
 
 
 class RerankerInputs(_Inputs):
-    def __init__(self, settings: ModelSettings, dialect: Dialect) -> None:
-        super().__init__(settings, dialect)
+    def __init__(self, settings: ModelSettings, processor: Processor) -> None:
+        super().__init__(processor)
         # A language model reads one prompt, which the client writes around the query and the document.
         self._joins = self._config.get("architectures") == ["Qwen3ForCausalLM"]
-        self._template = _single_template(dialect) if self._joins else _pair_template(settings.path)
+        self._template = _single_template(processor) if self._joins else _pair_template(settings.path)
 
     def tasks(self, query: str, documents: Sequence[str]) -> list[Rerank]:
         special = sum(token >= 0 for token, _ in self._template)
@@ -120,8 +119,8 @@ def _fill(template: _Template, *texts: Sequence[int]) -> tuple[Sequence[int], Se
     return ids, types
 
 
-def _single_template(dialect: Dialect) -> _Template:
-    bare, framed = dialect.encode("a"), dialect.encode("a", add_special_tokens=True)
+def _single_template(processor: Processor) -> _Template:
+    bare, framed = processor.encode("a"), processor.encode("a", add_special_tokens=True)
     start = next(at for at in range(len(framed) + 1) if framed[at : at + len(bare)] == bare)
     return [(token, 0) for token in (*framed[:start], -1, *framed[start + len(bare) :])]
 

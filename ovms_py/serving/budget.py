@@ -5,8 +5,8 @@ from dataclasses import replace
 
 from ovms_py.engine.protocol import Limits
 from ovms_py.memory import GIGABYTE, Claim, MemoryShare, host_memory
-from ovms_py.settings import ModelSettings, ServerSettings
-from ovms_py.weights import weights_size
+from ovms_py.model_files.layout import weights_size
+from ovms_py.settings import ModelSettings, ServerSettings, is_npu
 
 
 class MemoryBudget:
@@ -52,5 +52,5 @@ def _claim(model: ModelSettings) -> Claim:
     return Claim(
         sum(map(weights_size, model.paths)) + int(given * GIGABYTE),
         needs_cache=model.kind.writes_text and not model.scheduler.cache_size,
-        on_gpu=not (model.device or "").upper().startswith(("CPU", "NPU")),
+        on_gpu=not (is_npu(model.device) or (model.device or "").upper() == "CPU"),
     )

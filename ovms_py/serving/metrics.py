@@ -1,16 +1,20 @@
-"""Prometheus metrics. Their labels hold only configured model names, never a client's text."""
+"""What is counted and timed of each request: for Prometheus, for the log, and for the reply's own figures.
+
+Labels hold only configured model names, never a client's text.
+"""
 
 import time
 from collections.abc import Collection, Iterator, Mapping
+from contextvars import ContextVar
+from dataclasses import dataclass, field
 from types import TracebackType
 from typing import Self
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, Metric, generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
 
-from ovms_py.engine.supervisor import Engine
 from ovms_py.errors import Overloaded, RequestError, Unavailable
-from ovms_py.serving.request_record import current_record
+from ovms_py.serving.slot import Slot
 
 _REGISTRY = CollectorRegistry()
 _OVMS_LABELS = ("name", "api", "interface", "method")
@@ -41,20 +45,47 @@ _tool_calls = _counter("ovms_tool_calls", "Tool calls: parsed (which includes re
 _first_token = _histogram("ovms_time_to_first_token_seconds", "Time to the first token", ("name",), _SECONDS)
 
 
+@dataclass
+class RequestRecord:
+    """What becomes known of one HTTP request while it runs."""
+
+    model: str | None = None  # as the client named it
+    is_served: bool = False  # whether that is a name of ours
+    failure: RequestError | None = None
+    meters: list["RequestMeter"] = field(default_factory=list)  # one for each prompt that was accepted
+
+
+_current: ContextVar[RequestRecord] = ContextVar("request")
+
+
+def start_record() -> RequestRecord:
+    """It is the current one in this task, and in those that it starts."""
+    _current.set(record := RequestRecord())
+    return record
+
+
+def current_record() -> RequestRecord:
+    """Outside a request, one that nobody reads."""
+    return _current.get(None) or RequestRecord()
+
+
 class RequestMeter:
-    """Counts one request, for the length of a `with` block."""
+    """Counts and times one prompt, for the length of a `with` block. Times are those of `time.perf_counter`."""
 
     def __init__(self, model: str, *, stream: bool) -> None:
         self.responses = 0
         self.prompt_tokens = self.generated_tokens = 0
         self.cached_tokens = 0  # of the prompt
+        self.started = time.perf_counter()
+        self.first_token_at: float | None = None
+        self.last_token_at: float | None = None
+        self.first_tokens = 0  # how many came at `first_token_at`
         self._record = current_record()
         if self._record.model and self._record.is_served:  # an alias has counts of its own
             model = self._record.model
         self._model, self._method = model, "Stream" if stream else "Unary"
         self._labels = (model, "V3", "REST", self._method)
         self._generated = _generated_tokens.labels(model)
-        self._started = time.perf_counter()
         self._is_accepted = self._has_output = False
 
     def __enter__(self) -> Self:
@@ -68,7 +99,7 @@ class RequestMeter:
                 _rejected.labels(*self._labels).inc()
                 return
             _accepted.labels(*self._labels).inc()  # as OVMS counts an invalid request
-        microseconds = self.seconds * 1e6
+        microseconds = (time.perf_counter() - self.started) * 1e6
         _processing.labels(self._model, self._method).observe(microseconds)
         _responses.labels(*self._labels).inc(self.responses if self._method == "Stream" else not error)
         if not error:
@@ -76,37 +107,35 @@ class RequestMeter:
         elif isinstance(error, RequestError):
             _errors.labels(*self._labels).inc()
 
-    @property
-    def seconds(self) -> float:
-        return time.perf_counter() - self._started
-
     def accept(self, prompt_tokens: int) -> None:
         self._is_accepted, self.prompt_tokens = True, prompt_tokens
-        self._record.counts.append(self)
+        self._record.meters.append(self)
         _accepted.labels(*self._labels).inc()
         _prompt_tokens.labels(self._model).inc(prompt_tokens)
 
-    def count_output(self, tokens: int) -> None:
-        if not self._has_output:
-            self._has_output = True
-            _first_token.labels(self._model).observe(self.seconds)
+    def count_output(self, tokens: int, cached: int) -> None:
+        now = time.perf_counter()
+        if not self._has_output:  # later outputs may be of a reply that paused, or of another choice
+            self._has_output, self.cached_tokens = True, cached
+            _first_token.labels(self._model).observe(now - self.started)
         self._generated.inc(tokens)
         if tokens:
             self.generated_tokens += tokens
-            self._record.last_output = time.perf_counter()
-            self._record.first_output = self._record.first_output or (self._record.last_output, tokens)
+            self.last_token_at = now
+            if self.first_token_at is None:
+                self.first_token_at, self.first_tokens = now, tokens
 
     def count_calls(self, parsed: int, repaired: int, broken: int) -> None:
         for outcome, count in (("parsed", parsed), ("repaired", repaired), ("broken", broken)):
             _tool_calls.labels(self._model, outcome).inc(count)
 
 
-def exposition(engines: Mapping[str, Engine], only: Collection[str]) -> bytes:
+def exposition(slots: Mapping[str, Slot], only: Collection[str]) -> bytes:
     """The Prometheus text for the metrics named in `only`, or for all if it is empty."""
 
     class Selection:
         def collect(self) -> Iterator[Metric]:
-            for metric in (*_REGISTRY.collect(), *_engine_metrics(engines)):
+            for metric in (*_REGISTRY.collect(), *_engine_metrics(slots)):
                 if not only or not _spellings(metric).isdisjoint(only):
                     yield _as_ovms_names_it(metric)
 
@@ -122,16 +151,19 @@ def _spellings(metric: Metric) -> set[str]:
     return {metric.name, f"{metric.name}_total"}
 
 
-def _engine_metrics(engines: Mapping[str, Engine]) -> list[Metric]:
+def _engine_metrics(slots: Mapping[str, Slot]) -> list[Metric]:
     waiting = GaugeMetricFamily("ovms_requests_waiting", "Choices in the queue", labels=["name"])
     running = GaugeMetricFamily("ovms_requests_running", "Choices in the engine", labels=["name"])
     cache = GaugeMetricFamily("ovms_kv_cache_usage_ratio", "KV cache held by running requests", labels=["name"])
     restarts = CounterMetricFamily("ovms_worker_restarts", "Restarts of the worker since loading", labels=["name"])
-    for name, engine in engines.items():
+    for name, slot in slots.items():
+        if slot.model is None:
+            continue
+        engine = slot.model.engine
         waiting.add_metric([name], len(engine.scheduler.waiting))
         running.add_metric([name], len(engine.scheduler.running))
         cache.add_metric([name], engine.cache_use)
-        restarts.add_metric([name], engine.restarts)
+        restarts.add_metric([name], slot.restarts)
     return [waiting, running, cache, restarts]
 
 

@@ -1,15 +1,21 @@
-"""What every loaded model has, whatever its kind."""
+"""A loaded model, whatever its kind: one version of its files, and the worker that runs them."""
 
 import asyncio
-from collections.abc import Callable
+import time
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from dataclasses import dataclass
 from typing import ClassVar, TypeVar
 
-from ovms_py.dialect import Dialect
-from ovms_py.engine.snapshot import Origin
+from ovms_py.engine.protocol import Load
 from ovms_py.engine.supervisor import Engine
-from ovms_py.errors import Overloaded
+from ovms_py.errors import Overloaded, Unavailable
 from ovms_py.kinds import Kind
+from ovms_py.memory import MemoryShare
+from ovms_py.model_files.fingerprint import Fingerprint
+from ovms_py.model_files.folder import ModelFolder
+from ovms_py.processor import Processor, read_processor
 from ovms_py.settings import ModelSettings, ServerSettings
 
 T = TypeVar("T")
@@ -18,26 +24,76 @@ _TOKENIZING = ThreadPoolExecutor(4, "tokenizing")  # apart, so that large prompt
 _MOST_TOKENIZING = 512
 
 
+class FilesChanged(Unavailable):
+    """A request needs a file that is no longer the one that its model was loaded from."""
+
+
+@dataclass(frozen=True)
+class ModelVersion:
+    """One reading of a model's files. The server, the worker and the grammar pre-flight must all have the same."""
+
+    settings: ModelSettings
+    fingerprint: Fingerprint
+    folder: ModelFolder
+    draft: ModelFolder | None
+    processor: Processor
+
+    @classmethod
+    def read(cls, fingerprint: Fingerprint) -> "ModelVersion":
+        """Blocks, and raises SetupError."""
+        settings = fingerprint.model
+        folder, draft = ModelFolder(settings.path), ModelFolder(settings.draft.path) if settings.draft else None
+        for each in filter(None, (folder, draft)):
+            _ = each.digest  # here it costs nothing, as the fingerprint has just read the files
+        return cls(settings, fingerprint, folder, draft, read_processor(settings, folder))
+
+
+class Users:
+    """A count of requests."""
+
+    def __init__(self) -> None:
+        self.count = 0
+        self._gone = asyncio.Event()
+
+    @contextmanager
+    def one_more(self) -> Iterator[None]:
+        self.count += 1
+        try:
+            yield
+        finally:
+            self.count -= 1
+            self._gone.set()
+
+    async def wait_until_none(self) -> None:
+        while self.count:
+            self._gone.clear()
+            await self._gone.wait()
+
+
 class Model:
     kind: ClassVar[Kind]
 
-    def __init__(self, settings: ModelSettings, dialect: Dialect, server: ServerSettings) -> None:
-        self.settings, self.dialect = settings, dialect
-        self.engine = Engine(settings, dialect.context_length, server)
-        self._tokenizing = 0
+    def __init__(self, version: ModelVersion, server: ServerSettings) -> None:
+        self.version, self.settings, self.processor = version, version.settings, version.processor
+        self.engine = Engine(self.settings.name, server)
+        self.users = Users()
+        self.started = time.monotonic()
+        self._tokenizing = Users()
 
-    async def start(self, origin: Origin) -> None:
-        await self.engine.start(origin)
+    async def start(self, memory: MemoryShare) -> None:
+        """Return once the worker has answered a trial request, or raise SetupError."""
+        version = self.version
+        await self.engine.start(
+            Load(self.settings, version.folder, version.draft, self.processor.context_length, memory)
+        )
+        self.started = time.monotonic()
 
     async def tokenizing(self, work: Callable[[], T]) -> T:
         """Run `work`, which renders or encodes a client's text, off the event loop."""
-        if self._tokenizing >= _MOST_TOKENIZING:
-            raise Overloaded("Too many prompts are waiting to be read. Try again shortly.", code="queue_full")
-        self._tokenizing += 1
-        try:
+        if self._tokenizing.count >= _MOST_TOKENIZING:
+            raise Overloaded("Too many prompts are waiting to be tokenized. Try again shortly.", code="queue_full")
+        with self._tokenizing.one_more():
             return await asyncio.get_running_loop().run_in_executor(_TOKENIZING, work)
-        finally:
-            self._tokenizing -= 1
 
     async def aclose(self) -> None:
         await self.engine.aclose()

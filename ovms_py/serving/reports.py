@@ -1,15 +1,21 @@
 """What the registry tells of its models."""
 
+import asyncio
 import logging
+import time
 from collections.abc import Sequence
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Literal
+from weakref import WeakKeyDictionary
 
-from ovms_py.dialect import Dialect, load_dialect
-from ovms_py.engine.protocol import NPU_PROMPT, Limits
+from ovms_py.engine.process import resident_bytes
 from ovms_py.engine.scheduler import reply_room
 from ovms_py.kinds import Kind
+from ovms_py.model_files.fingerprint import Stamps, stamps_of
+from ovms_py.model_files.folder import ModelFolder
+from ovms_py.processor import Processor, read_processor
+from ovms_py.serving.model import Model
+from ovms_py.serving.slot import Slot
 from ovms_py.settings import ModelSettings
 
 logger = logging.getLogger(__name__)
@@ -24,17 +30,14 @@ class Status:
     is_loaded: bool = False
 
 
-@dataclass(frozen=True)
-class Profile:
-    """What a model can do, whether or not it is loaded."""
-
-    kind: Kind
-    path: Path
-    context_length: int | None = None
-    tools: bool = False
-    reasoning: bool = False
-    vision: bool = False
-    template: str = ""  # the one for tools
+def status_of(slot: Slot, catalog_error: str | None, loads_on_demand: bool) -> Status:
+    if slot.model and slot.state.is_down:
+        return Status("restarting", slot.model.engine.fault)
+    if slot.state.has_failed:
+        return Status("failed", slot.error)
+    if slot.has_loaded or loads_on_demand:
+        return Status("available", catalog_error or slot.error, is_loaded=slot.model is not None)
+    return Status("loading")
 
 
 @dataclass(frozen=True)
@@ -54,38 +57,88 @@ class Running:
     unloads_at: float | None = None  # in seconds since the epoch, if no more requests come
 
 
-def profile_of(settings: ModelSettings, dialect: Dialect, limits: Limits | None) -> Profile:
-    if limits:
-        bounds = [limits.max_prompt, limits.max_total, reply_room(limits, prompt_tokens=0, beams=1)]
-    else:  # the size of the cache is not known before a load
-        bounds = [_longest_prompt(settings)]
-    chats, output = bool(dialect.builders), dialect.output_format
-    return Profile(
-        settings.kind,
-        settings.path,
-        context_length=min(filter(None, [dialect.context_length, *bounds]), default=None),
-        tools=chats and output.tool_parser is not None,
-        reasoning=chats and output.reasoning_parser is not None,
-        vision=dialect.takes_images,
-        template=dialect.builders["tool_use"].template.source if chats else "",
+def running_of(slot: Slot, aliases: Sequence[str]) -> Running | None:
+    kind = slot.settings.kind
+    if slot.model is None:
+        return Running(slot.name, aliases, kind, "loading", waiting=slot.users.count) if slot.state.is_loading else None
+    engine, is_down = slot.model.engine, slot.state.is_down
+    idle_since = time.time() - (0 if slot.users.count else time.monotonic() - slot.idle.last_used)
+    return Running(
+        slot.name,
+        aliases,
+        kind,
+        "restarting" if is_down else "ready",
+        device=engine.scheduler.limits.device,
+        process=None if is_down else engine.pid,
+        memory_bytes=0 if is_down else resident_bytes(engine.pid),
+        context_length=_profile_of_loaded(slot.model).context_length,
+        running=len(engine.scheduler.running),
+        waiting=len(engine.scheduler.waiting),
+        unloads_at=None if slot.idle.seconds is None else idle_since + slot.idle.seconds,
     )
 
 
-def read_profile(settings: ModelSettings) -> Profile:
-    """Blocks, and loads no weights."""
+@dataclass(frozen=True)
+class Profile:
+    """What a model can do, whether or not it is loaded."""
+
+    kind: Kind
+    folder: ModelFolder
+    context_length: int | None = None
+    tools: bool = False
+    reasoning: bool = False
+    vision: bool = False
+    template: str = ""  # the one for tools
+
+
+class Profiles:
+    """A tokenizer is slow to read, so the profile of a model that is not loaded is kept until its files change."""
+
+    def __init__(self) -> None:
+        self._known: WeakKeyDictionary[Slot, tuple[ModelSettings, Stamps, Profile]] = WeakKeyDictionary()
+        self._reading = asyncio.Lock()
+
+    def remember(self, slot: Slot, model: Model) -> None:
+        """Only a loaded model knows the size of its KV cache."""
+        self._known[slot] = model.settings, model.version.fingerprint.stamps, _profile_of_loaded(model)
+
+    async def of(self, slot: Slot) -> Profile:
+        if slot.model:
+            return _profile_of_loaded(slot.model)
+        async with self._reading:
+            version = slot.settings, await asyncio.to_thread(stamps_of, slot.settings)
+            if slot not in self._known or self._known[slot][:2] != version:
+                self._known[slot] = *version, await asyncio.to_thread(_read_profile, slot.settings)
+            return self._known[slot][2]
+
+
+def _profile_of_loaded(model: Model) -> Profile:
+    limits = model.engine.scheduler.limits
+    bounds = limits.max_prompt, limits.max_total, reply_room(limits, prompt_tokens=0, beams=1)
+    return _profile(model.settings, model.version.folder, model.processor, *bounds)
+
+
+def _read_profile(settings: ModelSettings) -> Profile:
+    folder = ModelFolder(settings.path)
     try:
-        return profile_of(settings, load_dialect(settings), None)
+        device = settings.device or "CPU"
+        bound = settings.longest_prompt(device, batches=settings.asks_for_batching(device))
+        return _profile(
+            settings, folder, read_processor(settings, folder), bound if settings.kind.writes_text else None
+        )
     except Exception:  # one model's files must not spoil the list of all, and a load names their fault
         logger.debug("Describing %s failed", settings.name, exc_info=True)
-        return Profile(settings.kind, settings.path)
+        return Profile(settings.kind, folder)
 
 
-def _longest_prompt(settings: ModelSettings) -> int | None:
-    if not settings.kind.writes_text:
-        return None
-    if settings.device == "NPU":
-        for_npu = settings.plugin_config.get("DEVICE_PROPERTIES", {}).get("NPU", {})
-        return int({**settings.plugin_config, **for_npu}.get("MAX_PROMPT_LEN", NPU_PROMPT))
-    if settings.pipeline_type == "LM":
-        return int(settings.plugin_config.get("MAX_PROMPT_LEN", 0))
-    return None if settings.scheduler.dynamic_split_fuse else settings.scheduler.max_num_batched_tokens
+def _profile(settings: ModelSettings, folder: ModelFolder, processor: Processor, *bounds: int | None) -> Profile:
+    chats, output = bool(processor.builders), processor.output_format
+    return Profile(
+        settings.kind,
+        folder,
+        context_length=min(filter(None, [processor.context_length, *bounds]), default=None),
+        tools=chats and output.tool_parser is not None,
+        reasoning=chats and output.reasoning_parser is not None,
+        vision=processor.takes_images,
+        template=processor.builders["tool_use"].template.source if chats else "",
+    )

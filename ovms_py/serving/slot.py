@@ -1,256 +1,349 @@
-"""One model's life in memory: load, use, unload when idle, drain."""
+"""The place of one served model. It runs the state machine of `states.py`, and holds the model while it is loaded."""
 
 import asyncio
 import logging
 import time
-from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Sequence
-from contextlib import AsyncExitStack, asynccontextmanager
-from itertools import chain, repeat
-from pkgutil import resolve_name
+from collections.abc import AsyncIterator, Callable, Mapping
+from contextlib import asynccontextmanager, suppress
+from dataclasses import dataclass
+from functools import partial
 
-from ovms_py.dialect import load_dialect
-from ovms_py.engine.process import resident_bytes
-from ovms_py.engine.snapshot import Fingerprint, Origin, Snapshot, take_snapshot
 from ovms_py.errors import SetupError, Unavailable
+from ovms_py.kinds import Kind
+from ovms_py.model_files.fingerprint import Fingerprint, Stamps, stamps_of
 from ovms_py.serving.budget import MemoryBudget
-from ovms_py.serving.model import Model
-from ovms_py.serving.reports import Profile, Running, profile_of, read_profile
-from ovms_py.serving.room import Room
-from ovms_py.settings import ModelSettings, ServerSettings
+from ovms_py.serving.lru import IdleTimer, LoadedModels
+from ovms_py.serving.model import FilesChanged, Model, ModelVersion, Users
+from ovms_py.serving.states import TRANSITIONS, Backoff, Event, State
+from ovms_py.settings import Catalog, ModelSettings, ServerSettings
 
 logger = logging.getLogger(__name__)
 
 _LOADS_OF_CHANGING_FILES = 3
-_FOR_EVER = 2**32  # seconds
+
+ModelTypes = Mapping[Kind, Callable[[ModelVersion, ServerSettings], Model]]
 
 
-def retry_pauses() -> Iterator[float]:
-    """In seconds. A load can fail for a passing reason, such as a late driver."""
-    return chain((10, 20, 40, 80, 160, 320), repeat(600))
+@dataclass(frozen=True)
+class Shared:
+    """What all the slots of a server have in common."""
+
+    server: ServerSettings
+    read_catalog: Callable[[], Catalog]
+    model_types: ModelTypes
+    loaded: LoadedModels
+    budget: MemoryBudget
 
 
 class Slot:
-    def __init__(
-        self,
-        settings: ModelSettings,
-        files: Snapshot,
-        server: ServerSettings,
-        room: Room,
-        budget: MemoryBudget,
-        renew: Callable[["Slot"], Awaitable[None]],
-    ) -> None:
-        """`renew` is to replace the slot, when its model needs files that are no longer there."""
-        self.name, self.settings = settings.name, settings
-        self.files = files  # as they were before the last load
-        self.fingerprint: Fingerprint | None = None  # of the last version that loaded, here or in the slot before
-        self._budget = budget
-        self.created = int(time.time())
-        self.last_used = time.monotonic()
+    def __init__(self, settings: ModelSettings, shared: Shared) -> None:
+        self.name, self.created = settings.name, int(time.time())
+        self.settings = settings  # those that it is served with. The catalog's take their place once they have loaded
+        self.state = State.UNLOADED
         self.model: Model | None = None
         self.error: str | None = None  # why the last load failed
-        self.has_loaded = False  # ever
-        self._server, self._room, self._renew = server, room, renew
-        self._retry_pauses = retry_pauses()
-        self._users = 0
-        self._unused = asyncio.Event()
-        self._unused.set()
-        self._keep_alive: float | None = None  # a client's choice, which lasts until the model is unloaded
-        self._is_unwanted = False
-        self._profile: tuple[Snapshot, Profile] | None = None
-        self._describing = asyncio.Lock()
-        self._loading: asyncio.Task[None] | None = None
-        self._unloading: asyncio.Task[None] | None = None
-        self._timer: asyncio.TimerHandle | None = None  # for unloading
+        self.restarts = 0
+        self.users = Users()
+        self.idle = IdleTimer(shared.server.idle_unload_seconds, self._unload)
+        self._shared = shared
+        self._fingerprint: Fingerprint | None = None  # of the last version that loaded
+        self._seen: Stamps | None = None  # when its settings were last read
+        self._failed: tuple[ModelSettings, Stamps] | None = None  # not tried again until the back-off ends
+        self._backoff = Backoff()
         self._retry: asyncio.TimerHandle | None = None
+        self._loading: asyncio.Task[None] | None = None
+        self._closing: set[asyncio.Task[None]] = set()  # of models that were replaced or unloaded
 
     @property
-    def is_loading(self) -> bool:
-        return self._loading is not None and not self._loading.done()
+    def has_loaded(self) -> bool:
+        """Ever."""
+        return self._fingerprint is not None
 
     @property
     def is_idle(self) -> bool:
-        return not (self._users or self.is_loading)
+        return not (self.users.count or self.state.is_loading)
 
-    async def load(self) -> None:
-        """Sets `model` or `error`. Callers share one load, and one that gives up does not cancel it."""
-        if self.model is None:
-            await asyncio.wait([self._start_loading()])
+    # What the registry asks for
+
+    @asynccontextmanager
+    async def use(self, keep_alive: float | None = None) -> AsyncIterator[Model]:
+        self.idle.stop()
+        if keep_alive is not None:
+            self.idle.keep_alive = keep_alive
+        try:
+            with self.users.one_more():
+                if self.model is None:
+                    await self._load_for_request()
+                if (model := self.model) is None:
+                    cause = self.error or "the server is shutting it down"
+                    raise Unavailable(f"The model {self.name} did not load: {cause}", code="model_not_loaded")
+                with model.users.one_more():
+                    try:
+                        yield model
+                    except FilesChanged:
+                        raise await self._reload_under(model) from None
+        finally:
+            self.idle.last_used = time.monotonic()
+            self._start_idling()
+
+    async def refresh(self, settings: ModelSettings, *, is_asked_for: bool) -> str | None:
+        """Bring the model in step with the catalog's `settings` and with its files. Returns why it did not load.
+
+        Unless it is asked for, this passes over files that are still changing, and what has just failed.
+        """
+        stamps = await asyncio.to_thread(stamps_of, settings)
+        has_settled, self._seen = self._seen in (None, stamps), stamps
+        if is_asked_for:
+            await self._wait_for_load()
+        elif self.state.is_loading or not has_settled or self._failed == (settings, stamps):
+            return None
+        if self.model is None and (self._shared.server.load_on_demand or not self.has_loaded):
+            self.settings = settings  # there is nothing to lose, or nobody to wait for a trial
+        if not await self._is_out_of_step(settings):
+            if self.state in (State.READY, State.UNLOADED):  # a change that failed may have been undone
+                self.error = None
+            return None
+        self._load_unless_crowded(settings)
+        await self._wait_for_load()
+        return self.error
+
+    async def stop_if_overwritten(self) -> None:
+        if model := self.model:
+            await model.engine.stop_if_using(await asyncio.to_thread(model.version.fingerprint.overwritten))
 
     async def unload(self) -> bool:
         """Whether the model is out of memory. One that is in use goes as soon as it is idle."""
         if not self.is_idle:
-            self._is_unwanted = True
+            self.idle.is_unwanted = True
             return False
-        await self._unload()
+        if self.model:
+            self._unload()
+        await self._wait_for_closing()
         return True
 
-    async def is_outdated(self) -> bool:
-        if self.model and self.fingerprint:
-            return bool(await asyncio.to_thread(self.fingerprint.changed))
-        return await take_snapshot(self.settings) != self.files
-
-    @asynccontextmanager
-    async def use(self, keep_alive: float | None = None) -> AsyncIterator[Model]:
-        self._users += 1
-        self._unused.clear()
-        self._stop_idling()
-        if keep_alive is not None:
-            self._keep_alive = keep_alive
-        try:
-            if not self.error:
-                await self.load()
-            if self.model is None:
-                cause = self.error or "the server is shutting it down"
-                raise Unavailable(f"The model {self.name} did not load: {cause}", code="model_not_loaded")
-            yield self.model
-        finally:
-            self._users -= 1
-            if not self._users:
-                self._unused.set()
-                self._start_idling()
-
-    async def describe(self) -> Profile:
-        """A tokenizer is slow to read, so the answer is kept until the files change."""
-        if self.model:
-            return self._profile_of(self.model)
-        async with self._describing:
-            files = await take_snapshot(self.settings)
-            if self._profile is None or self._profile[0] != files:
-                self._profile = files, await asyncio.to_thread(read_profile, self.settings)
-            return self._profile[1]
-
-    def report(self, aliases: Sequence[str]) -> Running | None:
-        kind = self.settings.kind
-        if self.model is None:
-            return Running(self.name, aliases, kind, "loading", waiting=self._users) if self.is_loading else None
-        engine, idle_seconds = self.model.engine, self._idle_seconds()
-        idle_since = time.time() - (0 if self._users else time.monotonic() - self.last_used)
-        return Running(
-            self.name,
-            aliases,
-            kind,
-            "restarting" if engine.fault else "ready",
-            device=engine.scheduler.limits.device,
-            process=None if engine.fault else engine.pid,
-            memory_bytes=0 if engine.fault else resident_bytes(engine.pid),
-            context_length=self._profile_of(self.model).context_length,
-            running=len(engine.scheduler.running),
-            waiting=len(engine.scheduler.waiting),
-            unloads_at=None if idle_seconds is None else idle_since + idle_seconds,
-        )
-
     async def drain(self) -> None:
-        """Unload once the requests that have begun are done. The caller must have stopped sending new ones."""
+        """Close once the requests that have begun are done. The caller must have stopped sending new ones."""
         try:
-            await self._unused.wait()
+            await self.users.wait_until_none()
         finally:
             await self.aclose()
 
     async def aclose(self) -> None:
-        self._stop_retrying()
-        if self._loading:
-            self._loading.cancel()
-            await asyncio.wait([self._loading])
-        await self._unload()
+        self.state = State.CLOSED
+        self._stop_timers()
+        for task in filter(None, (self._loading, *self._closing)):
+            task.cancel()
+        await self._wait_for_load()
+        self._replace_model(None, drain=False)
+        await self._wait_for_closing()
 
-    def _profile_of(self, model: Model) -> Profile:
-        return profile_of(self.settings, model.dialect, model.engine.scheduler.limits)
+    # The events
 
-    def _start_loading(self) -> asyncio.Task[None]:
-        self._stop_retrying()
-        if self._loading is None or self._loading.done():
-            self._loading = asyncio.create_task(self._load())
-        return self._loading
+    def _on(self, event: Event) -> None:
+        self.state = TRANSITIONS[self.state][event]
 
-    def _stop_retrying(self) -> None:
+    def _load(self, settings: ModelSettings, *, may_keep_version: bool = False) -> None:
+        """Start a load, unless one is under way."""
+        if Event.LOAD in TRANSITIONS[self.state]:
+            self._on(Event.LOAD)
+            self._stop_timers()
+            self._loading = asyncio.create_task(self._run_load(settings, may_keep_version))
+
+    def _loaded(self, model: Model, seconds: float) -> None:
+        if self.state.is_down:
+            logger.info("%s is back", self.name)
+        else:
+            logger.info("Loaded %s in %.1f s", self.name, seconds)
+            self.idle.last_used, self._backoff.failures, self.restarts = time.monotonic(), 0, 0
+        self._on(Event.LOADED)
+        self.settings, self._fingerprint = model.settings, model.version.fingerprint
+        self.error = self._failed = None
+        self._replace_model(model)
+        model.engine.crashed.add_done_callback(lambda _: self._crashed(model))
+
+    def _load_failed(self, settings: ModelSettings, error: Exception) -> None:
+        logger.debug("Loading %s failed", self.name, exc_info=error)
+        self.error = str(error) if isinstance(error, SetupError) else f"{type(error).__name__}: {error}"
+        self._on(Event.LOAD_FAILED if settings == self.settings else Event.CHANGE_FAILED)
+        if self.model is None:
+            self.idle.reset()
+            self._shared.loaded.remove(self)
+        elif self.state.is_down:
+            self.model.engine.fault = self.error
+        self._back_off()
+
+    def _crashed(self, model: Model) -> None:
+        if model is self.model and Event.CRASH in TRANSITIONS[self.state]:
+            self._on(Event.CRASH)
+            if time.monotonic() - model.started > Backoff.HEALTHY_SECONDS:
+                self._backoff.failures = 0
+            if not self.state.is_loading:
+                self._back_off()
+
+    def _unload(self) -> None:
+        self._on(Event.UNLOAD)
+        self._stop_timers()
+        self.idle.reset()
+        self.error = self._failed = None
+        self._replace_model(None)
+
+    def _back_off(self) -> None:
+        pause = self._backoff.next_pause(self.state)
+        if self.model and self.state.is_down:
+            logger.error("%s is down: %s. Restarting it in %g s", self.name, self.model.engine.fault, pause)
         if self._retry:
             self._retry.cancel()
+        self._retry = asyncio.get_running_loop().call_later(pause, self._backoff_ended)
 
-    def _try_again(self) -> None:
-        if self._room.has_place_for(self.name):
-            self._start_loading()
-        else:  # only a request may send another model away
-            self.error = None
+    def _backoff_ended(self) -> None:
+        if self.state is State.DOWN:
+            self.restarts += 1
+            self._load(self.settings, may_keep_version=True)
+        elif self.state is State.FAILED:
+            self._load_unless_crowded(self.settings)
+        else:  # the model goes on as it was, and the next refresh tries the change again
+            self._failed = None
 
-    async def _load(self) -> None:
-        if self._unloading:
-            await asyncio.wait([self._unloading])
-        await self._room.enter(self)
+    # When to load
+
+    async def _is_out_of_step(self, settings: ModelSettings) -> bool:
+        if self.state is State.FAILED or settings != self.settings:
+            return True
+        if self.model:
+            return bool(await asyncio.to_thread(self.model.version.fingerprint.changed))
+        return not (self.has_loaded or self._shared.server.load_on_demand)  # else its next load reads the files anyway
+
+    def _load_unless_crowded(self, settings: ModelSettings) -> None:
+        """Only a request may evict another model."""
+        if self._shared.loaded.has_place_for(self):
+            self._load(settings)
+        elif self.state is State.FAILED:
+            self._unload()
+
+    async def _load_for_request(self) -> None:
+        if self.state is not State.FAILED or await self._may_load_now():
+            if self.model is None:
+                self._load(self.settings)
+            await self._wait_for_load()
+
+    async def _reload_under(self, outdated: Model) -> Unavailable:
+        """What to tell a request that has found the files of its model changed."""
+        if self.model is outdated and await self._may_load_now():
+            self._load(self.settings)
+            await self._wait_for_load()
+        if self.model is outdated:
+            return Unavailable(f"The model has changed, and does not load: {self.error}", code="model_unavailable")
+        return Unavailable("The model has changed, and has been reloaded. Try again.", code="model_unavailable")
+
+    async def _may_load_now(self) -> bool:
+        return self._failed != (self.settings, await asyncio.to_thread(stamps_of, self.settings))
+
+    # The one way to load
+
+    async def _run_load(self, settings: ModelSettings, may_keep_version: bool) -> None:
+        if self.model is None:
+            await self._wait_for_closing()
+        await self._shared.loaded.add(self)
         started = time.monotonic()
         try:
-            self.model = await self._load_one_version()
+            model = await self._start_model(settings, may_keep_version)
         except Exception as error:  # whatever one model's files do, the other models go on
-            logger.debug("Loading %s failed", self.name, exc_info=True)
-            self.error = str(error) if isinstance(error, SetupError) else f"{type(error).__name__}: {error}"
-            self._keep_alive, self._is_unwanted = None, False
-            self._retry = asyncio.get_running_loop().call_later(next(self._retry_pauses), self._try_again)
-            return
-        finally:
-            if self.model is None:
-                self._room.leave(self)
-                self._budget.release(self)
-        self._budget.settle(self, self.model.engine.scheduler.limits)
-        self.error, self.has_loaded, self._retry_pauses = None, True, retry_pauses()
-        self._profile = self.files, self._profile_of(self.model)
-        logger.info("Loaded %s in %.1f s", self.name, time.monotonic() - started)
-        if not self._users:
-            self._start_idling()
+            self._load_failed(settings, error)
+        else:
+            self._loaded(model, time.monotonic() - started)
+        self._start_idling()
 
-    async def _load_one_version(self) -> Model:
+    async def _start_model(self, settings: ModelSettings, may_keep_version: bool) -> Model:
         """Neither success nor failure counts if the files changed meanwhile: the parts may not belong together."""
         for _ in range(_LOADS_OF_CHANGING_FILES):
-            self.files = await take_snapshot(self.settings)
-            files = await asyncio.to_thread(Fingerprint.take, self.settings, self.fingerprint)
-            memory = self._budget.reserve(self, self.settings)
+            kept = await self._version_if_intact() if may_keep_version else None
+            fingerprint = kept.fingerprint if kept else await self._read_files(settings)
+            changed = partial(asyncio.to_thread, partial(fingerprint.changed, templates=not kept))
             try:
-                dialect = await asyncio.to_thread(load_dialect, self.settings)
-                model: Model = resolve_name(self.settings.kind.service)(self.settings, dialect, self._server)
-                await model.start(Origin(files, memory, lambda: self._renew(self)))
+                model = await self._start_worker(kept or await asyncio.to_thread(ModelVersion.read, fingerprint))
             except Exception:
-                if not await asyncio.to_thread(files.changed):
+                if not await changed():
                     raise
                 continue
-            async with AsyncExitStack() as unless_kept:
-                unless_kept.push_async_callback(model.aclose)
-                if not await asyncio.to_thread(files.changed):
-                    unless_kept.pop_all()
-                    self.fingerprint = files
+            try:
+                if not await changed():
                     return model
+            except BaseException:
+                await self._close(model)
+                raise
+            await self._close(model)
         raise SetupError("its files kept changing while it was loading")
 
-    async def _unload(self) -> None:
-        self._start_unloading()
-        if self._unloading:
-            await asyncio.wait([self._unloading])
+    async def _version_if_intact(self) -> ModelVersion | None:
+        """After a crash, a template that has been edited since must not keep the model from coming back."""
+        if not (model := self.model):
+            return None
+        changed = await asyncio.to_thread(model.version.fingerprint.changed, templates=False)
+        return None if changed else model.version
 
-    def _start_unloading(self) -> None:
-        self._stop_idling()
-        if model := self.model:
-            self.model, self._keep_alive, self._is_unwanted = None, None, False
-            self._unloading = asyncio.create_task(self._close(model))
+    async def _read_files(self, settings: ModelSettings) -> Fingerprint:
+        stamps = await asyncio.to_thread(stamps_of, settings)
+        self._failed = settings, stamps  # until it has loaded
+        if stamps != self._seen:  # new files may bring their own graph.pbtxt, even if nothing polls
+            with suppress(Exception):  # whatever the configuration holds, the model must come back
+                catalog = await asyncio.to_thread(self._shared.read_catalog)
+                settings = next((model for model in catalog.models if model.name == self.name), settings)
+        return await asyncio.to_thread(Fingerprint.take, settings, self._fingerprint)
+
+    async def _start_worker(self, version: ModelVersion) -> Model:
+        budget = self._shared.budget
+        model = self._shared.model_types[version.settings.kind](version, self._shared.server)
+        try:
+            await model.start(budget.reserve(model, version.settings))
+        except BaseException:
+            budget.release(model)
+            raise
+        budget.settle(model, model.engine.scheduler.limits)
+        return model
+
+    # Leaving memory
+
+    def _replace_model(self, model: Model | None, *, drain: bool = True) -> None:
+        old, self.model = self.model, model
+        if old:
+            task = asyncio.create_task(self._retire(old, drain))
+            self._closing.add(task)
+            task.add_done_callback(self._closing.discard)
+        elif model is None:
+            self._shared.loaded.remove(self)
+
+    async def _retire(self, model: Model, drain: bool) -> None:
+        try:
+            if drain:
+                await model.users.wait_until_none()
+        finally:
+            await self._close(model)
+            if self.model is None:
+                self._shared.loaded.remove(self)
+                logger.info("Unloaded %s", self.name)
 
     async def _close(self, model: Model) -> None:
         try:
             await model.aclose()
         finally:
-            self._room.leave(self)
-            self._budget.release(self)
-        logger.info("Unloaded %s", self.name)
-
-    def _idle_seconds(self) -> float | None:
-        """For how long the model stays when nothing uses it. None is for ever."""
-        if self._is_unwanted:
-            return 0
-        seconds = (self._server.idle_unload_seconds or _FOR_EVER) if self._keep_alive is None else self._keep_alive
-        return seconds if seconds < _FOR_EVER else None
+            self._shared.budget.release(model)
 
     def _start_idling(self) -> None:
-        self._stop_idling()
-        self.last_used = time.monotonic()
-        if (seconds := self._idle_seconds()) is not None:
-            self._timer = asyncio.get_running_loop().call_later(seconds, self._start_unloading)
-        self._room.notify()
+        if self.is_idle:
+            if self.model and self.state is not State.CLOSED:
+                self.idle.start()
+            self._shared.loaded.notify()
 
-    def _stop_idling(self) -> None:
-        if self._timer:
-            self._timer.cancel()
+    def _stop_timers(self) -> None:
+        self.idle.stop()
+        if self._retry:
+            self._retry.cancel()
+
+    async def _wait_for_load(self) -> None:
+        """A caller that gives up does not cancel it."""
+        if self._loading:
+            await asyncio.wait([self._loading])
+
+    async def _wait_for_closing(self) -> None:
+        if self._closing:
+            await asyncio.wait(self._closing)

@@ -5,12 +5,12 @@ from typing import Literal
 
 from io_processing import CallStart, Content, Event, OutputParser, PiecewiseParser, ToolCall
 from io_processing.output.pieces import CallProgress
+from io_processing.prompt import Prompt
 from io_processing.vocabulary import TextDecoder
-from ovms_py.dialect import Dialect, Prompt
 from ovms_py.engine.protocol import Tokens
+from ovms_py.processor import Processor
 from ovms_py.serving.metrics import RequestMeter
 from ovms_py.text.request import Finished, Request, TokenLogprob
-from ovms_py.text.stop_strings import StopStrings
 
 ChoiceEvent = Event | CallProgress | TokenLogprob | Finished
 
@@ -30,17 +30,49 @@ class PlainText:
         return [Content(self._decoder.finish())]
 
 
+class StopStrings:
+    """Cuts text at a stop string, without ever letting a part of one through."""
+
+    def __init__(self, stops: Sequence[str], *, include: bool) -> None:
+        self.found: str | None = None
+        self._stops = [stop for stop in stops if stop]
+        self._include = include
+        self._held = ""
+
+    def feed(self, text: str) -> str:
+        """The text that is now safe to send."""
+        text, self._held = self._held + text, ""
+        # The first to be complete wins, as it would if the text came a character at a time.
+        if matches := [(at + len(stop), at, stop) for stop in self._stops if (at := text.find(stop)) >= 0]:
+            end, start, self.found = min(matches)
+            return text[: end if self._include else start]
+        safe = min((_start_of_unfinished(stop, text) for stop in self._stops), default=len(text))
+        self._held = text[safe:]
+        return text[:safe]
+
+    def flush(self) -> str:
+        text, self._held = self._held, ""
+        return text
+
+
+def _start_of_unfinished(stop: str, text: str) -> int:
+    at = text.find(stop[0], max(0, len(text) - len(stop) + 1))
+    while at >= 0 and not stop.startswith(text[at:]):
+        at = text.find(stop[0], at + 1)
+    return len(text) if at < 0 else at
+
+
 class Choice:
     def __init__(
-        self, request: Request, prompt: Prompt, dialect: Dialect, meter: RequestMeter, *, guided: bool
+        self, request: Request, prompt: Prompt, processor: Processor, meter: RequestMeter, *, guided: bool
     ) -> None:
         self.meter = meter
-        self._request, self._vocabulary = request, dialect.vocabulary
+        self._request, self._vocabulary = request, processor.vocabulary
         self._reader: OutputParser | PiecewiseParser | PlainText
         if prompt.handover and request.skip_special_tokens:
             in_pieces = any(request.streams_arguments_of(tool.name) for tool in prompt.tools)
             self._reader = (PiecewiseParser if in_pieces else OutputParser)(
-                dialect.output_format,
+                processor.output_format,
                 prompt.handover,
                 prompt.tools,
                 guided=guided,
@@ -50,7 +82,7 @@ class Choice:
         else:
             continues = prompt.prefill or not prompt.handover
             self._reader = PlainText(
-                TextDecoder(dialect.vocabulary, skip_special=request.skip_special_tokens, continues=continues)
+                TextDecoder(processor.vocabulary, skip_special=request.skip_special_tokens, continues=continues)
             )
         self.call_counts = self._reader.counts
         self._tokens: list[int] = []

@@ -4,11 +4,11 @@ import asyncio
 from collections.abc import AsyncIterator, Callable, Sequence
 from functools import partial
 
-from ovms_py.dialect import Dialect, Prompt
+from io_processing.prompt import Prompt
 from ovms_py.engine.protocol import Generate, Tokens
 from ovms_py.engine.scheduler import Delivery, Job, Scheduler
 from ovms_py.errors import RequestError
-from ovms_py.serving.metrics import RequestMeter
+from ovms_py.processor import Processor
 from ovms_py.text.choice import Choice, ChoiceEvent
 from ovms_py.text.request import Finished
 
@@ -16,16 +16,12 @@ from ovms_py.text.request import Finished
 class Generation:
     """Yields (choice index, event). Ids wait here until they are read, so a slow reader holds up nobody."""
 
-    first_token_seconds: float | None = None  # since the request began
-    last_token_seconds: float | None = None
-
-    def __init__(self, dialect: Dialect) -> None:
-        self.dialect = dialect
+    def __init__(self, processor: Processor) -> None:
+        self.processor = processor
         self.prompts: list[Prompt] = []
         self.choices: list[Choice] = []  # numbered through, in the order of the prompts
         self.finished: dict[int, Finished] = {}
         self._cancels: dict[int, Callable[[], None]] = {}  # of each job, by its first choice
-        self._begun: set[RequestMeter] = set()
         self._outputs: asyncio.Queue[tuple[int, Delivery]] = asyncio.Queue()
 
     @property
@@ -34,8 +30,19 @@ class Generation:
 
     @property
     def cached_tokens(self) -> int:
-        """How many of the prompt tokens the engine did not have to read."""
-        return sum(meter.cached_tokens for meter in self._begun)
+        """How many of the prompt tokens were in the prefix cache."""
+        return sum(meter.cached_tokens for meter in {choice.meter for choice in self.choices})
+
+    @property
+    def first_token_seconds(self) -> float | None:
+        """Of the first prompt, since its request began."""
+        meter = self.choices[0].meter
+        return meter.first_token_at and meter.first_token_at - meter.started
+
+    @property
+    def last_token_seconds(self) -> float | None:
+        meter = self.choices[0].meter
+        return meter.last_token_at and meter.last_token_at - meter.started
 
     @property
     def completion_tokens(self) -> int:
@@ -83,12 +90,5 @@ class Generation:
 
     def _deliver(self, first: int, output: Delivery) -> None:
         if isinstance(output, Tokens):
-            meter = self.choices[first].meter
-            if meter not in self._begun:  # later outputs may be of a reply that paused, or of its twins
-                self._begun.add(meter)
-                meter.cached_tokens = output.cached
-            meter.count_output(len(output.ids))
-            if output.ids:
-                self.last_token_seconds = meter.seconds
-                self.first_token_seconds = self.first_token_seconds or self.last_token_seconds
+            self.choices[first].meter.count_output(len(output.ids), output.cached)
         self._outputs.put_nowait((first, output))

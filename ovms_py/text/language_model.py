@@ -7,36 +7,31 @@ from dataclasses import replace
 from functools import partial
 
 from io_processing.conversation import Conversation
-from ovms_py.dialect import Dialect, Prompt
+from io_processing.prompt import Prompt
 from ovms_py.engine.protocol import PromptImage
-from ovms_py.engine.snapshot import Origin
 from ovms_py.errors import InvalidRequest
 from ovms_py.images import load_images
 from ovms_py.kinds import TEXT
 from ovms_py.serving.metrics import RequestMeter
-from ovms_py.serving.model import Model
-from ovms_py.settings import ModelSettings, ServerSettings
-from ovms_py.text import seeing
+from ovms_py.serving.model import Model, ModelVersion
+from ovms_py.settings import ServerSettings
+from ovms_py.text import prompt_images
 from ovms_py.text.choice import Choice
 from ovms_py.text.generation import Generation
-from ovms_py.text.guide import Guide
+from ovms_py.text.grammar.guide import Guide
+from ovms_py.text.grammar.preflight import Preflight
 from ovms_py.text.plan import plan
-from ovms_py.text.preflight import Preflight
 from ovms_py.text.request import NamedTool, Request, ToolChoice
 
 
 class LanguageModel(Model):
     kind = TEXT
 
-    def __init__(self, settings: ModelSettings, dialect: Dialect, server: ServerSettings) -> None:
-        super().__init__(settings, dialect, server)
+    def __init__(self, version: ModelVersion, server: ServerSettings) -> None:
+        super().__init__(version, server)
         self._server = server
-        self._preflight = Preflight(settings.path)
-        self._guide = Guide(settings, dialect, self._preflight)
-
-    async def start(self, origin: Origin) -> None:
-        self._preflight.origin = origin
-        await super().start(origin)
+        self._preflight = Preflight(self.settings.path, version.fingerprint)
+        self._guide = Guide(self.settings, self.processor, self._preflight)
 
     async def aclose(self) -> None:
         await asyncio.gather(self._preflight.aclose(), super().aclose())
@@ -49,25 +44,31 @@ class LanguageModel(Model):
     @asynccontextmanager
     async def generate(self, *requests: Request) -> AsyncIterator[Generation]:
         """Whatever is wrong with a request is raised on entry. Leaving cancels what is still running."""
-        with ExitStack() as meters, closing(Generation(self.dialect)) as generation:
+        with ExitStack() as meters, closing(Generation(self.processor)) as generation:
             for request in requests:
                 meter = meters.enter_context(RequestMeter(self.settings.name, stream=request.stream))
                 self.engine.available().check_room()
                 prompt, images = await self.prompt(request)
                 grammar = await self._guide.grammar(request, prompt, self.engine.available().limits)
                 scheduler = self.engine.available()
-                tasks = plan(request, prompt, images, grammar, self.settings, self.dialect, scheduler.limits)
-                choices = [Choice(request, prompt, self.dialect, meter, guided=bool(grammar)) for _ in range(request.n)]
+                tasks = plan(request, prompt, images, grammar, self.settings, self.processor, scheduler.limits)
+                choices = [
+                    Choice(request, prompt, self.processor, meter, guided=bool(grammar)) for _ in range(request.n)
+                ]
                 generation.start(prompt, tasks, choices, scheduler)
                 meter.accept(len(prompt.ids))
             yield generation
 
     async def prompt(self, request: Request) -> tuple[Prompt, Sequence[PromptImage]]:
         if isinstance(request.prompt, Conversation):
-            conversation = seeing.visible(_with_callable_tools(request.prompt, request.tool_choice), self.dialect)
+            conversation = prompt_images.visible(
+                _with_callable_tools(request.prompt, request.tool_choice), self.processor
+            )
             salt = request.sampling.cache_salt
-            pictures = await load_images(seeing.images_of(conversation), self._server, salt)
-            prompt, images = await self.tokenizing(partial(seeing.render, conversation, pictures, self.dialect))
+            pictures = await load_images(prompt_images.images_of(conversation), self._server, salt)
+            prompt, images = await self.tokenizing(
+                partial(prompt_images.render, conversation, pictures, self.processor)
+            )
             # The worker keeps an encoded image under its digest.
             images = [replace(image, digest=image.digest + salt.encode()) for image in images]
         else:
@@ -78,8 +79,8 @@ class LanguageModel(Model):
 
     def _bare_prompt(self, given: str | Sequence[int]) -> Prompt:
         if isinstance(given, str):
-            return self.dialect.render_text(given)
-        return Prompt(self.dialect.vocabulary.text(*given), list(given))
+            return self.processor.render_text(given)
+        return Prompt(self.processor.vocabulary.text(*given), list(given))
 
 
 def _with_callable_tools(conversation: Conversation, choice: ToolChoice) -> Conversation:

@@ -5,10 +5,11 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
-from ovms_py.dialect import Dialect, Prompt
+from io_processing.prompt import Prompt
 from ovms_py.engine.protocol import Generate, Limits, PromptImage, Sampling
 from ovms_py.engine.scheduler import can_pause, grows, reply_room
 from ovms_py.errors import InvalidRequest, invalid
+from ovms_py.processor import Processor
 from ovms_py.settings import ModelSettings
 from ovms_py.text.request import Request
 
@@ -24,18 +25,18 @@ def plan(
     images: Sequence[PromptImage],
     grammar: str | None,
     model: ModelSettings,
-    dialect: Dialect,
+    processor: Processor,
     limits: Limits,
 ) -> list[Generate]:
     """A task for each choice, or one for all in a beam search."""
-    sampling = _with_defaults(request.sampling, dialect)
+    sampling = _with_defaults(request.sampling, processor)
     # A beam search leaves out the penalties that only the model's defaults ask for.
     check_features(request if sampling.best_of > 1 else replace(request, sampling=sampling), limits, guided=False)
     _check_amounts(request.sampling, model, limits)
-    _check_tokens(request, prompt.ids, dialect, limits)
+    _check_tokens(request, prompt.ids, processor, limits)
     if limits.greedy == "always" or (grammar and limits.greedy == "guided"):
         sampling = replace(sampling, temperature=0)
-    max_tokens = _reply_length(request, len(prompt.ids), model, dialect, limits)
+    max_tokens = _reply_length(request, len(prompt.ids), model, processor, limits)
     seed = secrets.randbits(32) if sampling.seed is None else sampling.seed
     task = Generate(prompt.ids, max_tokens, seed, sampling, grammar, images=images)
     task = replace(task, outlines=prompt.outlines, likely_values=prompt.likely_values)
@@ -52,7 +53,7 @@ def check_features(request: Request, limits: Limits, *, guided: bool) -> None:
     sampling = request.sampling
     uses = vars(sampling) | {
         "best_of": sampling.best_of > 1,
-        "penalty": sampling.penalises_reply or sampling.penalises_repetition,
+        "penalty": sampling.has_penalty,
         "repetition_penalty": sampling.penalises_repetition,
         "stream": request.stream,
         "grammar": guided,
@@ -63,12 +64,12 @@ def check_features(request: Request, limits: Limits, *, guided: bool) -> None:
             raise invalid(grammar_field if features[0] == "grammar" else features[0], why)
 
 
-def _with_defaults(sampling: Sampling, dialect: Dialect) -> Sampling:
-    defaults: dict[str, Any] = {**_DEFAULTS, **dialect.sampling_defaults}
+def _with_defaults(sampling: Sampling, processor: Processor) -> Sampling:
+    defaults: dict[str, Any] = {**_DEFAULTS, **processor.sampling_defaults}
     sampling = replace(sampling, **{name: value for name, value in defaults.items() if getattr(sampling, name) is None})
     if (sampling.temperature or 0) < _GREEDY_BELOW or (sampling.top_p or 0) < _GREEDY_BELOW:
         sampling = replace(sampling, temperature=0)
-    end_tokens = () if sampling.ignore_eos else sorted(dialect.output_format.end_tokens)
+    end_tokens = () if sampling.ignore_eos else sorted(processor.output_format.end_tokens)
     return replace(sampling, stop_token_ids=(*end_tokens, *sampling.stop_token_ids))
 
 
@@ -82,15 +83,17 @@ def _check_amounts(sampling: Sampling, model: ModelSettings, limits: Limits) -> 
             raise invalid(param, f"{value} is above this model's limit of {limit}")
 
 
-def _check_tokens(request: Request, prompt: Sequence[int], dialect: Dialect, limits: Limits) -> None:
+def _check_tokens(request: Request, prompt: Sequence[int], processor: Processor, limits: Limits) -> None:
     """An id that the weights lack would make the shared step throw."""
-    size = min(len(dialect.vocabulary), limits.vocabulary_size or len(dialect.vocabulary))
+    size = min(len(processor.vocabulary), limits.vocabulary_size or len(processor.vocabulary))
     for param, ids in ((request.prompt_field, prompt), ("stop_token_ids", request.sampling.stop_token_ids)):
         if (token := max(ids, default=0)) >= size:
             raise invalid(param, f"the token {token} is outside the vocabulary of {size}")
 
 
-def _reply_length(request: Request, prompt_tokens: int, model: ModelSettings, dialect: Dialect, limits: Limits) -> int:
+def _reply_length(
+    request: Request, prompt_tokens: int, model: ModelSettings, processor: Processor, limits: Limits
+) -> int:
     """What is asked for, or the room that is left: agents ask for the same whatever the model."""
     asked = request.sampling.max_tokens
 
@@ -106,7 +109,7 @@ def _reply_length(request: Request, prompt_tokens: int, model: ModelSettings, di
         raise too_long(
             limits.max_prompt, limits.max_prompt, f" for a prompt. Shorten it, or raise {limits.max_prompt_flag}"
         )
-    room = (dialect.context_length or prompt_tokens + max(_UNKNOWN_CONTEXT, asked or 0)) - prompt_tokens
+    room = (processor.context_length or prompt_tokens + max(_UNKNOWN_CONTEXT, asked or 0)) - prompt_tokens
     bound_by = ""
     cache_room = reply_room(limits, prompt_tokens, request.sampling.best_of)
     if cache_room is not None and cache_room < room:

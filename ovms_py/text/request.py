@@ -4,7 +4,7 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Literal
 
-from io_processing.conversation import Conversation, JsonObject
+from io_processing.conversation import SYSTEM_ROLES, Conversation, JsonObject, Role
 from ovms_py.engine.protocol import Sampling
 
 
@@ -40,6 +40,13 @@ class Request:
     @property
     def prompt_field(self) -> str:
         return "messages" if isinstance(self.prompt, Conversation) else "prompt"
+
+
+def question_among(roles: Sequence[Role]) -> int | None:
+    """The place of the user's message that is to be answered. One right after a result brings that tool's files."""
+    spoken = [place for place, role in enumerate(roles) if role not in SYSTEM_ROLES]
+    last = [roles[place] for place in spoken[-2:]]
+    return spoken[-1] if last[-1:] == ["user"] and "tool" not in last else None
 
 
 @dataclass(frozen=True)

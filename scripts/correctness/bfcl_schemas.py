@@ -16,8 +16,8 @@ from io_processing.formats import find_family
 from io_processing.grammar.demand import Demand, Markup
 from io_processing.syntaxes import Channels
 from ovms_py.errors import InvalidRequest
-from ovms_py.text.guide import checked
-from ovms_py.text.preflight import Preflight
+from ovms_py.text.grammar.guide import checked
+from ovms_py.text.grammar.preflight import Preflight
 from scripts.accuracy.environment import PYTHON, load_cases
 from scripts.support.command import ScriptError, argument_parser, run
 from scripts.support.tested_models import model_folder

@@ -1,7 +1,7 @@
-"""Seeded random traffic, whose every token is compared with the model's plain graph, which has no cache and runs alone.
+"""Seeded random traffic, whose every token is compared with the model's stateful graph, run alone and uncached.
 
 Requests enter just below HTTP, where replies still have their token ids. A vision-language model gets images too.
-The plain graph cannot read those, so the engine does, alone and without its prefix cache.
+The stateful graph cannot read those, so the engine does, alone and without its prefix cache.
 """
 
 import asyncio
@@ -18,14 +18,17 @@ from typing import cast
 import numpy
 import PIL.Image
 
-from ovms_py.dialect import Prompt
-from ovms_py.engine.genai.batch import Batch
-from ovms_py.engine.genai.plain_graph import PlainGraph
-from ovms_py.engine.protocol import Generate, PromptImage, Sampling
+from io_processing.conversation import Conversation, Message, Tool, ToolCall
+from io_processing.prompt import Prompt
+from ovms_py.engine.genai.batching.loop import Batching
+from ovms_py.engine.genai.load_plan import plan_load
+from ovms_py.engine.genai.reference import ReferenceModel
+from ovms_py.engine.protocol import Generate, Load, PromptImage, Sampling
 from ovms_py.images import Picture
+from ovms_py.kinds import TEXT
 from ovms_py.serving.registry import Registry
 from ovms_py.settings import Catalog, DraftSettings, ModelSettings, SchedulerSettings, ServerSettings
-from ovms_py.text import seeing
+from ovms_py.text import prompt_images
 from ovms_py.text.language_model import LanguageModel
 from ovms_py.text.request import Finished, Request, TokenLogprob
 from scripts.support.tested_models import EXACT
@@ -33,13 +36,17 @@ from scripts.support.tested_models import EXACT
 TOLERANCE = 0.005
 # So small that replies pause, cached blocks are overwritten and prompts are split.
 CONTEXT, STEP_TOKENS = 384, 72
-SHARES = {"plain": 0.5, "guesses": 0.2, "lookup": 0.2, "draft": 0.1}  # of a long run, by how the model speculates
+_CONTEXT_WITH_TOOLS = 1024
+# Of a long run. With "copies" and "tools" the server proposes draft tokens, and with "lookup" and "draft" the engine.
+SHARES = {"plain": 0.45, "copies": 0.15, "tools": 0.1, "lookup": 0.2, "draft": 0.1}
 
 _LONGEST_PROMPT, _LONGEST_LEAD = 160, 110
 _PICTURES = 4  # in a drawn prompt, the negative numbers stand for these
 _WORDS = range(300, 20_000)
 _SCHEMA = {"type": "object", "properties": {"n": {"type": "integer"}}, "required": ["n"]}
 _GRAMMAR = {"type": "json_schema", "json_schema": {"name": "number", "schema": _SCHEMA}}
+_CITIES = ("Oslo", "Lima", "San José", "Ho Chi Minh City", "Bath")
+_QUESTIONS = ("What is the weather in {}?", "What time is it in {}?", "Is it warmer in {} or in {}? Answer in Celsius.")
 
 
 @dataclass
@@ -61,11 +68,12 @@ class _Reply:
 def compare(folder: Path, setup: str, requests: int, seed: int, *, caches: bool = True, clients: int = 4) -> Report:
     """Send `requests`, or the few more that finish a round, to `folder`'s model, which is its own draft."""
     report = Report()
-    kind = _LoneTraffic if setup == "guesses" else _Traffic
+    kind = {"copies": _CopyTraffic, "tools": _ToolTraffic}.get(setup, _Traffic)
     traffic = kind(_settings(folder, setup, caches), random.Random(seed), report.counts)
-    replies = asyncio.run(traffic.run(requests, 1 if setup == "guesses" else clients))
-    uncached = Batch(_settings(folder, "plain", False), "CPU", CONTEXT) if report.counts["images"] else None
-    graph = PlainGraph(folder, "CPU", EXACT)
+    replies = asyncio.run(traffic.run(requests, clients if kind is _Traffic else 1))  # only a lone sequence speculates
+    without_cache = Load.alone(_settings(folder, "plain", False), CONTEXT)
+    uncached = Batching(plan_load(without_cache)) if report.counts["images"] else None
+    graph = ReferenceModel(folder, "CPU", EXACT)
     for reply in replies:
         error = _error_with_images(uncached, reply) if uncached and reply.images else _error(graph, reply)
         report.largest_error = max(report.largest_error, error)
@@ -75,7 +83,7 @@ def compare(folder: Path, setup: str, requests: int, seed: int, *, caches: bool 
     return report
 
 
-def _error(graph: PlainGraph, reply: _Reply) -> float:
+def _error(graph: ReferenceModel, reply: _Reply) -> float:
     graph.reset()
     rows = graph.read([*reply.prompt, *reply.tokens[:-1]], last=len(reply.tokens))
     expected = rows[numpy.arange(len(rows)), reply.tokens]
@@ -85,7 +93,7 @@ def _error(graph: PlainGraph, reply: _Reply) -> float:
     return float(numpy.maximum(errors, rows.max(-1) - expected if is_greedy else 0).max())
 
 
-def _error_with_images(uncached: Batch, reply: _Reply) -> float:
+def _error_with_images(uncached: Batching, reply: _Reply) -> float:
     """The replies are greedy. Where two tokens tie, they may part."""
     task = Generate(reply.prompt, len(reply.tokens), 0, Sampling(logprobs=True), images=reply.images)
     (expected,) = uncached.complete([task])
@@ -98,7 +106,7 @@ def _settings(folder: Path, setup: str, caches: bool) -> ModelSettings:
         "model",
         folder,
         device="CPU",
-        max_context=CONTEXT,
+        max_context=_CONTEXT_WITH_TOOLS if setup == "tools" else CONTEXT,
         plugin_config=EXACT | ({"prompt_lookup": True} if setup == "lookup" else {}),
         scheduler=SchedulerSettings(max_num_batched_tokens=STEP_TOKENS, enable_prefix_caching=caches),
         draft=DraftSettings(folder) if setup == "draft" else None,
@@ -122,7 +130,7 @@ class _Traffic:
         self._replies: list[_Reply] = []
 
     async def run(self, requests: int, clients: int) -> list[_Reply]:
-        registry = Registry(ServerSettings(), lambda: Catalog([self._settings]))
+        registry = Registry(ServerSettings(), lambda: Catalog([self._settings]), {TEXT: LanguageModel})
         try:
             await registry.reload()
             async with registry.use(self._settings.name, LanguageModel) as self._model:
@@ -135,14 +143,18 @@ class _Traffic:
         return self._replies
 
     async def _prompt(self, request: Request) -> tuple[Prompt, Sequence[PromptImage]]:
-        dialect, drawn = self._model.dialect, cast(list[int], request.prompt)
-        if not dialect.sight:
+        if isinstance(request.prompt, Conversation):
+            return await LanguageModel.prompt(self._model, request)
+        processor, drawn = self._model.processor, cast(list[int], request.prompt)
+        if not processor.vision:
             return Prompt("", drawn), []
-        tag = [dialect.vocabulary.require(token) for token in dialect.vocabulary.split(dialect.sight.tag.read)[1::2]]
+        tag = [
+            processor.vocabulary.require(token) for token in processor.vocabulary.split(processor.vision.tag.read)[1::2]
+        ]
         # With a word after it, as two images may not touch.
         ids = [token for each in drawn for token in ([each] if each >= 0 else [*tag, _WORDS[0]])]
-        images = [seeing.fitted(_picture(-each), 1, dialect.sight) for each in drawn if each < 0]
-        return seeing.placed(Prompt("", ids), images, dialect)
+        images = [prompt_images.fitted(_picture(-each), 1, processor.vision) for each in drawn if each < 0]
+        return prompt_images.placed(Prompt("", ids), images, processor)
 
     async def _client(self, requests: int) -> None:
         while self._counts["requests"] < requests:
@@ -156,7 +168,7 @@ class _Traffic:
         for _ in range(forks):
             addition = self._text(chance.choice((0, 1, chance.randrange(2, 12), chance.randrange(12, 80))))
             prompt = [*lead, *addition][:_LONGEST_PROMPT]
-            if self._model.dialect.sight and sum(token < 0 for token in prompt) < 2 and chance.random() < 0.4:
+            if self._model.processor.vision and sum(token < 0 for token in prompt) < 2 and chance.random() < 0.4:
                 prompt.insert(chance.choice((len(lead), len(prompt))), -chance.randint(1, _PICTURES))
             yield self._request(prompt)
 
@@ -195,7 +207,7 @@ class _Traffic:
             request = replace(request, stop=["e", "a"], sampling=replace(sampling, max_tokens=12))
         elif kind == "beams" and not self._model.engine.available().limits.speculation:
             request = replace(request, n=2, sampling=replace(sampling, best_of=3))
-        elif kind == "pauses" and len(prompt) <= CONTEXT // 8:  # the length of a stretch, in a cache of four contexts
+        elif kind == "pauses" and len(prompt) <= CONTEXT // 8:  # one KV reservation, in a cache of four contexts
             request = replace(request, sampling=replace(sampling, max_tokens=CONTEXT // 8 + 4, ignore_eos=True))
         else:
             kind = "ordinary"
@@ -214,17 +226,23 @@ class _Traffic:
         self._counts["requests"] += 1
         logprobs: list[list[float]] = [[] for _ in range(request.n)]
         prompt, images = await self._prompt(request)
+        calls: list[ToolCall] = []
         async with self._model.generate(request) as generation:
             async for choice, event in generation:
                 if isinstance(event, TokenLogprob):
                     logprobs[choice].append(event.logprob)
+                elif isinstance(event, ToolCall):
+                    calls.append(event)
                 elif isinstance(event, Finished):
                     self._replies.append(_Reply(request, prompt.ids, images, event.tokens, logprobs[choice]))
-                    self._conversations.append([*cast(list[int], request.prompt), *event.tokens])
+                    self._remember(request, event, calls)
+
+    def _remember(self, request: Request, end: Finished, calls: list[ToolCall]) -> None:
+        self._conversations.append([*cast(list[int], request.prompt), *end.tokens])
 
 
-class _LoneTraffic(_Traffic):
-    """Only a lone job guesses. A real model goes on with a text that repeats, and so makes some guesses right."""
+class _CopyTraffic(_Traffic):
+    """A real model goes on with a text that repeats, and so accepts some of the draft tokens that copy it."""
 
     def _text(self, length: int) -> list[int]:
         phrase = super()._text(self._chance.randint(3, 12))
@@ -236,3 +254,30 @@ class _LoneTraffic(_Traffic):
             return request
         sampling = replace(request.sampling, max_tokens=self._chance.randrange(8, 40), seed=None)
         return replace(request, sampling=sampling)
+
+
+class _ToolTraffic(_Traffic):
+    """Conversations with tools, whose syntax and likely values are proposed as draft tokens. Some go on from a call."""
+
+    _history: Sequence[Message] = ()
+
+    def _round(self) -> Iterator[Request]:
+        chance = self._chance
+        question = Message("user", chance.choice(_QUESTIONS).format(*chance.sample(_CITIES, 2)))
+        history = self._history if len(self._history) < 4 and chance.random() < 0.5 else ()
+        self._counts["follow-ups"] += bool(history)
+        # Named alike, and one with a further argument, so that some drafts are rejected.
+        tools = [_tool("get_weather", "city", "unit"), _tool("get_time", "city")]
+        sampling = Sampling(max_tokens=64, temperature=chance.choice((0, 0, 0.7)), logprobs=True)
+        yield Request(Conversation([*history, question], tools), sampling)
+
+    def _remember(self, request: Request, end: Finished, calls: list[ToolCall]) -> None:
+        self._counts["calls"] += len(calls)
+        results = [Message("tool", '{"value": 12}', tool_call_id=call.id, name=call.name) for call in calls]
+        asked = cast(Conversation, request.prompt).messages
+        self._history = [*asked, Message("assistant", tool_calls=calls), *results] if calls else ()
+
+
+def _tool(name: str, *parameters: str) -> Tool:
+    schema = {"type": "object", "properties": {key: {"type": "string"} for key in parameters}, "required": ["city"]}
+    return Tool(name, f"{name.replace('_', ' ').capitalize()} in a city.", schema)

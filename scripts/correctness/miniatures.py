@@ -22,7 +22,7 @@ import transformers
 
 from ovms_py.errors import SetupError
 from ovms_py.kinds import TEXT
-from ovms_py.provenance import read_provenance
+from ovms_py.model_files.provenance import read_provenance
 from ovms_py.repository.export import plan, releases, stages
 from scripts.support import miniature_lora, miniature_mistral, miniature_source
 from scripts.support.checkout import ROOT

@@ -12,7 +12,7 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
-from ovms_py.weights import language_graph
+from ovms_py.model_files.layout import language_graph
 from scripts.correctness.vision_cases import REPLY_TOKENS, Case, Reply, cases, replies_of_transformers
 from scripts.support.command import ScriptError, argument_parser, run
 from scripts.support.launcher import MODEL, Server, serve_model

@@ -10,10 +10,11 @@ import sys
 import time
 from collections.abc import Sequence
 
-from ovms_py.engine.genai import configs, devices, tuning
-from ovms_py.engine.genai.batching import Batching
-from ovms_py.engine.genai.feed import Feed
-from ovms_py.engine.protocol import Generate
+from ovms_py.engine.genai import configs
+from ovms_py.engine.genai.batching.loop import Batching
+from ovms_py.engine.genai.load_plan import plan_load
+from ovms_py.engine.genai.vision.inputs import IdInput
+from ovms_py.engine.protocol import Generate, Load
 
 _request_ids = itertools.count(2**32)  # clear of the back end's own
 
@@ -21,18 +22,17 @@ _request_ids = itertools.count(2**32)  # clear of the back end's own
 def main() -> None:
     """Reads the settings and then batches of tasks, pickled, and answers each with a line of JSON."""
     settings, context_length = pickle.load(sys.stdin.buffer)
-    device = devices.choose(settings.device)
-    backend = Batching(tuning.tuned(settings, device), device, context_length)
+    backend = Batching(plan_load(Load.alone(settings, context_length)))
     while True:
         print(json.dumps(_run(backend, pickle.load(sys.stdin.buffer))), flush=True)
 
 
 def _run(backend: Batching, tasks: Sequence[Generate]) -> list[tuple[float, float, int, int]]:
-    pipeline, started = backend.batch.pipeline, time.perf_counter()
+    pipeline, started = backend.pipeline, time.perf_counter()
     handles = [
         pipeline.add_request(
             next(_request_ids),
-            *Feed().arguments(task),
+            *IdInput().arguments(task),
             configs.generation_config(task, backend.limits.speculation),
         )
         for task in tasks

@@ -142,7 +142,7 @@ def _batches(arguments: argparse.Namespace, prompts: Prompts) -> Iterable[Batch]
     if "resume" in arguments.workloads:
         yield from workloads.resume(prompts.length)
     if LONG_WORKLOAD in arguments.workloads:
-        if (prompts.dialect.context_length or math.inf) <= workloads.FIRST_PROMPT_TOKENS:
+        if (prompts.processor.context_length or math.inf) <= workloads.FIRST_PROMPT_TOKENS:
             raise ScriptError(f"{LONG_WORKLOAD} needs a model with a longer context, such as granite.")
         yield from workloads.first_prompt(prompts.length)
 

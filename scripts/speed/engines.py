@@ -13,8 +13,8 @@ from typing import Any, Protocol
 import httpx
 
 from io_processing.conversation import Conversation, Message, Tool, ToolCall
-from ovms_py.dialect import load_dialect
 from ovms_py.engine.protocol import Generate, Sampling
+from ovms_py.processor import read_processor
 from ovms_py.settings import ModelSettings
 from scripts.speed.timings import Timing
 from scripts.speed.workloads import Ask, Json
@@ -33,11 +33,11 @@ class Prompts:
     """The token ids that ovms_py makes of a request. The other engines are given these."""
 
     def __init__(self, settings: ModelSettings) -> None:
-        self.dialect = load_dialect(settings)
+        self.processor = read_processor(settings)
 
     def ids(self, ask: Ask) -> list[int]:
         tools = [Tool(**tool["function"]) for tool in ask.tools]
-        return list(self.dialect.render(Conversation([_message(turn) for turn in ask.messages], tools)).ids)
+        return list(self.processor.render(Conversation([_message(turn) for turn in ask.messages], tools)).ids)
 
     def length(self, ask: Ask) -> int:
         return len(self.ids(ask))
@@ -101,7 +101,7 @@ class Bare:
         command = [sys.executable, "-m", "scripts.speed.bare"]
         self._process = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, cwd=ROOT)
         self.pid, self._prompts = self._process.pid, prompts
-        self._send((settings, prompts.dialect.context_length))
+        self._send((settings, prompts.processor.context_length))
 
     def run(self, asks: Sequence[Ask]) -> list[Timing]:
         self._send([self._task(ask) for ask in asks])
@@ -116,7 +116,7 @@ class Bare:
         self._process.wait()
 
     def _task(self, ask: Ask) -> Generate:
-        end_tokens = () if ask.ignore_eos else tuple(self._prompts.dialect.output_format.end_tokens)
+        end_tokens = () if ask.ignore_eos else tuple(self._prompts.processor.output_format.end_tokens)
         sampling = Sampling(temperature=0, stop_token_ids=end_tokens)
         return Generate(self._prompts.ids(ask), ask.max_tokens, seed=0, sampling=sampling)
 

@@ -9,7 +9,7 @@ import peft
 import torch
 from mistral_common.tokens.tokenizers.tekken import Tekkenizer
 
-from ovms_py.text_files import read_json
+from ovms_py.model_files.text import read_json
 from scripts.support import miniature_mistral
 from scripts.support.command import ScriptError
 from scripts.support.tekken_file import SMALL

@@ -5,7 +5,7 @@ import sys
 import tomllib
 from pathlib import Path
 
-from ovms_py.weights import language_graph
+from ovms_py.model_files.layout import language_graph
 from scripts.support.checkout import ROOT
 from scripts.support.command import ScriptError
 

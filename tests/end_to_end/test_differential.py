@@ -3,16 +3,23 @@
 import pytest
 
 from scripts.correctness.differential import compare
+from scripts.support.tested_models import pulled
 from tests.support.miniatures import miniature
 
 ALWAYS_SEEN = ("forks", "follow-ups", "n", "grammars", "stop strings")
 
 
-@pytest.mark.parametrize(("setup", "requests"), [("plain", 25), ("guesses", 12)])
+@pytest.mark.parametrize(("setup", "requests"), [("plain", 25), ("copies", 12)])
 def test_real_weights(small_model, setup, requests):
     report = compare(small_model, setup, requests, seed=0)
     assert report.mismatches == []
     assert report.counts["tokens compared"] > 40
+
+
+def test_tool_calls_on_real_weights():
+    report = compare(pulled("granite"), "tools", 8, seed=0)
+    assert report.mismatches == []
+    assert report.counts["calls"] >= 4 and report.counts["follow-ups"]
 
 
 @pytest.mark.parametrize("setup", ["lookup", "draft"])

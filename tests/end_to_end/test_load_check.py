@@ -1,4 +1,4 @@
-"""At load, batching is compared with the plain graph, and a model that it miscomputes runs stateful."""
+"""At load, batching is compared with the stateful graph, and a model that it miscomputes runs stateful."""
 
 import json
 import os
@@ -8,13 +8,13 @@ import openvino
 import openvino.opset13 as op
 import pytest
 
-from ovms_py.engine.genai import blank_model
-from ovms_py.engine.genai.plain_graph import PlainGraph
+from ovms_py.engine.genai import grammars
+from ovms_py.engine.genai.reference import ReferenceModel
 from scripts.support.launcher import MODEL, serve_model
 from scripts.support.tested_models import EXACT
 from tests.support.miniatures import miniature
 
-CHECKED = "batching differs from the plain graph"
+CHECKED = "batching differs from the stateful graph"
 PROMPT = list(range(1000, 1040))
 
 
@@ -29,7 +29,7 @@ def complete(server, **fields):
 
 
 def greedy_text(server, folder):
-    graph, ids = PlainGraph(folder, "CPU", EXACT), []
+    graph, ids = ReferenceModel(folder, "CPU", EXACT), []
     while len(ids) < 8:
         ids.append(int(graph.read(ids[-1:] or PROMPT).argmax()))
     return complete(server, prompt=ids, echo=True, max_tokens=0)
@@ -76,7 +76,7 @@ def test_a_graph_that_never_reads_its_positions_runs_stateful(folder):
 
 
 def test_a_model_that_cannot_batch_runs_stateful(folder):
-    openvino.save_model(blank_model._graph(49152), folder / "openvino_model.xml")
+    openvino.save_model(grammars._graph(49152), folder / "openvino_model.xml")
     with serve_model(folder) as server:
         assert "CPU, stateful" in server.log and "batching failed for it" in server.log
         assert complete(server, skip_special_tokens=False)

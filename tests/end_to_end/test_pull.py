@@ -10,9 +10,9 @@ import pytest
 import safetensors.numpy
 from tokenizers import Regex, Tokenizer, pre_tokenizers
 
-from ovms_py.dialect import inspect
+from ovms_py.cli.inspection import inspect
 from ovms_py.kinds import TEXT
-from ovms_py.provenance import Provenance, read_provenance
+from ovms_py.model_files.provenance import Provenance, read_provenance
 from ovms_py.repository.catalog import list_models
 from ovms_py.repository.graph import read_graph, write_graph
 from ovms_py.settings import ModelSettings

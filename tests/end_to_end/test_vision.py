@@ -9,19 +9,18 @@ import pytest
 from PIL import ImageDraw, ImageFont
 
 from io_processing.conversation import Conversation, Image, Message
-from ovms_py.dialect import load_dialect
-from ovms_py.engine.genai import intake
-from ovms_py.engine.genai import vision as staging
-from ovms_py.engine.genai.batch import Batch
+from ovms_py.engine.genai.guards import at_admission
 from ovms_py.engine.protocol import Generate, Sampling
 from ovms_py.images.picture import decode
+from ovms_py.processor import read_processor
 from ovms_py.settings import ModelSettings, SchedulerSettings
-from ovms_py.text import seeing
+from ovms_py.text import prompt_images
 from scripts.correctness import differential, vision
 from scripts.correctness.vision_cases import cases, replies_of_transformers
 from scripts.support.launcher import MODEL, serve_model
 from scripts.support.tested_models import EXACT, pulled
 from scripts.support.vision_miniatures import MINIATURES
+from tests.support.engine import batching, plan_of
 from tests.support.pictures import data_url, quarters, saved
 from tests.support.vision import vision_miniature, vision_source
 
@@ -73,19 +72,19 @@ def test_the_cache_changes_no_reply_in_random_traffic_with_images(model):
     assert report.counts["images"] > 10
 
 
-def test_no_piece_of_a_long_prompt_ends_inside_an_image(model, monkeypatch):
-    monkeypatch.setattr(intake, "_PIECE_WITH_IMAGES", 32)
-    settings = ModelSettings("model", model, plugin_config=EXACT)
+def test_no_chunk_of_a_long_prompt_ends_inside_an_image(model, monkeypatch):
+    monkeypatch.setattr(at_admission, "_CHUNK_WITH_IMAGES", 32)
+    settings = ModelSettings("model", model, device="CPU", plugin_config=EXACT)
     images = [Image("", str(at), at) for at in (10, 300)]
     pictures = [decode(saved(quarters(96, 96).rotate(angle))) for angle in (0, 90)]
     conversation = Conversation([Message("user", "Look at this. " * 24, images=images)])
-    prompt, placed = seeing.render(conversation, pictures, load_dialect(settings))
+    prompt, placed = prompt_images.render(conversation, pictures, read_processor(settings))
     task = Generate(prompt.ids, 4, 0, Sampling(logprobs=True), images=placed)
-    (in_pieces,), (whole,) = (
-        Batch(replace(settings, scheduler=SchedulerSettings(max_num_batched_tokens=step)), "CPU", 512).complete([task])
+    (in_chunks,), (whole,) = (
+        batching(replace(settings, scheduler=SchedulerSettings(max_num_batched_tokens=step)), 512).complete([task])
         for step in (32, 512)
     )
-    assert in_pieces.logprobs == pytest.approx(whole.logprobs, abs=1e-4)
+    assert in_chunks.logprobs == pytest.approx(whole.logprobs, abs=1e-4)
 
 
 def test_text_forges_no_image(server):
@@ -143,16 +142,16 @@ def test_another_architecture_is_served_as_text_and_says_so(model, tmp_path, cap
     config = json.loads((folder / "config.json").read_text()) | {"model_type": "mistral3"}
     (folder / "config.json").write_text(json.dumps(config))
     settings = ModelSettings("model", folder)
-    assert not load_dialect(settings).takes_images
+    assert not read_processor(settings).takes_images
     assert "served as a text model" in caplog.text
-    graphs = {file.name for file in staging.servable(settings, None, stateful=False).glob("*model.xml")}
+    graphs = {file.name for file in plan_of(settings).graph_folder().glob("*model.xml")}
     assert graphs == {"openvino_model.xml"}
 
 
 def test_a_folder_that_cannot_be_written_is_served_from_links_elsewhere(model, tmp_path):
     folder = shutil.copytree(model, tmp_path / "model", ignore=shutil.ignore_patterns(".*"))
     (folder / ".from-ids").touch()  # permissions would not stop root
-    graph = staging.servable(ModelSettings("model", folder), None, stateful=False) / "openvino_language_model.xml"
+    graph = plan_of(ModelSettings("model", folder)).graph_folder() / "openvino_language_model.xml"
     assert not graph.is_relative_to(folder)
     assert graph.resolve().parent == folder
 

@@ -9,7 +9,7 @@ from tokenizers import AddedToken, Tokenizer, decoders, models, normalizers, pre
 
 from io_processing import OutputFormat, OutputParser
 from io_processing.vocabulary import TextDecoder
-from ovms_py.dialect.tokenizer import from_library
+from ovms_py.processor.tokenizer import from_library
 from tests.io_processing.output.replies import Reply
 
 SAMPLE = "The weather in  Tromsø is   fine.\n\n東京は晴れ ☀️ the weather"

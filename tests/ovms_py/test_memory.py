@@ -5,9 +5,9 @@ import pytest
 from ovms_py import memory
 from ovms_py.engine.protocol import Limits
 from ovms_py.memory import WORKER_BYTES, Memory
+from ovms_py.model_files.layout import weights_size
 from ovms_py.serving import budget
 from ovms_py.settings import ModelSettings, SchedulerSettings, ServerSettings
-from ovms_py.weights import weights_size
 
 MB, GB = 2**20, 2**30
 

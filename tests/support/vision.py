@@ -4,10 +4,10 @@ import hashlib
 from pathlib import Path
 
 from ovms_py.kinds import TEXT
+from ovms_py.model_files.text import read_json
 from ovms_py.repository.export import processor_files
 from ovms_py.repository.export.conversion import Conversion
 from ovms_py.repository.export.stages import ExportSettings, optimum_arguments
-from ovms_py.text_files import read_json
 from scripts.support import vision_miniatures
 from tests.support.miniatures import _kept, convert
 

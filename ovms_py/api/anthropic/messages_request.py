@@ -9,7 +9,7 @@ from io_processing.conversation import Conversation
 from ovms_py.api import limits
 from ovms_py.api.anthropic.blocks import Turn, content_pieces
 from ovms_py.api.anthropic.tools import AnyTool, Toolbox, eagerness
-from ovms_py.api.content import compose, question_among
+from ovms_py.api.content import compose
 from ovms_py.api.fields import (
     ConversationRequest,
     Effort,
@@ -23,7 +23,7 @@ from ovms_py.api.fields import (
 from ovms_py.api.http.body import RequestModel
 from ovms_py.api.reply_format import OutputFormatOptions
 from ovms_py.errors import invalid
-from ovms_py.text.request import NamedTool, Request, ToolChoice
+from ovms_py.text.request import NamedTool, Request, ToolChoice, question_among
 
 
 class ToolChoiceOptions(RequestModel):

@@ -11,7 +11,7 @@ from starlette.exceptions import HTTPException
 from ovms_py.api.http.hints import base_url_hint
 from ovms_py.api.http.wire import Json, JsonResponse
 from ovms_py.errors import RequestError, invalid
-from ovms_py.serving.request_record import current_record
+from ovms_py.serving.metrics import current_record
 
 log = logging.getLogger(__name__)
 

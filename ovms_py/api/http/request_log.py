@@ -15,7 +15,7 @@ from http import HTTPMethod, HTTPStatus
 from fastapi import FastAPI
 from starlette.types import Message, Receive, Scope, Send
 
-from ovms_py.serving.request_record import RequestRecord, start_record
+from ovms_py.serving.metrics import RequestRecord, start_record
 
 logger = logging.getLogger(__name__)
 
@@ -104,15 +104,16 @@ def _address(scope: Scope) -> str:
 
 
 def _amounts(record: RequestRecord, started: float) -> Iterator[str]:
-    if record.counts:
-        yield f"prompt={sum(counts.prompt_tokens for counts in record.counts)}"
-    if record.first_output and record.last_output:
-        (first, first_tokens), generated = record.first_output, sum(counts.generated_tokens for counts in record.counts)
-        yield f"cached={sum(counts.cached_tokens for counts in record.counts)}"
+    meters = record.meters
+    if meters:
+        yield f"prompt={sum(meter.prompt_tokens for meter in meters)}"
+    if firsts := [(meter.first_token_at, meter.first_tokens) for meter in meters if meter.first_token_at]:
+        (first, first_tokens), generated = min(firsts), sum(meter.generated_tokens for meter in meters)
+        yield f"cached={sum(meter.cached_tokens for meter in meters)}"
         yield f"generated={generated}"
         yield f"first_token={first - started:.2f}s"
-        if record.last_output > first:
-            yield f"speed={(generated - first_tokens) / (record.last_output - first):.1f}/s"
+        if (last := max(meter.last_token_at or 0 for meter in meters)) > first:
+            yield f"speed={(generated - first_tokens) / (last - first):.1f}/s"
 
 
 def _reason(record: RequestRecord, outcome: _Outcome, status: int) -> Iterator[str]:

@@ -14,7 +14,7 @@ from ovms_py.api.http.routing import HttpRequest, json_router, registry_of
 from ovms_py.api.http.wire import JsonResponse, encode, encode_with
 from ovms_py.api.ollama import described
 from ovms_py.api.ollama.options import OllamaRequest
-from ovms_py.scoring.scoring_model import EmbeddingModel, Scored
+from ovms_py.scoring.models import EmbeddingModel, Scored
 
 router = json_router()
 

@@ -19,9 +19,9 @@ from ovms_py.api.ollama import described
 from ovms_py.api.ollama.reply import timestamp
 from ovms_py.errors import NotFound, invalid
 from ovms_py.kinds import EMBEDDINGS
+from ovms_py.model_files.folder import Summary
 from ovms_py.serving.registry import Registry
 from ovms_py.serving.reports import Profile, Running
-from ovms_py.stored import Stored, describe
 
 router = json_router()
 
@@ -45,23 +45,23 @@ class OllamaShow(RequestModel):
 @dataclass(frozen=True)
 class _Facts:
     profile: Profile
-    stored: Stored
+    stored: Summary
     created: int
 
     @classmethod
     async def of(cls, name: str, registry: Registry) -> "_Facts":
         created, profile = registry.created(name), await registry.describe(name)
-        return cls(profile, await asyncio.to_thread(describe, profile.path), created)
+        return cls(profile, await asyncio.to_thread(lambda: profile.folder.summary), created)
 
     def entry(self, name: str) -> Json:
         tagged = name if ":" in name else f"{name}:latest"
-        digest = hashlib.sha256(repr((self.profile.path, self.stored)).encode()).hexdigest()
+        digest = hashlib.sha256(repr((self.profile.folder.path, self.stored)).encode()).hexdigest()
         return {"name": tagged, "model": tagged, "size": self.stored.size, "digest": digest, **self.summary()}
 
     def summary(self) -> Json:
         details = {
             "parent_model": "",
-            "format": "gguf" if self.profile.path.suffix == ".gguf" else "openvino",
+            "format": "gguf" if self.profile.folder.is_gguf else "openvino",
             "family": self.family,
             "families": [self.family],
             "parameter_size": "",
@@ -118,7 +118,7 @@ async def ollama_ps(http: HttpRequest) -> Response:
     return JsonResponse({"models": models})
 
 
-def _use(running: Running, stored: Stored) -> Json:
+def _use(running: Running, stored: Summary) -> Json:
     """Apps tell from the two sizes how much of a model is on a GPU. Here it is all or nothing."""
     is_on_gpu = "GPU" in (running.device or "")
     size = max(running.memory_bytes, stored.size) if is_on_gpu else running.memory_bytes

@@ -13,7 +13,7 @@ from pydantic import AliasChoices, Field
 from io_processing import ArgumentsPiece, CallStart, Content, Reasoning, ToolCall
 from io_processing.conversation import Message, Role
 from ovms_py.api import limits, shapes
-from ovms_py.api.content import compose, question_among
+from ovms_py.api.content import compose
 from ovms_py.api.fields import (
     ChatTool,
     ChatToolChoice,
@@ -33,7 +33,7 @@ from ovms_py.api.openai.parts import Parts, pieces, reasoning_in
 from ovms_py.api.openai.token_runs import inspection
 from ovms_py.api.replying import respond
 from ovms_py.text.choice import ChoiceEvent
-from ovms_py.text.request import Finished, Request, TokenLogprob
+from ovms_py.text.request import Finished, Request, TokenLogprob, question_among
 
 router = json_router()
 

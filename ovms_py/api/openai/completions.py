@@ -106,5 +106,5 @@ async def create_completion(body: CompletionRequest, http: HttpRequest) -> Respo
     requests, echoes = body.translate(), []
     if body.echo:
         async with registry_of(http).use(body.model, LanguageModel) as model:
-            echoes = await model.tokenizing(lambda: _echoes(body, model.dialect.vocabulary))
+            echoes = await model.tokenizing(lambda: _echoes(body, model.processor.vocabulary))
     return await respond(http, body.model, requests, CompletionReply(body, echoes))

@@ -14,9 +14,9 @@ from ovms_py.api.fields import Items, Name
 from ovms_py.api.http.body import RequestModel
 from ovms_py.api.http.routing import HttpRequest, json_router, registry_of
 from ovms_py.api.http.wire import Json, JsonResponse, encode, encode_with
-from ovms_py.dialect import Dialect
 from ovms_py.errors import invalid
-from ovms_py.scoring.scoring_model import EmbeddingModel, RerankModel
+from ovms_py.processor import Processor
+from ovms_py.scoring.models import EmbeddingModel, RerankModel
 from ovms_py.serving.model import Model
 
 router = json_router()
@@ -124,11 +124,11 @@ async def rerank(body: RerankRequest, http: HttpRequest) -> Response:
 async def tokenize(body: TokenizeRequest, http: HttpRequest) -> Response:
     """The token ids of a text, or of each of several."""
     async with registry_of(http).use(body.model, Model) as model:
-        return JsonResponse(await model.tokenizing(lambda: _tokenized(body, model.dialect)))
+        return JsonResponse(await model.tokenizing(lambda: _tokenized(body, model.processor)))
 
 
-def _tokenized(body: TokenizeRequest, dialect: Dialect) -> bytes:
-    rows = _tokenize(body, dialect)
+def _tokenized(body: TokenizeRequest, processor: Processor) -> bytes:
+    rows = _tokenize(body, processor)
     return encode({"tokens": rows[0] if isinstance(body.text, str) else rows})
 
 
@@ -137,17 +137,17 @@ def _embedding(index: int, row: Sequence[float], encoding: str) -> bytes:
     return encode({"object": "embedding", "index": index, "embedding": vector})
 
 
-def _tokenize(body: TokenizeRequest, dialect: Dialect) -> list[list[int]]:
+def _tokenize(body: TokenizeRequest, processor: Processor) -> list[list[int]]:
     texts = [body.text] if isinstance(body.text, str) else body.text
     if (length := sum(map(len, texts))) > limits.TOKENIZED_LENGTH:
         raise invalid("text", f"{length} characters are over the limit of {limits.TOKENIZED_LENGTH}")
-    rows = [dialect.encode(text, add_special_tokens=body.add_special_tokens)[: body.max_length] for text in texts]
+    rows = [processor.encode(text, add_special_tokens=body.add_special_tokens)[: body.max_length] for text in texts]
     if not body.pad_to_max_length:
         return rows
     length = body.max_length or max(map(len, rows))
-    if dialect.pad_token is None:
+    if processor.pad_token is None:
         raise invalid("pad_to_max_length", "this model has no padding token")
     if length * len(rows) > limits.JSON_VALUES:
         raise invalid("max_length", f"padding would give more than {limits.JSON_VALUES} tokens")
-    pads = [[dialect.pad_token] * (length - len(row)) for row in rows]
+    pads = [[processor.pad_token] * (length - len(row)) for row in rows]
     return [pad + row if body.padding_side == "left" else row + pad for row, pad in zip(rows, pads, strict=True)]

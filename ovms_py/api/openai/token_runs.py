@@ -10,11 +10,11 @@ from ovms_py.text.generation import Generation
 
 
 def inspection(generation: Generation) -> Json:
-    vocabulary, counts = generation.dialect.vocabulary, generation.choices[0].call_counts
+    vocabulary, counts = generation.processor.vocabulary, generation.choices[0].call_counts
     return Inspection(
         prompt=list(token_runs(generation.prompts[0].ids, vocabulary)),
         reply=list(token_runs(generation.finished[0].tokens, vocabulary)),
-        tool_parser=generation.dialect.output_format.tool_parser,
+        tool_parser=generation.processor.output_format.tool_parser,
         broken_calls=counts.broken if counts else 0,
         first_token_seconds=generation.first_token_seconds,
         last_token_seconds=generation.last_token_seconds,

@@ -1,17 +1,18 @@
 """Our settings and tasks as openvino-genai's objects."""
 
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import Any, Literal
 
 import openvino_genai as genai
 
-from ovms_py.engine.genai import cache, devices
-from ovms_py.engine.genai.model_files import check_model_files
+from ovms_py.engine.genai.kv_cache import KvCache
 from ovms_py.engine.protocol import Generate, Sampling, Speculation
-from ovms_py.settings import DraftSettings, ModelSettings, SchedulerSettings
+from ovms_py.settings import SchedulerSettings
 
 TRIAL = Generate(prompt=[0], max_tokens=1, seed=0, sampling=Sampling())
-_ASSISTANT_TOKENS, _NGRAM_SIZE = 5, 3  # OVMS's defaults
+ASSISTANT_TOKENS, _NGRAM_SIZE = 5, 3  # OVMS's defaults
+_PIPELINE_PROPERTIES = {"ATTENTION_BACKEND", "MAX_PROMPT_LEN", "MIN_RESPONSE_LEN", "CACHE_DIR", "MODEL_PROPERTIES"}
 
 
 def generation_config(task: Generate, speculation: Speculation) -> genai.GenerationConfig:
@@ -40,7 +41,7 @@ def generation_config(task: Generate, speculation: Speculation) -> genai.Generat
     if speculation == "draft" and sampling.assistant_confidence_threshold:
         values["assistant_confidence_threshold"] = sampling.assistant_confidence_threshold
     elif speculation:
-        values["num_assistant_tokens"] = sampling.num_assistant_tokens or _ASSISTANT_TOKENS
+        values["num_assistant_tokens"] = sampling.num_assistant_tokens or ASSISTANT_TOKENS
     if speculation == "lookup":
         values["max_ngram_size"] = sampling.max_ngram_size or _NGRAM_SIZE
     if task.grammar:
@@ -50,21 +51,25 @@ def generation_config(task: Generate, speculation: Speculation) -> genai.Generat
 
 def step_width(task: Generate, speculation: Speculation) -> int:
     """The most tokens that `task` adds to a step once it writes."""
-    speculated = (task.sampling.num_assistant_tokens or _ASSISTANT_TOKENS) if speculation else 0
+    speculated = (task.sampling.num_assistant_tokens or ASSISTANT_TOKENS) if speculation else 0
     return task.sampling.best_of + speculated
 
 
-def finish_reason(task: Generate, tokens_written: int, last: Sequence[int]) -> Literal["stop", "length"]:
+def finish_reason(task: Generate, reply: Sequence[int]) -> Literal["stop", "length"]:
     """Worked out, because the pipelines differ on an end token that is also the last one allowed."""
-    has_end_token = bool(last) and last[-1] in task.sampling.stop_token_ids
-    return "length" if tokens_written >= task.max_tokens and not has_end_token else "stop"
+    has_end_token = bool(reply) and reply[-1] in task.sampling.stop_token_ids
+    return "length" if len(reply) >= task.max_tokens and not has_end_token else "stop"
 
 
-def scheduler_config(settings: SchedulerSettings) -> genai.SchedulerConfig:
+def scheduler_config(settings: SchedulerSettings, cache: KvCache | None) -> genai.SchedulerConfig:
     config = genai.SchedulerConfig()
     config.max_num_seqs = settings.max_num_seqs
     config.max_num_batched_tokens = settings.max_num_batched_tokens
-    config.cache_size = 0 if settings.cache_size % 1 else int(settings.cache_size)  # a fraction is given as blocks
+    # The engine knows its own layout best, but takes only whole gigabytes, and does not budget for recurrent states.
+    if cache and (cache.states or not settings.cache_size or settings.cache_size % 1):
+        config.num_kv_blocks, config.num_linear_attention_blocks = cache.blocks, cache.states or 0
+    else:
+        config.cache_size = int(settings.cache_size)
     config.enable_prefix_caching = settings.enable_prefix_caching
     config.dynamic_split_fuse = settings.dynamic_split_fuse
     if settings.cache_interval_multiplier:
@@ -88,24 +93,15 @@ def _cache_eviction(fields: dict[str, Any]) -> genai.CacheEvictionConfig:
     return genai.CacheEvictionConfig(**fields)
 
 
-def add_speculation(properties: dict[str, Any], draft: DraftSettings | None, device: str) -> Speculation:
-    """Put the draft model into `properties`, and say how the pipeline will speculate."""
-    if draft:
-        check_model_files(draft.path, needs_detokenizer=False)
-        options: dict[str, Any] = {"eagle3_mode": True} if draft.eagle3_mode else {}
-        device = devices.choose(draft.device or device)
-        if draft.scheduler:
-            config = options["scheduler_config"] = scheduler_config(draft.scheduler)
-            if draft.scheduler.cache_size % 1:
-                alone = ModelSettings("draft", draft.path, plugin_config=properties, scheduler=draft.scheduler)
-                config.num_kv_blocks = cache.size_cache(alone, device, None).blocks
-        properties["draft_model"] = genai.draft_model(draft.path, device, **options)
-        return "draft"
-    if wants_lookup({"prompt_lookup": properties.pop("prompt_lookup", False)}):
-        properties["prompt_lookup"] = True
-        return "lookup"
-    return None
+def draft_model(
+    path: Path, device: str, scheduler: SchedulerSettings | None, cache: KvCache | None, eagle3: bool
+) -> Any:
+    options: dict[str, Any] = {"eagle3_mode": True} if eagle3 else {}
+    if scheduler:
+        options["scheduler_config"] = scheduler_config(scheduler, cache)
+    return genai.draft_model(path, device, **options)
 
 
-def wants_lookup(properties: Mapping[str, Any]) -> bool:
-    return str(properties.get("prompt_lookup")).lower() == "true"
+def plugin_properties(properties: Mapping[str, Any]) -> dict[str, Any]:
+    """For a graph that is compiled outside a pipeline."""
+    return {name: value for name, value in properties.items() if name not in _PIPELINE_PROPERTIES}

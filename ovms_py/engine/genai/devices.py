@@ -1,10 +1,17 @@
-"""The devices that OpenVINO sees, and the choice among them."""
+"""The devices that OpenVINO sees, what they can do, and the choice among them."""
 
+from enum import Enum, auto
+from functools import cache
+
+import numpy as np
 import openvino
+import openvino.opset13 as ops
 
 from ovms_py.errors import SetupError
+from ovms_py.settings import is_npu
 
 _COMPOUND = ("AUTO", "HETERO", "MULTI", "BATCH")
+_CHANNELS, _BRIGHTEST, _WEIGHT = 64, 255, 127  # of the trial in cpu_integers
 
 
 def describe_devices() -> str:
@@ -55,10 +62,6 @@ def first_choice(device: str) -> str:
     return max(allowed, key=is_discrete, default="CPU")
 
 
-def is_npu(device: str) -> bool:
-    return device.startswith("NPU")
-
-
 def runs_on_npu(device: str) -> bool:
     return is_npu(first_choice(device))
 
@@ -73,6 +76,10 @@ def is_discrete(gpu: str) -> bool:
     return bool(openvino.Core().get_property(gpu, "DEVICE_TYPE") == openvino.properties.device.Type.DISCRETE)
 
 
+def is_on_discrete_gpu(device: str) -> bool:
+    return (first := first_choice(device)).startswith("GPU") and is_discrete(first)
+
+
 def gpu_memory(gpu: str) -> int:
     """In bytes. The plugin cannot tell how much of it other processes are using."""
     return int(openvino.Core().get_property(gpu, "GPU_DEVICE_TOTAL_MEM_SIZE"))
@@ -80,3 +87,46 @@ def gpu_memory(gpu: str) -> int:
 
 def largest_allocation(gpu: str) -> int:
     return int(openvino.Core().get_property(gpu, "GPU_DEVICE_MAX_ALLOC_MEM_SIZE"))
+
+
+class Integers(Enum):
+    """How a CPU multiplies 8-bit integers."""
+
+    AVX2 = auto()  # these two are without VNNI, and add neighbouring products in 16 bits
+    AVX512 = auto()
+    VNNI = auto()
+    AMX = auto()
+    OTHER = auto()  # Arm, or x86 before AVX2
+
+
+@cache
+def cpu_integers() -> Integers:
+    """OpenVINO is asked by trial, which works on every operating system."""
+    image = ops.parameter([1, _CHANNELS, 1, -1], np.float32)
+    bounds = np.float32(0), np.float32(_BRIGHTEST)
+    weights = ops.convert(np.full((_CHANNELS, _CHANNELS, 1, 1), _WEIGHT, np.int8), np.float32)
+    product = ops.convolution(
+        ops.fake_quantize(image, *bounds, *bounds, 256),
+        ops.multiply(weights, np.float32(0.5)),
+        strides=[1, 1],
+        pads_begin=[0, 0],
+        pads_end=[0, 0],
+        dilations=[1, 1],
+    )
+    compiled = openvino.Core().compile_model(openvino.Model([product], [image]), "CPU", {"INFERENCE_NUM_THREADS": 1})
+    result = compiled(np.full((1, _CHANNELS, 1, _CHANNELS), _BRIGHTEST, np.float32))[0]
+    layers = (node.get_rt_info() for node in compiled.get_runtime_model().get_ops())
+    kernels = [layer["primitiveType"].astype(str) for layer in layers if layer["layerType"] == "Convolution"]
+    return classify_kernel(" ".join(kernels), result.max() / (_CHANNELS * _BRIGHTEST * _WEIGHT * 0.5))
+
+
+def classify_kernel(kernel: str, share: float) -> Integers:
+    """`share` is how much of the largest possible sum the kernel got. Sums of 16 bits clip at about half."""
+    kernel = kernel.lower()
+    if "avx" not in kernel or not kernel.endswith("i8"):
+        return Integers.OTHER
+    if "amx" in kernel:
+        return Integers.AMX
+    if share > 0.9:
+        return Integers.VNNI
+    return Integers.AVX512 if "avx512" in kernel else Integers.AVX2

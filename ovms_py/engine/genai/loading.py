@@ -1,78 +1,66 @@
-"""Which back end runs a model."""
+"""From a load plan to a back end that has answered a trial request."""
 
 import logging
+from collections.abc import Callable
 from dataclasses import replace
-from pkgutil import resolve_name
-from typing import Any
+from typing import Protocol
 
-from ovms_py.engine.genai import devices, safe_settings, tuning
-from ovms_py.engine.genai.agreement import Agreement
-from ovms_py.engine.genai.batching import Batching
-from ovms_py.engine.genai.model_files import check_model_files, ignores_positions
+from ovms_py.engine.genai.batching.loop import Batching
+from ovms_py.engine.genai.load_plan import Findings, LoadPlan, plan_load
+from ovms_py.engine.genai.reference import BatchingCheck
+from ovms_py.engine.genai.scoring.backends import Embedder, Reranker
 from ovms_py.engine.genai.stateful import Stateful
-from ovms_py.engine.link import cause
-from ovms_py.settings import ModelSettings
+from ovms_py.engine.link import Link, cause
+from ovms_py.engine.protocol import Limits, Load
+from ovms_py.kinds import EMBEDDINGS, RERANK, TEXT, Kind
 
 logger = logging.getLogger(__name__)
 
-_REMEDY = "A new export may mend that: pull it again with --overwrite_models."
+
+class Backend(Protocol):
+    limits: Limits
+
+    def serve(self, link: Link) -> None:
+        """Run jobs for ever. An exception means that the pipeline is broken: it ends the process."""
 
 
-def load(model: ModelSettings, context_length: int | None) -> Any:
-    check_model_files(model.path, needs_detokenizer=model.kind.writes_text)
-    # NPUW_DEVICES has the NPU pipeline run on other devices, so that no NPU need be present.
-    is_emulated = model.device == "NPU" and "NPUW_DEVICES" in tuning.properties(model, "NPU")
-    device = "NPU" if is_emulated else devices.choose(model.device)
-    backend = resolve_name(model.kind.backend)(model, device, context_length)
-    first = devices.first_choice(device)
-    backend.limits = replace(backend.limits, on_discrete_gpu=first.startswith("GPU") and devices.is_discrete(first))
-    return backend
+_UNBATCHED: dict[Kind, Callable[[LoadPlan], Backend]] = {TEXT: Stateful, EMBEDDINGS: Embedder, RERANK: Reranker}
 
 
-def language_backend(model: ModelSettings, device: str, context_length: int | None) -> Batching | Stateful:
-    model = tuning.tuned(safe_settings.for_images(model, device), device)
-    if devices.is_npu(device) and model.pipeline_type != "LM_CB":
-        return Stateful(model, device)
-    if model.pipeline_type != "LM":
-        return _batching_if_right(model, device, context_length)
-    if not safe_settings.speculates(model, device):
-        return Stateful(model, device)
-    # To speculate, the stateful pipeline would batch behind the scenes, with its prefix cache unguarded.
-    return _batching_if_right(_one_at_a_time(model, device), device, context_length)
+def expected_plan(load: Load) -> LoadPlan:
+    """As far as it is known without loading the weights, which includes the result of an earlier check at load."""
+    plan = plan_load(load)
+    fault = plan.batching and BatchingCheck(plan).fault
+    return plan_load(load, Findings(batching_fault=fault)) if fault else plan
 
 
-def _one_at_a_time(model: ModelSettings, device: str) -> ModelSettings:
-    properties = tuning.properties(model, device)
-    properties.pop("MAX_PROMPT_LEN", None)
-    return replace(model, plugin_config=properties, scheduler=replace(model.scheduler, max_num_seqs=1))
+def load_backend(load: Load) -> Backend:
+    """Plans again for as long as trying a plan finds something new. Raises SetupError, or what OpenVINO does."""
+    findings = Findings()
+    while True:
+        plan = plan_load(load, findings)
+        outcome = _try_batching(plan, findings) if plan.batching else _UNBATCHED[load.settings.kind](plan)
+        if not isinstance(outcome, Findings):
+            for choice in plan.choices:
+                if choice.overrules_user:
+                    logger.warning("%s runs %s, because %s.", load.settings.name, choice.value, choice.reason)
+            return outcome
+        findings = outcome
 
 
-def _batching_if_right(model: ModelSettings, device: str, context_length: int | None) -> Batching | Stateful:
-    backend = _try_batching(model, device, context_length)
-    if isinstance(backend, Batching):
-        return backend
-    stateful = Stateful(safe_settings.without_speculation(model, device, "it needs batching"), device)
-    logger.warning("%s runs stateful, one request at a time, because %s", model.name, backend)
-    return stateful
-
-
-def _try_batching(model: ModelSettings, device: str, context_length: int | None) -> Batching | str:
-    """Or why not. A back end that is turned down is freed on return."""
-    if ignores_positions(model.path):  # where few layers rotate, the error can hide within the tolerance
-        return f"its graph ignores position_ids, which batching needs. {_REMEDY}"
-    try:
-        agreement = Agreement(model, device)
-    except (RuntimeError, ChildProcessError) as error:
-        return f"batching could not be checked against its stateful graph: {cause(error)}"
-    if not agreement.is_refuted:
+def _try_batching(plan: LoadPlan, findings: Findings) -> Batching | Findings:
+    """A back end that is turned down is freed on return, so that the weights are in memory once."""
+    assert plan.batching
+    check = BatchingCheck(plan)
+    check.run_reference()
+    if not check.fault:
         try:
-            backend = Batching(model, device, context_length)
-            agreement.measure(backend.batch)
+            backend = Batching(plan)
+            if plan.batching.uses_negative_ids and not backend.reads_negative_ids():
+                return replace(findings, misreads_negative_ids=True)
+            check.compare(backend.complete)
         except RuntimeError as error:
-            return f"batching failed for it: {cause(error)}"
-        if not agreement.is_refuted:
+            return replace(findings, batching_fault=f"batching failed for it: {cause(error)}")
+        if not check.fault:
             return backend
-    return (
-        f"batching miscomputes it: log-probabilities differ from its plain graph's by {agreement.difference:.2f}. "
-        + _REMEDY
-    )
+    return replace(findings, batching_fault=check.fault)

@@ -3,10 +3,11 @@
 from dataclasses import replace
 
 from ovms_py.engine.protocol import Limits
-from ovms_py.settings import DraftSettings
+from ovms_py.settings import DraftSettings, is_npu
 
 _UNGUIDABLE = "cannot be used with guided generation"
 _UNBATCHED = "needs continuous batching; this model runs stateful"
+_OR_NO_CACHING = "or serve the model with --enable_prefix_caching false"
 _ALWAYS: dict[tuple[str, ...], str] = {
     ("best_of", "stream"): "a beam search cannot be streamed",
     ("best_of", "penalty"): "a beam search cannot apply a frequency, presence or repetition penalty",
@@ -18,34 +19,36 @@ _ALWAYS: dict[tuple[str, ...], str] = {
 }
 
 
-def restricted(limits: Limits, draft: DraftSettings | None) -> Limits:
+def restricted(
+    limits: Limits, draft: DraftSettings | None, *, caches_prefixes: bool = False, has_negative_ids: bool = False
+) -> Limits:
     conflicts = _ALWAYS.copy()
     if limits.backend == "stateful":
         conflicts |= {("logprobs",): _UNBATCHED, ("best_of",): _UNBATCHED}
     elif limits.speculation:
         conflicts["best_of",] = "a beam search cannot use this model's draft model or prompt lookup"
+    if caches_prefixes:
+        conflicts |= _under_prefix_caching(bool(limits.speculation), has_negative_ids)
     if not draft:
         return replace(limits, conflicts=conflicts)
-    if any(device.startswith("NPU") for device in (limits.device, draft.device or "")):
+    if is_npu(limits.device) or is_npu(draft.device):
         # That pipeline picks its tokens without the sampler, which applies grammars.
         conflicts["grammar",] = "guided generation cannot be used with a draft model on an NPU"
-    # The engine samples past a grammar when it checks a draft's tokens, and EAGLE3 cannot sample at all.
+    # The engine samples past a grammar when it verifies draft tokens, and EAGLE3 cannot sample at all.
     return replace(limits, conflicts=conflicts, greedy="always" if draft.eagle3_mode else "guided")
 
 
-def under_prefix_cache(limits: Limits, *, takes_salts: bool) -> Limits:
-    """With what the prefix cache rules out. A salt, and speculation by the engine, each need negative ids."""
-    conflicts, remedy = dict(limits.conflicts), "or serve the model with --enable_prefix_caching false"
-    if limits.speculation:
-        why = f"with this model's draft model or prompt lookup. Leave one out, {remedy}"
+def _under_prefix_caching(speculates: bool, has_negative_ids: bool) -> dict[tuple[str, ...], str]:
+    """A salt needs negative ids, as does the engine's speculation. A repetition penalty can have none."""
+    if has_negative_ids and not speculates:
+        why = "cannot be used with a repetition penalty, which may be the model's default"
+        return {("cache_salt", "repetition_penalty"): f"{why}. Send repetition_penalty: 1, {_OR_NO_CACHING}"}
+    conflicts: dict[tuple[str, ...], str] = {
+        ("cache_salt",): f"this model's prefix cache cannot keep salts apart. Leave it out, {_OR_NO_CACHING}"
+    }
+    if has_negative_ids:  # a penalised reply starts again at each token, and these would lose their state
+        why = f"with this model's draft model or prompt lookup. Leave one out, {_OR_NO_CACHING}"
         conflicts["repetition_penalty", "grammar"] = f"cannot be used in a guided reply {why}"
         for other in ("frequency_penalty", "presence_penalty"):
             conflicts["repetition_penalty", other] = f"cannot be used beside {other} {why}"
-    if limits.speculation or not takes_salts:
-        conflicts["cache_salt",] = f"this model's prefix cache cannot keep salts apart. Leave it out, {remedy}"
-    else:
-        conflicts["cache_salt", "repetition_penalty"] = (
-            "cannot be used with a repetition penalty, which may be the model's default. "
-            f"Send repetition_penalty: 1, {remedy}"
-        )
-    return replace(limits, conflicts=conflicts)
+    return conflicts

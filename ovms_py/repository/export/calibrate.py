@@ -7,13 +7,13 @@ from typing import Any
 import openvino
 import torch
 
-from ovms_py.provenance import Check
+from ovms_py.model_files.layout import language_graph
+from ovms_py.model_files.provenance import Check
 from ovms_py.repository.export import calibration_texts, four_bits, source_model
 from ovms_py.repository.export.conversion import CALIBRATION, Conversion
 from ovms_py.repository.export.four_bits import Matrix
 from ovms_py.repository.export.rounding import Inputs, whole_numbers
 from ovms_py.repository.needs import has_experts
-from ovms_py.weights import language_graph
 
 
 class _Rounding(source_model.ProductsInFloat32):

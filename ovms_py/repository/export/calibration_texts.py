@@ -9,14 +9,14 @@ from pathlib import Path
 from typing import Any
 
 from io_processing.conversation import Conversation, Message, Tool, ToolCall
-from ovms_py.dialect import Dialect, load_dialect
 from ovms_py.errors import InvalidRequest
+from ovms_py.processor import Processor, read_processor
 from ovms_py.settings import ModelSettings
 
 
 def token_ids(model: Path) -> list[Sequence[int]]:
-    dialect = load_dialect(ModelSettings(model.name, model, text_only=True))
-    return [_ids(dialect, conversation)[: dialect.context_length] for conversation in conversations()]
+    processor = read_processor(ModelSettings(model.name, model, text_only=True))
+    return [_ids(processor, conversation)[: processor.context_length] for conversation in conversations()]
 
 
 def conversations() -> list[Conversation]:
@@ -38,10 +38,10 @@ def _conversation(messages: list[dict[str, Any]], tools: str = "[]") -> Conversa
     return Conversation(turns, [Tool(**tool) for tool in json.loads(tools)])
 
 
-def _ids(dialect: Dialect, conversation: Conversation) -> Sequence[int]:
+def _ids(processor: Processor, conversation: Conversation) -> Sequence[int]:
     with suppress(InvalidRequest):  # a base model has no template, and some templates take only one call in a turn
-        return dialect.render(conversation).ids
+        return processor.render(conversation).ids
     parts = [json.dumps(tool.parameters) for tool in conversation.tools]
     for message in conversation.messages:
         parts += [message.content, *(f"{call.name}({call.arguments})" for call in message.tool_calls)]
-    return dialect.encode("\n".join(parts), add_special_tokens=True)
+    return processor.encode("\n".join(parts), add_special_tokens=True)

@@ -10,8 +10,8 @@ import torch
 from safetensors import safe_open
 from safetensors.torch import save_file
 
+from ovms_py.model_files.text import read_json
 from ovms_py.repository.export.architectures.adapter import Config, Weights
-from ovms_py.text_files import read_json
 
 _SHARD_BYTES = 2**30
 _WEIGHT_FILES = ("*.safetensors", "*.bin", "*.pt", "*.pth", "*.gguf", "*.index.json")

@@ -6,10 +6,10 @@ from pathlib import Path
 
 from optimum.exporters.openvino.convert import export_tokenizer
 
+from ovms_py.model_files.layout import is_vision_export
+from ovms_py.model_files.text import read_json
 from ovms_py.repository.export import architectures, checkpoint, original_tokenizer, processor_files
 from ovms_py.repository.export.conversion import Conversion
-from ovms_py.text_files import read_json
-from ovms_py.weights import is_vision_export
 
 
 def run(conversion: Conversion) -> None:

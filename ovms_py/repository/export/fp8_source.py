@@ -8,9 +8,9 @@ from typing import Any
 
 import transformers
 
+from ovms_py.model_files.text import read_json
 from ovms_py.repository.export import checkpoint
 from ovms_py.repository.export.architectures import fp8
-from ovms_py.text_files import read_json
 
 
 def loadable(folder: Path, scratch: Path) -> tuple[Path, dict[str, Any]]:

@@ -5,9 +5,9 @@ from pathlib import Path
 
 from ovms_py.errors import SetupError
 from ovms_py.kinds import EMBEDDINGS, RERANK, TEXT, Kind
+from ovms_py.model_files.text import read_json
 from ovms_py.repository.export.architectures import fp8
 from ovms_py.repository.export.architectures.adapter import Config
-from ovms_py.text_files import read_json
 
 CONFIG = "adapter_config.json"
 WEIGHT_FILES = ("adapter_model.safetensors", "adapter_model.bin")

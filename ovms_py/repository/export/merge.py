@@ -7,10 +7,10 @@ from typing import Any
 
 import torch
 
+from ovms_py.model_files.text import read_json
 from ovms_py.repository.export import checkpoint, original_tokenizer, source_model
 from ovms_py.repository.export.architectures import fp8
 from ovms_py.repository.export.conversion import Conversion
-from ovms_py.text_files import read_json
 
 
 def run(conversion: Conversion) -> None:

@@ -6,9 +6,9 @@ from typing import Any
 import torch
 
 from ovms_py.errors import SetupError
+from ovms_py.model_files.text import read_json
 from ovms_py.repository.export import checkpoint, lora
 from ovms_py.repository.export.architectures.adapter import Weights
-from ovms_py.text_files import read_json
 
 _SCORING_HEADS = (".score.weight", ".classifier.weight", ".classifier.out_proj.weight")
 _SPARE_COPIES = (".modules_to_save.weight", ".original_module.weight")  # of embeddings that were resized

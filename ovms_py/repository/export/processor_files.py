@@ -7,7 +7,7 @@ import json
 import shutil
 from pathlib import Path
 
-from ovms_py.text_files import read_json
+from ovms_py.model_files.text import read_json
 
 
 def copy(source: Path, target: Path) -> None:

@@ -1,26 +1,28 @@
 """The stage that compares the converted model with what its source computed. It loads no PyTorch."""
 
 from collections.abc import Callable, Iterator
-from pkgutil import resolve_name
 
 import numpy
 import openvino
 import openvino_genai
 import tokenizers
 
-from ovms_py.dialect import load_dialect
-from ovms_py.engine.genai.plain_graph import PlainGraph
-from ovms_py.engine.genai.scorer import Embedder, Reranker
+from ovms_py.engine.genai.load_plan import LoadPlan, plan_load
+from ovms_py.engine.genai.reference import ReferenceModel
+from ovms_py.engine.genai.scoring.backends import Embedder, Reranker
 from ovms_py.engine.link import cause
+from ovms_py.engine.protocol import Load
 from ovms_py.errors import InvalidRequest, SetupError
-from ovms_py.provenance import Check
+from ovms_py.kinds import EMBEDDINGS, RERANK, TEXT, Kind
+from ovms_py.model_files.layout import is_vision_export, language_graph
+from ovms_py.model_files.provenance import Check
+from ovms_py.processor import Processor, read_processor
 from ovms_py.repository.export import image_proof
 from ovms_py.repository.export.conversion import Conversion
 from ovms_py.repository.export.expected import Expected
 from ovms_py.repository.export.samples import DOCUMENTS, QUERY, VARIED
 from ovms_py.scoring.inputs import EmbedderInputs, RerankerInputs
 from ovms_py.settings import ModelSettings
-from ovms_py.weights import is_vision_export, language_graph
 
 # Each lies between what quantisation and what damage were measured to give: see docs/models.md.
 _MOST_DIVERGENCE, _MOST_IF_COARSE = 0.1, 0.5
@@ -64,8 +66,7 @@ def _same_ids(name: str, encode: Callable[[str], list[int]], expected: Expected,
 
 
 def _output(conversion: Conversion, expected: Expected) -> Check:
-    measure = resolve_name(conversion.kind.proof)
-    name = measure.__name__.replace("_", " ")
+    name, measure = _MEASURES[conversion.kind]
     ports = openvino.Core().read_model(language_graph(conversion.output)).inputs
     if any("hidden_states" in port.names for port in ports):
         return Check(name, "not run", "it is a draft head, which reads another model's hidden states")
@@ -90,7 +91,7 @@ def next_tokens(conversion: Conversion, expected: Expected) -> tuple[bool, str]:
 
     Unlike the share of equal top tokens, this means the same for a model that is sure and for one that is not.
     """
-    ours = PlainGraph(conversion.output, "CPU", _EXACT).read(expected.passage, last=len(expected.passage))
+    ours = ReferenceModel(conversion.output, "CPU", _EXACT).read(expected.passage, last=len(expected.passage))
     if ours.shape != expected.values.shape:
         return False, f"its logits have the shape {ours.shape}, and the source's {expected.values.shape}"
     theirs = expected.values - numpy.logaddexp.reduce(expected.values, axis=1, keepdims=True, dtype=numpy.float64)
@@ -104,9 +105,9 @@ def next_tokens(conversion: Conversion, expected: Expected) -> tuple[bool, str]:
 
 def vectors(conversion: Conversion, expected: Expected) -> tuple[bool, str]:
     """The served vectors, against those that the same pooling and layers make of the source's hidden states."""
-    model = _as_served(conversion)
-    (task,) = EmbedderInputs(model, load_dialect(model)).tasks(DOCUMENTS, truncate=True)
-    embedder = Embedder(model, "CPU", None)
+    plan, processor = _as_served(conversion)
+    (task,) = EmbedderInputs(plan.load.settings, processor).tasks(DOCUMENTS, truncate=True)
+    embedder = Embedder(plan)
     wanted = [embedder.head(states[states.any(1)], task.unpooled) for states in expected.values]
     # Around the vectors' mean: some models put all texts so close together that any two have a high cosine.
     ours, theirs = (rows - rows.mean(0) for rows in (numpy.array(embedder.score(task).rows), numpy.array(wanted)))
@@ -115,11 +116,19 @@ def vectors(conversion: Conversion, expected: Expected) -> tuple[bool, str]:
 
 
 def scores(conversion: Conversion, expected: Expected) -> tuple[bool, str]:
-    model = _as_served(conversion)
-    (task,) = RerankerInputs(model, load_dialect(model)).tasks(QUERY, DOCUMENTS)
-    gap = numpy.abs(numpy.ravel(Reranker(model, "CPU", None).score(task).rows) - expected.values).mean()
+    plan, processor = _as_served(conversion)
+    (task,) = RerankerInputs(plan.load.settings, processor).tasks(QUERY, DOCUMENTS)
+    gap = numpy.abs(numpy.ravel(Reranker(plan).score(task).rows) - expected.values).mean()
     return gap <= _MOST_SCORE_GAP, f"mean difference {gap:.3f}, at most {_MOST_SCORE_GAP}"
 
 
-def _as_served(conversion: Conversion) -> ModelSettings:
-    return ModelSettings(conversion.output.name, conversion.output, conversion.kind, plugin_config=_EXACT)
+def _as_served(conversion: Conversion) -> tuple[LoadPlan, Processor]:
+    model = ModelSettings(conversion.output.name, conversion.output, conversion.kind, "CPU", _EXACT)
+    return plan_load(Load.alone(model)), read_processor(model)
+
+
+_MEASURES: dict[Kind, tuple[str, Callable[[Conversion, Expected], tuple[bool, str]]]] = {
+    TEXT: ("next tokens", next_tokens),
+    EMBEDDINGS: ("vectors", vectors),
+    RERANK: ("scores", scores),
+}

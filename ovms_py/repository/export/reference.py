@@ -1,12 +1,15 @@
 """The stage that runs the source model, as it was published, on the samples."""
 
+from collections.abc import Callable
 from dataclasses import replace
-from pkgutil import resolve_name
 from typing import Any
 
 import numpy
 import torch
 
+from ovms_py.kinds import EMBEDDINGS, RERANK, TEXT, Kind
+from ovms_py.model_files.layout import is_vision_export
+from ovms_py.model_files.sentence_modules import read_modules
 from ovms_py.repository.export import original_tokenizer, source_model
 from ovms_py.repository.export.conversion import Conversion
 from ovms_py.repository.export.expected import Expected, Seen
@@ -20,8 +23,6 @@ from ovms_py.repository.export.samples import (
     pictures,
 )
 from ovms_py.repository.export.still_images import load_processor, model_inputs
-from ovms_py.sentence_modules import read_modules
-from ovms_py.weights import is_vision_export
 
 
 def run(conversion: Conversion) -> None:
@@ -44,7 +45,7 @@ def _with_output(conversion: Conversion, tokenizer: Any, expected: Expected) -> 
     model, absent = source_model.load(conversion)
     context = getattr(model.config.get_text_config(), "max_position_embeddings", None)
     expected = replace(expected, passage=expected.passage[:context])
-    values = resolve_name(conversion.kind.reference)(conversion, model, tokenizer, expected.passage).float().numpy()
+    values = _OUTPUTS[conversion.kind](conversion, model, tokenizer, expected.passage).float().numpy()
     seen = _seen(conversion, model, tokenizer) if is_vision_export(conversion.output) else Seen()
     if numpy.isnan(values).any() or numpy.isnan(seen.logprobs).any():
         return replace(expected, missing=absent, obstacle="its own output is not a number")
@@ -77,3 +78,10 @@ def vectors(conversion: Conversion, model: Any, tokenizer: Any, passage: list[in
 def scores(conversion: Conversion, model: Any, tokenizer: Any, passage: list[int]) -> Any:
     logits = torch.cat([model(**tokenizer(QUERY, text, return_tensors="pt")).logits.float() for text in DOCUMENTS])
     return logits.sigmoid()[:, 0] if logits.shape[1] == 1 else logits.softmax(1)[:, 1]
+
+
+_OUTPUTS: dict[Kind, Callable[[Conversion, Any, Any, list[int]], Any]] = {
+    TEXT: next_tokens,
+    EMBEDDINGS: vectors,
+    RERANK: scores,
+}

@@ -5,10 +5,10 @@ from typing import Any
 import torch
 import transformers
 
+from ovms_py.model_files.text import read_json
 from ovms_py.repository.export import fp8_source, peft_model
 from ovms_py.repository.export.architectures import fp8
 from ovms_py.repository.export.conversion import Conversion
-from ovms_py.text_files import read_json
 
 
 class ProductsInFloat32(torch.overrides.TorchFunctionMode):  # type: ignore[misc]

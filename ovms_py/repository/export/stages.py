@@ -14,9 +14,9 @@ from typing import Any
 
 from ovms_py.errors import SetupError
 from ovms_py.kinds import Kind, describes_vision
-from ovms_py.provenance import Check
+from ovms_py.model_files.layout import LANGUAGE_GRAPHS, TEXT_GRAPH, language_graph
+from ovms_py.model_files.provenance import Check
 from ovms_py.repository.export.conversion import CALIBRATION, Conversion
-from ovms_py.weights import LANGUAGE_GRAPHS, TEXT_GRAPH, language_graph
 
 logger = logging.getLogger(__name__)
 

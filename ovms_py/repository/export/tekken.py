@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, pre_tokenizers, processors
 
 from ovms_py.errors import SetupError
-from ovms_py.text_files import read_json
+from ovms_py.model_files.text import read_json
 
 if TYPE_CHECKING:
     from mistral_common.tokens.tokenizers.tekken import Tekkenizer

@@ -2,7 +2,7 @@
 
 First many clients send mixed requests, images, disconnects and bad schemas to a server on loopback, while others stall.
 Its model plays known replies, and is killed or swapped now and then. Then a real model gets random traffic, and is
-compared with its plain graph.
+compared with its stateful graph.
 """
 
 import argparse

@@ -1,7 +1,7 @@
 import pytest
 
 from io_processing.grammar.demand import Demand, Markup, build
-from ovms_py.dialect.plugin_source import plugin_source
+from ovms_py.cli.inspection import plugin_source
 from tests.io_processing.grammar.engine import allowed
 from tests.io_processing.inference.invented import CALLS, TOOLS, Invention
 

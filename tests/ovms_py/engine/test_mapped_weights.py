@@ -6,7 +6,7 @@ import openvino.opset13 as ops
 import psutil
 import pytest
 
-from ovms_py.engine import mapped_weights
+from ovms_py.engine.worker import release_mapped_weights
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="other systems keep the pages")
@@ -22,6 +22,6 @@ def test_pages_are_given_back_and_the_weights_stay_whole(tmp_path):
 
     assert (constant.data == weights).all()
     assert resident() >= weights.nbytes
-    mapped_weights.release()
+    release_mapped_weights()
     assert resident() == 0
     assert (constant.data == weights).all()

@@ -7,9 +7,9 @@ import transformers
 from openvino.frontend.pytorch import patch_model
 from safetensors.torch import save_file
 
+from ovms_py.model_files.text import read_json
 from ovms_py.repository.export import architectures, checkpoint
 from ovms_py.repository.export.architectures.experts import SparseExperts
-from ovms_py.text_files import read_json
 from scripts.support.miniature_configs import CONFIGS
 
 

@@ -9,14 +9,14 @@ import openvino
 import pytest
 import torch
 
-from ovms_py.engine.genai.plain_graph import PlainGraph
+from ovms_py.engine.genai.reference import ReferenceModel
 from ovms_py.kinds import EMBEDDINGS, TEXT
-from ovms_py.provenance import read_provenance
+from ovms_py.model_files.layout import TEXT_GRAPH
+from ovms_py.model_files.provenance import read_provenance
 from ovms_py.repository.export import calibrate, calibration_texts, four_bits, source_model, stages
 from ovms_py.repository.export.conversion import CALIBRATION
 from ovms_py.repository.export.rounding import Grid, Inputs, whole_numbers
 from ovms_py.repository.export.stages import ExportSettings, optimum_arguments
-from ovms_py.weights import TEXT_GRAPH
 from scripts.support.tested_models import EXACT, pulled
 from tests.support.miniatures import conversion_of, convert, miniature
 
@@ -90,7 +90,7 @@ def test_the_engine_reads_the_weights_as_they_were_rounded(tmp_path, name, setti
     expected = source_model.load(conversion)[0](torch.tensor([text]), use_cache=False).logits[0].log_softmax(-1).numpy()
 
     def divergence(folder):
-        return (numpy.exp(expected) * (expected - PlainGraph(folder, "CPU", EXACT).read(text, len(text)))).sum()
+        return (numpy.exp(expected) * (expected - ReferenceModel(folder, "CPU", EXACT).read(text, len(text)))).sum()
 
     assert calibrate.calibrate(conversion).detail.startswith("14 of 14 matrices")
     assert divergence(conversion.calibrated) < 0.9 * divergence(conversion.output)

@@ -5,8 +5,8 @@ import pytest
 import torch
 import transformers
 
+from ovms_py.model_files.text import read_json
 from ovms_py.repository.export.architectures import dense_granite
-from ovms_py.text_files import read_json
 from tests.support.miniatures import miniature, miniature_source
 
 EXACT = {"INFERENCE_PRECISION_HINT": "f32", "KV_CACHE_PRECISION": "f32"}

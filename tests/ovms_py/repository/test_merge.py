@@ -9,14 +9,14 @@ import transformers
 from safetensors.torch import load_file
 
 from io_processing.conversation import Conversation, Message
-from ovms_py.dialect import load_dialect
 from ovms_py.errors import SetupError
 from ovms_py.kinds import EMBEDDINGS, RERANK, TEXT
+from ovms_py.model_files.text import read_json
+from ovms_py.processor import read_processor
 from ovms_py.repository.export import merge, tekken
 from ovms_py.repository.export.conversion import Conversion
 from ovms_py.repository.export.lora import CONFIG, Lora, read_lora, refuse_quantised_base
 from ovms_py.settings import ModelSettings
-from ovms_py.text_files import read_json
 from scripts.support import miniature_mistral
 from scripts.support.miniature_configs import CONFIGS
 from scripts.support.miniature_lora import trained
@@ -85,7 +85,7 @@ def test_added_tokens_and_the_adapters_template_are_kept(tied_base, tmp_path, pa
 
     folder = merged(tied_base, tmp_path / "adapter")
     assert_is_like(loaded(folder), adapted, loaded(tied_base), torch.tensor([[1, SMALL, 1500]]))
-    assert load_dialect(ModelSettings("m", folder)).render(Conversation([Message("user", "a")])).ids == [1097, SMALL]
+    assert read_processor(ModelSettings("m", folder)).render(Conversation([Message("user", "a")])).ids == [1097, SMALL]
 
 
 def test_a_tokenizer_without_a_template_keeps_the_bases(tied_base, tmp_path):

@@ -13,11 +13,11 @@ from safetensors.torch import load_file, save_file
 
 from ovms_py.errors import SetupError
 from ovms_py.kinds import TEXT
+from ovms_py.model_files.text import read_json
 from ovms_py.repository.export import architectures, checkpoint, proof, reference, source_model
 from ovms_py.repository.export.architectures import fp8
 from ovms_py.repository.export.conversion import Conversion
 from ovms_py.repository.export.stages import ExportSettings, optimum_arguments
-from ovms_py.text_files import read_json
 from scripts.support import miniature_mistral
 from scripts.support.tested_models import EXACT
 from tests.support.miniatures import convert

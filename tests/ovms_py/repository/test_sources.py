@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from ovms_py.errors import SetupError
-from ovms_py.provenance import Check, read_provenance
+from ovms_py.model_files.provenance import Check, read_provenance
 from ovms_py.repository import converting, needs
 from ovms_py.repository.export import exporters, plan, releases
 from ovms_py.repository.source import find_source

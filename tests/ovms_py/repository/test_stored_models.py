@@ -6,10 +6,10 @@ import struct
 import pytest
 
 from ovms_py.errors import SetupError
-from ovms_py.provenance import read_provenance
+from ovms_py.model_files.folder import ModelFolder
+from ovms_py.model_files.provenance import read_provenance
 from ovms_py.repository import transfer
 from ovms_py.repository.graph import read_graph
-from ovms_py.stored import describe
 from scripts.support.mock_hub import READY, files_of
 
 NAME, WEIGHTS = "acme/chat", "openvino_model.bin"
@@ -122,7 +122,7 @@ def test_a_ready_vision_model_is_pulled(hub, command, repository):
 
 
 def test_a_real_model_is_described(small_model):
-    model = describe(small_model)
+    model = ModelFolder(small_model).summary
     assert (model.precision, model.architecture) == ("int8", "llama")
     assert 135e6 < model.size < 150e6
 

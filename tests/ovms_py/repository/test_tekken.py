@@ -12,8 +12,8 @@ from mistral_common.tokens.tokenizers.mistral import MistralTokenizer
 
 from io_processing.conversation import Conversation, Message, Tool, ToolCall
 from ovms_py.api.fields import thinking_variables
-from ovms_py.dialect import load_dialect
 from ovms_py.errors import SetupError
+from ovms_py.processor import read_processor
 from ovms_py.repository.export import tekken
 from ovms_py.repository.export.samples import VARIED
 from ovms_py.settings import ModelSettings
@@ -71,7 +71,7 @@ def converted(tmp_path_factory):
         source, target = tmp_path_factory.mktemp("source"), tmp_path_factory.mktemp("target")
         path = write_tekken(source, version)
         tekken.write(path, source, target)
-        return load_dialect(ModelSettings("model", target)), MistralTokenizer.from_file(path)
+        return read_processor(ModelSettings("model", target)), MistralTokenizer.from_file(path)
 
     return of_version
 
@@ -96,28 +96,28 @@ def mistrals_ids(mistral, conversation, **fields):
 @pytest.mark.parametrize("name", CONVERSATIONS)
 @pytest.mark.parametrize("version", VERSIONS)
 def test_a_prompt_has_the_ids_that_mistral_common_gives(converted, version, name):
-    dialect, mistral = converted(version)
+    processor, mistral = converted(version)
     conversation = plain = CONVERSATIONS[name]
     if (version, name) == (3, "text beside a call"):  # which that version cannot hold
         plain = Conversation([ASK, calling(OSLO), result(OSLO, "Cold")], TOOLS)
     if version < 11 and name == "results out of order":  # the server sorts them for every model
         plain = replace(plain, messages=[*plain.messages[:2], *plain.messages[:1:-1]])
-    assert dialect.render(conversation).ids == mistrals_ids(mistral, plain)
+    assert processor.render(conversation).ids == mistrals_ids(mistral, plain)
 
 
 @pytest.mark.parametrize("version", [13, 15])
 def test_past_reasoning_is_kept(converted, version):
-    dialect, mistral = converted(version)
+    processor, mistral = converted(version)
     thinking = [replace(calling(NOW), reasoning="Ask first."), result(NOW, "12"), replace(ANSWER, reasoning=AWKWARD)]
     conversation = Conversation([ASK, *thinking, ASK], TOOLS)
-    assert dialect.render(conversation).ids == mistrals_ids(mistral, conversation)
+    assert processor.render(conversation).ids == mistrals_ids(mistral, conversation)
 
 
 @pytest.mark.parametrize(("asked", "meant"), [("none", "none"), ("high", "high"), ("low", "high")])
 def test_an_effort_becomes_one_that_the_model_knows(converted, asked, meant):
-    dialect, mistral = converted(15)
+    processor, mistral = converted(15)
     conversation = Conversation([ASK], TOOLS, thinking_variables(asked))
-    assert dialect.render(conversation).ids == mistrals_ids(mistral, conversation, reasoning_effort=meant)
+    assert processor.render(conversation).ids == mistrals_ids(mistral, conversation, reasoning_effort=meant)
 
 
 @pytest.mark.parametrize(
@@ -125,14 +125,14 @@ def test_an_effort_becomes_one_that_the_model_knows(converted, asked, meant):
     [(3, "mistral", None), (7, "mistral", None), (11, "devstral", None), (13, "devstral", "mistral")],
 )
 def test_the_parsers_are_detected(converted, version, tools, reasoning):
-    dialect, _ = converted(version)
-    assert (dialect.tool_parser.name, dialect.reasoning_parser.name) == (tools, reasoning)
+    processor, _ = converted(version)
+    assert (processor.tool_parser.name, processor.reasoning_parser.name) == (tools, reasoning)
 
 
 def test_another_servers_call_id_becomes_nine_characters(converted):
-    dialect, mistral = converted(11)
+    processor, mistral = converted(11)
     call = replace(NOW, id="toolu_01A09q90qw90lq917835lq9")
-    prompt = dialect.render(Conversation([ASK, calling(call), result(call, "12")], TOOLS))
+    prompt = processor.render(Conversation([ASK, calling(call), result(call, "12")], TOOLS))
     short = replace(NOW, id=prompt.text.partition("[CALL_ID]")[2][:9])
     assert prompt.ids == mistrals_ids(mistral, Conversation([ASK, calling(short), result(short, "12")], TOOLS))
 
@@ -179,12 +179,12 @@ def test_a_borrowed_tokenizer_is_mended_and_keeps_what_a_fine_tune_added(tmp_pat
     target.mkdir()
     tekken.write(path, source, target)
 
-    dialect, mistral = load_dialect(ModelSettings("model", target)), tekken.read(path)
+    processor, mistral = read_processor(ModelSettings("model", target)), tekken.read(path)
     expected = [mistral.encode(text, bos=True, eos=False) for text in VARIED]
     assert [borrowed.encode(text).ids for text in VARIED] != expected
-    assert [dialect.encode(text, add_special_tokens=True) for text in VARIED] == expected
-    assert dialect.encode("[TOOL_CALLS][ARGS]<|end|>") == [9, 32, SMALL]
-    assert dialect.render(Conversation([ASK])).text == ASK.content
+    assert [processor.encode(text, add_special_tokens=True) for text in VARIED] == expected
+    assert processor.encode("[TOOL_CALLS][ARGS]<|end|>") == [9, 32, SMALL]
+    assert processor.render(Conversation([ASK])).text == ASK.content
 
 
 @pytest.mark.parametrize("text", ["", "[]", "version https://git-lfs", '{"config": {"version": "v99"}}'])

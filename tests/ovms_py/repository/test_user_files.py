@@ -11,10 +11,10 @@ from pathlib import Path
 import pytest
 
 from ovms_py.errors import SetupError
-from ovms_py.provenance import Check, Provenance, Quantisation, read_provenance
+from ovms_py.model_files.layout import is_vision_export
+from ovms_py.model_files.provenance import Check, Provenance, Quantisation, read_provenance
 from ovms_py.repository import transfer
 from ovms_py.repository.graph import read_graph
-from ovms_py.weights import is_vision_export
 from scripts.support.mock_hub import READY
 
 NAME, WEIGHTS = "acme/chat", "openvino_model.bin"

@@ -9,13 +9,13 @@ import pytest
 import torch
 from sentence_transformers.sentence_transformer.modules import Dropout, LayerNorm, Normalize
 
-from ovms_py.dialect import load_dialect
-from ovms_py.engine.genai.scorer import Embedder
-from ovms_py.engine.genai.tensor_files import read_tensors
+from ovms_py.engine.genai.scoring.backends import Embedder
+from ovms_py.engine.genai.scoring.tensor_files import read_tensors
 from ovms_py.errors import SetupError
 from ovms_py.kinds import EMBEDDINGS
+from ovms_py.model_files.sentence_modules import Activation, Mode, read_modules
+from ovms_py.processor import read_processor
 from ovms_py.scoring.inputs import EmbedderInputs
-from ovms_py.sentence_modules import Activation, Mode, read_modules
 from ovms_py.settings import ModelSettings
 from scripts.support.tested_models import EXACT, TESTED, pulled
 from tests.support.embedders import TEXTS, WIDTH, add_modules, causal_embedder, dense, reference_vectors, write_json
@@ -33,7 +33,7 @@ def folder(tmp_path):
 
 def served(folder, texts=TEXTS, **settings):
     model = ModelSettings("model", folder, EMBEDDINGS, plugin_config=EXACT, **settings)
-    (task,) = EmbedderInputs(model, load_dialect(model)).tasks(texts, truncate=False)
+    (task,) = EmbedderInputs(model, read_processor(model)).tasks(texts, truncate=False)
     return numpy.array(Embedder(model, "CPU", None).score(task).rows)
 
 

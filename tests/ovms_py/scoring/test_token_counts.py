@@ -6,8 +6,8 @@ from dataclasses import replace
 import pytest
 
 from io_processing.conversation import Conversation, Message, Tool
-from ovms_py.dialect import load_dialect
 from ovms_py.errors import InvalidRequest
+from ovms_py.processor import read_processor
 from ovms_py.scoring.inputs import EmbedderInputs, RerankerInputs
 from ovms_py.settings import ModelSettings, ServerSettings
 from ovms_py.text.language_model import LanguageModel
@@ -22,12 +22,12 @@ def settings(small_model):
 
 
 @pytest.fixture(scope="module")
-def dialect(settings):
-    return load_dialect(settings)
+def processor(settings):
+    return read_processor(settings)
 
 
-def test_a_count_holds_only_the_tools_that_may_be_called(settings, dialect):
-    model = LanguageModel(settings, dialect, ServerSettings())
+def test_a_count_holds_only_the_tools_that_may_be_called(settings, processor):
+    model = LanguageModel(settings, processor, ServerSettings())
 
     def count(names, choice="auto"):
         conversation = Conversation([Message("user", "Hello")], [Tool(name) for name in names])
@@ -37,12 +37,12 @@ def test_a_count_holds_only_the_tools_that_may_be_called(settings, dialect):
 
 
 @pytest.fixture
-def wary(dialect):
+def wary(processor):
     def encode(text, **options):
         assert len(text) < len(HUGE)
-        return dialect.encode(text, **options)
+        return processor.encode(text, **options)
 
-    return replace(dialect, encode=encode)
+    return replace(processor, encode=encode)
 
 
 @pytest.mark.parametrize(("query", "document", "label"), [("a", HUGE, "documents"), (HUGE, "a", "query")], ids=[1, 2])
@@ -52,11 +52,11 @@ def test_a_huge_text_is_refused_without_being_encoded_whole(settings, wary, quer
     assert (raised.value.param, raised.value.code) == (label, "context_length_exceeded")
 
 
-def test_a_huge_text_is_truncated_without_being_encoded_whole(settings, dialect, wary):
+def test_a_huge_text_is_truncated_without_being_encoded_whole(settings, processor, wary):
     (task,) = EmbedderInputs(settings, wary).tasks([HUGE], truncate=True)
-    assert list(task.ids[0]) == dialect.encode(HUGE)[: dialect.context_length]
+    assert list(task.ids[0]) == processor.encode(HUGE)[: processor.context_length]
 
 
-def test_a_text_of_no_tokens_is_refused(settings, dialect):
+def test_a_text_of_no_tokens_is_refused(settings, processor):
     with pytest.raises(InvalidRequest, match=r"input\[1\] has no tokens"):
-        EmbedderInputs(settings, dialect).tasks(["a", ""], truncate=False)
+        EmbedderInputs(settings, processor).tasks(["a", ""], truncate=False)

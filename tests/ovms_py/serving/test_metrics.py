@@ -1,7 +1,7 @@
 from contextvars import copy_context
 
 from ovms_py.serving import metrics
-from ovms_py.serving.request_record import start_record
+from ovms_py.serving.metrics import start_record
 
 
 def test_names_that_select_no_metric_are_found():

@@ -5,7 +5,6 @@ import math
 import random
 import time
 from dataclasses import replace
-from itertools import repeat
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -14,13 +13,15 @@ import pytest
 from ovms_py.engine.protocol import Limits
 from ovms_py.engine.scheduler import Scheduler
 from ovms_py.errors import NotFound, SetupError, Unavailable
-from ovms_py.serving import registry as registry_module
-from ovms_py.serving import reports, slot
+from ovms_py.kinds import TEXT
+from ovms_py.serving import model as model_module
+from ovms_py.serving import reports
 from ovms_py.serving.model import Model
 from ovms_py.serving.registry import Registry
+from ovms_py.serving.states import TRANSITIONS, Backoff, Event, State
 from ovms_py.settings import Catalog, ModelSettings, ServerSettings
 
-DIALECT = SimpleNamespace(builders={}, output_format=None, context_length=4096, takes_images=False)
+PROCESSOR = SimpleNamespace(builders={}, output_format=None, context_length=4096, takes_images=False)
 
 
 class Machine:
@@ -36,14 +37,14 @@ class Machine:
     async def serve(self, *names, **settings):
         if names:
             self.list(**{name: name for name in names})
-        registry = Registry(ServerSettings(**settings), lambda: self.catalog)
+        registry = Registry(ServerSettings(**settings), lambda: self.catalog, {TEXT: self.model})
         await registry.reload()
         return registry
 
-    def model(self, settings, dialect, server):
-        folder = settings.path.name
+    def model(self, version, server):
+        folder = version.settings.path.name
 
-        async def start(origin):
+        async def start(memory):
             self.loads.append(folder)
             if folder in self.broken:
                 raise SetupError("it is broken")
@@ -57,15 +58,17 @@ class Machine:
 
         scheduler = Scheduler(Limits("CPU", "batching", cache_tokens=1088), 1, print)
         engine = SimpleNamespace(fault=None, pid=None, scheduler=scheduler, stop_if_using=lambda files: turns(0))
-        return SimpleNamespace(folder=folder, dialect=dialect, engine=engine, start=start, aclose=aclose)
+        engine.crashed = asyncio.Future()
+        model = Model(version, server)
+        model.folder, model.engine, model.start, model.aclose = folder, engine, start, aclose
+        return model
 
 
 @pytest.fixture
 def machine(monkeypatch):
     machine = Machine()
-    monkeypatch.setattr(slot, "resolve_name", lambda name: machine.model)
-    for module in (slot, reports):
-        monkeypatch.setattr(module, "load_dialect", lambda settings: DIALECT)
+    for module in (model_module, reports):
+        monkeypatch.setattr(module, "read_processor", lambda settings, folder: PROCESSOR)
     return machine
 
 
@@ -86,6 +89,34 @@ async def until(condition):
 async def ask(registry, name, **options):
     async with registry.use(name, Model, **options) as model:
         return model.folder
+
+
+def test_every_state_is_reached_and_leads_back_to_ready():
+    def reached_from(state):
+        seen = {state}
+        while new := {after for each in seen for after in TRANSITIONS[each].values()} - seen:
+            seen |= new
+        return seen
+
+    open_states = set(State) - {State.CLOSED}
+    assert all(reached_from(state) == open_states for state in open_states)
+    for state in filter(lambda state: state.is_loading, State):
+        assert TRANSITIONS[state].keys() >= {Event.LOADED, Event.LOAD_FAILED, Event.CHANGE_FAILED}
+        assert TRANSITIONS[state].keys().isdisjoint({Event.LOAD, Event.UNLOAD})
+
+
+def test_a_worker_that_keeps_dying_comes_back_after_longer_pauses(machine, monkeypatch, caplog):
+    monkeypatch.setattr(Backoff, "AFTER_A_CRASH", (0.001, 0.004))
+
+    @run
+    async def scenario():
+        registry = await machine.serve("a")
+        slot = registry.slots["a"]
+        for crashes in range(1, 5):
+            slot.model.engine.crashed.set_result(None)
+            await until(lambda: (slot.restarts, slot.state) == (crashes, State.READY))  # noqa: B023
+        await until(lambda: machine.in_memory == ["a"])
+        assert [record.args[-1] for record in caplog.records if "is down" in record.msg] == [0.001, 0.002, 0.004, 0.004]
 
 
 def test_the_longest_idle_model_makes_room(machine):
@@ -144,7 +175,7 @@ def test_random_traffic_is_all_answered_within_the_limit(machine, places):
 
 
 def test_a_broken_model_sends_no_other_away_unasked(machine, monkeypatch):
-    monkeypatch.setattr(slot, "retry_pauses", lambda: repeat(0.001))
+    monkeypatch.setattr(Backoff, "AFTER_A_FAILED_LOAD", (0.001, 0.001))
 
     @run
     async def scenario():
@@ -215,7 +246,8 @@ def test_other_settings_are_another_model(machine):
 
 
 def test_a_change_that_failed_is_tried_again_though_no_file_changes(machine, monkeypatch):
-    monkeypatch.setattr(registry_module, "retry_pauses", lambda: iter([0, math.inf, 0]))
+    pauses = iter([0, 10_000, 0])
+    monkeypatch.setattr(Backoff, "next_pause", lambda self, state: next(pauses))
 
     @run
     async def scenario():

@@ -7,9 +7,9 @@ from io_processing import Tool
 from io_processing.formats import FAMILIES
 from io_processing.grammar.demand import Demand, Markup
 from ovms_py.errors import InvalidRequest, Overloaded, Unavailable
-from ovms_py.text import preflight as module
-from ovms_py.text.guide import checked
-from ovms_py.text.preflight import Preflight
+from ovms_py.text.grammar import preflight as module
+from ovms_py.text.grammar.guide import checked
+from ovms_py.text.grammar.preflight import Preflight
 from scripts.support.processes import is_running
 
 

@@ -4,9 +4,10 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from io_processing.conversation import Message
-from ovms_py.api.content import assistant_turn, question_among
+from ovms_py.api.content import assistant_turn
 from ovms_py.api.openai.responses.items import AddedToolsItem, MessageItem, SearchOutputItem, SpokenItem
 from ovms_py.api.openai.responses.tools import AnyTool
+from ovms_py.text.request import question_among
 
 
 @dataclass(frozen=True)

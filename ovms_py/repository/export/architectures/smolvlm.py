@@ -8,8 +8,8 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
+from ovms_py.model_files.text import read_json
 from ovms_py.repository.export.architectures.adapter import Adapter, Config, Weights
-from ovms_py.text_files import read_json
 
 _NAMES = {
     "model.text_model.": "language_model.model.",

@@ -4,11 +4,12 @@ import math
 
 import pytest
 
-from ovms_py.engine.genai import batching
+from ovms_py.engine.genai.batching import loop
 from ovms_py.engine.link import Link
 from ovms_py.engine.protocol import Cancel, Generate, Sampling, Start
 from ovms_py.settings import ModelSettings
 from scripts.support.tested_models import pulled
+from tests.support.engine import batching
 
 
 class Server:
@@ -40,9 +41,7 @@ class Server:
 
 @pytest.fixture(scope="module")
 def backend():
-    return batching.Batching(
-        ModelSettings("m", pulled("small"), plugin_config={"INFERENCE_NUM_THREADS": 1}), "CPU", 512
-    )
+    return batching(ModelSettings("m", pulled("small"), device="CPU", plugin_config={"INFERENCE_NUM_THREADS": 1}), 512)
 
 
 @pytest.mark.parametrize(
@@ -55,7 +54,7 @@ def backend():
     ],
 )
 def test_quick_steps_share_a_report(backend, monkeypatch, seconds, server, expected):
-    monkeypatch.setattr(batching, "_REPORT_SECONDS", seconds)
+    monkeypatch.setattr(loop, "_REPORT_SECONDS", seconds)
     with pytest.raises(EOFError):
         backend.serve(Link(server))
     assert server.reports == expected

@@ -8,10 +8,10 @@ import openvino
 import openvino.opset15 as op
 import pytest
 
-from ovms_py.engine.genai.batching import Batching
 from ovms_py.engine.protocol import Generate, Sampling
+from ovms_py.model_files.layout import language_graph
 from ovms_py.settings import ModelSettings, SchedulerSettings
-from ovms_py.weights import language_graph
+from tests.support.engine import batching
 from tests.support.miniatures import miniature
 from tests.support.vision import vision_miniature
 
@@ -31,8 +31,8 @@ def counting(name, folder, **scheduler):
     logits.set_names(set())
     answer.set_names({"logits"})
     openvino.save_model(graph, folder / source.name, compress_to_fp16=False)
-    settings = ModelSettings(name, folder, scheduler=SchedulerSettings(max_num_batched_tokens=1024, **scheduler))
-    return Batching(settings, "CPU", 512).batch
+    scheduler = SchedulerSettings(max_num_batched_tokens=1024, **scheduler)
+    return batching(ModelSettings(name, folder, device="CPU", scheduler=scheduler), 512)
 
 
 def turns(batch, count):

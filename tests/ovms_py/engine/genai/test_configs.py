@@ -5,7 +5,8 @@ import pytest
 
 from ovms_py.engine.genai import configs
 from ovms_py.engine.protocol import Generate, Sampling
-from ovms_py.settings import DraftSettings, SchedulerSettings
+from ovms_py.settings import DraftSettings, ModelSettings, SchedulerSettings
+from tests.support.engine import plan_of
 
 
 def fields_of(config, names):
@@ -16,7 +17,7 @@ def test_the_scheduler_gets_its_sizes_and_switches():
     given = {"max_num_seqs": 3, "max_num_batched_tokens": 64, "cache_size": 2, "cache_interval_multiplier": 5}
     for switch in (False, True):
         given |= {"enable_prefix_caching": switch, "dynamic_split_fuse": not switch}
-        config = configs.scheduler_config(SchedulerSettings(**given))
+        config = configs.scheduler_config(SchedulerSettings(**given), None)
         assert fields_of(config, given) == given
         assert not config.use_cache_eviction and not config.use_sparse_attention
 
@@ -25,7 +26,7 @@ def test_cache_eviction():
     given = {"start_size": 32, "recent_size": 64, "max_cache_size": 256, "aggregation_mode": "SUM"}
     given |= {"apply_rotation": True, "snapkv_window_size": 4}
     given["kv_crush_config"] = {"budget": 2, "anchor_point_mode": "MEAN", "rng_seed": 7}
-    config = configs.scheduler_config(SchedulerSettings(cache_eviction_config=given))
+    config = configs.scheduler_config(SchedulerSettings(cache_eviction_config=given), None)
     eviction, crush = config.cache_eviction_config, config.cache_eviction_config.kvcrush_config
     assert config.use_cache_eviction
     assert (eviction.get_start_size(), eviction.get_recent_size(), eviction.get_max_cache_size()) == (32, 64, 256)
@@ -43,26 +44,27 @@ def test_sparse_attention(mode, expected):
         "xattention_block_size": 128,
         "xattention_stride": 16,
     }
-    config = configs.scheduler_config(SchedulerSettings(sparse_attention_config=given | mode))
+    config = configs.scheduler_config(SchedulerSettings(sparse_attention_config=given | mode), None)
     assert config.use_sparse_attention and config.sparse_attention_config.mode.name == expected
     assert fields_of(config.sparse_attention_config, given) == given
 
 
 @pytest.mark.parametrize(("value", "is_on"), [(True, True), ("true", True), (False, False), ("false", False)])
-def test_prompt_lookup_reaches_the_pipeline_only_as_true(value, is_on):
-    properties = {"prompt_lookup": value}
-    speculation = configs.add_speculation(properties, None, "CPU")
-    assert (speculation, properties) == (("lookup", {"prompt_lookup": True}) if is_on else (None, {}))
+def test_prompt_lookup_reaches_the_pipeline_only_as_true(small_model, value, is_on):
+    plan = plan_of(ModelSettings("m", small_model, device="CPU", plugin_config={"prompt_lookup": value}))
+    given = plan.pipeline_options().get("prompt_lookup", "absent")
+    assert (plan.limits.speculation, given) == (("lookup", True) if is_on else (None, "absent"))
 
 
 def test_a_draft_model_gets_its_folder_device_and_scheduler(small_model, monkeypatch):
     # The engine's own draft_model returns an object that cannot be looked into.
     monkeypatch.setattr(openvino_genai, "draft_model", lambda *arguments, **options: (arguments, options))
-    properties = {}
-    assert configs.add_speculation(properties, DraftSettings(small_model), "CPU") == "draft"
-    assert properties == {"draft_model": ((small_model, "CPU"), {})}
-    configs.add_speculation(properties, DraftSettings(small_model, "CPU", True, SchedulerSettings(cache_size=3)), "GPU")
-    (_, device), options = properties["draft_model"]
+    plan = plan_of(ModelSettings("m", small_model, device="CPU", draft=DraftSettings(small_model)))
+    assert (plan.limits.speculation, plan.pipeline_options()["draft_model"]) == ("draft", ((small_model, "CPU"), {}))
+    draft = DraftSettings(small_model, "CPU", True, SchedulerSettings(cache_size=3))
+    (_, device), options = plan_of(ModelSettings("m", small_model, device="AUTO", draft=draft)).pipeline_options()[
+        "draft_model"
+    ]
     assert (device, options["eagle3_mode"], options["scheduler_config"].cache_size) == ("CPU", True, 3)
 
 

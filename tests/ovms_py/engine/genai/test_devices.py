@@ -8,12 +8,14 @@ import openvino
 import pytest
 from openvino.properties.device import Type
 
-from ovms_py.engine.genai import cache, configs, devices
-from ovms_py.engine.genai.batch import Batch
-from ovms_py.engine.genai.cache_contents import CacheContents, Heads, cache_contents
+from ovms_py.engine import protocol
+from ovms_py.engine.genai import configs, devices, kv_cache
 from ovms_py.errors import SetupError
 from ovms_py.memory import WORKER_BYTES, Memory
+from ovms_py.model_files.folder import ModelFolder
+from ovms_py.model_files.graph_facts import GraphFacts, Heads
 from ovms_py.settings import DraftSettings, ModelSettings, SchedulerSettings
+from tests.support.engine import batching, plan_of
 from tests.support.miniatures import miniature
 
 GB = 2**30
@@ -33,7 +35,7 @@ def machine(monkeypatch):
     def pretend(present, free=64):
         core = SimpleNamespace(available_devices=list(present), get_property=lambda name, key: present[name][key])
         monkeypatch.setattr(openvino, "Core", lambda: core)
-        monkeypatch.setattr(cache, "host_memory", lambda: Memory(64 * GB, free * GB + WORKER_BYTES))
+        monkeypatch.setattr(protocol, "host_memory", lambda: Memory(64 * GB, free * GB + WORKER_BYTES))
 
     return pretend
 
@@ -67,15 +69,14 @@ def test_auto_stays_on_the_gpu_that_its_cache_is_sized_for(machine, device, firs
 
 
 @pytest.fixture
-def sized(monkeypatch, tmp_path):
+def sized(tmp_path):
     """The cache of a model with 4 GB of weights, and 32 layers with 8 heads of 128."""
 
     def size(device, *, context=10**6, graph=None, properties=None, **scheduler):
-        contents = CacheContents([Heads(8, 128, are_keys) for are_keys in (True, False)] * 32, **graph or {})
-        monkeypatch.setattr(cache, "cache_contents", lambda path: contents)
-        monkeypatch.setattr(cache, "weights_size", lambda path: 4 * GB)
+        facts = GraphFacts([Heads(8, 128, are_keys) for are_keys in (True, False)] * 32, **graph or {})
         model = ModelSettings("m", tmp_path, plugin_config=properties or {}, scheduler=SchedulerSettings(**scheduler))
-        return cache.size_cache(model, device, context)
+        load = replace(protocol.Load.alone(model, context), folder=SimpleNamespace(graph=facts, weights_bytes=4 * GB))
+        return kv_cache.size_for(load, model.scheduler, device, with_draft=False)
 
     return size
 
@@ -90,8 +91,8 @@ FOUR_BITS, F16 = {"has_4_bit_weights": True}, {"KV_CACHE_PRECISION": "f16"}
     [
         ({}, 16, I8_KEYS + I8_VALUES),
         ({"graph": FOUR_BITS}, 16, 128 * (8 + 4) + 16 * (64 + 4)),
-        ({"graph": FOUR_BITS | {"options": F16}}, 16, 2 * 16 * 128 * 2),
-        ({"graph": {"options": F16}, "properties": {"KV_CACHE_PRECISION": "u8"}}, 16, I8_KEYS + I8_VALUES),
+        ({"graph": FOUR_BITS | {"runtime_options": F16}}, 16, 2 * 16 * 128 * 2),
+        ({"graph": {"runtime_options": F16}, "properties": {"KV_CACHE_PRECISION": "u8"}}, 16, I8_KEYS + I8_VALUES),
         ({"properties": {"DEVICE_PROPERTIES": {"GPU": F16}}}, 16, 2 * 16 * 128 * 2),
         ({"graph": FOUR_BITS, "cache_eviction_config": {"apply_rotation": True}}, 16, 2 * I8_VALUES),
         ({"sparse_attention_config": {"mode": "XATTENTION"}}, 256, 16 * (I8_KEYS + I8_VALUES)),
@@ -99,7 +100,8 @@ FOUR_BITS, F16 = {"has_4_bit_weights": True}, {"KV_CACHE_PRECISION": "f16"}
 )
 def test_a_gpu_s_blocks(machine, sized, settings, tokens, head_bytes):
     machine(DESKTOP)
-    assert sized("AUTO", cache_size=1.5, **settings) == cache.CacheSize(int(1.5 * GB / (32 * 8 * head_bytes)), tokens)
+    cache = sized("AUTO", cache_size=1.5, **settings)
+    assert (cache.blocks, cache.block_tokens, cache.states) == (int(1.5 * GB / (32 * 8 * head_bytes)), tokens, None)
 
 
 @pytest.mark.parametrize(
@@ -125,7 +127,8 @@ def test_no_tensor_outgrows_a_gpu_s_largest_allocation(machine, sized):
 
 def test_the_cache_follows_the_context_until_memory_runs_short(machine, sized):
     machine(LAPTOP)
-    assert sized("CPU", context=8192) == cache.CacheSize(4 * 8192 // 32, 32)
+    cache = sized("CPU", context=8192)
+    assert (cache.blocks, cache.block_tokens, cache.bound) == (4 * 8192 // 32, 32, "that is 4 contexts")
     machine(LAPTOP, free=5)
     assert sized("CPU", context=8192, properties=F16).blocks == GB // 2 // (64 * 8 * 128 * 32 * 2)
 
@@ -134,18 +137,21 @@ def test_the_cache_follows_the_context_until_memory_runs_short(machine, sized):
 def test_a_fraction_of_a_gigabyte_is_what_the_engine_allocates(properties):
     """The miniature's graph asks for f16."""
     scheduler = SchedulerSettings(cache_size=0.01)
-    batch = Batch(ModelSettings("m", miniature("llama"), plugin_config=properties, scheduler=scheduler), "CPU", 2048)
+    model = ModelSettings("m", miniature("llama"), device="CPU", plugin_config=properties, scheduler=scheduler)
+    batch = batching(model, 2048)
     blocks, allocated = batch.limits.cache_tokens // 32, batch.pipeline.get_metrics().cache_size_in_bytes
     assert allocated <= 0.01 * GB < allocated / blocks * (blocks + 1)
 
 
 def test_a_draft_shares_a_fraction_or_has_its_own():
-    model = ModelSettings("m", miniature("llama"), scheduler=SchedulerSettings(cache_size=0.01))
-    blocks = cache.size_cache(model, "CPU", None).blocks
-    assert cache.size_cache(replace(model, draft=DraftSettings(model.path)), "CPU", None).blocks == blocks // 2
+    model = ModelSettings("m", miniature("llama"), device="CPU", scheduler=SchedulerSettings(cache_size=0.01))
+    blocks = plan_of(model).batching.kv_cache.blocks
+    assert plan_of(replace(model, draft=DraftSettings(model.path))).batching.kv_cache.blocks == blocks // 2
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(configs.genai, "draft_model", lambda *_, scheduler_config: scheduler_config)
-        configs.add_speculation(properties := {}, DraftSettings(model.path, scheduler=model.scheduler), "CPU")
+        properties = plan_of(
+            replace(model, draft=DraftSettings(model.path, scheduler=model.scheduler))
+        ).pipeline_options()
     assert (properties["draft_model"].cache_size, properties["draft_model"].num_kv_blocks) == (0, blocks)
 
 
@@ -161,4 +167,4 @@ def test_a_gguf_file_s_heads_are_in_its_header(tmp_path):
     header.write_kv_data_to_file()
     header.close()
     heads = [Heads(8, 128, are_keys=True), Heads(8, 128, are_keys=False)] * 28
-    assert cache_contents(tmp_path / "model.gguf") == CacheContents(heads, has_4_bit_weights=True)
+    assert ModelFolder(tmp_path / "model.gguf").graph == GraphFacts(heads, precision="Q4_K_M", has_4_bit_weights=True)

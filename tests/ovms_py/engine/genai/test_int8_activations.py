@@ -1,4 +1,5 @@
 import os
+from dataclasses import replace
 from functools import partial
 
 import numpy as np
@@ -6,18 +7,19 @@ import openvino as ov
 import openvino.opset13 as ops
 import pytest
 
-from ovms_py.engine.genai import configs, cpu, int8_activations, tuning
-from ovms_py.engine.genai.batching import Batching
-from ovms_py.engine.genai.rewritten import RewrittenCopy
+from ovms_py.engine.genai import configs, devices
+from ovms_py.engine.genai.rewrites import int8_activations, store
 from ovms_py.engine.process import run_apart
 from ovms_py.engine.protocol import Generate, Sampling
+from ovms_py.model_files.folder import ModelFolder
 from ovms_py.settings import ModelSettings
 from scripts.support.tested_models import EXACT, pulled
+from tests.support.engine import batching, plan_of
 
 WIDTH = 256
 # Each form is right only on the CPUs that get it.
-THIS_FORM = cpu.Integers.AVX2 if cpu.integers() is cpu.Integers.AVX2 else cpu.Integers.AVX512
-rewrite = partial(int8_activations.rewrite, as_convolutions=THIS_FORM is cpu.Integers.AVX2)
+THIS_FORM = devices.Integers.AVX2 if devices.cpu_integers() is devices.Integers.AVX2 else devices.Integers.AVX512
+rewrite = partial(int8_activations.rewrite, as_convolutions=THIS_FORM is devices.Integers.AVX2)
 
 
 def table(storage, seed=0):
@@ -113,8 +115,17 @@ def test_an_embedding_keeps_its_rows(storage):
 
 @pytest.fixture
 def suitable_cpu(monkeypatch):
-    monkeypatch.setattr(cpu, "integers", lambda: THIS_FORM)
-    monkeypatch.setattr(tuning, "SMALLEST_REWRITTEN", 0)
+    monkeypatch.setattr(devices, "cpu_integers", lambda: THIS_FORM)
+    monkeypatch.setattr(int8_activations, "SMALLEST_REWRITTEN", 0)
+    monkeypatch.setattr(ModelFolder, "check", lambda self, needs_detokenizer: None)  # these have no tokenizer
+
+
+def loaded_from(model, device="CPU"):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(devices, "choose", lambda wanted: wanted)
+        patch.setattr(devices, "is_on_discrete_gpu", lambda device: False)
+        plan = plan_of(replace(model, device=device, pipeline_type="LM"))
+    return plan.graph_folder()
 
 
 def saved(folder, storage="symmetric", **plugin_config):
@@ -127,38 +138,38 @@ def saved(folder, storage="symmetric", **plugin_config):
 class TestTheCopy:
     def test_is_made_once(self, tmp_path):
         model = saved(tmp_path)
-        graph = tuning.model_path(model, "CPU") / "openvino_model.xml"
+        graph = loaded_from(model) / "openvino_model.xml"
         assert "FakeQuantize" in graph.read_text()
         os.utime(graph, (1, 1))
-        assert tuning.model_path(model, "CPU") == graph.parent
+        assert loaded_from(model) == graph.parent
         assert graph.stat().st_mtime == 1
 
     def test_follows_the_model(self, tmp_path):
         model = saved(tmp_path)
-        tuning.model_path(model, "CPU")
+        loaded_from(model)
         (tmp_path / "config.json").write_text('{"new": 1}')
-        assert (tuning.model_path(model, "CPU") / "config.json").read_text() == '{"new": 1}'
+        assert (loaded_from(model) / "config.json").read_text() == '{"new": 1}'
 
     def test_is_made_again_if_damaged(self, tmp_path):
         model = saved(tmp_path)
-        weights = tuning.model_path(model, "CPU") / "openvino_model.bin"
+        weights = loaded_from(model) / "openvino_model.bin"
         whole = weights.read_bytes()
         weights.write_bytes(whole[:100])
-        tuning.model_path(model, "CPU")
+        loaded_from(model)
         assert weights.read_bytes() == whole
 
     def test_goes_under_the_cache_dir_if_there_is_one(self, tmp_path):
         model = saved(tmp_path, CACHE_DIR=str(tmp_path / "cache"))
-        assert tuning.model_path(model, "CPU").is_relative_to(tmp_path / "cache")
+        assert loaded_from(model).is_relative_to(tmp_path / "cache")
 
     def test_gives_way_to_the_model_if_it_cannot_be_written(self, tmp_path, caplog):
         model = saved(tmp_path, CACHE_DIR=str(tmp_path / "config.json"))
-        assert tuning.model_path(model, "CPU") == tmp_path
+        assert loaded_from(model) == tmp_path
         assert "--cache_dir" in caplog.text
 
     def test_gives_way_to_the_model_if_its_maker_is_killed(self, tmp_path, caplog, monkeypatch):
-        monkeypatch.setattr(RewrittenCopy, "write", partial(os._exit, 1))
-        assert tuning.model_path(saved(tmp_path), "CPU") == tmp_path
+        monkeypatch.setattr(store._Copy, "write", partial(os._exit, 1))
+        assert loaded_from(saved(tmp_path)) == tmp_path
         assert "killed" in caplog.text
 
     @pytest.mark.parametrize(
@@ -171,14 +182,12 @@ class TestTheCopy:
         ],
     )
     def test_is_not_made_for(self, tmp_path, device, options):
-        assert tuning.model_path(saved(tmp_path, **options), device) == tmp_path
+        assert loaded_from(saved(tmp_path, **options), device) == tmp_path
 
     def test_of_a_real_model_answers(self, tmp_path):
         options = {"CACHE_DIR": str(tmp_path), "INFERENCE_NUM_THREADS": 1}
-        backend = Batching(ModelSettings("m", pulled("small"), plugin_config=options), "CPU", 512)
+        backend = batching(ModelSettings("m", pulled("small"), device="CPU", plugin_config=options), 512)
         assert list(tmp_path.glob("*/model/openvino_model.bin"))
         task = Generate(prompt=[], max_tokens=3, seed=0, sampling=Sampling())
-        [reply] = backend.batch.pipeline.generate(
-            ["Monday, Tuesday, Wednesday,"], [configs.generation_config(task, None)]
-        )
+        [reply] = backend.pipeline.generate(["Monday, Tuesday, Wednesday,"], [configs.generation_config(task, None)])
         assert reply.m_generation_ids == [" Thursday, Friday"]

@@ -2,10 +2,11 @@ import shutil
 
 import pytest
 
-from ovms_py.engine.genai import agreement
-from ovms_py.engine.genai.loading import load
-from ovms_py.engine.genai.model_files import check_model_files
+from ovms_py.engine.genai import reference
+from ovms_py.engine.genai.loading import load_backend
+from ovms_py.engine.protocol import Load
 from ovms_py.errors import SetupError
+from ovms_py.model_files.folder import ModelFolder
 from ovms_py.settings import ModelSettings
 from scripts.support import playback
 from tests.support.miniatures import miniature
@@ -18,27 +19,27 @@ def folder(tmp_path):
 
 @pytest.mark.parametrize("name", ["openvino_model.bin", "openvino_model.xml", "openvino_tokenizer.bin"])
 def test_a_truncated_or_missing_file_is_named(folder, name):
-    check_model_files(folder, needs_detokenizer=True)
+    ModelFolder(folder).check(needs_detokenizer=True)
     (folder / name).write_bytes((folder / name).read_bytes()[:-200])
     with pytest.raises(SetupError, match=f"{name} is truncated"):
-        check_model_files(folder, needs_detokenizer=True)
+        ModelFolder(folder).check(needs_detokenizer=True)
     (folder / name).unlink()
     with pytest.raises(SetupError, match=f"{name} is missing"):
-        check_model_files(folder, needs_detokenizer=True)
+        ModelFolder(folder).check(needs_detokenizer=True)
 
 
 def test_weights_that_are_longer_than_their_graph_needs_are_another_models(folder):
     with (folder / "openvino_model.bin").open("ab") as weights:
         weights.write(bytes(4))
     with pytest.raises(SetupError, match=r"openvino_model.bin does not belong to openvino_model.xml"):
-        check_model_files(folder, needs_detokenizer=True)
+        ModelFolder(folder).check(needs_detokenizer=True)
 
 
 def test_batching_that_cannot_be_checked_is_not_used(tmp_path, monkeypatch, caplog):
     def killed(work):
         raise ChildProcessError("its process was killed")
 
-    monkeypatch.setattr(agreement, "run_apart", killed)
+    monkeypatch.setattr(reference, "run_apart", killed)
     model = ModelSettings("m", miniature("llama"), plugin_config={"CACHE_DIR": str(tmp_path)})
-    assert load(model, 512).limits.backend == "stateful"
+    assert load_backend(Load.alone(model, 512)).limits.backend == "stateful"
     assert "could not be checked" in caplog.text

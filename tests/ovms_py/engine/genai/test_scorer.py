@@ -8,14 +8,15 @@ import openvino
 import pytest
 import transformers
 
-from ovms_py.dialect import load_dialect
-from ovms_py.engine.genai.scorer import Embedder, Reranker
+from ovms_py.engine.genai.scoring.backends import Embedder, Reranker
 from ovms_py.errors import SetupError
 from ovms_py.kinds import EMBEDDINGS, RERANK
+from ovms_py.processor import read_processor
 from ovms_py.scoring.inputs import EmbedderInputs, RerankerInputs
 from ovms_py.settings import ModelSettings
 from scripts.support.tested_models import pulled
 from tests.support.embedders import add_modules, causal_embedder, dense, linked, reference_vectors
+from tests.support.engine import plan_of
 from tests.support.miniatures import miniature, miniature_source
 
 QUERY = "Where do cats sleep?\n"
@@ -27,19 +28,21 @@ NPU_ON_CPU |= {"INFERENCE_PRECISION_HINT": "f32"}  # or a decoder gives NaN on a
 
 def settings_of(folder, kind, device, **settings):
     properties = EXACT if device == "CPU" else NPU_ON_CPU
-    return ModelSettings("model", folder, kind, plugin_config=properties, **{"normalize": False} | settings)
+    return ModelSettings(
+        "model", folder, kind, device=device, plugin_config=properties, **{"normalize": False} | settings
+    )
 
 
 def vectors(folder, device="CPU", context=64, **settings):
     model = settings_of(folder, EMBEDDINGS, device, **settings)
-    (task,) = EmbedderInputs(model, load_dialect(model)).tasks(TEXTS, truncate=False)
-    return numpy.array(Embedder(model, device, context).score(task).rows)
+    (task,) = EmbedderInputs(model, read_processor(model)).tasks(TEXTS, truncate=False)
+    return numpy.array(Embedder(plan_of(model, context)).score(task).rows)
 
 
 def scores(folder, device="CPU"):
     model = settings_of(folder, RERANK, device)
-    reranker = Reranker(model, device, 64)
-    (task,) = RerankerInputs(model, load_dialect(model)).tasks(QUERY, TEXTS)
+    reranker = Reranker(plan_of(model, 64))
+    (task,) = RerankerInputs(model, read_processor(model)).tasks(QUERY, TEXTS)
     return numpy.ravel(reranker.score(task).rows)
 
 
@@ -125,7 +128,7 @@ def nearly(expected):
 
 def test_a_decoder_embeds_several_texts_on_an_npu():
     folder = miniature("qwen3-embedder")
-    assert Embedder(settings_of(folder, EMBEDDINGS, "NPU"), "NPU", 64).limits.max_prompt is None
+    assert Embedder(plan_of(settings_of(folder, EMBEDDINGS, "NPU"), 64)).limits.max_prompt is None
     assert vectors(folder, "NPU") == nearly(vectors(folder, pooling="LAST"))
 
 
@@ -141,7 +144,7 @@ def test_a_decoder_that_the_npu_cannot_adapt_gets_a_fixed_shape(tmp_path):
     mask = next(op for op in graph.get_ops() if op.get_type_name() == "ScaledDotProductAttention").input(3)
     mask.replace_source_output(openvino.opset13.maximum(*[mask.get_source_output()] * 2).output(0))
     openvino.save_model(graph, folder / "openvino_model.xml", compress_to_fp16=False)
-    assert Embedder(settings_of(folder, EMBEDDINGS, "NPU"), "NPU", 32768).limits.max_prompt == 1024
+    assert Embedder(plan_of(settings_of(folder, EMBEDDINGS, "NPU"), 32768)).limits.max_prompt == 1024
     assert vectors(folder, "NPU") == nearly(vectors(folder, pooling="LAST"))
 
 

@@ -1,0 +1,1 @@
+"""The continuous-batching back end, for CPUs and GPUs: all running sequences share each step."""

@@ -1,0 +1,84 @@
+"""Which waiting sequences the engine is given before each step.
+
+`engine/scheduler.py` has already reserved KV cache for them. Here they wait only for room in a step, and the guards.
+"""
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+from ovms_py.engine.genai import configs
+from ovms_py.engine.genai.batching.negative_ids import NegativeIds
+from ovms_py.engine.genai.batching.prefix_index import HybridPrefixIndex, NoPrefixIndex, PrefixIndex
+from ovms_py.engine.genai.batching.sequence import Sequence
+from ovms_py.engine.genai.kv_cache import CPU_BLOCK
+from ovms_py.engine.genai.load_plan import BatchingPlan
+from ovms_py.engine.protocol import Generate
+
+
+class Admission:
+    def __init__(self, plan: BatchingPlan, negative_ids: NegativeIds) -> None:
+        self.waiting: dict[int, Sequence] = {}  # by job, oldest first
+        self.index = _new_index(plan)
+        self.guards = [guard(plan.setup, self.index, negative_ids) for guard in plan.guards]
+        self._plan, self._negative_ids = plan, negative_ids
+
+    def add(self, job: int, request: Generate) -> None:
+        width = configs.step_width(request, self._plan.setup.speculation)
+        self.waiting[job] = Sequence(job, request, self._prepared(request), width)
+
+    def add_again(self, sequence: Sequence, rest: Generate) -> None:
+        sequence.restart(self._prepared(rest))
+        self.waiting[sequence.job] = sequence
+
+    def admit(self, running: list[Sequence]) -> Iterator[Sequence]:
+        """The sequences to give the engine before the next step, oldest job first."""
+        if not self.waiting:
+            return
+        starting: list[Sequence] = []
+        queue = self._with_room(running, starting)
+        for guard in self.guards:
+            queue = guard.admit(queue, running, starting)
+        for sequence in queue:
+            if sequence.request:
+                del self.waiting[sequence.job]
+            self.record_start(sequence)
+            starting.append(sequence)
+            yield sequence
+
+    def may_cancel(self, sequence: Sequence) -> bool:
+        return all(guard.may_cancel(sequence) for guard in self.guards)
+
+    def record_start(self, sequence: Sequence) -> None:
+        sequence.inherited_ends = self.index.ends_along(sequence.hashes)
+        if sequence.cached is None:
+            sequence.cached = min(self.index.reuse(sequence.hashes), len(sequence.hashes) - 1)
+
+    def record_prefill(self, sequence: Sequence) -> None:
+        if not (sequence.is_indexed or sequence.is_prefilling):
+            self.index.record_blocks(sequence.hashes[: sequence.computed])
+            sequence.is_indexed = True
+
+    def record_exit(self, sequence: Sequence) -> None:
+        computed = sequence.hashes[: sequence.computed]
+        self.index.record_exit(computed, is_reply=bool(sequence.request), is_beam_search=sequence.is_beam_search)
+
+    def _with_room(self, running: list[Sequence], starting: list[Sequence]) -> Iterator[Sequence]:
+        for sequence in list(self.waiting.values()):
+            taken = sum(other.width for other in (*running, *starting))
+            if taken and taken + sequence.width > self._plan.widest_step:
+                return
+            yield sequence
+
+    def _prepared(self, task: Generate) -> Generate:
+        if (salt := task.sampling.cache_salt) and self._plan.setup.scheduler.enable_prefix_caching:
+            task = replace(task, prompt=self._negative_ids.salted(task.prompt, salt))
+        for guard in self.guards:
+            task = guard.prepare(task)
+        return task
+
+
+def _new_index(plan: BatchingPlan) -> PrefixIndex:
+    block = max(plan.kv_cache.block_tokens, CPU_BLOCK)  # so that chunks end on an edge, whichever device AUTO picks
+    if not plan.setup.scheduler.enable_prefix_caching:
+        return NoPrefixIndex(block)
+    return HybridPrefixIndex(block, plan.kv_cache.states) if plan.kv_cache.states else PrefixIndex(block)

@@ -1,0 +1,204 @@
+"""A continuous-batching pipeline, the sequences in it, and the loop that steps it."""
+
+import itertools
+import math
+import time
+import warnings
+from collections.abc import Iterable
+from dataclasses import replace
+
+from openvino_genai import ContinuousBatchingPipeline
+
+from ovms_py.engine.genai import configs
+from ovms_py.engine.genai.batching.admission import Admission
+from ovms_py.engine.genai.batching.negative_ids import NegativeIds
+from ovms_py.engine.genai.batching.sequence import Sequence
+from ovms_py.engine.genai.grammars import CompiledGrammars
+from ovms_py.engine.genai.load_plan import LoadPlan
+from ovms_py.engine.genai.speculation.verify import Speculator, can_verify
+from ovms_py.engine.link import Link, cause
+from ovms_py.engine.protocol import Failure, Generate, Sampling, Tokens
+
+_REPORT_SECONDS = 0.1
+_TRIAL_PROMPT = (101, 102, 103)
+
+
+class Batching:
+    def __init__(self, plan: LoadPlan) -> None:
+        assert plan.batching
+        self._plan = plan.batching
+        scheduler = configs.scheduler_config(self._plan.engine_scheduler, self._plan.kv_cache)
+        self.pipeline = ContinuousBatchingPipeline(plan.graph_folder(), scheduler, plan.device, plan.pipeline_options())
+
+        tokenizer = self.pipeline.get_tokenizer()
+        self._negative_ids = NegativeIds(plan.limits.vocabulary_size or max(tokenizer.get_vocab().values()) + 1)
+        self._admission = Admission(self._plan, self._negative_ids)
+        self._input = plan.prompt_input()
+        self._grammars = CompiledGrammars(tokenizer)
+        self._encoding: dict[int, Generate] = {}  # jobs whose images are not yet encoded
+        self._running: list[Sequence] = []
+        self._refused: list[tuple[int, Failure]] = []
+        self._request_ids = itertools.count()
+        self._speculator: Speculator | None = None
+
+        self.complete([configs.TRIAL])
+        # Given a size in gigabytes, the engine tells only the share of it in use: see what the trial's one block was.
+        blocks = scheduler.num_kv_blocks or round(100 / float(self.pipeline.get_metrics().max_cache_usage))
+        self._admission.index.capacity = blocks
+        self.limits = replace(plan.limits, cache_tokens=blocks * self._plan.kv_cache.block_tokens)
+
+    def serve(self, link: Link) -> None:
+        while True:
+            if self.has_jobs:
+                link.poll()
+            else:
+                link.wait_for_work()
+            while link.cancelled:
+                self.cancel(link.cancelled.pop())
+            while link.started:
+                job, task = link.take()
+                assert isinstance(task, Generate)
+                self.start(job, task)
+            self._step_until_report(link)
+            link.send(*self.report(), cache_use=self._cache_use)
+
+    @property
+    def has_jobs(self) -> bool:
+        return bool(self._running or self._admission.waiting or self._encoding)
+
+    def start(self, job: int, task: Generate) -> None:
+        if self._input.is_ready(task):
+            self._admission.add(job, task)
+        else:
+            self._encoding[job] = task
+
+    def cancel(self, job: int) -> None:
+        self._encoding.pop(job, None)
+        self._admission.waiting.pop(job, None)
+        for sequence in self._running:
+            sequence.is_cancelled |= sequence.job == job
+
+    def step(self) -> None:
+        for job in list(self._encoding):
+            is_idle = not (self._running or self._admission.waiting)
+            self.start(job, self._input.advance(self._encoding.pop(job), may_wait=is_idle))
+        # A cancelled sequence holds its blocks for one more step, so new ones sit that step out.
+        if not self._drop_cancelled():
+            self._admit()
+        if speculator := self._lone_speculator():
+            speculator.step()
+        elif self.pipeline.has_non_finished_requests():
+            started = time.perf_counter()
+            self.pipeline.step()
+            for guard in self._admission.guards:
+                guard.after_step(time.perf_counter() - started)
+        for sequence in self._running:
+            sequence.prefill_steps -= 1
+
+    def report(self) -> list[tuple[int, Tokens | Failure]]:
+        """What each job has got since the last call. Sequences that have ended leave."""
+        outputs: list[tuple[int, Tokens | Failure]] = [*self._refused]
+        self._refused.clear()
+        for sequence in self._running.copy():
+            outputs += [(sequence.job, output) for output in sequence.report() if not sequence.is_cancelled]
+            if sequence.is_running:
+                self._admission.record_prefill(sequence)
+                continue
+            self._remove(sequence)
+            if not sequence.is_cancelled and (rest := sequence.rest):
+                self._admission.add_again(sequence, rest)
+        for job, output in outputs:
+            if isinstance(output, Failure):
+                self.cancel(job)
+        return outputs
+
+    def complete(self, tasks: Iterable[Generate]) -> list[Tokens]:
+        """Run `tasks` together to their ends, while there are no other jobs."""
+        replies = []
+        for job, task in enumerate(tasks):
+            self.start(job, task)
+            replies.append(Tokens((), ()))
+        while self.has_jobs:
+            self.step()
+            for job, output in self.report():
+                if isinstance(output, Failure):
+                    raise RuntimeError(output.message)
+                ids, logprobs = [*replies[job].ids, *output.ids], [*replies[job].logprobs, *output.logprobs]
+                replies[job] = replace(output, ids=ids, logprobs=logprobs)
+        return replies
+
+    def reads_negative_ids(self) -> bool:
+        """Whether the graph computes for a negative id what it does for its token. That needs the right vocab_size."""
+        task = replace(configs.TRIAL, prompt=_TRIAL_PROMPT, sampling=Sampling(logprobs=True))
+        negative = [*self._negative_ids.ending_negative(_TRIAL_PROMPT[:-1]), _TRIAL_PROMPT[-1]]
+        (ours,), (plain,) = self.complete([replace(task, prompt=negative)]), self.complete([task])
+        return ours.ids == plain.ids and math.isclose(ours.logprobs[0], plain.logprobs[0], abs_tol=1e-4)
+
+    @property
+    def _cache_use(self) -> float:
+        return float(self.pipeline.get_metrics().cache_usage) / 100 if self.has_jobs else 0.0
+
+    def _step_until_report(self, link: Link) -> None:
+        """Quick steps share a report, because waking the server and its clients takes a core from the engine.
+
+        A first token, an ending and a message from the server never wait.
+        """
+        due = time.monotonic() + _REPORT_SECONDS
+        self.step()
+        while self._is_only_decoding() and time.monotonic() < due and not link.has_message():
+            self.step()
+
+    def _is_only_decoding(self) -> bool:
+        is_changing = self._admission.waiting or self._refused or not self._running
+        return not is_changing and all(sequence.is_decoding for sequence in self._running)
+
+    def _lone_speculator(self) -> Speculator | None:
+        """Only a lone sequence speculates: others would pay for the wider step, and spoil its echoed logits."""
+        if not (self._plan.proposes_drafts and len(self._running) == 1) or self._admission.waiting:
+            return None
+        (sequence,) = self._running
+        if not (sequence.is_decoding and can_verify(sequence.task)):
+            return None
+        if not self._speculator or self._speculator.sequence is not sequence:
+            self._speculator = Speculator(sequence, self.pipeline, self._resubmit)
+        return self._speculator
+
+    def _drop_cancelled(self) -> bool:
+        dropped = [one for one in self._running if one.is_cancelled and self._admission.may_cancel(one)]
+        for sequence in dropped:
+            sequence.handle.cancel()
+            self._remove(sequence)
+        return bool(dropped)
+
+    def _remove(self, sequence: Sequence) -> None:
+        self._admission.record_exit(sequence)
+        self._running.remove(sequence)
+
+    def _admit(self) -> None:
+        for sequence in self._admission.admit(self._running.copy()):
+            try:
+                self._submit(sequence)
+            except RuntimeError as error:
+                self._refused.append((sequence.job, Failure(f"The engine refused this request: {cause(error)}")))
+            else:
+                self._running.append(sequence)
+
+    def _resubmit(self, sequence: Sequence, task: Generate, echo: bool) -> None:
+        """Give the only running sequence another task."""
+        sequence.handle.cancel()
+        self.pipeline.step()  # with nothing to run, it only frees the blocks
+        self._admission.record_exit(sequence)
+        sequence.restart(task)
+        self._admission.record_start(sequence)
+        self._submit(sequence, echo)
+
+    def _submit(self, sequence: Sequence, echo: bool = False) -> None:
+        self._grammars.make_room(sequence.task.grammar)
+        config = configs.generation_config(sequence.task, self._plan.setup.speculation)
+        config.echo = echo
+        for guard in self._admission.guards:
+            guard.configure(config)
+        with warnings.catch_warnings(action="ignore", category=DeprecationWarning):
+            self.pipeline.finish_chat()  # or a vision-language pipeline keeps the ids of every prompt
+        prompt = self._input.arguments(sequence.task)
+        sequence.handle = self.pipeline.add_request(next(self._request_ids), *prompt, config)

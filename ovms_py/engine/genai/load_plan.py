@@ -1,0 +1,329 @@
+"""How a model is to be loaded: every choice, made once and with its reason. `--inspect_model` prints them.
+
+Some things show only when they are tried. `loading.py` then asks for a new plan, and gives what it found.
+"""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from ovms_py.engine.genai import configs, devices, kv_cache
+from ovms_py.engine.genai.guards import at_admission, at_load
+from ovms_py.engine.genai.guards.at_load import BatchingSetup, Choice
+from ovms_py.engine.genai.kv_cache import KvCache
+from ovms_py.engine.genai.restrictions import restricted
+from ovms_py.engine.genai.rewrites import int8_activations
+from ovms_py.engine.genai.rewrites.store import Rewrite, RewriteStore
+from ovms_py.engine.genai.speculation.proposer import LONGEST_DRAFT
+from ovms_py.engine.genai.vision import graphs as vision_graphs
+from ovms_py.engine.genai.vision.inputs import IdInput
+from ovms_py.engine.genai.vision.llava import EmbeddingInput
+from ovms_py.engine.genai.vision.token_ids import DigitInput
+from ovms_py.engine.protocol import Limits, Load, Speculation
+from ovms_py.model_files.folder import ModelFolder
+from ovms_py.settings import ModelSettings, SchedulerSettings, is_npu
+
+PULL_AGAIN = "A new export may mend that: pull it again with --overwrite_models"
+
+_NPU_RESPONSE = 128  # the pipeline's default for MIN_RESPONSE_LEN
+_ARITHMETIC = {"INFERENCE_PRECISION_HINT", "DYNAMIC_QUANTIZATION_GROUP_SIZE", "EXECUTION_MODE_HINT"}
+_ACTIVATION_GROUPS = (128, 64, 32)  # of activations that share a scale: wider is faster, and rounds more
+_FEWEST_GROUPS = 16  # in a token's activations, since a narrow model suffers more from rounding
+
+
+@dataclass(frozen=True)
+class Findings:
+    """What trying an earlier plan has shown."""
+
+    batching_fault: str | None = None
+    misreads_negative_ids: bool = False
+
+
+@dataclass(frozen=True)
+class Draft:
+    """A draft model."""
+
+    folder: ModelFolder
+    device: str
+    is_eagle3: bool
+    scheduler: SchedulerSettings | None  # None shares the model's, and its KV cache
+    kv_cache: KvCache | None
+
+
+@dataclass(frozen=True)
+class BatchingPlan:
+    setup: BatchingSetup
+    engine_scheduler: SchedulerSettings  # what the engine is told, given that admission sizes its steps
+    kv_cache: KvCache
+    guards: tuple[type[at_admission.Guard], ...]
+    widest_step: int  # in decoding tokens
+    proposes_drafts: bool  # whether the server's own speculative decoding is on
+    uses_negative_ids: bool  # for salts, and to hide draft tokens
+
+
+@dataclass(frozen=True)
+class LoadPlan:
+    load: Load
+    device: str
+    properties: Mapping[str, Any]  # OpenVINO's
+    limits: Limits
+    choices: tuple[Choice, ...]
+    prompt_form: vision_graphs.PromptForm = "ids"
+    rewrites: tuple[Rewrite, ...] = ()  # each is applied to the result of the one before
+    draft: Draft | None = None
+    batching: BatchingPlan | None = None
+
+    def graph_folder(self) -> Path:
+        """What the engine is to load: the model, or its rewritten copy, which this makes if need be."""
+        return RewriteStore(self.load.folder, self.properties.get("CACHE_DIR")).provide(self.rewrites)
+
+    def prompt_input(self) -> IdInput:
+        if self.prompt_form == "embeddings":
+            return EmbeddingInput(self.load.folder, self.device, self.properties)
+        return DigitInput(self.load.folder) if self.prompt_form == "digits" else IdInput()
+
+    def pipeline_options(self) -> dict[str, Any]:
+        """The properties, and with them the engine's own speculative decoding."""
+        if draft := self.draft:
+            model = configs.draft_model(
+                draft.folder.path, draft.device, draft.scheduler, draft.kv_cache, draft.is_eagle3
+            )
+            return {**self.properties, "draft_model": model}
+        return {**self.properties, **({"prompt_lookup": True} if self.limits.speculation else {})}
+
+
+def plan_load(load: Load, findings: Findings | None = None) -> LoadPlan:
+    """Loads no weights, and changes no file. Raises SetupError."""
+    load.folder.check(needs_detokenizer=load.settings.kind.writes_text)
+    planner = _Planner(load, findings or Findings())
+    return planner.language_model() if load.settings.kind.writes_text else planner.scorer()
+
+
+class _Planner:
+    def __init__(self, load: Load, findings: Findings) -> None:
+        self._load, self._settings, self._folder, self._findings = load, load.settings, load.folder, findings
+        self._choices: list[Choice] = []
+        self._device = self._choose_device(load.settings)
+        self._properties = load.settings.properties_for(self._device)
+        self._takes_images = not load.settings.text_only and load.folder.vision is not None
+
+    def scorer(self) -> LoadPlan:
+        limits = Limits(self._device, "scoring", on_discrete_gpu=devices.is_on_discrete_gpu(self._device))
+        return LoadPlan(self._load, self._device, self._settings.plugin_config, limits, tuple(self._choices))
+
+    def language_model(self) -> LoadPlan:
+        lookup = self._properties.pop("prompt_lookup", None)
+        setup = self._setup("draft" if self._settings.draft else "lookup" if str(lookup).lower() == "true" else None)
+        if not is_npu(self._device):
+            for npu_property in ("MAX_PROMPT_LEN", "MIN_RESPONSE_LEN"):
+                self._properties.pop(npu_property, None)
+        batches, setup = self._choose_backend(setup)
+        setup = self._guarded(setup) if batches else setup
+        self._choices += setup.choices
+        prompt_form, rewrites = self._choose_graph(batches)
+        self._choose_arithmetic(rewrites)
+        batching = self._batching(setup, prompt_form, is_overridden=lookup is not None) if batches else None
+        limits = replace(
+            self._batching_limits(batching) if batching else self._stateful_limits(setup.speculation),
+            vocabulary_size=self._folder.text_config.get("vocab_size"),
+            on_discrete_gpu=devices.is_on_discrete_gpu(self._device),
+            speculation=setup.speculation,
+        )
+        draft = self._draft(batching) if setup.speculation == "draft" else None
+        return LoadPlan(
+            self._load,
+            self._device,
+            self._properties,
+            restricted(
+                limits,
+                self._settings.draft if draft else None,
+                caches_prefixes=setup.scheduler.enable_prefix_caching if batching else self._stateful_caches_prefixes(),
+                has_negative_ids=bool(batching and batching.uses_negative_ids),
+            ),
+            tuple(self._choices),
+            prompt_form,
+            tuple(rewrites),
+            draft,
+            batching,
+        )
+
+    def _choose(self, topic: str, value: str, reason: str, *, overrules_user: bool = False) -> None:
+        self._choices.append(Choice(topic, value, reason, overrules_user))
+
+    def _choose_device(self, settings: ModelSettings) -> str:
+        # NPUW_DEVICES has the NPU's pipeline run on other devices, so that no NPU need be present.
+        is_emulated = settings.device == "NPU" and "NPUW_DEVICES" in settings.properties_for("NPU")
+        device = "NPU" if is_emulated else devices.choose(settings.device)
+        default = "no GPU is present" if device == "CPU" else "it is the best GPU that is present"
+        self._choose("Device", device, "it is asked for" if settings.device else default)
+        return device
+
+    def _setup(self, speculation: Speculation) -> BatchingSetup:
+        draft = self._load.draft
+        if draft:
+            draft.check(needs_detokenizer=False)
+        setup = BatchingSetup(
+            self._settings.scheduler,
+            speculation,
+            is_hybrid=self._folder.graph.is_hybrid,
+            has_hybrid_draft=bool(draft and draft.graph.is_hybrid),
+            has_eagle3_draft=bool(self._settings.draft and self._settings.draft.eagle3_mode),
+            takes_images=self._takes_images,
+        )
+        return setup.without_speculation("that needs --text_only") if self._takes_images else setup
+
+    def _choose_backend(self, setup: BatchingSetup) -> tuple[bool, BatchingSetup]:
+        """Whether it batches."""
+        is_asked_for, fault = self._settings.asks_for_batching(self._device), self._findings.batching_fault
+        if self._folder.graph.ignores_positions:  # where few layers rotate, the error can hide from the check at load
+            fault = f"its graph ignores position_ids, which batching needs. {PULL_AGAIN}"
+        if not is_asked_for and is_npu(self._device):
+            self._choose("Back end", "stateful", "an NPU needs it")
+        elif not is_asked_for and not setup.speculation:
+            self._choose("Back end", "stateful", "--pipeline_type asks for it")
+        elif fault:
+            self._choose("Back end", "stateful, one request at a time", fault, overrules_user=True)
+            setup = setup.without_speculation("that needs batching")
+        elif not is_asked_for:
+            reason = "to speculate, the stateful pipeline would batch behind the scenes, without the guards"
+            self._choose("Back end", "batching, one request at a time", reason)
+            return True, replace(setup, scheduler=replace(setup.scheduler, max_num_seqs=1))
+        else:
+            self._choose("Back end", "batching", "it is the default, unless the check at load finds it wrong")
+            return True, setup
+        return False, setup
+
+    def _guarded(self, setup: BatchingSetup) -> BatchingSetup:
+        if setup.is_hybrid:
+            choice = Choice("Eviction", "without cache eviction", "recurrent layers lack it", overrules_user=True)
+            setup = setup.scheduling(choice, cache_eviction_config=None)
+        if setup.scheduler.enable_prefix_caching and setup.scheduler.cache_eviction_config is None:
+            if self._findings.misreads_negative_ids:
+                setup = setup.without_speculation("its draft tokens could not be kept out of the prefix cache")
+            # Nearly every reply would go one token at a time (see HideDraftTokens), which is slower than no drafts.
+            if self._folder.generation_config.get("repetition_penalty") not in (None, 1) and not setup.has_eagle3_draft:
+                reason = (
+                    "its generation_config.json sets a repetition penalty, which needs --enable_prefix_caching false"
+                )
+                setup = setup.without_speculation(reason)
+        for guard in at_load.LOAD_GUARDS:
+            setup = guard(setup)
+        return setup
+
+    def _choose_graph(self, batches: bool) -> tuple[vision_graphs.PromptForm, list[Rewrite]]:
+        if not self._folder.is_vision_export:
+            return "ids", []
+        form, rewrite = vision_graphs.choose(self._folder, takes_images=self._takes_images, batches=batches)
+        self._choose("Graph", f"a copy, {rewrite.name}", rewrite.purpose)
+        return form, [rewrite]
+
+    def _choose_arithmetic(self, rewrites: list[Rewrite]) -> None:
+        if self._device != "CPU":
+            return
+        integers, draft = devices.cpu_integers(), self._settings.draft
+        if integers is devices.Integers.VNNI:
+            if not self._properties.keys() & _ARITHMETIC and (group := self._activation_group()):
+                self._properties |= {"INFERENCE_PRECISION_HINT": "f32", "DYNAMIC_QUANTIZATION_GROUP_SIZE": group}
+                reason = "with VNNI and no AMX that is fastest, and OpenVINO has it only in f32"
+                self._choose("Arithmetic", f"8-bit activations, in groups of {group}", reason)
+            # A draft model gets the same properties, and only the CPU knows this one.
+            if "TBB_PARTITIONER" not in self._properties and (not draft or draft.device in (None, "CPU")):
+                self._properties["TBB_PARTITIONER"] = "AUTO"
+                self._choose("Threads", "TBB_PARTITIONER AUTO", "otherwise all threads wait for the slowest")
+        # An EAGLE3 draft finds its inputs by the shape of the graph.
+        elif (rewrite := int8_activations.REWRITES.get(integers)) and not (draft and draft.eagle3_mode):
+            store = RewriteStore(self._folder, self._properties.get("CACHE_DIR"))
+            is_wanted = int8_activations.is_wanted(self._folder, self._properties)
+            if is_wanted and (store.has([*rewrites, rewrite]) or int8_activations.suits_folder(self._folder)):
+                rewrites.append(rewrite)
+                self._choose("Arithmetic", f"a copy, {rewrite.name}", rewrite.purpose)
+
+    def _activation_group(self) -> int | None:
+        """One that spans two groups of weights makes OpenVINO fall back on floats, at under half the speed."""
+        graph = self._folder.graph
+        if graph.precision not in ("int8", "int4"):
+            return None
+        widest = max(_ACTIVATION_GROUPS[-1], self._folder.text_config.get("hidden_size", 0) / _FEWEST_GROUPS)
+        fitting = (group for group in _ACTIVATION_GROUPS if not any(size % group for size in graph.group_sizes))
+        return next((group for group in fitting if group <= widest), None)
+
+    def _batching(self, setup: BatchingSetup, prompt_form: str, *, is_overridden: bool) -> BatchingPlan:
+        scheduler, draft = setup.scheduler, self._settings.draft
+        if not (draft and draft.device):  # a draft model gets the same properties, and only AUTO knows these
+            self._properties = devices.without_fallback(self._device) | self._properties
+        cache = kv_cache.size_for(self._load, scheduler, self._device, with_draft=setup.speculation == "draft")
+        self._choose("KV cache", f"{cache.blocks * cache.block_tokens} tokens", cache.bound)
+        guards = tuple(guard for guard in at_admission.ADMISSION_GUARDS if guard.applies(setup))
+        if guards:
+            self._choose("Guards", ", ".join(guard.__name__ for guard in guards), "the engine has known faults")
+        obstacle = self._why_no_proposals(setup, is_overridden)
+        self._choose("Draft tokens from the request", "off" if obstacle else "on", obstacle or "it is the default")
+        return BatchingPlan(
+            setup,
+            replace(scheduler, **dict(setup.engine_overrides)),
+            cache,
+            guards,
+            widest_step=min(scheduler.max_num_batched_tokens, cache.states or scheduler.max_num_batched_tokens),
+            proposes_drafts=not obstacle,
+            # Given digits, the engine looks the ids up itself, and its cache sees only their embeddings.
+            uses_negative_ids=scheduler.enable_prefix_caching
+            and prompt_form != "digits"
+            and not self._findings.misreads_negative_ids,
+        )
+
+    def _why_no_proposals(self, setup: BatchingSetup, is_overridden: bool) -> str | None:
+        scheduler = setup.scheduler
+        obstacles = {
+            "a draft model or prompt_lookup is set": is_overridden or self._settings.draft,
+            "they are verified only on a CPU": self._device != "CPU",
+            "they need prefix caching": not scheduler.enable_prefix_caching,
+            "a recurrent state cannot take back a rejected token": setup.is_hybrid,
+            "they need --text_only": setup.takes_images,
+            "a step is too small for them": scheduler.max_num_batched_tokens <= kv_cache.CPU_BLOCK + LONGEST_DRAFT,
+            "sparse attention would take them for a prompt": scheduler.sparse_attention_config is not None,
+        }
+        return next((why for why, applies in obstacles.items() if applies), None)
+
+    def _draft(self, batching: BatchingPlan | None) -> Draft:
+        given, folder = self._settings.draft, self._load.draft
+        assert given and folder
+        device, scheduler, cache = devices.choose(given.device or self._device), given.scheduler, None
+        if scheduler and batching:  # the guards hold for both models
+            caches = batching.setup.scheduler.enable_prefix_caching
+            scheduler = replace(scheduler, enable_prefix_caching=caches, **dict(batching.setup.engine_overrides))
+        if scheduler and scheduler.cache_size:
+            alone = Load(self._settings, folder, None, None, self._load.memory)
+            cache = kv_cache.size_for(alone, scheduler, device, with_draft=False)
+        self._choose("Speculative decoding", f"{folder.path} on {device}", "a draft model is set")
+        return Draft(folder, device, given.eagle3_mode, scheduler, cache)
+
+    def _batching_limits(self, plan: BatchingPlan) -> Limits:
+        scheduler, cache = plan.setup.scheduler, plan.kv_cache
+        return Limits(
+            self._device,
+            "batching",
+            max_running=min(scheduler.max_num_seqs, cache.states or scheduler.max_num_seqs),
+            max_beams=plan.widest_step,
+            cache_tokens=cache.blocks * cache.block_tokens,
+            cache_bytes=cache.total_bytes,
+            kept_tokens=(scheduler.cache_eviction_config or {}).get("max_cache_size"),
+            max_prompt=self._settings.longest_prompt(self._device, batches=True),
+            max_prompt_flag="--max_num_batched_tokens",
+        )
+
+    def _stateful_limits(self, speculation: Speculation) -> Limits:
+        max_prompt, max_total = self._settings.longest_prompt(self._device, batches=False), None
+        if max_prompt and is_npu(self._device):
+            response = int(self._properties.get("MIN_RESPONSE_LEN", _NPU_RESPONSE))
+            self._properties |= {"MAX_PROMPT_LEN": max_prompt, "MIN_RESPONSE_LEN": response}
+            max_total = max_prompt + response
+        elif not speculation:
+            self._properties.setdefault("ATTENTION_BACKEND", "SDPA")  # or LLMPipeline batches behind the scenes
+        flag = "--max_prompt_len"
+        return Limits(self._device, "stateful", max_prompt=max_prompt, max_prompt_flag=flag, max_total=max_total)
+
+    def _stateful_caches_prefixes(self) -> bool:
+        """Otherwise the pipeline forgets each request when it ends."""
+        on_npu = str(self._properties.get("NPUW_LLM_ENABLE_PREFIX_CACHING")).upper() not in ("NONE", "FALSE", "NO", "0")
+        return on_npu or self._properties.get("ATTENTION_BACKEND", "SDPA") != "SDPA"

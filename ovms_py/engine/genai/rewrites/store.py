@@ -1,0 +1,136 @@
+"""Where the rewritten copies of a model are kept, and when one is made again."""
+
+import hashlib
+import json
+import logging
+import os
+import shutil
+import tempfile
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
+
+import openvino
+from filelock import FileLock
+
+from ovms_py.engine.process import run_apart
+from ovms_py.errors import SetupError
+from ovms_py.model_files.folder import ModelFolder
+
+logger = logging.getLogger(__name__)
+
+_GRAPHS = ("openvino_*model.xml", "openvino_*model.bin")
+_COMPANIONS = ("*.json", "openvino_tokenizer.*", "openvino_detokenizer.*")
+
+
+@dataclass(frozen=True)
+class Rewrite:
+    name: str
+    version: int  # raise it whenever the rewrite changes
+    purpose: str  # for people
+    graphs: Callable[[ModelFolder], Mapping[str, openvino.Model]]  # the new ones, by file name
+    copies_weights: bool = True
+    links_other_graphs: bool = True  # whether the model's other graphs belong to the copy too
+    optional: bool = False  # it only makes the model faster
+
+
+class RewriteStore:
+    """Copies lie inside the model's folder, so that they go when the model does, or else under `cache_dir`."""
+
+    def __init__(self, model: ModelFolder, cache_dir: str | None) -> None:
+        self._model, self._cache_dir = model, cache_dir
+
+    def has(self, rewrites: Sequence[Rewrite]) -> bool:
+        return all(copy.is_current() for copy in self._copies(rewrites))
+
+    def provide(self, rewrites: Sequence[Rewrite]) -> Path:
+        """The model with each rewrite applied in turn. Raises SetupError."""
+        path = self._model.path
+        for copy in self._copies(rewrites):
+            try:
+                path = copy.ensure()
+            except OSError as error:
+                problem = f"could not be made in {copy.path} ({error}). Give --cache_dir a folder with room for it."
+                if copy.rewrite.optional:
+                    logger.warning("%s will run more slowly than it could: its faster copy %s", path, problem)
+                    return path
+                if copy.rewrite.copies_weights:
+                    raise SetupError(f"the engine needs a changed copy of it, which {problem}") from None
+                # Links and small files, so a read-only model works. A copy of weights would fill the temporary folder.
+                return _Copy(path, self._model.digest, copy.rewrite, _scratch().name).ensure()
+        return path
+
+    def _copies(self, rewrites: Sequence[Rewrite]) -> Iterator["_Copy"]:
+        source, origin = self._model.path, self._model.digest
+        for rewrite in rewrites:
+            yield (copy := _Copy(source, origin, rewrite, self._cache_dir))
+            source, origin = copy.path, copy.origin
+
+
+class _Copy:
+    def __init__(self, source: Path, origin: str, rewrite: Rewrite, cache_dir: str | None) -> None:
+        """`origin` stands for the content of `source`."""
+        self._source, self.rewrite = source, rewrite
+        place = hashlib.sha256(bytes(source.resolve())).hexdigest()[:16]
+        self._home = Path(cache_dir, f"{place}.{rewrite.name}") if cache_dir else source / f".{rewrite.name}"
+        self.path, self._stamp = self._home / "model", self._home / "stamp.json"
+        self.origin = f"{origin} {rewrite.name} {rewrite.version} {openvino.__version__}"
+
+    def is_current(self) -> bool:
+        """Whether the copy is whole, and was made from the files that the model has now."""
+        try:
+            return self._stamp.read_text(encoding="utf-8") == self._expected_stamp()
+        except (OSError, ValueError):
+            return False
+
+    def ensure(self) -> Path:
+        """Raises OSError."""
+        if not self.is_current():
+            # Weights that were rewritten here would leave a heap that swells the worker by up to a gigabyte.
+            run_apart(self.write) if self.rewrite.copies_weights else self.write()
+        return self.path
+
+    def write(self) -> None:
+        """Unless another process has just done so."""
+        self._home.mkdir(parents=True, exist_ok=True)
+        with FileLock(self._home / "lock"):
+            if self.is_current():
+                return
+            shutil.rmtree(self.path, ignore_errors=True)
+            try:
+                self._fill()
+            except BaseException:
+                shutil.rmtree(self.path, ignore_errors=True)
+                raise
+
+    def _fill(self) -> None:
+        self._stamp.unlink(missing_ok=True)
+        self.path.mkdir()
+        source = ModelFolder(self._source)
+        if self.rewrite.copies_weights and shutil.disk_usage(self.path).free < 2 * source.weights_bytes:
+            raise OSError("the disk is nearly full")
+        for file in _matches(self._source, _COMPANIONS):
+            shutil.copyfile(file, self.path / file.name)
+        for name, graph in self.rewrite.graphs(source).items():
+            try:
+                openvino.save_model(graph, self.path / name, compress_to_fp16=False)
+            except RuntimeError as error:
+                raise OSError(str(error)) from error
+        for file in _matches(self._source, _GRAPHS) if self.rewrite.links_other_graphs else ():
+            if not (link := self.path / file.name).exists():
+                link.symlink_to(os.path.relpath(file.parent.resolve() / file.name, self.path.resolve()))
+        self._stamp.write_text(self._expected_stamp(), encoding="utf-8")
+
+    def _expected_stamp(self) -> str:
+        sizes = {file.name: file.stat().st_size for file in self.path.glob("[!.]*")}
+        return json.dumps({"origin": self.origin, "sizes": sizes}, sort_keys=True)
+
+
+def _matches(folder: Path, patterns: Sequence[str]) -> list[Path]:
+    return sorted(file for pattern in patterns for file in folder.glob(pattern))
+
+
+@cache
+def _scratch() -> "tempfile.TemporaryDirectory[str]":
+    return tempfile.TemporaryDirectory(prefix="ovms-py-")

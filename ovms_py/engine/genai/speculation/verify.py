@@ -1,0 +1,117 @@
+"""Verifying draft tokens with an engine that shows no logits.
+
+The sequence starts again, with its reply so far and the draft as its prompt. The prefix cache holds all but the draft,
+and the engine echoes the probability of each draft token. One is accepted only if the sampler had to pick it.
+"""
+
+import math
+from collections.abc import Callable
+from itertools import takewhile
+
+import numpy
+from openvino_genai import ContinuousBatchingPipeline
+
+from ovms_py.engine.genai.batching.sequence import Sequence
+from ovms_py.engine.genai.kv_cache import CPU_BLOCK
+from ovms_py.engine.genai.speculation.proposer import Proposer
+from ovms_py.engine.protocol import Generate
+
+_MOST_RECOMPUTED = 8  # tokens; more cost as much as the plain step that spares them
+_CONTEXT_PER_STEP, _DEAREST_VERIFICATION = 1000, 8
+_MARGIN = 1e-4  # for the rounding of 32-bit sums
+
+
+class Speculator:
+    """Steps one sequence that has the engine to itself. `resubmit` gives it a task, and says whether to echo."""
+
+    def __init__(
+        self,
+        sequence: Sequence,
+        pipeline: ContinuousBatchingPipeline,
+        resubmit: Callable[[Sequence, Generate, bool], None],
+    ) -> None:
+        assert sequence.request
+        self.sequence, self._pipeline, self._resubmit = sequence, pipeline, resubmit
+        self._proposer = Proposer(sequence.request.prompt, sequence.request.outlines, sequence.request.likely_values)
+        self._proposer_has = 0  # tokens of the reply
+        self._recomputed = 0  # at each restart, as the engine lists a partial block anew only in a plain step
+
+    def step(self) -> None:
+        sequence, task = self.sequence, self.sequence.task
+        sequence.collect()
+        self._proposer.extend(sequence.reply[self._proposer_has :])
+        self._proposer_has = len(sequence.reply)
+        proposed = self._proposer.propose()[: task.max_tokens - sequence.written - 1]
+        draft = list(takewhile(lambda token: token not in task.sampling.stop_token_ids, proposed))
+        if len(draft) >= shortest_draft(sequence.computed) and self._recomputed <= _MOST_RECOMPUTED:
+            self._verify(draft)
+        else:
+            self._pipeline.step()
+            self._recomputed = 0
+
+    def _verify(self, draft: list[int]) -> None:
+        sequence = self.sequence
+        rest = sequence.task.continued(sequence.reply[-sequence.written :])
+        ids, logprobs = self._first_token(rest.continued(draft), echo=True)
+        # Where an earlier reply left the draft in the cache, the engine has not computed it, and echoes nothing of it.
+        is_echoed = len(logprobs) > len(draft)
+        echoed = logprobs[-len(draft) - 1 : -1] if is_echoed else []
+        accepted = count_accepted(rest, echoed)
+        if is_echoed:
+            self._proposer.learn(accepted, len(draft))
+        if accepted < len(draft):
+            ids, logprobs = self._first_token(rest.continued(draft[:accepted]), echo=False)
+        sequence.add_to_reply(draft[:accepted], echoed[:accepted])
+        sequence.add_written(ids[-1:], logprobs[-1:])
+        recomputed = self._recomputed + 1 + accepted
+        is_new_block = recomputed > len(sequence.task.prompt) % CPU_BLOCK  # which is listed at once
+        self._recomputed = 0 if is_new_block else recomputed
+
+    def _first_token(self, task: Generate, *, echo: bool) -> tuple[list[int], list[float]]:
+        """It comes last, after any tokens of the prompt that are echoed."""
+        sequence = self.sequence
+        self._resubmit(sequence, task, echo)
+        while sequence.is_running and not sequence.handle.can_read():
+            self._pipeline.step()
+        outputs = list(sequence.handle.read().values()) if sequence.handle.can_read() else []
+        return (outputs[0].generated_ids, outputs[0].generated_log_probs) if outputs else ([], [])
+
+
+def shortest_draft(context: int) -> int:
+    """What a verification costs, in decoding steps. With several tokens, attention to a long context is far slower."""
+    return min(_DEAREST_VERIFICATION, 1 + context // _CONTEXT_PER_STEP)
+
+
+def can_verify(task: Generate) -> bool:
+    """Grammars, beams and penalties go by more than a token's probability. A seed must draw alike, drafts or none."""
+    sampling = task.sampling
+    is_predictable = not sampling.temperature or (sampling.temperature <= 1 and sampling.seed is None)
+    return is_predictable and not (task.grammar or sampling.best_of > 1 or sampling.has_penalty)
+
+
+def count_accepted(task: Generate, logprobs: list[float]) -> int:
+    """How many draft tokens are accepted, of those that begin the reply to `task`.
+
+    Token `n` is accepted if a request that began there, with `n` added to the seed, would have to write it. The first
+    that is rejected is drawn by just such a request, so the reply has the model's own distribution.
+    """
+    temperature = task.sampling.temperature or 0
+    verdicts = (_is_certain(logprob, temperature, task.seed + at) for at, logprob in enumerate(logprobs))
+    return next((at for at, is_certain in enumerate(verdicts) if not is_certain), len(logprobs))
+
+
+def _is_certain(logprob: float, temperature: float, seed: int) -> bool:
+    probability = math.exp(logprob)
+    if not probability > 0.5 + _MARGIN:
+        return False
+    if not temperature:
+        return True
+    # The most that all other tokens can have. Top-k, top-p and min-p only take from them.
+    others = 1 - 1 / (1 + (max(0, 1 - probability) / probability) ** (1 / temperature))
+    # The sampler lays the tokens end to end, and wherever this one lies, it covers the middle.
+    return bool(others < _first_draw(seed) < 1 - others)
+
+
+def _first_draw(seed: int) -> float:
+    """Of the engine's generator, the Mersenne Twister, between 0 and 1."""
+    return int(numpy.random.RandomState(seed % 2**32).randint(2**32, dtype=numpy.uint32)) / 2**32

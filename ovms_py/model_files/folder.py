@@ -1,0 +1,162 @@
+"""One model on disk: an exported folder, or a GGUF file with the few files beside it."""
+
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+from xml.etree import ElementTree
+
+from ovms_py.errors import SetupError
+from ovms_py.model_files import gguf, graph_facts, layout
+from ovms_py.model_files.fingerprint import content_digest
+from ovms_py.model_files.graph_facts import GraphFacts
+from ovms_py.model_files.provenance import Provenance, read_provenance
+from ovms_py.model_files.sentence_modules import Modules, read_modules
+from ovms_py.model_files.text import read_json
+from ovms_py.model_files.vision import VisionInput, vision_input
+
+_REMEDY = "Pull the model again with --overwrite_models, or export it anew."
+
+
+@dataclass(frozen=True)
+class Summary:
+    """For lists of models. What the files do not tell is None."""
+
+    size: int  # bytes
+    precision: str | None
+    architecture: str | None  # model_type, or GGUF's general.architecture
+    source: str | None
+    revision: str | None
+    pinned: str | None
+
+
+@dataclass(frozen=True)
+class ModelFolder:
+    """Each fact is read on first use and then kept, also when the object is sent to a worker. They raise SetupError."""
+
+    path: Path
+
+    @cached_property
+    def is_gguf(self) -> bool:
+        return self.path.is_file()
+
+    @property
+    def home(self) -> Path:
+        """Where its templates and generation_config.json are."""
+        return self.path.parent if self.is_gguf else self.path
+
+    @cached_property
+    def config(self) -> dict[str, Any]:
+        return {} if self.is_gguf else read_json(self.path / "config.json")
+
+    @property
+    def text_config(self) -> dict[str, Any]:
+        """That of the language model, which a vision-language model nests."""
+        nested = self.config.get("text_config")
+        return self.config | nested if isinstance(nested, dict) else self.config
+
+    @cached_property
+    def tokenizer_config(self) -> dict[str, Any]:
+        return read_json(self.path / "special_tokens_map.json") | read_json(self.path / "tokenizer_config.json")
+
+    @cached_property
+    def generation_config(self) -> dict[str, Any]:
+        return read_json(self.home / "generation_config.json")
+
+    @cached_property
+    def graph_file(self) -> Path | None:
+        return layout.language_graph(self.path)
+
+    @property
+    def is_vision_export(self) -> bool:
+        return self.graph_file == self.path / layout.VISION_LANGUAGE_GRAPH
+
+    @cached_property
+    def graph(self) -> GraphFacts:
+        """Of the language model."""
+        if self.is_gguf:
+            return graph_facts.of_gguf(self._gguf_headers[0].metadata)
+        return _read_graph(self.graph_file) if self.graph_file else GraphFacts()
+
+    @cached_property
+    def weights_bytes(self) -> int:
+        return layout.weights_size(self.path)
+
+    @cached_property
+    def digest(self) -> str:
+        """Of all its files but the chat templates, which the engine does not use."""
+        return content_digest(file for file in layout.files_of(self.path) if file.suffix != ".jinja")
+
+    @cached_property
+    def image_processor(self) -> dict[str, Any]:
+        """Its settings, from the file in which the engine looks for them."""
+        both = read_json(self.path / "processor_config.json")
+        is_combined = "image_processor" in both and "video_processor" in both
+        return dict(both["image_processor"]) if is_combined else read_json(self.path / "preprocessor_config.json")
+
+    @property
+    def vision(self) -> VisionInput | None:
+        """None for a text model, and for an architecture of which only the text is served."""
+        try:
+            return vision_input(self.config, self.image_processor) if self.is_vision_export else None
+        except (KeyError, TypeError) as error:
+            raise SetupError(
+                f"{self.path}: config.json and preprocessor_config.json do not say how to read an image ({error}). "
+                "Export the model anew, or serve it with --text_only."
+            ) from None
+
+    @cached_property
+    def sentence_modules(self) -> Modules:
+        return read_modules(self.path)
+
+    @cached_property
+    def provenance(self) -> Provenance | None:
+        return read_provenance(self.path)
+
+    @cached_property
+    def summary(self) -> Summary:
+        """Never raises."""
+        size, precision, architecture = 0, None, None
+        with suppress(OSError, SetupError):
+            files = layout.gguf_parts(self.path) if self.is_gguf else filter(Path.is_file, self.path.iterdir())
+            size = sum(file.stat().st_size for file in files)
+            named = self._gguf_headers[0].metadata.get("general.architecture") if self.is_gguf else None
+            architecture = str(named or self.config.get("model_type") or "") or None
+            precision = self.graph.precision
+        record = self.provenance
+        origin = (record.source, record.revision, record.pinned) if record else (None, None, None)
+        return Summary(size, precision, architecture, *origin)
+
+    def check(self, *, needs_detokenizer: bool) -> None:
+        """Name a file that is missing, cut short or misread, which OpenVINO would report vaguely or not at all."""
+        if not self.path.exists():
+            raise SetupError(f"{self.path} does not exist.")
+        if self.is_gguf:
+            gguf.check_parts(self.path, self._gguf_headers)
+            return
+        models = ["language_model", "text_embeddings_model"] if self.is_vision_export else ["model"]
+        for part in (*models, "tokenizer", *(["detokenizer"] if needs_detokenizer else [])):
+            self._check_pair(self.path / f"openvino_{part}.xml", self.path / f"openvino_{part}.bin")
+
+    @cached_property
+    def _gguf_headers(self) -> list[gguf.Header]:
+        """Without the vocabulary, which takes tens of megabytes."""
+        return [gguf.read_header(part).without_vocabulary() for part in layout.gguf_parts(self.path) or [self.path]]
+
+    def _check_pair(self, graph: Path, weights: Path) -> None:
+        for file in (graph, weights):
+            if not file.is_file():
+                raise SetupError(f"{file} is missing. {_REMEDY}")
+        needed = (self.graph if graph == self.graph_file else _read_graph(graph)).weights_bytes
+        if (size := weights.stat().st_size) < needed:
+            raise SetupError(f"{weights} is truncated: it has {size} of {needed} bytes. {_REMEDY}")
+        if size > needed:
+            raise SetupError(f"{weights} does not belong to {graph.name}: it has {size} bytes, not {needed}. {_REMEDY}")
+
+
+def _read_graph(file: Path) -> GraphFacts:
+    try:
+        return graph_facts.of_xml(file)
+    except ElementTree.ParseError as error:
+        raise SetupError(f"{file} is truncated or damaged ({error}). {_REMEDY}") from None

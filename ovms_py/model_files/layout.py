@@ -1,0 +1,61 @@
+"""Which files make up a model: a folder as optimum-intel exports it, or a GGUF file."""
+
+import glob
+import re
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from pathlib import Path
+
+TEXT_GRAPH = "openvino_model.xml"
+VISION_LANGUAGE_GRAPH = "openvino_language_model.xml"  # it reads embeddings, which graphs beside it make
+LANGUAGE_GRAPHS = (TEXT_GRAPH, VISION_LANGUAGE_GRAPH)
+
+# Neither hidden files nor a compile cache, which a load writes itself, nor graph.pbtxt, which is part of the catalog.
+_TEMPLATES = ("chat_template.jinja", "additional_chat_templates/*.jinja")
+_SENTENCE_MODULES = ("*/config.json", "*/model.safetensors", "*/pytorch_model.bin")
+_IN_A_FOLDER = ("*.json", "openvino_*.xml", "openvino_*.bin", *_SENTENCE_MODULES, *_TEMPLATES)
+_BESIDE_A_GGUF = ("generation_config.json", *_TEMPLATES)
+_SPLIT_GGUF = re.compile(r"(?P<stem>.*-)(?P<number>\d+)(?P<total>-of-\d+\.gguf)", re.DOTALL)
+
+
+def language_graph(folder: Path) -> Path | None:
+    return next((folder / name for name in LANGUAGE_GRAPHS if (folder / name).is_file()), None)
+
+
+def is_vision_export(folder: Path) -> bool:
+    return language_graph(folder) == folder / VISION_LANGUAGE_GRAPH
+
+
+def first_gguf_part(name: str) -> str:
+    """The name by which a model that is split over several files goes. Any other name stays as it is."""
+    split = _SPLIT_GGUF.fullmatch(name)
+    return f"{split['stem']}{1:0{len(split['number'])}}{split['total']}" if split else name
+
+
+def gguf_parts_among(names: Iterable[str], first: str) -> list[str]:
+    return sorted(name for name in names if first_gguf_part(name) == first)
+
+
+def gguf_parts(first: Path) -> list[Path]:
+    """Those that exist."""
+    names = (file.name for file in _matches(first.parent, "*"))
+    return [first.with_name(name) for name in gguf_parts_among(names, first.name)]
+
+
+def files_of(model: Path) -> list[Path]:
+    """All that a load reads."""
+    if model.is_file():
+        return [*gguf_parts(model), *_matches(model.parent, *_BESIDE_A_GGUF)]
+    return list(_matches(model, *_IN_A_FOLDER))
+
+
+def weights_size(model: Path) -> int:
+    files = _matches(model, "openvino_*model.bin") if model.is_dir() else gguf_parts(model)
+    with suppress(OSError):  # a load names what it cannot read
+        return sum(file.stat().st_size for file in files)
+    return 0
+
+
+def _matches(folder: Path, *patterns: str) -> Iterator[Path]:
+    # Unlike Path.glob, this skips hidden names, and never fails on a folder that is being moved.
+    return (folder / name for pattern in patterns for name in glob.glob(pattern, root_dir=folder))  # noqa: PTH207

@@ -1,0 +1,75 @@
+"""Where a pulled model came from, and how its conversion compared with that source."""
+
+import json
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Literal
+
+from ovms_py.errors import SetupError
+from ovms_py.model_files.text import read_json
+
+_FILE = "provenance.json"
+
+
+@dataclass(frozen=True)
+class Check:
+    name: str
+    outcome: Literal["passed", "failed", "not run"]
+    detail: str
+
+
+@dataclass(frozen=True)
+class Quantisation:
+    """What the flags asked of a conversion."""
+
+    weight_format: str | None
+    extra_arguments: Sequence[str]
+    for_npu: bool
+
+
+@dataclass(frozen=True)
+class Provenance:
+    source: str  # a name on the hub, or a folder's absolute path
+    revision: str | None
+    checks: Sequence[Check] = ()  # none for a model that was downloaded ready-made
+    pinned: str | None = None  # the revision, as it was asked for
+    base: str | None = None  # what an adapter was merged into
+    quantisation: Quantisation | None = None
+    # The SHA-256 of each pulled file, by its path in the folder. Older records have top-level names, mostly with None.
+    files: Mapping[str, str | None] | None = field(default=None, compare=False)
+    stamp: str | None = None  # of a source folder's sizes and dates. Older records have it as their revision
+
+    @property
+    def is_local(self) -> bool:
+        return Path(self.source).is_absolute()
+
+
+def record_path(model: Path) -> Path:
+    """A folder can hold several GGUF files, each from another revision."""
+    return model.with_name(f"{model.name}.{_FILE}") if model.suffix == ".gguf" and not model.is_dir() else model / _FILE
+
+
+def write_provenance(model: Path, provenance: Provenance) -> None:
+    record_path(model).write_text(json.dumps(asdict(provenance), indent=2) + "\n", encoding="utf-8")
+
+
+def read_provenance(model: Path) -> Provenance | None:
+    """Serving does not depend on the record, so one that cannot be read counts as none."""
+    try:
+        record = read_json(record_path(model))
+        checks = [Check(str(check["name"]), check["outcome"], str(check["detail"])) for check in record["checks"]]
+        revision, pinned, base = _text(record["revision"]), _text(record.get("pinned")), _text(record.get("base"))
+        asked, digests = record.get("quantisation"), record.get("files")
+        if asked is not None:
+            arguments = [str(argument) for argument in asked["extra_arguments"]]
+            asked = Quantisation(_text(asked["weight_format"]), arguments, bool(asked["for_npu"]))
+        digests = digests if isinstance(digests, dict) else None
+        stamp = _text(record.get("stamp"))
+        return Provenance(str(record["source"]), revision, checks, pinned, base, asked, digests, stamp)
+    except (SetupError, OSError, KeyError, TypeError):
+        return None
+
+
+def _text(value: object) -> str | None:
+    return None if value is None else str(value)

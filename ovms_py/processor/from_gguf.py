@@ -1,0 +1,125 @@
+"""Rebuild a model's tokenizer and settings from the header of its GGUF file."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers, processors
+
+from ovms_py.errors import SetupError
+from ovms_py.model_files.folder import ModelFolder
+from ovms_py.model_files.gguf import USE_OTHER_WEIGHTS, read_header
+from ovms_py.processor.description import Description, TemplateText
+from ovms_py.processor.from_folder import sampling_defaults, template_files
+from ovms_py.processor.tokenizer import from_library
+
+_NORMAL, _UNKNOWN, _CONTROL, _USER_DEFINED = 1, 2, 3, 4
+_NAMED_TOKENS = {"bos_token": "bos", "eos_token": "eos", "pad_token": "padding", "unk_token": "unknown"}
+
+# GGUF only names the rule by which a byte-level tokenizer cuts text into words.
+_SUFFIX = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)"
+_LEAD = r"[^\r\n\p{L}\p{N}]?"
+_UPPER, _LOWER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
+_SIGNS, _BLANKS = r" ?[^\s\p{L}\p{N}]+", r"\s*[\r\n]+|\s+(?!\S)|\s+"
+_GPT2 = rf"'s|'t|'re|'ve|'m|'ll|'d| ?\p{{L}}+| ?\p{{N}}+|{_SIGNS}|\s+(?!\S)|\s+"
+_LLAMA3 = rf"{_SUFFIX}|{_LEAD}\p{{L}}+|\p{{N}}{{1,3}}|{_SIGNS}[\r\n]*|{_BLANKS}"
+_QWEN2 = rf"{_SUFFIX}|{_LEAD}\p{{L}}+|\p{{N}}|{_SIGNS}[\r\n]*|{_BLANKS}"
+_QWEN35 = rf"{_SUFFIX}|{_LEAD}[\p{{L}}\p{{M}}]+|\p{{N}}| ?[^\s\p{{L}}\p{{M}}\p{{N}}]+[\r\n]*|{_BLANKS}"
+_TEKKEN = rf"{_LEAD}{_UPPER}*{_LOWER}+|{_LEAD}{_UPPER}+{_LOWER}*|\p{{N}}|{_SIGNS}[\r\n/]*|{_BLANKS}"
+_WORD_RULES = {
+    **{name: [_GPT2] for name in ("gpt-2", "olmo", "gigachat", "a.x-4.0", "mellum", "trillion", "granite-docling")},
+    **{name: [r"\p{N}", _GPT2] for name in ("smollm", "starcoder", "refact", "command-r")},
+    **{name: [_LLAMA3] for name in ("llama-bpe", "llama3", "llama-v3", "falcon3", "smaug-bpe", "dbrx")},
+    **{name: [_QWEN2] for name in ("qwen2", "deepseek-r1-qwen", "kormo", "megrez")},
+    "qwen35": [_QWEN35],
+    "tekken": [_TEKKEN],
+}
+_PREFERS_WHOLE_WORDS = ("llama-bpe", "llama3", "llama-v3", "falcon3", "tekken")
+
+
+def read_gguf(model: ModelFolder) -> Description:
+    """A template or generation_config.json beside the file counts as it does in a folder."""
+    path = model.path
+    metadata = read_header(path).metadata
+    refuse_unknown_tokenizer(path, metadata)
+    header = {key.removeprefix("tokenizer.ggml."): value for key, value in metadata.items()}
+    try:
+        ids = {name: header[f"{key}_token_id"] for name, key in _NAMED_TOKENS.items() if f"{key}_token_id" in header}
+        special_tokens = {name: header["tokens"][token] for name, token in ids.items()}
+        tokenizer = _build_tokenizer(header)
+    except KeyError as error:
+        raise SetupError(f"{path} has no whole tokenizer: it lacks tokenizer.ggml.{error.args[0]}") from error
+    except Exception as error:  # the library raises nothing narrower
+        raise SetupError(f"{path} holds a broken tokenizer: {error}") from error
+    keys = {"default": "tokenizer.chat_template", "tool_use": "tokenizer.chat_template.tool_use"}
+    templates = {name: TemplateText(metadata[key], f"{path} ({key})") for name, key in keys.items() if key in metadata}
+    return Description(
+        from_library(tokenizer),
+        special_tokens,
+        [header[key] for key in ("eos_token_id", "eot_token_id", "eom_token_id") if key in header],
+        metadata.get(f"{metadata.get('general.architecture')}.context_length"),
+        sampling_defaults(model),
+        templates | template_files(path.parent),
+    )
+
+
+def refuse_unknown_tokenizer(label: object, metadata: Mapping[str, Any]) -> None:
+    """Another rule in its place would give the model ids that it was not trained on."""
+    kind, rule = metadata.get("tokenizer.ggml.model"), metadata.get("tokenizer.ggml.pre")
+    if kind not in (None, "gpt2", "llama"):
+        problem = f"has a tokenizer of the kind {kind!r}; only 'gpt2' and 'llama' are read from GGUF"
+    elif kind == "gpt2" and str(rule) not in _WORD_RULES:
+        named = f"the unknown pre-tokenizer {rule!r}" if rule else "no pre-tokenizer"
+        problem = f"names {named}, so its text cannot be cut into the right tokens"
+    else:
+        return
+    raise SetupError(f"{label} {problem}.\n{USE_OTHER_WEIGHTS}")
+
+
+def _build_tokenizer(header: dict[str, Any]) -> Tokenizer:
+    kind, tokens = header["model"], header["tokens"]
+    tokenizer = _byte_level(header) if kind == "gpt2" else _sentencepiece(header)
+    tokenizer.add_tokens(
+        [
+            AddedToken(text, special=sort != _USER_DEFINED, normalized=False)
+            for text, sort in zip(tokens, header["token_type"], strict=True)
+            if sort in (_UNKNOWN, _CONTROL, _USER_DEFINED)
+        ]
+    )
+    if header.get("add_bos_token", kind == "llama" or header.get("pre") in _PREFERS_WHOLE_WORDS):
+        start = [("start", header["bos_token_id"])]
+        tokenizer.post_processor = processors.TemplateProcessing(single="start $A", special_tokens=start)
+    return tokenizer
+
+
+def _byte_level(header: dict[str, Any]) -> Tokenizer:
+    rule = header["pre"]
+    ids = {text: token for token, text in enumerate(header["tokens"])}
+    merges = [tuple(merge.split(" ")) for merge in header["merges"]]
+    tokenizer = Tokenizer(models.BPE(ids, merges, ignore_merges=rule in _PREFERS_WHOLE_WORDS))
+    patterns = _WORD_RULES[rule]
+    if patterns in ([_QWEN2], [_QWEN35]):
+        tokenizer.normalizer = normalizers.NFC()
+    splits = [pre_tokenizers.Split(Regex(pattern), "isolated") for pattern in patterns]
+    to_bytes = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
+    tokenizer.pre_tokenizer = pre_tokenizers.Sequence([*splits, to_bytes])
+    tokenizer.decoder = decoders.ByteLevel()
+    return tokenizer
+
+
+def _sentencepiece(header: dict[str, Any]) -> Tokenizer:
+    """SentencePiece keeps no merges: it joins whichever two neighbours make the piece with the best score."""
+    pieces = list(zip(header["tokens"], header["scores"], header["token_type"], strict=True))
+    ids = {text: token for token, text in enumerate(header["tokens"])}
+    merges = [
+        (text[:cut], text[cut:])
+        for text, _, sort in sorted(pieces, key=lambda piece: -piece[1])
+        if sort == _NORMAL
+        for cut in range(1, len(text))
+        if text[:cut] in ids and text[cut:] in ids
+    ]
+    tokenizer = Tokenizer(models.BPE(ids, merges, byte_fallback=True))
+    steps = [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse()]
+    adds_space = header.get("add_space_prefix", True)
+    tokenizer.pre_tokenizer = pre_tokenizers.Metaspace(prepend_scheme="first" if adds_space else "never", split=False)
+    tokenizer.decoder = decoders.Sequence([*steps, decoders.Strip(" ", left=int(adds_space))])
+    return tokenizer

@@ -1,0 +1,92 @@
+"""A conversation's images: resized for the model and given placeholder tokens in the prompt, or replaced by words."""
+
+import hashlib
+from collections.abc import Collection, Sequence
+from dataclasses import replace
+
+import PIL.Image
+import PIL.ImageOps
+
+from io_processing.conversation import Conversation, Image
+from io_processing.prompt import Prompt
+from io_processing.prompt.images import with_words
+from ovms_py.engine.protocol import PromptImage
+from ovms_py.errors import invalid
+from ovms_py.images import Picture
+from ovms_py.model_files.vision import VisionInput
+from ovms_py.processor import Processor
+from ovms_py.text.request import question_among
+
+_UNSEEN = "\n[An image is left out here, as the model cannot see it.]\n"
+_RECENT = 48  # older images are left out, so that no conversation grows into a limit on images
+
+
+def visible(conversation: Conversation, processor: Processor) -> Conversation:
+    """With words in place of the images that the model will not see. A client may send those again at every turn."""
+    if not images_of(conversation):
+        return conversation
+    question = question_among([message.role for message in conversation.messages])
+    asked_about = () if question is None else conversation.messages[question].images
+    if not processor.takes_images:
+        if asked_about:
+            # On these words, and no others, Claude Code drops the image and goes on.
+            raise invalid(asked_about[0].field, "could not process image: this model takes text only")
+        return _keeping(conversation, ())
+    kept = max(_RECENT, len(asked_about))
+    return _keeping(conversation, {image.field for image in images_of(conversation)[-kept:]})
+
+
+def images_of(conversation: Conversation) -> list[Image]:
+    return [image for message in conversation.messages for image in message.images]
+
+
+def render(
+    conversation: Conversation, pictures: Sequence[Picture], processor: Processor
+) -> tuple[Prompt, list[PromptImage]]:
+    """`pictures` are those of `images_of`. Blocks, and raises InvalidRequest."""
+    if not pictures or (vision := processor.vision) is None:
+        return processor.render(conversation), []
+    neighbours = [len(message.images) for message in conversation.messages for _ in message.images]
+    kept, tokens = {}, 0
+    for image, picture, in_message in reversed(list(zip(images_of(conversation), pictures, neighbours, strict=True))):
+        one = fitted(picture, in_message, vision)
+        if (tokens := tokens + one.end) > vision.prompt_tokens:
+            break
+        kept[image.field] = one
+    prompt = processor.render(_keeping(conversation, kept))
+    return placed(prompt, [kept[image.field] for image in prompt.images], processor)
+
+
+def _keeping(conversation: Conversation, fields: Collection[str]) -> Conversation:
+    messages = [
+        with_words(message, lambda image: None if image.field in fields else _UNSEEN)
+        for message in conversation.messages
+    ]
+    return replace(conversation, messages=messages)
+
+
+def fitted(picture: Picture, images_in_message: int, vision: VisionInput) -> PromptImage:
+    """Resized as transformers would, and as yet at the start of the prompt, without its frame."""
+    original = PIL.Image.frombytes("RGB", (picture.width, picture.height), picture.rgb)
+    size, resample = vision.size(original.size, images_in_message), PIL.Image.Resampling(vision.resample)
+    seen = PIL.ImageOps.fit(original, size, resample) if vision.crops else original.resize(size, resample)
+    # Of what the encoder reads, since the engine's cache takes images that come out alike for the same.
+    digest = hashlib.sha256(b"%dx%d:" % size + seen.tobytes()).digest()
+    sent = seen if vision.keeps_size else original
+    return PromptImage(0, vision.tokens(size), sent.width, sent.height, sent.tobytes(), digest)
+
+
+def placed(prompt: Prompt, images: Sequence[PromptImage], processor: Processor) -> tuple[Prompt, list[PromptImage]]:
+    """Widen each of the prompt's tags to the length of its fitted image."""
+    assert processor.vision
+    token, frame = processor.vocabulary.require(processor.vision.tag.token), len(processor.vision.frame) // 2
+    ids: list[int] = []
+    done: list[PromptImage] = []
+    for each in prompt.ids:
+        if each == token and len(done) < len(images):
+            image = images[len(done)]
+            done.append(replace(image, start=len(ids) - frame, end=len(ids) + image.end + frame))
+            ids += [token] * image.end
+        else:
+            ids.append(each)
+    return replace(prompt, ids=ids), done
