@@ -105,9 +105,11 @@ def test_weights_are_read_without_pytorch(tmp_path, layout, element):
     assert {name: tensor.tolist() for name, tensor in read_tensors(path).items()} == {
         name: tensor.tolist() for name, tensor in state.items()
     }
-    path.write_bytes(path.read_bytes()[:-100])
-    with pytest.raises(SetupError, match="cannot be read as weights"):
-        read_tensors(path)
+    whole = path.read_bytes()
+    for missing in (1, 100, *(tensor.untyped_storage().nbytes() for tensor in state.values())):
+        path.write_bytes(whole[:-missing])
+        with pytest.raises(SetupError, match="cannot be read as weights"):
+            read_tensors(path)
 
 
 def test_a_checkpoint_runs_no_code(tmp_path):

@@ -45,8 +45,11 @@ class _View(NamedTuple):
     strides: tuple[int, ...]
 
     def of(self, storage: Tensor) -> Tensor:
-        size = storage.itemsize
-        return numpy.ndarray(self.shape, storage.dtype, storage, self.offset * size, [n * size for n in self.strides])
+        """By indexing, which checks its bounds. A strided array over an empty buffer would read stray memory."""
+        steps = (
+            axis * stride for axis, stride in zip(numpy.indices(self.shape, sparse=True), self.strides, strict=True)
+        )
+        return storage[sum(steps, numpy.array(self.offset))]
 
 
 class _Unpickler(pickle.Unpickler):
