@@ -1,4 +1,4 @@
-"""Each way in which the engine's cache is known to change a reply, step by step, against the plain graph."""
+"""Each way in which the engine's cache is known to change a reply, step by step, against the model without a cache."""
 
 import random
 from dataclasses import replace
@@ -7,16 +7,23 @@ from functools import cache
 import numpy
 import pytest
 
+from io_processing.conversation import Conversation, Image, Message
 from ovms_py.engine import protocol
+from ovms_py.engine.genai.guards import at_admission, at_load
 from ovms_py.engine.genai.reference import ReferenceModel
 from ovms_py.engine.protocol import Generate, Sampling
+from ovms_py.images.picture import decode
 from ovms_py.memory import WORKER_BYTES, Memory
 from ovms_py.model_files.folder import ModelFolder
+from ovms_py.processor import read_processor
 from ovms_py.settings import DraftSettings, ModelSettings, SchedulerSettings
+from ovms_py.text import prompt_images
 from scripts.correctness.differential import TOLERANCE
 from scripts.support.tested_models import EXACT
 from tests.support.engine import batching, plan_of
 from tests.support.miniatures import miniature
+from tests.support.pictures import quarters, saved
+from tests.support.vision import vision_miniature
 
 STEP_TOKENS = 72
 ONE_CORE = EXACT | {"INFERENCE_NUM_THREADS": 1}
@@ -24,7 +31,7 @@ ONE_CORE = EXACT | {"INFERENCE_NUM_THREADS": 1}
 
 class Trial:
     def __init__(self, name, speculation=None, **scheduler):
-        folder = miniature(name)
+        self.folder = folder = vision_miniature(name) if name == "gemma3" else miniature(name)
         model = ModelSettings(
             name,
             folder,
@@ -46,8 +53,9 @@ class Trial:
         return self._graph.read([*prompt, *ids[:-1]], last=len(ids))
 
     def check(self, *tasks):
-        """Runs them together, and gives each conversation."""
-        replies = self.batch.complete(tasks)
+        """Runs them together, if the back end takes that many, and gives each conversation."""
+        most = self.batch.limits.max_running
+        replies = [reply for at in range(0, len(tasks), most) for reply in self.batch.complete(tasks[at : at + most])]
         for task, reply in zip(tasks, replies, strict=True):
             expected = self.rows(task.prompt, reply.ids)[numpy.arange(len(reply.ids)), reply.ids]
             assert len(reply.ids) == task.max_tokens
@@ -72,27 +80,16 @@ def ask(prompt, tokens=4, seed=None, **sampling):
     return Generate(prompt, tokens, seed or 0, Sampling(logprobs=True, temperature=1 if seed else 0, **sampling))
 
 
-@every_setup
-@pytest.mark.parametrize("addition", [1, 5, 40, 200])
-def test_follow_ups_that_start_together_keep_their_own_words(setup, addition):
-    trial = trial_of(*setup)
+# The scenarios. Each fails an assertion if the engine's fault gets through.
+
+
+def follow_ups_start_together(trial, addition=5):
     (past,) = trial.check(ask(trial.text(41)))
     trial.check(*(ask(past + trial.text(addition)) for _ in range(3)))
 
 
-@every_setup
-@pytest.mark.parametrize("length", [40, 62, 64, 65])
-def test_twins_of_a_cached_prompt_go_their_own_ways(setup, length):
-    trial = trial_of(*setup)
-    prompt = trial.text(length)
-    trial.check(ask(prompt, 1))
-    trial.check(ask(prompt, 8), ask(prompt, 8, seed=1), ask(prompt, 8, seed=2))
-
-
-@every_setup
-@pytest.mark.parametrize("steps", [1, 2, 3])
-def test_a_cancelled_prefill_stops_at_once_and_leaves_nothing_wrong(setup, steps):
-    trial = trial_of(*setup)
+def a_cancelled_prefill_is_sent_again(trial, steps=1):
+    """Gives the steps that the cancellation took."""
     (past,) = trial.check(ask(trial.text(41)))
     prompt = past + trial.text(10 * STEP_TOKENS)
     trial.batch.start(0, ask(prompt, 100))
@@ -100,25 +97,131 @@ def test_a_cancelled_prefill_stops_at_once_and_leaves_nothing_wrong(setup, steps
         trial.batch.step()
         trial.batch.report()
     trial.batch.cancel(0)
-    assert trial.steps_to_finish() <= 2
+    steps_to_stop = trial.steps_to_finish()
     trial.check(ask(prompt))
+    return steps_to_stop
+
+
+def a_prompt_has_the_rejected_tokens(trial):
+    for length in range(27, 32):
+        prompt = trial.text(length)
+        (proposed,) = trial_of("qwen3", None).check(ask(prompt, 5))
+        (written,) = trial.check(ask(prompt, 12))
+        assert written[:32] != proposed[:32]
+        trial.check(ask(proposed + trial.text(3)))
+
+
+def only_the_two_likeliest_tokens_are_sampled(trial):
+    for seed in range(1, 9):
+        task = ask(trial.text(20), 12, seed=seed, top_k=2, assistant_confidence_threshold=0.0001 * (seed % 2))
+        (reply,) = trial.batch.complete([task])
+        likeliest = trial.rows(task.prompt, reply.ids).argsort()[:, -2:]
+        assert all(token in pair for token, pair in zip(reply.ids, likeliest, strict=True))
+
+
+def twins_of_a_cached_prompt_go_their_own_ways(trial, length=40):
+    prompt = trial.text(length)
+    trial.check(ask(prompt, 1))
+    trial.check(ask(prompt, 8), ask(prompt, 8, seed=1), ask(prompt, 8, seed=2))
+
+
+def one_reply(trial):
+    trial.check(ask(trial.text(60), 24))
+
+
+def prompts_branch_off_a_long_one(trial):
+    prompt = trial.text(600)
+    trial.check(ask(prompt))
+    for length in (72, 144, 256, 257, 288, 512, 513):
+        trial.check(ask(prompt[:length] + trial.text(5)))
+        trial.check(ask(prompt[:length]))
+
+
+def a_follow_up_of_a_reply_that_was_evicted_from(trial):
+    """Eviction begins after the prefill, so the first token of a reply is exact."""
+    prompt = trial.text(100)
+    (reply,) = trial.batch.complete([ask(prompt, 200)])
+    trial.check(ask([*prompt, *reply.ids], 1))
+
+
+def long_prompts_start_beside_a_reply(trial):
+    trial.check(ask(trial.text(5), 30), *(ask(trial.text(length), 8) for length in (200, 50, 130)))
+
+
+def an_image_is_longer_than_a_step(trial):
+    conversation = Conversation([Message("user", "Look at this.", images=[Image("", "image", 0)])])
+    processor = read_processor(ModelSettings("model", trial.folder))
+    prompt, images = prompt_images.render(conversation, [decode(saved(quarters(96, 96)))], processor)
+    task = replace(ask(prompt.ids), images=images)
+    (expected,) = trial_of("gemma3", max_num_batched_tokens=512).batch.complete([task])
+    assert trial.batch.complete([task])[0].logprobs == pytest.approx(expected.logprobs, abs=1e-4)
+
+
+EVICTING = {"cache_eviction_config": {"start_size": 32, "recent_size": 32, "max_cache_size": 128}}
+UNSPLIT = {"dynamic_split_fuse": False, "max_num_seqs": 8, "max_num_batched_tokens": 512}
+UNCACHED = {"enable_prefix_caching": False}
+
+# guard -> scenario, model and speculation, scheduler settings
+FAULTS = {
+    at_admission.OneWriterPerBlock: (follow_ups_start_together, ["llama"], {}),
+    at_admission.PrefillInOneStep: (a_cancelled_prefill_is_sent_again, ["llama"], {}),
+    at_admission.HideDraftTokens: (a_prompt_has_the_rejected_tokens, ["llama", "poor draft"], {}),
+    at_admission.ExactDraftSampling: (only_the_two_likeliest_tokens_are_sampled, ["llama", "poor draft"], {}),
+    at_admission.UseUpStaleState: (twins_of_a_cached_prompt_go_their_own_ways, ["granite-4-h"], {}),
+    at_load.no_speculation_with_states: (one_reply, ["granite-4-h", "lookup"], {}),
+    at_load.always_cache_states: (one_reply, ["granite-4-h"], UNCACHED),
+    at_load.one_state_per_sequence: (prompts_branch_off_a_long_one, ["granite-4-h"], {}),
+    at_load.no_caching_with_eviction: (a_follow_up_of_a_reply_that_was_evicted_from, ["llama"], EVICTING | UNSPLIT),
+    at_load.unsplit_prefill_with_draft: (long_prompts_start_beside_a_reply, ["llama", "draft"], UNCACHED),
+    at_load.unsplit_prefill_with_images: (an_image_is_longer_than_a_step, ["gemma3"], {"max_num_batched_tokens": 32}),
+    at_load.always_split_fuse: (twins_of_a_cached_prompt_go_their_own_ways, ["llama"], UNSPLIT),
+}
+each_guard = pytest.mark.parametrize("guard", [*at_admission.ADMISSION_GUARDS, *at_load.LOAD_GUARDS])
+
+
+@each_guard
+def test_with_its_guard_a_fault_does_not_show(guard):
+    scenario, setup, scheduler = FAULTS[guard]
+    scenario(Trial(*setup, **scheduler))
+
+
+@each_guard
+def test_without_its_guard_the_engine_still_has_the_fault(guard):
+    """If this fails after an upgrade of the engine, the guard can go."""
+    scenario, setup, scheduler = FAULTS[guard]
+    # This one fault the engine reports, by failing the step and with it every job.
+    is_loud = guard is at_load.no_speculation_with_states
+    with pytest.raises(RuntimeError, match="not yet supported") if is_loud else pytest.raises(AssertionError):
+        with pytest.MonkeyPatch.context() as patch:
+            for module, table in ((at_admission, "ADMISSION_GUARDS"), (at_load, "LOAD_GUARDS")):
+                patch.setattr(module, table, [other for other in getattr(module, table) if other is not guard])
+            trial = Trial(*setup, **scheduler)
+        scenario(trial)
 
 
 @every_setup
-def test_a_long_prompt_is_read_beside_its_twin_and_a_running_reply(setup):
+@pytest.mark.parametrize("addition", [1, 5, 40, 200])
+def test_follow_ups_that_start_together_keep_their_own_words(setup, addition):
+    follow_ups_start_together(trial_of(*setup), addition)
+
+
+@every_setup
+@pytest.mark.parametrize("length", [40, 62, 64, 65])
+def test_twins_of_a_cached_prompt_go_their_own_ways(setup, length):
+    twins_of_a_cached_prompt_go_their_own_ways(trial_of(*setup), length)
+
+
+@every_setup
+@pytest.mark.parametrize("steps", [1, 2, 3])
+def test_a_cancelled_prefill_stops_at_once_and_leaves_nothing_wrong(setup, steps):
+    assert a_cancelled_prefill_is_sent_again(trial_of(*setup), steps) <= 2
+
+
+@every_setup
+def test_a_long_prompt_is_prefilled_beside_its_twin_and_a_running_reply(setup):
     trial = trial_of(*setup)
     prompt = trial.text(300)
     trial.check(ask(trial.text(5), 30), ask(prompt), ask(prompt), ask(prompt[:150] + trial.text(150)))
-
-
-@pytest.mark.parametrize("length", range(27, 32))
-def test_a_prompt_that_has_the_rejected_tokens_does_not_get_their_block(length):
-    trial, draft = trial_of("llama", "poor draft"), trial_of("qwen3", None)
-    prompt = trial.text(length)
-    (proposed,) = draft.check(ask(prompt, 5))
-    (written,) = trial.check(ask(prompt, 12))
-    assert written[:32] != proposed[:32]
-    trial.check(ask(proposed + trial.text(3)))
 
 
 @pytest.mark.parametrize("setup", SPECULATING, ids=str)
@@ -159,15 +262,6 @@ def test_a_cached_conversation_resumes_in_one_step():
     (past,) = trial.check(ask(trial.text(10 * STEP_TOKENS)))
     trial.batch.start(0, ask(past + trial.text(20), 1))
     assert trial.steps_to_finish() == 1
-
-
-def test_samples_follow_the_model_and_not_its_draft():
-    trial = trial_of("llama", "poor draft")
-    for seed in range(1, 9):
-        task = ask(trial.text(20), 12, seed=seed, top_k=2, assistant_confidence_threshold=0.0001 * (seed % 2))
-        (reply,) = trial.batch.complete([task])
-        likeliest = trial.rows(task.prompt, reply.ids).argsort()[:, -2:]
-        assert all(token in pair for token, pair in zip(reply.ids, likeliest, strict=True))
 
 
 def test_without_the_cache_a_draft_takes_one_job_at_a_time():
