@@ -4,16 +4,14 @@
   scripts/benchmark --llama-server PATH/llama-server --bits 4
   scripts/benchmark --model granite --workloads first-prompt --llama-server PATH/llama-server --gguf FILE
   scripts/benchmark --model small --bare --workloads chat --rounds 20     the server's own cost
+  scripts/benchmark --model vision --workloads images
 
 All engines stay loaded and take each request in turn, so a machine that drifts slows them alike.
 
-These time one part of the server, and each has a --help of its own:
+These two check that time and memory grow no faster than the input:
 
-  scripts/benchmark guidance     guided generation
-  scripts/benchmark images       a vision-language model
   scripts/benchmark limits       large requests
   scripts/benchmark parser       the output parser
-  scripts/benchmark stall        a stream beside a long prompt
 """
 
 import argparse
@@ -30,20 +28,14 @@ import psutil
 
 from ovms_py.errors import SetupError
 from ovms_py.settings import ModelSettings
-from scripts.accuracy import environment
-from scripts.accuracy.cases import DEFAULT_CATEGORIES, sample
-from scripts.speed import chart, llama, workloads
+from scripts.speed import chart, llama
 from scripts.speed.engines import Bare, Engine, LlamaCpp, OvmsPy, Prompts
 from scripts.speed.timings import BARE, LLAMA, SERVER, Measurements, report
-from scripts.speed.workloads import Batch
+from scripts.speed.workloads import WORKLOADS, Batch, Options
 from scripts.support.checkout import ROOT
 from scripts.support.command import ScriptError, argument_parser, json_object, positive, run
 from scripts.support.launcher import MODEL, serve_model
 from scripts.support.tested_models import model_folder
-
-WORKLOADS = ("bfcl", "agent", "chat", "edit", "resume")
-LONG_WORKLOAD = "first-prompt"  # it outgrows the default model's context
-CLIENTS = (1, 8)
 
 
 def parse_arguments(argv: Sequence[str]) -> argparse.Namespace:
@@ -62,11 +54,11 @@ def parse_arguments(argv: Sequence[str]) -> argparse.Namespace:
         metavar="FLAGS",
         help=f"added to: {llama.FLAGS}. Repeat it, and the fastest counts",
     )
-    add("--workloads", nargs="+", choices=(*WORKLOADS, LONG_WORKLOAD), default=WORKLOADS)
+    add("--workloads", nargs="+", choices=WORKLOADS, default=[name for name, it in WORKLOADS.items() if it.is_usual])
     add("--cases", type=positive, default=20, help="held-out BFCL cases (%(default)s)")
     add("--seed", type=int, default=0, help="of the BFCL sample (%(default)s)")
     add("--system", metavar="TEXT", help="a system message for the BFCL cases, such as /no_think")
-    add("--rounds", type=positive, default=3, help="of the chat and edit workloads (%(default)s)")
+    add("--rounds", type=positive, default=3, help="of the workloads that repeat (%(default)s)")
     add("--out", type=Path, default=ROOT / ".results" / "benchmark", help="for the report (.results/benchmark)")
     return parser.parse_args(argv)
 
@@ -122,29 +114,22 @@ def measure(engines: Mapping[str, Engine], batches: Sequence[Batch]) -> Measurem
             raise ScriptError(f"The engines did not read the same prompts. Their lengths were {lengths}.")
         for name in names if batch.row else ():
             measured.add(str(batch.row), name, timings[name])
+        if batch.row and batch.baseline:
+            measured.baselines[batch.row] = batch.baseline
         times = ", ".join(f"{name} {max(timing.last for timing in timings[name]):.2f} s" for name in names)
         print(f"[{index + 1}/{len(batches)}] {batch.row or 'Warm-up'}: {times}", file=sys.stderr)
     return measured
 
 
 def _batches(arguments: argparse.Namespace, prompts: Prompts) -> Iterable[Batch]:
-    if "bfcl" in arguments.workloads:
-        cases = environment.load_cases(DEFAULT_CATEGORIES)
-        cases = sample(cases, 1, 0, "tuning") + sample(cases, arguments.cases, arguments.seed, "held-out")
-        yield from workloads.bfcl(cases, arguments.system)
-    if "agent" in arguments.workloads:
-        yield from workloads.agent()
-    if "chat" in arguments.workloads:
-        for clients in CLIENTS:
-            yield from workloads.chat(clients, arguments.rounds)
-    if "edit" in arguments.workloads:
-        yield from workloads.edit(arguments.rounds)
-    if "resume" in arguments.workloads:
-        yield from workloads.resume(prompts.length)
-    if LONG_WORKLOAD in arguments.workloads:
-        if (prompts.processor.context_length or math.inf) <= workloads.FIRST_PROMPT_TOKENS:
-            raise ScriptError(f"{LONG_WORKLOAD} needs a model with a longer context, such as granite.")
-        yield from workloads.first_prompt(prompts.length)
+    options = Options(prompts.length, arguments.rounds, arguments.cases, arguments.seed, arguments.system)
+    for name in arguments.workloads:
+        workload = WORKLOADS[name]
+        if (prompts.processor.context_length or math.inf) <= workload.context:
+            raise ScriptError(f"{name} needs a model with a longer context, such as granite.")
+        if not workload.suits_peers and (arguments.bare or arguments.llama_server):
+            raise ScriptError(f"{name} times this server alone: leave out --bare and --llama-server.")
+        yield from workload.batches(options)
 
 
 @contextmanager

@@ -1,5 +1,6 @@
 """The three engines, each behind the same call: run these requests at once, and time them."""
 
+import itertools
 import json
 import pickle
 import subprocess
@@ -55,13 +56,13 @@ class OvmsPy:
         self.pid, self._client = server.process.pid, _Client(f"{server.url}/v1/chat/completions")
 
     def run(self, asks: Sequence[Ask]) -> list[Timing]:
-        return self._client.run([self._body(ask) for ask in asks], self._has_output, self._counts)
+        return self._client.run(asks, self._body, self._has_output, self._counts)
 
     @staticmethod
     def _body(ask: Ask) -> Json:
         body = {"model": MODEL, "messages": ask.messages, "max_tokens": ask.max_tokens, "temperature": 0}
         body |= {"ignore_eos": ask.ignore_eos, "stream": True, "stream_options": {"include_usage": True}}
-        return body | ({"tools": ask.tools} if ask.tools else {})
+        return body | ask.fields | ({"tools": ask.tools} if ask.tools else {})
 
     @staticmethod
     def _has_output(event: Json) -> bool:
@@ -83,7 +84,7 @@ class LlamaCpp:
         self._client = _Client(f"{server.url}/completion")
 
     def run(self, asks: Sequence[Ask]) -> list[Timing]:
-        return self._client.run([self._body(ask) for ask in asks], lambda event: "content" in event, self._counts)
+        return self._client.run(asks, self._body, lambda event: "content" in event, self._counts)
 
     def _body(self, ask: Ask) -> Json:
         body = {"prompt": self._prompts.ids(ask), "n_predict": ask.max_tokens, "ignore_eos": ask.ignore_eos}
@@ -134,21 +135,29 @@ class _Client:
         self._url, self._http = url, httpx.Client(trust_env=False, timeout=3600)
 
     def run(
-        self, bodies: Sequence[Json], has_output: Callable[[Json], bool], counts: Callable[[Json], tuple[int, int]]
+        self,
+        asks: Sequence[Ask],
+        body_of: Callable[[Ask], Json],
+        has_output: Callable[[Json], bool],
+        counts: Callable[[Json], tuple[int, int]],
     ) -> list[Timing]:
-        def time_one(body: Json) -> Timing:
-            started, first, event = time.perf_counter(), None, "{}"
+        def time_one(ask: Ask, body: Json) -> Timing:
+            time.sleep(ask.delay)
+            started, event = time.perf_counter(), "{}"
+            arrivals: list[float] = []
             for event in self._events(body):
-                if first is None and has_output(json.loads(event)):
-                    first = time.perf_counter() - started
+                if arrivals or has_output(json.loads(event)):
+                    arrivals.append(time.perf_counter() - started)
             last = time.perf_counter() - started
             closing: Any = json.loads(event)
-            if first is None or "error" in closing:
+            if not arrivals or "error" in closing:
                 raise ScriptError(f"{self._url} broke off its reply: {event}")
-            return Timing(first, last, *counts(closing))
+            gap = max((later - earlier for earlier, later in itertools.pairwise(arrivals)), default=0)
+            return Timing(arrivals[0], last, *counts(closing), gap)
 
-        with ThreadPoolExecutor(len(bodies)) as clients:
-            return list(clients.map(time_one, bodies))
+        bodies = list(map(body_of, asks))
+        with ThreadPoolExecutor(len(asks)) as clients:
+            return list(clients.map(time_one, asks, bodies))
 
     def _events(self, body: Json) -> Iterator[str]:
         try:

@@ -10,7 +10,6 @@ from scripts.support.tables import markdown
 Value = TypeVar("Value")
 
 SERVER, BARE, LLAMA = "ovms_py", "openvino-genai", "llama.cpp"
-COLD, RESUMED = "Long conversation, cold", "Long conversation, resumed"
 
 
 @dataclass(frozen=True)
@@ -21,6 +20,7 @@ class Timing:
     last: float
     prompt_tokens: int
     reply_tokens: int
+    longest_gap: float = 0  # between two events of its stream, after the first output
 
 
 @dataclass
@@ -45,6 +45,7 @@ class Series:
 class Measurements:
     rows: dict[str, dict[str, Series]] = field(default_factory=dict)  # by workload, then by engine
     peak_bytes: dict[str, int] = field(default_factory=dict)
+    baselines: dict[str, str] = field(default_factory=dict)  # the row that a row is compared with
 
     def add(self, row: str, engine: str, batch: Sequence[Timing]) -> None:
         self.rows.setdefault(row, {}).setdefault(engine, Series()).batches.append(batch)
@@ -52,7 +53,7 @@ class Measurements:
     def with_fastest_peer(self) -> "Measurements":
         """Of llama.cpp's sets of flags, the fastest in each row, and the one that takes the least memory."""
         rows = {row: _best_peer(engines, lambda series: sum(series.durations)) for row, engines in self.rows.items()}
-        return Measurements(rows, _best_peer(self.peak_bytes, float))
+        return Measurements(rows, _best_peer(self.peak_bytes, float), self.baselines)
 
 
 def _best_peer(by_engine: Mapping[str, Value], cost: Callable[[Value], float]) -> dict[str, Value]:
@@ -63,12 +64,14 @@ def _best_peer(by_engine: Mapping[str, Value], cost: Callable[[Value], float]) -
 
 def report(measured: Measurements) -> str:
     header = ["Workload", "Engine", "Batches", "Tokens in", "Tokens out", "First output, s", "Finished, s", "Tokens/s"]
+    header += ["Longest gap, s"]
     times = [
         [
             *(row, engine, len(series.batches)),
             *(f"{series.mean(tokens):.0f}" for tokens in ("prompt_tokens", "reply_tokens")),
             *(f"{series.mean(seconds):.2f}" for seconds in ("first", "last")),
             f"{series.tokens_per_second:.1f}",
+            f"{max(timing.longest_gap for batch in series.batches for timing in batch):.2f}",
         ]
         for row, engines in measured.rows.items()
         for engine, series in engines.items()
@@ -76,14 +79,16 @@ def report(measured: Measurements) -> str:
     ratios = [
         [row, *(time_ratio(engines[SERVER], engines[peer]) if peer in engines else "" for peer in (LLAMA, BARE))]
         for row, engines in measured.with_fastest_peer().rows.items()
+        if len(engines) > 1
     ]
+    versus = [f"{SERVER}'s time (quartiles of the batches)", f"over {LLAMA}'s", f"over {BARE}'s"]
     memory = [[engine, f"{peak / 1e6:.0f}"] for engine, peak in measured.peak_bytes.items()]
     return "\n\n".join(
         [
             markdown(header, times),
-            markdown([f"{SERVER}'s time (quartiles of the batches)", f"over {LLAMA}'s", f"over {BARE}'s"], ratios),
+            *([markdown(versus, ratios)] if ratios else []),
             markdown(["Engine", "Peak resident memory, MB"], memory),
-            *_resuming(measured),
+            *_over_baselines(measured),
         ]
     )
 
@@ -97,11 +102,11 @@ def time_ratio(ours: Series, theirs: Series) -> str:
     return f"{total} ({low:.2f} to {high:.2f})"
 
 
-def _resuming(measured: Measurements) -> Iterator[str]:
-    if RESUMED in measured.rows:
-        gains = {
-            engine: [a / b for a, b in zip(measured.rows[COLD][engine].durations, series.durations, strict=True)]
-            for engine, series in measured.rows[RESUMED].items()
-        }
-        rows = [[engine, ", ".join(f"{gain:.1f}" for gain in each)] for engine, each in gains.items()]
-        yield markdown(["Engine", "Each conversation resumed: times faster than cold"], rows)
+def _over_baselines(measured: Measurements) -> Iterator[str]:
+    rows = [
+        [row, baseline, engine, time_ratio(series, measured.rows[baseline][engine])]
+        for row, baseline in measured.baselines.items()
+        for engine, series in measured.rows[row].items()
+    ]
+    if rows:
+        yield markdown(["The time of", "Over that of", "Engine", "Ratio"], rows)

@@ -1,14 +1,19 @@
 """What the benchmark asks. Every engine gets the same requests, and no request twice."""
 
+import base64
+import io
 import itertools
 import json
+import random
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from typing import Any
 
-from scripts.accuracy.cases import Case
+import PIL.Image
+
+from scripts.accuracy import environment
+from scripts.accuracy.cases import DEFAULT_CATEGORIES, sample
 from scripts.speed import agent_script, coding
-from scripts.speed.timings import COLD, RESUMED
 
 Json = dict[str, Any]
 
@@ -26,6 +31,8 @@ class Ask:
     tools: Sequence[Json] = ()
     ignore_eos: bool = False
     conversation: int = 0  # lets llama.cpp keep each conversation in a slot of its own
+    fields: Json = field(default_factory=dict)  # more of the chat request
+    delay: float = 0  # seconds after the start of its batch
 
 
 @dataclass(frozen=True)
@@ -34,16 +41,28 @@ class Batch:
 
     row: str | None
     asks: Sequence[Ask]
+    baseline: str | None = None  # another row, which this one is compared with
 
 
-def bfcl(cases: Sequence[Case], system: str | None) -> Iterator[Batch]:
+@dataclass(frozen=True)
+class Options:
+    count_tokens: Callable[[Ask], int]
+    rounds: int = 3
+    cases: int = 20
+    seed: int = 0
+    system: str | None = None
+
+
+def bfcl(options: Options) -> Iterator[Batch]:
     """The first case is not timed: it leaves the fixed start of the tool prompt in each engine's cache."""
-    opening = [{"role": "system", "content": system}] if system else []
+    pool = environment.load_cases(DEFAULT_CATEGORIES)
+    cases = sample(pool, 1, 0, "tuning") + sample(pool, options.cases, options.seed, "held-out")
+    opening = [{"role": "system", "content": options.system}] if options.system else []
     for index, case in enumerate(cases):
         yield Batch("BFCL request" if index else None, [Ask([*opening, *case.messages], _CALL_TOKENS, case.tools)])
 
 
-def agent() -> Iterator[Batch]:
+def agent(options: Options) -> Iterator[Batch]:
     """Three conversations take turns. Their histories are scripted, so that no engine's reply changes a prompt.
 
     The opening turns, which read the tool list, are not timed.
@@ -60,7 +79,12 @@ def agent() -> Iterator[Batch]:
             history.append({"role": "tool", "tool_call_id": call["id"], "content": json.dumps(result)})
 
 
-def chat(clients: int, rounds: int) -> Iterator[Batch]:
+def chat(options: Options) -> Iterator[Batch]:
+    for clients in (1, 8):
+        yield from _chats(clients, options.rounds)
+
+
+def _chats(clients: int, rounds: int) -> Iterator[Batch]:
     """Replies have a fixed length, so that every engine does the same work. A short first round warms it up."""
     numbers = itertools.count(clients * 1000)
     row = f"Chat, {clients} client{'s' * (clients > 1)}"
@@ -72,28 +96,94 @@ def chat(clients: int, rounds: int) -> Iterator[Batch]:
         yield Batch(row if index else None, asks)
 
 
-def resume(count_tokens: Callable[[Ask], int]) -> Iterator[Batch]:
-    """Three long conversations with nothing in common are each read cold, and then each taken up again."""
-    openings = [_long_opening(subject, count_tokens) for subject in _SUBJECTS[:3]]
+def resume(options: Options) -> Iterator[Batch]:
+    """Three long conversations with nothing in common are each prefilled cold, and then each taken up again."""
+    openings = [_long_opening(subject, options.count_tokens) for subject in _SUBJECTS[:3]]
     follow_up = [{"role": "assistant", "content": "Noted."}, {"role": "user", "content": "Which day was busiest?"}]
-    for row, more in ((COLD, []), (RESUMED, follow_up)):
+    cold = "Long conversation, cold"
+    for row, more, baseline in ((cold, [], None), ("Long conversation, resumed", follow_up, cold)):
         for number, opening in enumerate(openings):
-            yield Batch(row, [Ask([*opening, *more], max_tokens=1, conversation=number)])
+            yield Batch(row, [Ask([*opening, *more], max_tokens=1, conversation=number)], baseline)
 
 
-def edit(rounds: int) -> Iterator[Batch]:
-    for subject in coding.SUBJECTS[:rounds]:
+def edit(options: Options) -> Iterator[Batch]:
+    for subject in coding.SUBJECTS[: options.rounds]:
         yield Batch("File edit", [Ask([{"role": "user", "content": coding.edit_request(subject)}], _CALL_TOKENS)])
 
 
-def first_prompt(count_tokens: Callable[[Ask], int]) -> Iterator[Batch]:
+def first_prompt(options: Options) -> Iterator[Batch]:
     """To the first token. It is asked once, since a second would find it in the cache."""
     question = {"role": "user", "content": "List the files in src."}
     systems = itertools.islice(itertools.accumulate(coding.house_rules()), 0, None, 10)
     asks = (Ask([{"role": "system", "content": system}, question], 1, agent_script.TOOLS) for system in systems)
-    yield Batch(
-        "First prompt of a coding agent", [next(ask for ask in asks if count_tokens(ask) >= FIRST_PROMPT_TOKENS)]
-    )
+    ask = next(ask for ask in asks if options.count_tokens(ask) >= FIRST_PROMPT_TOKENS)
+    yield Batch("First prompt of a coding agent", [ask])
+
+
+def guidance(options: Options) -> Iterator[Batch]:
+    """Each guided request follows a free one of the same length. The first round compiles the grammars."""
+    city = {"type": "object", "properties": {"name": {"type": "string"}, "population": {"type": "integer"}}}
+    guided = {  # neither schema can end within a reply
+        "A list of objects": _formatted({"type": "array", "items": city, "minItems": 50}),
+        "A string of bounded length": _formatted({"type": "string", "minLength": 640, "maxLength": 1000}),
+    }
+    numbers, free = itertools.count(500), "Free text"
+    for index in range(options.rounds + 1):
+        # With a penalty it gets no draft tokens, as a guided reply gets none.
+        ask = Ask([_essay(next(numbers))], CHAT_TOKENS, ignore_eos=True, fields={"presence_penalty": 1e-6})
+        yield Batch(free if index else None, [ask])
+        for row, fields in guided.items():
+            yield Batch(row if index else None, [Ask([_essay(next(numbers))], CHAT_TOKENS, fields=fields)], free)
+
+
+def images(options: Options) -> Iterator[Batch]:
+    """To the first token. A second turn is quick only where the image is not encoded again."""
+    follow_up = [{"role": "assistant", "content": "Colours."}, {"role": "user", "content": "Which ones?"}]
+    for index in range(options.rounds + 1):
+        question, first = _picture(index), "Turn with an image"
+        yield Batch(first if index else None, [Ask([question], 1)])
+        yield Batch("The turn after it" if index else None, [Ask([question, *follow_up], 1)], first)
+
+
+def stall(options: Options) -> Iterator[Batch]:
+    """A long prompt arrives while another reply streams. The report's longest gap is what that stream waits."""
+    for index in range(options.rounds):
+        stream = Ask([_essay(100 + index)], 4 * CHAT_TOKENS, ignore_eos=True)
+        prompt = Ask(_long_opening(f"topic {index}", options.count_tokens), 1, conversation=1)
+        yield Batch("A stream beside a long prompt", [stream, replace(prompt, delay=2)])
+
+
+@dataclass(frozen=True)
+class Workload:
+    batches: Callable[[Options], Iterator[Batch]]
+    is_usual: bool = False  # it runs unless others are named
+    suits_peers: bool = True  # they take only token ids, all at once
+    context: int = 0  # the tokens that its model's context must exceed
+
+
+WORKLOADS = {
+    "bfcl": Workload(bfcl, is_usual=True),
+    "agent": Workload(agent, is_usual=True),
+    "chat": Workload(chat, is_usual=True),
+    "edit": Workload(edit, is_usual=True),
+    "resume": Workload(resume, is_usual=True),
+    "first-prompt": Workload(first_prompt, context=FIRST_PROMPT_TOKENS),
+    "guidance": Workload(guidance, suits_peers=False),
+    "images": Workload(images, suits_peers=False),
+    "stall": Workload(stall, suits_peers=False),
+}
+
+
+def _formatted(schema: Json) -> Json:
+    return {"response_format": {"type": "json_schema", "json_schema": {"name": "reply", "schema": schema}}}
+
+
+def _picture(seed: int) -> Json:
+    file = io.BytesIO()
+    PIL.Image.frombytes("RGB", (8, 6), random.Random(seed).randbytes(144)).resize((640, 480)).save(file, "JPEG")
+    image = {"url": f"data:image/jpeg;base64,{base64.b64encode(file.getvalue()).decode()}"}
+    parts = [{"type": "image_url", "image_url": image}, {"type": "text", "text": "What is in this picture?"}]
+    return {"role": "user", "content": parts}
 
 
 def _essay(number: int) -> Json:

@@ -4,10 +4,10 @@ from xml.etree import ElementTree
 
 import pytest
 
-from scripts.speed import chart, workloads
+from scripts.speed import chart
 from scripts.speed.benchmark import measure
 from scripts.speed.timings import LLAMA, SERVER, Series, Timing, report
-from scripts.speed.workloads import Ask, Batch
+from scripts.speed.workloads import WORKLOADS, Ask, Batch, Options
 from scripts.support.command import ScriptError
 
 ASK = Ask([{"role": "user", "content": "Hi"}], max_tokens=4)
@@ -47,6 +47,15 @@ def test_the_peer_counts_with_its_fastest_flags():
     assert " 0.500 " in report(measure(engines, [Batch("Chat", [ASK])]))
 
 
+def test_a_row_is_compared_with_its_baseline():
+    class Quickening(Steady):
+        def run(self, asks):
+            return [Timing(1, self.turns.pop(0), 10, 4)]
+
+    batches = [Batch("Cold", [ASK]), Batch("Resumed", [ASK], baseline="Cold")]
+    assert " 0.125 " in report(measure({SERVER: Quickening(1, [8, 1])}, batches))
+
+
 def test_engines_that_read_different_prompts_are_not_compared():
     with pytest.raises(ScriptError, match="same prompts"):
         measure({SERVER: Steady(1, []), LLAMA: Steady(1, [], prompt_tokens=11)}, [Batch("Chat", [ASK])])
@@ -57,15 +66,14 @@ def test_throughput_is_all_tokens_over_the_time_of_each_batchs_slowest_request()
 
 
 def test_no_request_is_repeated():
-    batches = [*workloads.agent(), *workloads.chat(1, 30), *workloads.chat(8, 30), *workloads.resume(words)]
-    batches += [*workloads.edit(30), *workloads.first_prompt(words)]
+    batches = [batch for name in WORKLOADS.keys() - {"bfcl"} for batch in WORKLOADS[name].batches(Options(words, 30))]
     asked = [json.dumps(ask.messages) for batch in batches for ask in batch.asks]
     assert len(set(asked)) == len(asked)
 
 
-@pytest.mark.parametrize("batches", [list(workloads.agent()), list(workloads.resume(words))], ids=["agent", "resume"])
-def test_three_conversations_take_turns_and_each_extends_its_own_past(batches):
-    asks = [batch.asks[0] for batch in batches]
+@pytest.mark.parametrize("name", ["agent", "resume"])
+def test_three_conversations_take_turns_and_each_extends_its_own_past(name):
+    asks = [batch.asks[0] for batch in WORKLOADS[name].batches(Options(words))]
     assert [ask.conversation for ask in asks] == [0, 1, 2] * (len(asks) // 3)
     for earlier, later in zip(asks, asks[3:], strict=False):
         assert later.messages[:-1][: len(earlier.messages)] == earlier.messages
