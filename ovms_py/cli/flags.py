@@ -1,14 +1,15 @@
 """The flags, spelled as OVMS spells them. One that is not given is None, so defaults live with the settings."""
 
 import argparse
+import difflib
 import itertools
 from collections.abc import Sequence
 from typing import Any, NoReturn
 
 from ovms_py.cli import values
-from ovms_py.cli.hints import hint
 from ovms_py.cli.logs import LEVELS
 from ovms_py.kinds import KINDS
+from ovms_py.repository.export.conversion import WEIGHT_FORMATS
 
 _USAGE = "ovms-py [MODE] (--source_model ORG/NAME | --model_path DIR | --config_path FILE) [FLAGS]"
 _DESCRIPTION = "Serves language models on OpenVINO, with reliable tool calls. A mode does something else instead."
@@ -99,7 +100,7 @@ _GROUPS: dict[str, dict[str, tuple[dict[str, Any], str]]] = {
     },
     "pulling and listing": {
         "weight-format": (
-            _choice("int8", "int4", "nf4", "mxfp4", "cb4", "fp16", "fp32"),
+            _choice(*WEIGHT_FORMATS),
             "for a model that must be converted: int8 (default; int4 for an NPU), int4, nf4, fp16, ...",
         ),
         "extra_quantization_params": (
@@ -199,6 +200,56 @@ _GROUPS: dict[str, dict[str, tuple[dict[str, Any], str]]] = {
     },
 }
 
+# For hints: what our flags are called in vLLM, llama.cpp and Ollama, and advice where we have no such flag.
+_ELSEWHERE = {
+    "rest_bind_address": "host hostname bind listen address",
+    "rest_port": "http_port",
+    "source_model or --model_path": "m model serve run",
+    "source_model": "hf_repo hf_model model_id",
+    "gguf_filename": "hf_file",
+    "model_name": "a alias served_model_name",
+    "model_repository_path": "download_dir models_dir",
+    "max_context": "c ctx ctx_size context context_length context_size max_model_len max_seq_len n_ctx num_ctx",
+    "target_device": "device dev gpu ngl gpu_layers n_gpu_layers main_gpu",
+    "max_num_seqs": "np parallel max_running_requests",
+    "max_num_batched_tokens": "b ub ubatch_size chunked_prefill_size",
+    "cache_size": "gpu_memory_utilization kv_cache_memory_bytes mem_fraction_static",
+    "kv_cache_precision": "ctk ctv cache_type_k cache_type_v kv_cache_dtype",
+    "weight-format": "q quantization quantize dtype",
+    "tool_parser": "tool_call_parser",
+    "reasoning_parser": "reasoning_format",
+    "chat_template": "chat_template_file",
+    "draft_source_model": "md model_draft speculative_config speculative_model",
+    "text_only": "no_mmproj language_model_only",
+    "task": "embedding embeddings rerank reranking runner",
+    "api_key_file": "api_key",
+    "tls_certificate": "ssl_certfile ssl_cert_file certfile tls_cert cert",
+    "tls_key": "ssl_keyfile ssl_key_file keyfile",
+    "idle_unload_seconds": "keep_alive keepalive sleep_idle_seconds",
+    "max_loaded_models": "models_max",
+    "metrics_enable": "metrics enable_metrics",
+    "log_path": "log_file",
+    "log_level": "v verbose debug",
+    "list_models": "list ls",
+    "update_model": "update upgrade",
+    "delete_model": "rm delete",
+    "inspect_model": "show",
+    "status": "ps",
+    "unload": "stop",
+}
+_ADVICE = {
+    "A LoRA adapter is merged into its base when it is pulled: give it as --source_model.": (
+        "lora lora_modules lora_path lora_paths lora_scaled enable_lora"
+    ),
+    "Pin it in the name: --source_model ORG/NAME@REVISION.": "revision",
+    "Leave it out: tool calls and the model's own template are always on.": "jinja enable_auto_tool_choice",
+    "Set it in each request, or in the model's generation_config.json.": "temp temperature top_k top_p min_p",
+    """Use --plugin_config '{"INFERENCE_NUM_THREADS": 8}'.""": "t threads",
+}
+_HINTS = {word: f"Did you mean --{flag}?" for flag, words in _ELSEWHERE.items() for word in words.split()} | {
+    word: advice for advice, words in _ADVICE.items() for word in words.split()
+}
+
 
 class _Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
@@ -216,12 +267,22 @@ def parse(arguments: Sequence[str]) -> argparse.Namespace:
     given, unknown = parser.parse_known_args(arguments)
     if unknown:
         word = unknown[0].partition("=")[0]
-        parser.error(f"{word} is not a flag. {hint(word, itertools.chain(*_MODES.values(), *_GROUPS.values()))}")
+        parser.error(f"{word} is not a flag. {_hint(word)}")
     given.mode, *others = dict.fromkeys(given.modes or [None])
     if others:
         parser.error(f"--{others[0]}: not allowed with --{given.mode}")
     given.model_name, *given.aliases = given.model_name or [None]
     return given
+
+
+def _hint(word: str) -> str:
+    name = word.lstrip("-").replace("-", "_").lower()
+    if name in _HINTS:
+        return _HINTS[name]
+    known = list(itertools.chain(*_MODES.values(), *_GROUPS.values()))
+    close = difflib.get_close_matches(name, known, n=1, cutoff=0.75)
+    close = close or [flag for flag in known if len(name) > 3 and name in flag]
+    return f"Did you mean --{close[0]}?" if close else "--help lists the flags."
 
 
 def _parser() -> argparse.ArgumentParser:

@@ -4,17 +4,24 @@ import logging
 import os
 from argparse import Namespace
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
-from ovms_py.cli import one_model, stored_models, translate
+from ovms_py.cli import one_model, translate
 from ovms_py.cli.flags import WITHOUT_EFFECT
 from ovms_py.errors import SetupError
-from ovms_py.repository import config
-from ovms_py.repository.catalog import CatalogReader
-from ovms_py.repository.graph import GRAPH_FILE
-from ovms_py.repository.paths import stays_inside
+from ovms_py.model_files.folder import ModelFolder
+from ovms_py.model_files.provenance import read_provenance
+from ovms_py.repository import pull
+from ovms_py.repository.config import config_json
+from ovms_py.repository.config.catalog import CatalogReader, list_models
+from ovms_py.repository.config.graph import GRAPH_FILE, stored_graph
+from ovms_py.repository.config.model_settings import default_graph
+from ovms_py.repository.paths import locate, stays_inside
+from ovms_py.repository.pull.resources import human_size
+from ovms_py.repository.pull.sources import Source, is_stored_name, on_hub
 from ovms_py.settings import Catalog
 
 logger = logging.getLogger(__name__)
@@ -22,7 +29,7 @@ logger = logging.getLogger(__name__)
 
 def run(given: Namespace) -> None:
     for reason, names in WITHOUT_EFFECT.items():
-        if flags := translate.among(given, *names.split()):
+        if flags := translate.flags_given(given, *names.split()):
             logger.warning("Ignoring %s: %s.", flags, reason)
     if given.aliases and given.mode not in (None, "add_to_config", "remove_from_config", "status", "unload"):
         raise SetupError(f"--{given.mode} takes one --model_name. Put a name that has spaces in quotes.")
@@ -35,7 +42,7 @@ def _serve(given: Namespace) -> None:
         read_catalog: Callable[[], Catalog] = partial(_with_aliases, one_model.catalog_reader(given), given.aliases)
     elif path := translate.config_path(given):
         single = ("model_path", "source_model", "model_name", "chat_template")
-        if flags := translate.among(given, *single, *translate.MODEL_FLAGS, *translate.PULL_FLAGS):
+        if flags := translate.flags_given(given, *single, *translate.MODEL_FLAGS, *translate.PULL_FLAGS):
             raise SetupError(
                 f"{flags} cannot be used with a config.json, where each model's settings are in its {GRAPH_FILE}.\n"
                 "Store them there with --configure, or serve one model with --model_path or --source_model."
@@ -57,11 +64,113 @@ def _with_aliases(read_catalog: Callable[[], Catalog], aliases: Sequence[str]) -
     return Catalog(list(models.values()), refused)
 
 
+def _pull(given: Namespace) -> None:
+    if not given.source_model:
+        raise SetupError("--pull needs --source_model ORG/NAME.")
+    model, wrote = one_model.store_flags(given)
+    if not model.fetched:
+        state = _revision(model.folder / (model.weights or ""))
+        print(f"{model.name} is in the repository already, at {state}. --update_model looks for a newer one.")
+    if model.fetched or wrote:
+        print(f"Wrote {model.folder / GRAPH_FILE}")
+
+
+def _configure(given: Namespace) -> None:
+    if not (given.model_path or given.source_model):
+        raise SetupError("--configure needs --model_path DIR.")
+    print(f"Wrote {one_model.store_flags(given)[0].folder / GRAPH_FILE}")
+
+
+def _update_model(given: Namespace) -> None:
+    name = _stored_name(given)
+    folder = translate.repository(given) / name
+    if is_stored_name(name):
+        pull.recover(folder)
+    if not (is_stored_name(name) and folder.is_dir()):
+        raise SetupError(f"{translate.repository(given)} holds no model {name}. --list_models shows what it holds.")
+    if flags := translate.flags_given(given, *translate.MODEL_FLAGS, "weight_format", "extra_quantization_params"):
+        raise SetupError(f"--update_model keeps a model's settings. To change {flags}, use --pull.")
+    weights = folder / given.gguf_filename if given.gguf_filename else _served(folder)[1]
+    source = one_model.source(given) if given.source_model else _recorded_source(name, weights)
+    gguf = weights.relative_to(folder).as_posix() if weights.suffix == ".gguf" and folder in weights.parents else None
+    source = replace(source, gguf_filename=source.gguf_filename or gguf, export=translate.export_settings(given))
+    before = _revision(weights)
+    if pull.pull(source, folder, update=True, overwrite=bool(given.overwrite_models)):
+        print(f"Updated {name} from {before} to {_revision(weights)}")
+    else:
+        print(f"{name} is up to date, at {_revision(weights)}")
+
+
+def _delete_model(given: Namespace) -> None:
+    name, root = _stored_name(given), translate.repository(given)
+    if given.gguf_filename:
+        raise SetupError(f"--delete_model deletes all of {name}. To be rid of one GGUF file, delete that file.")
+    pull.delete(root, name)
+    print(f"Deleted {root / name}")
+    path = translate.config_path(given) or root / config_json.CONFIG_FILE
+    with suppress(SetupError):
+        for entry in config_json.read_config(path).entries:
+            if entry.folder(path) == locate(name, root):
+                logger.warning("%s still lists %s. --remove_from_config takes it out.", path, entry.name)
+
+
+def _list_models(given: Namespace) -> None:
+    root = translate.repository(given)
+    names = list_models(root)
+    if not given.details:
+        print("".join(f"{name}\n" for name in names), end="")
+        return
+    headings = ("NAME", "KIND", "ARCHITECTURE", "PRECISION", "SIZE", "REVISION")
+    _print_table([headings, *(_details(root, name) for name in names)])
+
+
+def _details(root: Path, name: str) -> tuple[str, ...]:
+    kind, weights = _served(root / name)
+    model = ModelFolder(weights).summary
+    revision = _pin(model.revision, model.pinned) if model.revision else None
+    cells = (name, kind, model.architecture, model.precision, human_size(model.size), revision)
+    return tuple("-" if cell is None else cell if cell.isprintable() else ascii(cell) for cell in cells)
+
+
+def _served(folder: Path) -> tuple[str | None, Path]:
+    """A folder's kind, if it can be served, and the weights that its graph names."""
+    try:
+        graph = stored_graph(folder) or default_graph(folder)
+        return graph.kind.name, locate(graph.options["models_path"], folder)
+    except (SetupError, OSError):
+        return None, folder
+
+
+def _stored_name(given: Namespace) -> str:
+    if given.source_model:
+        return one_model.source(given).name
+    if not given.model_name:
+        raise SetupError(f"--{given.mode} needs --model_name, as --list_models shows it.")
+    return str(given.model_name).replace("\\", "/").removesuffix("/")
+
+
+def _recorded_source(name: str, weights: Path) -> Source:
+    if (record := read_provenance(weights)) is None:
+        raise SetupError(f"Nothing records where {name} came from. Say it with --source_model.")
+    return Source(name, folder=Path(record.source)) if record.is_local else on_hub(record.source)
+
+
+def _revision(weights: Path) -> str:
+    record = read_provenance(weights)
+    return f"revision {_pin(record.revision, record.pinned)}" if record and record.revision else "an unknown revision"
+
+
+def _pin(revision: str, pinned: str | None) -> str:
+    if pinned is None:
+        return revision[:12]
+    return f"{revision[:12]} (pinned)" if revision.startswith(pinned) else f"{revision[:12]} (pinned to {pinned})"
+
+
 def _add_to_config(given: Namespace) -> None:
     path = _config_to_edit(given)
     if given.model_path:
         folder = given.model_path
-        # As in OVMS, a relative path starts at the config's folder; but one that exists only from here is meant so.
+        # As in OVMS, a relative path starts at the config's folder, unless it exists only from the current one.
         if folder.exists() and not (path.parent / folder).exists():
             folder = folder.absolute()
     elif not stays_inside(given.model_name):
@@ -73,7 +182,7 @@ def _add_to_config(given: Namespace) -> None:
     if folder.is_relative_to(path.parent):
         folder = folder.relative_to(path.parent)  # so that the repository can be moved or mounted elsewhere
     for name in (given.model_name, *given.aliases):
-        config.add_model(path, name, folder.as_posix())
+        config_json.add_model(path, name, folder.as_posix())
         print(f"Added {name} to {path}")
     if not (path.parent / folder).exists():
         logger.warning("%s does not exist yet.", path.parent / folder)
@@ -82,7 +191,7 @@ def _add_to_config(given: Namespace) -> None:
 def _remove_from_config(given: Namespace) -> None:
     path = _config_to_edit(given)
     for name in (given.model_name, *given.aliases):
-        config.remove_model(path, name)
+        config_json.remove_model(path, name)
         print(f"Removed {name} from {path}")
 
 
@@ -90,7 +199,7 @@ def _config_to_edit(given: Namespace) -> Path:
     path = translate.config_path(given)
     if path is None or given.model_name is None:
         raise SetupError(f"--{given.mode} needs --config_path and --model_name.")
-    if flags := translate.among(given, *translate.MODEL_FLAGS):
+    if flags := translate.flags_given(given, *translate.MODEL_FLAGS):
         logger.warning("Ignoring %s: --configure stores a model's settings, in its %s.", flags, GRAPH_FILE)
     return path
 
@@ -108,7 +217,10 @@ def _inspect_model(given: Namespace) -> None:
 def _status(given: Namespace) -> None:
     from ovms_py.cli import remote
 
-    print(remote.status(translate.server_settings(given, None)))
+    if rows := remote.status(translate.server_settings(given, None)):
+        _print_table([remote.STATUS_HEADINGS, *rows])
+    else:
+        print("No model is loaded.")
 
 
 def _unload(given: Namespace) -> None:
@@ -134,13 +246,19 @@ def _version(given: Namespace) -> None:
         print(package, version(package))
 
 
+def _print_table(rows: Sequence[Sequence[str]]) -> None:
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    for row in rows:
+        print("  ".join(map(str.ljust, row, widths)).rstrip())
+
+
 _MODES: dict[str | None, Callable[[Namespace], None]] = {
     None: _serve,
-    "pull": stored_models.pull,
-    "configure": stored_models.configure,
-    "list_models": stored_models.list_models,
-    "update_model": stored_models.update,
-    "delete_model": stored_models.delete,
+    "pull": _pull,
+    "configure": _configure,
+    "list_models": _list_models,
+    "update_model": _update_model,
+    "delete_model": _delete_model,
     "add_to_config": _add_to_config,
     "remove_from_config": _remove_from_config,
     "inspect_model": _inspect_model,

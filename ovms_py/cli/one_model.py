@@ -14,24 +14,26 @@ from ovms_py.cli import translate
 from ovms_py.errors import SetupError
 from ovms_py.kinds import KINDS, TEXT
 from ovms_py.model_files.layout import TEXT_GRAPH
-from ovms_py.repository.graph import GRAPH_FILE, Graph, applies, read_graph, write_graph
-from ovms_py.repository.model_settings import default_graph, model_settings
+from ovms_py.repository.config.graph import GRAPH_FILE, Graph, applies, stored_graph, write_graph
+from ovms_py.repository.config.model_settings import default_graph, model_settings
 from ovms_py.repository.paths import backup_path
 from ovms_py.repository.pull import pull
+from ovms_py.repository.pull.sources import Source, find_source
 from ovms_py.repository.recognition import NotServed, refuse_other_pipelines
-from ovms_py.repository.source import Source, find_source
 from ovms_py.settings import Catalog, ModelSettings
 
 logger = logging.getLogger(__name__)
 
 
 @dataclasses.dataclass(frozen=True)
-class Obtained:
+class LocalModel:
+    """Where the model is, after any pull."""
+
     name: str
     folder: Path
     weights: str | None  # its GGUF file, if the flags name one
     draft: str | None  # the folder of its draft model, inside its own
-    fetched: bool  # just now
+    fetched: bool  # by this command
 
 
 def source(given: Namespace) -> Source:
@@ -41,12 +43,12 @@ def source(given: Namespace) -> Source:
 
 
 def settings(given: Namespace) -> ModelSettings:
-    return _settings(given, _obtain(given), logger.warning)
+    return _settings(given, _pull_if_needed(given), logger.warning)
 
 
 def catalog_reader(given: Namespace) -> Callable[[], Catalog]:
     """Pulls once, and reads the folder at every call: another model in its place has its own graph and pooling."""
-    read = partial(_settings, given, _obtain(given), cache(logger.warning))
+    read = partial(_settings, given, _pull_if_needed(given), cache(logger.warning))
     name = read().name
 
     def catalog() -> Catalog:
@@ -58,26 +60,26 @@ def catalog_reader(given: Namespace) -> Callable[[], Catalog]:
     return catalog
 
 
-def _settings(given: Namespace, obtained: Obtained, warn: Callable[[str], None]) -> ModelSettings:
-    """Nothing is stored."""
-    stored = _stored_graph(obtained.folder)
-    if stored and given.model_path and obtained.weights not in (None, _weights_of(stored)):
+def _settings(given: Namespace, local: LocalModel, warn: Callable[[str], None]) -> ModelSettings:
+    """The stored graph with the flags on top. The file is not changed."""
+    stored = stored_graph(local.folder)
+    if stored and given.model_path and local.weights not in (None, _weights_of(stored)):
         stored = None  # any GGUF files may share a folder, and this graph describes another one
     for warning in stored.warnings if stored else ():
         warn(warning)
-    graph = _with_flags(given, obtained, stored, warn)
-    model = model_settings(given.model_name or obtained.name, obtained.folder, graph, translate.cache_dir(given))
+    graph = _with_flags(given, local, stored, warn)
+    model = model_settings(given.model_name or local.name, local.folder, graph, translate.cache_dir(given))
     return dataclasses.replace(model, chat_template=given.chat_template and given.chat_template.absolute())
 
 
-def store_flags(given: Namespace) -> tuple[Obtained, bool]:
+def store_flags(given: Namespace) -> tuple[LocalModel, bool]:
     """Sets the flags in the model's graph, and keeps what else it says. Tells whether that changed the graph."""
     if given.chat_template:
         raise SetupError("A graph cannot name a template. Save yours as chat_template.jinja in the model's folder.")
-    obtained = _obtain(given)
-    folder, path = obtained.folder, obtained.folder / GRAPH_FILE
-    stored = _stored_graph(folder)
-    graph = _with_flags(given, obtained, stored, logger.warning)
+    local = _pull_if_needed(given)
+    folder, path = local.folder, local.folder / GRAPH_FILE
+    stored = stored_graph(folder)
+    graph = _with_flags(given, local, stored, logger.warning)
     model_settings(folder.name, folder, graph, None)  # refuses what cannot be served
     options = {**graph.options, **{flag: name for flag, name in _parser_names(given).items() if flag in graph.options}}
     if stored and stored.kind == graph.kind:
@@ -87,26 +89,26 @@ def store_flags(given: Namespace) -> tuple[Obtained, bool]:
         logger.warning("%s was for %s. It is saved as %s.", path, stored.kind.name, saved.name)
     if options:
         write_graph(path, graph.kind, options)
-    if stored and obtained.weights not in (None, before := _weights_of(stored)):
-        logger.warning("%s now serves %s, in place of %s.", path, obtained.weights, before or TEXT_GRAPH)
-    return obtained, bool(options)
+    if stored and local.weights not in (None, before := _weights_of(stored)):
+        logger.warning("%s now serves %s, in place of %s.", path, local.weights, before or TEXT_GRAPH)
+    return local, bool(options)
 
 
-def _with_flags(given: Namespace, obtained: Obtained, stored: Graph | None, warn: Callable[[str], None]) -> Graph:
+def _with_flags(given: Namespace, local: LocalModel, stored: Graph | None, warn: Callable[[str], None]) -> Graph:
     """Each flag overrides one setting of the stored graph, or of the default one."""
-    kind = KINDS.get(given.task) or (TEXT if obtained.weights else stored.kind if stored else None)
+    kind = KINDS.get(given.task) or (TEXT if local.weights else stored.kind if stored else None)
     if stored and stored.kind == kind:
         graph = stored
     else:
         before = stored.options if stored else {}
-        graph = default_graph(obtained.folder, kind, obtained.weights or before.get("models_path"))
+        graph = default_graph(local.folder, kind, local.weights or before.get("models_path"))
         shared = {key: value for key, value in before.items() if applies(key, graph.kind)}
         graph = Graph(graph.kind, {**graph.options, **shared})
     options = {**graph.options, **translate.graph_options(given, graph, warn)}
-    if obtained.weights not in (None, _weights_of(graph)):
-        options["models_path"] = obtained.weights
-    if obtained.draft:
-        options["draft_models_path"] = obtained.draft
+    if local.weights not in (None, _weights_of(graph)):
+        options["models_path"] = local.weights
+    if local.draft:
+        options["draft_models_path"] = local.draft
     return Graph(graph.kind, options)
 
 
@@ -114,9 +116,8 @@ def _weights_of(graph: Graph) -> str:
     return str(graph.options["models_path"]).removeprefix("./")
 
 
-def _obtain(given: Namespace) -> Obtained:
-    """Pulls the model if need be."""
-    _check(given)
+def _pull_if_needed(given: Namespace) -> LocalModel:
+    _check_flags(given)
     repository, overwrite, fetched = translate.repository(given), bool(given.overwrite_models), False
     draft = find_source(given.draft_source_model, repository) if given.draft_source_model else None
     if given.source_model:
@@ -124,7 +125,7 @@ def _obtain(given: Namespace) -> Obtained:
         name, folder, weights = main.name, repository / main.name, main.gguf_filename
         fetched = pull(main, folder, overwrite=overwrite)
     else:
-        if not draft and (flags := translate.among(given, *translate.PULL_FLAGS)):
+        if not draft and (flags := translate.flags_given(given, *translate.PULL_FLAGS)):
             logger.warning("Ignoring %s: nothing is pulled for --model_path.", flags)
         folder, weights = Path(os.path.normpath(given.model_path.absolute())), None
         if not folder.exists():
@@ -141,11 +142,11 @@ def _obtain(given: Namespace) -> Obtained:
         inside = draft.name.replace("/", "-")
         draft = dataclasses.replace(draft, kind=TEXT, export=translate.export_settings(given))
         pull(draft, folder / inside, overwrite=overwrite)
-    return Obtained(name, folder, weights, inside, fetched)
+    return LocalModel(name, folder, weights, inside, fetched)
 
 
-def _check(given: Namespace) -> None:
-    """Finds what it can before a pull, which may take an hour."""
+def _check_flags(given: Namespace) -> None:
+    """Refuses wrong flags before a pull, which may take an hour."""
     if given.model_path and given.source_model:
         raise SetupError("Give either --model_path or --source_model, not both.")
     if given.task not in (None, *KINDS):
@@ -172,7 +173,3 @@ def _parser_names(given: Namespace) -> dict[str, str]:
             if chosen in built_in.values():
                 names[flag] = chosen.name
     return names
-
-
-def _stored_graph(folder: Path) -> Graph | None:
-    return read_graph(folder / GRAPH_FILE) if (folder / GRAPH_FILE).exists() else None

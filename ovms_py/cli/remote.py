@@ -11,20 +11,17 @@ from pathlib import Path
 from typing import Any
 
 from ovms_py.errors import SetupError
+from ovms_py.memory import GIGABYTE
 from ovms_py.model_files.text import read_text
 from ovms_py.settings import ServerSettings
 
-_PATIENCE_SECONDS = 30
-_HEADINGS = ("NAME", "STATE", "DEVICE", "PROCESS", "MEMORY", "CONTEXT", "RUNNING", "WAITING", "UNLOADS")
+_TIMEOUT_SECONDS = 30
+STATUS_HEADINGS = ("NAME", "STATE", "DEVICE", "PROCESS", "MEMORY", "CONTEXT", "RUNNING", "WAITING", "UNLOADS")
 
 
-def status(server: ServerSettings) -> str:
-    models = _call(server, "/v1/status")["models"]
-    if not models:
-        return "No model is loaded."
-    rows = [_HEADINGS, *map(_row, models)]
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
+def status(server: ServerSettings) -> list[tuple[str, ...]]:
+    """A row under STATUS_HEADINGS for each loaded model."""
+    return [_row(model) for model in _call(server, "/v1/status")["models"]]
 
 
 def unload(server: ServerSettings, name: str) -> str:
@@ -38,7 +35,7 @@ def _row(model: dict[str, Any]) -> tuple[str, ...]:
         model["state"],
         model["device"] or "-",
         model["process"] or "-",
-        f"{model['memory_bytes'] / 2**30:.2f} GB" if model["memory_bytes"] else "-",
+        f"{model['memory_bytes'] / GIGABYTE:.2f} GB" if model["memory_bytes"] else "-",
         model["context_length"] or "-",
         model["running"],
         model["waiting"],
@@ -54,9 +51,9 @@ def _call(server: ServerSettings, path: str, body: object = None) -> Any:
         key = server.api_key.encode(errors="surrogateescape").decode("latin-1")
         request.add_unredirected_header("Authorization", f"Bearer {key}")
     # No proxy, which is meant for the hub and would see the key.
-    handlers = urllib.request.ProxyHandler({}), urllib.request.HTTPSHandler(context=_trusting(server))
+    handlers = urllib.request.ProxyHandler({}), urllib.request.HTTPSHandler(context=_tls_context(server))
     try:
-        with urllib.request.build_opener(*handlers).open(request, timeout=_PATIENCE_SECONDS) as response:
+        with urllib.request.build_opener(*handlers).open(request, timeout=_TIMEOUT_SECONDS) as response:
             return json.load(response)
     except urllib.error.HTTPError as refusal:
         raise SetupError(_explain(url, refusal)) from None
@@ -67,8 +64,8 @@ def _call(server: ServerSettings, path: str, body: object = None) -> Any:
         ) from None
 
 
-def _trusting(server: ServerSettings) -> ssl.SSLContext | None:
-    """The certificate is the server's own, so it proves the server under any name, even if nobody has signed it."""
+def _tls_context(server: ServerSettings) -> ssl.SSLContext | None:
+    """Trusts only the server's own certificate, under any host name, and even if it is self-signed."""
     if not server.tls_certificate:
         return None
     context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)

@@ -4,11 +4,14 @@ import asyncio
 import errno
 import gc
 import ipaddress
+import json
 import logging
 import os
+import shlex
 import signal
 import socket
 import ssl
+import subprocess
 import sys
 from collections.abc import Callable
 from pathlib import Path
@@ -19,11 +22,11 @@ import uvicorn
 from ovms_py.api.app import create_app
 from ovms_py.api.http.connections import Connection, Listener, connection_cap
 from ovms_py.api.http.request_log import RequestLog
-from ovms_py.cli.banner import banner
 from ovms_py.engine.process import STOP_SIGNALS
 from ovms_py.errors import SetupError
 from ovms_py.scoring.models import EmbeddingModel, RerankModel
 from ovms_py.serving import metrics
+from ovms_py.serving.model import Model
 from ovms_py.serving.registry import Registry
 from ovms_py.serving.slot import ModelTypes
 from ovms_py.settings import Catalog, ServerSettings
@@ -33,7 +36,7 @@ logger = logging.getLogger(__name__)
 
 _MODEL_TYPES: ModelTypes = {model.kind: model for model in (LanguageModel, EmbeddingModel, RerankModel)}
 _KEEP_ALIVE_SECONDS = 75  # longer than clients keep a connection, so that we never close one under a new request
-_FAREWELL_SECONDS = 2  # after the drain, for the errors to reach their clients
+_FLUSH_SECONDS = 2  # after the drain, for the errors to reach their clients
 
 
 def serve(settings: ServerSettings, read_catalog: Callable[[], Catalog]) -> None:
@@ -100,7 +103,7 @@ class _DrainingServer(uvicorn.Server):
                 ssl_certfile=settings.tls_certificate,
                 ssl_keyfile=settings.tls_key,
                 timeout_keep_alive=_KEEP_ALIVE_SECONDS,
-                timeout_graceful_shutdown=int(settings.drain_seconds) + 1 + _FAREWELL_SECONDS,
+                timeout_graceful_shutdown=int(settings.drain_seconds) + 1 + _FLUSH_SECONDS,
             )
         )
         self._settings, self._registry = settings, registry
@@ -119,7 +122,7 @@ async def _run(settings: ServerSettings, registry: Registry, listeners: list[soc
     for stop_signal in STOP_SIGNALS:
         # uvicorn raises the signal again when it has drained, which would make a clean stop look like a crash.
         signal.signal(stop_signal, lambda *_: setattr(server, "should_exit", True))
-    models = asyncio.create_task(_keep_models(settings, registry, listeners[0]))
+    models = asyncio.create_task(_load_and_watch(settings, registry, listeners[0]))
     serving = asyncio.create_task(server.serve(listeners))
     try:
         await asyncio.wait([models, serving], return_when=asyncio.FIRST_COMPLETED)
@@ -132,7 +135,7 @@ async def _run(settings: ServerSettings, registry: Registry, listeners: list[soc
         await registry.aclose()
 
 
-async def _keep_models(settings: ServerSettings, registry: Registry, listener: socket.socket) -> None:
+async def _load_and_watch(settings: ServerSettings, registry: Registry, listener: socket.socket) -> None:
     await registry.reload()
     if registry.is_closed:
         return
@@ -140,6 +143,33 @@ async def _keep_models(settings: ServerSettings, registry: Registry, listener: s
         for name, status in registry.statuses().items():
             if status.state == "failed":
                 raise SetupError(f"{name} did not load: {status.error}")
-    print(banner(registry, settings.url(*listener.getsockname()[:2]), has_key=bool(settings.api_key)), flush=True)
+    print(_banner(registry, settings.url(*listener.getsockname()[:2]), has_key=bool(settings.api_key)), flush=True)
     if settings.poll_seconds:
         await registry.watch()
+
+
+def _banner(registry: Registry, url: str, *, has_key: bool) -> str:
+    loaded = registry.loaded()
+    aliases = {alias: f"another name for {name}" for name in registry.names() for alias in registry.aliases(name)}
+    lines = [f"{'Ready' if registry.is_ready else 'Listening'} at {url}/v1 (try it in a browser at {url})"]
+    for name, status in registry.statuses().items():
+        state = _describe(loaded[name]) if name in loaded else status.error or "loads on its first request"
+        lines.append(f"  {name}: {aliases.get(name, state)}")
+    if model := next(iter(loaded.values()), None):
+        route, body = model.kind.route, dict(model.kind.example)
+        quote = (lambda text: subprocess.list2cmdline([text])) if os.name == "nt" else shlex.quote
+        key = ' -H "Authorization: Bearer YOUR_KEY"' * has_key
+        lines += ["", f"curl {url}/v1/{route}{key} -d {quote(json.dumps({'model': model.settings.name} | body))}"]
+    return "\n".join(["", *lines, ""])
+
+
+def _describe(model: Model) -> str:
+    limits, parsers = model.engine.scheduler.limits, model.processor.output_format
+    if not model.kind.writes_text:
+        return f"{model.kind.purpose} on {limits.device}"
+    cache = f", cache of {limits.cache_tokens} tokens" if limits.cache_tokens else ""
+    images = ", takes images" if model.processor.takes_images else ""
+    return (
+        f"{limits.device}, {limits.backend}{cache}{images}, "
+        f"tool parser {parsers.tool_parser or 'none'}, reasoning parser {parsers.reasoning_parser or 'none'}"
+    )

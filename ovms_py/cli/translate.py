@@ -8,9 +8,9 @@ from typing import Any
 
 from ovms_py.errors import SetupError
 from ovms_py.model_files.text import read_text
-from ovms_py.repository.config import CONFIG_FILE, read_config
-from ovms_py.repository.export.stages import ExportSettings
-from ovms_py.repository.graph import Graph, Options, applies
+from ovms_py.repository.config.config_json import CONFIG_FILE, read_config
+from ovms_py.repository.config.graph import Graph, Options, applies
+from ovms_py.repository.export.conversion import ExportSettings
 from ovms_py.settings import ServerSettings, is_npu
 
 REPOSITORY_VARIABLE = "OVMS_MODEL_REPOSITORY_PATH"
@@ -39,7 +39,7 @@ MODEL_FLAGS = ("task", "plugin_config", "draft_source_model", *_GRAPH, *_PROPERT
 PULL_FLAGS = ("weight_format", "extra_quantization_params", "gguf_filename", "overwrite_models")
 
 
-def among(given: Namespace, *names: str) -> str:
+def flags_given(given: Namespace, *names: str) -> str:
     """Those of the flags that were given, as a message spells them."""
     flags = ", ".join(f"--{name}" for name in names if getattr(given, name) is not None)
     return flags.replace("weight_format", "weight-format")
@@ -77,8 +77,8 @@ def export_settings(given: Namespace) -> ExportSettings:
 def server_settings(given: Namespace, config: Path | None) -> ServerSettings:
     fields = _renamed(given, _SERVER)
     if config:
-        listed = read_config(config)
-        fields = {"metrics_enable": listed.metrics_enable, "metrics_list": listed.metrics_list} | fields
+        metrics = read_config(config).monitoring.metrics
+        fields = {"metrics_enable": metrics.enable, "metrics_list": metrics.metrics_list} | fields
     if given.metrics_list and not fields.get("metrics_enable"):
         raise SetupError("--metrics_list needs --metrics_enable.")
     if fields.get("addresses") == ():

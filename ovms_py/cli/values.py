@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
-from ovms_py.repository.graph import parse_plugin_config
+from ovms_py.repository.config.graph import parse_plugin_config
 from ovms_py.repository.paths import is_plain_text
 
 

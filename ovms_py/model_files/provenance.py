@@ -6,6 +6,8 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Literal
 
+from pydantic import TypeAdapter, ValidationError
+
 from ovms_py.errors import SetupError
 from ovms_py.model_files.text import read_json
 
@@ -30,6 +32,8 @@ class Quantisation:
 
 @dataclass(frozen=True)
 class Provenance:
+    """The content of provenance.json. A new field needs a default, so that stored records still read."""
+
     source: str  # a name on the hub, or a folder's absolute path
     revision: str | None
     checks: Sequence[Check] = ()  # none for a model that was downloaded ready-made
@@ -58,18 +62,7 @@ def read_provenance(model: Path) -> Provenance | None:
     """Serving does not depend on the record, so one that cannot be read counts as none."""
     try:
         record = read_json(record_path(model))
-        checks = [Check(str(check["name"]), check["outcome"], str(check["detail"])) for check in record["checks"]]
-        revision, pinned, base = _text(record["revision"]), _text(record.get("pinned")), _text(record.get("base"))
-        asked, digests = record.get("quantisation"), record.get("files")
-        if asked is not None:
-            arguments = [str(argument) for argument in asked["extra_arguments"]]
-            asked = Quantisation(_text(asked["weight_format"]), arguments, bool(asked["for_npu"]))
-        digests = digests if isinstance(digests, dict) else None
-        stamp = _text(record.get("stamp"))
-        return Provenance(str(record["source"]), revision, checks, pinned, base, asked, digests, stamp)
-    except (SetupError, OSError, KeyError, TypeError):
+        # Every release writes "checks". Without it the file is another program's, which a pull must not replace.
+        return TypeAdapter(Provenance).validate_python(record) if "checks" in record else None
+    except (SetupError, OSError, ValidationError):
         return None
-
-
-def _text(value: object) -> str | None:
-    return None if value is None else str(value)

@@ -8,7 +8,7 @@ from ovms_py.errors import SetupError
 from ovms_py.model_files.folder import ModelFolder
 
 _SAMPLE_SIZE = 2000
-_MOST_CUT = 0.02  # healthy vocabularies have next to none, and Granite 4's after the damage has a fifth
+_MAX_SPLIT_SHARE = 0.02  # healthy vocabularies have next to none, and Granite 4's after the damage has a fifth
 _GRANITE_4 = (
     r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n]*"
     r"|\s*[\r\n]+|\s+(?!\S)|\s+"
@@ -34,14 +34,14 @@ def repair(folder: ModelFolder, tokenizer: Tokenizer, *, generates: bool) -> str
     step = tokenizer.pre_tokenizer
     if not (isinstance(step, pre_tokenizers.ByteLevel) and step.use_regex):
         return None
-    if folder.provenance and folder.provenance.checks:  # it was compared with its source's
+    if folder.provenance and folder.provenance.checks:  # the pull compared it with its source's tokenizer
         return None
     # The texts of an embedder or a reranker go through openvino_tokenizer.xml, which this cannot mend.
     if generates and (original := _ORIGINALS.get(_fingerprint(tokenizer))):
         family, steps = original
         tokenizer.pre_tokenizer = pre_tokenizers.Sequence(steps)
         return f"tokenizer.json was saved without {family}'s pre-tokenizer, which is restored in memory"
-    if (share := _share_cut(tokenizer)) > _MOST_CUT:
+    if (share := _split_share(tokenizer)) > _MAX_SPLIT_SHARE:
         raise SetupError(
             f"{folder.path / 'tokenizer.json'} was damaged when the model was converted: it cuts up {share:.0%} of "
             "its own tokens, so the model would read texts unlike any that it was trained on.\n"
@@ -58,9 +58,9 @@ def _fingerprint(tokenizer: Tokenizer) -> str:
     return hashlib.sha256("\n".join(ordinary).encode()).hexdigest()[:16]
 
 
-def _share_cut(tokenizer: Tokenizer) -> float:
-    """Tokens are learnt within the pieces that text is cut into, so the right pattern leaves each of them whole."""
+def _split_share(tokenizer: Tokenizer) -> float:
+    """The share of its tokens that its pre-tokenizer splits. The one that it was trained with splits none."""
     size, added = tokenizer.get_vocab_size(with_added_tokens=False), tokenizer.get_added_tokens_decoder()
     texts = [tokenizer.decode([token]) for token in range(0, size, size // _SAMPLE_SIZE + 1) if token not in added]
-    cut = [text for text in texts if "\ufffd" not in text and len(tokenizer.pre_tokenizer.pre_tokenize_str(text)) > 1]
-    return len(cut) / max(len(texts), 1)
+    split = [text for text in texts if "\ufffd" not in text and len(tokenizer.pre_tokenizer.pre_tokenize_str(text)) > 1]
+    return len(split) / max(len(texts), 1)

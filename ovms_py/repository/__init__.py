@@ -1,1 +1,1 @@
-"""Models on disk: pulling and exporting them, and OVMS's config.json and graph.pbtxt."""
+"""The model repository: `config` reads what to serve, `pull` fetches models, and `export` converts them."""

@@ -1,35 +1,73 @@
-"""Paths as people write them, and writes that are whole or absent."""
+"""Paths as people write them, and the file operations that config, pull and export share."""
 
 import itertools
+import logging
 import os
 import re
 import shutil
 import unicodedata
 import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path, PureWindowsPath
 
 from ovms_py.errors import SetupError
 
-# Two backslashes, a server's name, and a backslash that is no escape.
+logger = logging.getLogger(__name__)
+
+# The start of a quoted \\server\share in which the backslashes were not escaped.
 _PASTED_UNC = re.compile(r"""(_path"?\s*:\s*["'])(\\\\)(?=[^\\"']+\\(?![\\"'/]|u[0-9a-fA-F]{4}))""")
 
 
 def write_atomically(path: Path, text: str) -> None:
     """Writes plain UTF-8, which is all that OVMS reads. A reader sees the old file or the new one."""
     target = path.resolve()  # a symbolic link stays one
-    draft = target.with_name(f".{target.name}.{uuid.uuid4().hex}")
+    temporary = target.with_name(f".{target.name}.{uuid.uuid4().hex}")
     try:
-        with draft.open("x", encoding="utf-8", errors="backslashreplace", newline="\n") as file:
+        with temporary.open("x", encoding="utf-8", errors="backslashreplace", newline="\n") as file:
             file.write(text)
             file.flush()
             os.fsync(file.fileno())
         if target.exists():
-            shutil.copymode(target, draft)
-        draft.replace(target)
+            shutil.copymode(target, temporary)
+        temporary.replace(target)
     except OSError as error:
-        if draft.exists():
-            draft.unlink()
+        if temporary.exists():
+            temporary.unlink()
         raise SetupError(f"Cannot write {path}: {error.strerror}.") from None
+
+
+@contextmanager
+def locked(folder: Path, holder: str = "pull into") -> Iterator[None]:
+    """Holds a lock file beside `folder`, and then removes it and any empty folders that were made for it."""
+    from filelock import FileLock, Timeout  # slow to import, and a model that is already there needs no lock
+
+    made = [parent for parent in folder.parents if not parent.exists()]
+    path = folder.with_name(f".{folder.name}.lock")
+    folder.parent.mkdir(parents=True, exist_ok=True)
+    lock = FileLock(path)
+    try:
+        lock.acquire(timeout=0)
+    except Timeout:
+        logger.info("Waiting for another %s %s", holder, folder)
+        lock.acquire()
+    try:
+        yield
+    finally:
+        with suppress(OSError):  # safe before the release: filelock retries a lock on a deleted file
+            path.unlink()
+        lock.release()
+        with suppress(OSError):
+            for parent in made:
+                parent.rmdir()
+
+
+def link_or_copy(original: Path, link: Path) -> None:
+    link.unlink(missing_ok=True)
+    try:
+        link.symlink_to(original)
+    except OSError:  # Windows lets few users make links
+        shutil.copyfile(original, link)
 
 
 def backup_path(path: Path, *other_folders: Path) -> Path:
@@ -48,7 +86,7 @@ def locate(written: str, base: Path) -> Path:
     return Path(os.path.normpath(base / written.replace("\\", "/")))
 
 
-def keep_network_paths(text: str) -> str:
+def escape_network_paths(text: str) -> str:
     r"""Escapes the start of each pasted \\server\share, which would otherwise be read as one backslash."""
     return _PASTED_UNC.sub(r"\1\2\2", text)
 

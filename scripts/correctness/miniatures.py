@@ -24,6 +24,7 @@ from ovms_py.errors import SetupError
 from ovms_py.kinds import TEXT
 from ovms_py.model_files.provenance import read_provenance
 from ovms_py.repository.export import plan, releases, stages
+from ovms_py.repository.export.conversion import Stage
 from scripts.support import miniature_lora, miniature_mistral, miniature_source
 from scripts.support.checkout import ROOT
 from scripts.support.command import ScriptError, argument_parser, run
@@ -53,7 +54,7 @@ def build(name: str, source: Path) -> None:
         miniature_mistral.build(name, source)
     elif name == _LORA:
         miniature_lora.build(source)
-    elif library := releases.provide(name, plan.transformers_bounds(name, TEXT, CONFIGS[name])["reference"]):
+    elif library := releases.provide(name, plan.transformers_bounds(name, TEXT, CONFIGS[name])[Stage.REFERENCE]):
         command = [sys.executable, "-m", miniature_source.__name__, name, str(pulled("small")), str(source)]
         _run(command, stages.environment_with(library))
     else:

@@ -71,7 +71,7 @@ def _sent(part: Part) -> dict[str, Any]:
 def replies_of_transformers(source: Path, asked: dict[str, Case]) -> dict[str, Reply]:
     import transformers
 
-    from ovms_py.repository.export.still_images import load_processor, model_inputs
+    from ovms_py.repository.export.checks.reference import load_processor, model_inputs
 
     model = transformers.AutoModelForImageTextToText.from_pretrained(source)
     processor = load_processor(source, transformers.AutoTokenizer.from_pretrained(source))

@@ -3,8 +3,7 @@
 import pytest
 
 from ovms_py.kinds import TEXT
-from ovms_py.repository.export.conversion import Conversion
-from ovms_py.repository.export.stages import ExportSettings, optimum_arguments
+from ovms_py.repository.export.conversion import Conversion, ExportSettings, optimum_arguments
 from scripts.correctness import miniatures
 from scripts.support import miniature_source as sources
 from scripts.support.tested_models import pulled

@@ -13,8 +13,8 @@ from tokenizers import Regex, Tokenizer, pre_tokenizers
 from ovms_py.cli.inspection import inspect
 from ovms_py.kinds import TEXT
 from ovms_py.model_files.provenance import Provenance, read_provenance
-from ovms_py.repository.catalog import list_models
-from ovms_py.repository.graph import read_graph, write_graph
+from ovms_py.repository.config.catalog import list_models
+from ovms_py.repository.config.graph import read_graph, write_graph
 from ovms_py.settings import ModelSettings
 from scripts.support.launcher import serve
 from scripts.support.mock_hub import READY, files_of, running_hub
@@ -195,7 +195,7 @@ def test_a_full_disk_keeps_the_old_model_and_frees_what_was_fetched(hub, reposit
 
     assert "No room" in complaint(hub.pull(NAME, repository, "--overwrite_models", preexec_fn=limit_writes))
     hub.claimed_sizes["openvino_model.bin"] = 10**18
-    assert "GB are free" in complaint(hub.pull(NAME, repository, "--overwrite_models"))
+    assert "EB are needed" in complaint(hub.pull(NAME, repository, "--overwrite_models"))
     assert files_of(repository / NAME) == before
     assert not list(repository.rglob("*.partial"))
 
@@ -252,7 +252,7 @@ def tiny_llama(tokenizer_folder, marker):
 def test_a_pytorch_model_is_converted_and_served_even_after_a_killed_attempt(hub, repository, small_model, tmp_path):
     hub.models[NAME] = tiny_llama(small_model, marker=tmp_path / "code ran")
     killed = hub.start_pull(NAME, repository)
-    while "Converting" not in (line := killed.stderr.readline()):
+    while f"Converting {NAME}" not in (line := killed.stderr.readline()):
         assert line, "the pull ended early"
     exporter = wait_until(psutil.Process(killed.pid).children)[0]
     killed.kill()

@@ -12,7 +12,7 @@ from sentence_transformers import CrossEncoder
 from sentence_transformers.sentence_transformer.modules import Normalize
 
 from ovms_py.kinds import EMBEDDINGS
-from ovms_py.repository.graph import read_graph, write_graph
+from ovms_py.repository.config.graph import read_graph, write_graph
 from scripts.support.launcher import serve, serve_model
 from scripts.support.mock_hub import files_of, running_hub
 from scripts.support.tested_models import TESTED, pulled

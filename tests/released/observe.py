@@ -9,7 +9,7 @@ from pathlib import Path
 from prometheus_client.parser import text_string_to_metric_families
 
 import io_processing
-from ovms_py.repository.catalog import CatalogReader  # no command prints a model's settings
+from ovms_py.repository.config.catalog import CatalogReader  # no command prints a model's settings
 
 FOLDER = Path(__file__).parent
 

@@ -10,8 +10,7 @@ from unittest import mock
 from filelock import FileLock
 
 from ovms_py.kinds import EMBEDDINGS, RERANK, TEXT
-from ovms_py.repository.export.conversion import Conversion
-from ovms_py.repository.export.stages import ExportSettings, optimum_arguments
+from ovms_py.repository.export.conversion import Conversion, ExportSettings, optimum_arguments
 from scripts.support.checkout import ROOT
 from scripts.support.miniature_configs import CONFIGS, SIZES
 from scripts.support.tested_models import REPOSITORY, pulled
@@ -32,12 +31,12 @@ MINIATURES = {
 
 def miniature(name):
     """The OpenVINO folder. It is shared: copy it before changing it."""
-    return _kept(name, "openvino", lambda folder: convert(conversion_of(name, folder)))
+    return built_once(name, "openvino", lambda folder: convert(conversion_of(name, folder)))
 
 
 def miniature_source(name):
     """The PyTorch folder that it was exported from. A decoder's tokenizer is SmolLM2's, padding on the left."""
-    return _kept(name, "source", lambda folder: _build(name, folder))
+    return built_once(name, "source", lambda folder: _build(name, folder))
 
 
 def conversion_of(name, output, weight_format="fp32", kind=None):
@@ -47,17 +46,19 @@ def conversion_of(name, output, weight_format="fp32", kind=None):
 
 def convert(conversion):
     """The exporter's own stage, run in this process: importing optimum takes longer than exporting a miniature."""
-    from ovms_py.repository.export import convert
+    from ovms_py.repository.export.convert import convert
 
     conversion.scratch.mkdir(exist_ok=True)
     with mock.patch.object(sys, "argv"), warnings.catch_warnings(action="ignore"):
-        convert.run(conversion)
+        convert(conversion)
 
 
-def _kept(name, part, make):
-    parts = ("convert", "checkpoint", "original_tokenizer", "tekken", "architectures/**/*")
-    exporter = [path for part in parts for path in sorted(ROOT.glob(f"ovms_py/repository/export/{part}.py"))]
-    files = (Path(__file__), ROOT / "scripts/support/miniature_configs.py", *exporter)
+def built_once(name, part, make):
+    """Until one of the files that decide a miniature's content changes."""
+    export = ROOT / "ovms_py/repository/export"
+    exporter = [export / f"{module}.py" for module in ("convert", "checkpoint", "original_tokenizer", "tekken")]
+    adapters = sorted(path for path in (export / "architectures").iterdir() if path.suffix == ".py")
+    files = (Path(__file__), ROOT / "scripts/support/miniature_configs.py", *exporter, *adapters)
     recipe = hashlib.sha256(b"".join(path.read_bytes() for path in files)).hexdigest()[:12]
     folder = REPOSITORY / ".miniatures" / recipe / name / part
     folder.parent.mkdir(parents=True, exist_ok=True)
@@ -76,6 +77,8 @@ def _build(name, folder):
     import torch
     import transformers
 
+    from ovms_py.repository.export.source_model import MODEL_CLASSES
+
     kind, settings = MINIATURES[name]
     if published := _TOKENIZERS.get(settings["model_type"]):
         tokenizer = transformers.AutoTokenizer.from_pretrained(published)
@@ -84,5 +87,5 @@ def _build(name, folder):
     # Weights ten times as wide as usual make attention sharp, so that a wrong position or state shows in the output.
     config = transformers.AutoConfig.for_model(**settings, vocab_size=len(tokenizer), initializer_range=0.2)
     torch.manual_seed(0)
-    getattr(transformers, kind.source_class).from_config(config).save_pretrained(folder)
+    MODEL_CLASSES[kind].from_config(config).save_pretrained(folder)
     tokenizer.save_pretrained(folder)

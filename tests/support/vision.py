@@ -5,24 +5,21 @@ from pathlib import Path
 
 from ovms_py.kinds import TEXT
 from ovms_py.model_files.text import read_json
-from ovms_py.repository.export import processor_files
-from ovms_py.repository.export.conversion import Conversion
-from ovms_py.repository.export.stages import ExportSettings, optimum_arguments
+from ovms_py.repository.export.conversion import Conversion, ExportSettings, optimum_arguments
 from scripts.support import vision_miniatures
-from tests.support.miniatures import _kept, convert
+from tests.support.miniatures import built_once, convert
 
-_CODE = b"".join(Path(module.__file__).read_bytes() for module in (vision_miniatures, processor_files))
-_RECIPE = hashlib.sha256(_CODE).hexdigest()[:8]
+_RECIPE = hashlib.sha256(Path(vision_miniatures.__file__).read_bytes()).hexdigest()[:8]
 
 
 def vision_miniature(name):
     """The OpenVINO folder, of a family that the installed transformers exports. Copy it before changing it."""
-    return _kept(f"{name}-{_RECIPE}", "openvino", lambda folder: convert(vision_conversion(name, folder)))
+    return built_once(f"{name}-{_RECIPE}", "openvino", lambda folder: convert(vision_conversion(name, folder)))
 
 
 def vision_source(name):
     miniature = vision_miniatures.MINIATURES[name]
-    return _kept(f"{name}-{_RECIPE}", "source", lambda folder: vision_miniatures.build(miniature, folder))
+    return built_once(f"{name}-{_RECIPE}", "source", lambda folder: vision_miniatures.build(miniature, folder))
 
 
 def vision_conversion(name, output):

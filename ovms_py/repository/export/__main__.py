@@ -1,36 +1,75 @@
-"""Runs one stage for as long as the pull that started it lives: `python -m ... PULL_PID STAGE CONVERSION_FILE`."""
+"""The process of one stage, which `stages` starts with the arguments PULL_PID STAGE SCRATCH_FOLDER."""
 
 import contextlib
-import importlib
 import os
 import pickle
 import sys
 import threading
 import time
 from pathlib import Path
+from typing import assert_never
 
 import psutil
 
 from ovms_py.errors import SetupError
+from ovms_py.repository.export.conversion import Conversion, Stage
+from ovms_py.repository.export.stages import INPUT_FILE, RESULT_FILE
 
 
-def _exit_with(pid: int) -> None:
+def _run(stage: Stage, conversion: Conversion) -> object:
+    """Imports only this stage's module: the others may not work with its release of transformers."""
+    result: object = None
+    match stage:
+        case Stage.LIST_EXPORTERS:
+            from ovms_py.repository.export.convert import list_exporters
+
+            result = list_exporters()
+        case Stage.MERGE:
+            from ovms_py.repository.export.merge import merge
+
+            merge(conversion)
+        case Stage.CONVERT:
+            from ovms_py.repository.export.convert import convert
+
+            convert(conversion)
+        case Stage.CALIBRATE:
+            from ovms_py.repository.export.gptq import calibrate
+
+            result = calibrate(conversion)
+        case Stage.REFERENCE:
+            from ovms_py.repository.export.checks.reference import save_reference
+
+            save_reference(conversion)
+        case Stage.COMPARE:
+            from ovms_py.repository.export.checks.compare import compare
+
+            result = compare(conversion)
+        case _:
+            assert_never(stage)
+    return result
+
+
+def _exit_with(pull_pid: int) -> None:
+    """A pull that is killed cannot stop its stage, so the stage watches the pull."""
     with contextlib.suppress(psutil.NoSuchProcess):
-        pull = psutil.Process(pid)
+        pull = psutil.Process(pull_pid)
         while pull.is_running() and pull.status() != psutil.STATUS_ZOMBIE:
             time.sleep(0.2)
     os._exit(1)
 
 
-if __name__ == "__main__":
-    pull_pid, stage, described = sys.argv[1:]
-    threading.Thread(target=_exit_with, args=(int(pull_pid),), daemon=True).start()
-    conversion = pickle.loads(Path(described).read_bytes())
-    if not conversion.trusts_code:
-        # optimum-intel brings it, transformers imports it if it is there, and beside another build of torch that fails.
+def _main(pull_pid: int, stage: Stage, scratch: Path) -> None:
+    threading.Thread(target=_exit_with, args=(pull_pid,), daemon=True).start()
+    conversion = pickle.loads((scratch / INPUT_FILE).read_bytes())  # None for LIST_EXPORTERS
+    if not (conversion and conversion.trusts_code):
+        # transformers imports torchvision if it is installed, which fails if it was built for another torch.
         sys.modules["torchvision"] = None  # type: ignore[assignment]
     try:
-        importlib.import_module(f"{__package__}.{stage}").run(conversion)
-    except SetupError as error:
-        conversion.leave("refusal", str(error))
+        (scratch / RESULT_FILE).write_bytes(pickle.dumps(_run(stage, conversion)))
+    except SetupError as refusal:
+        (scratch / RESULT_FILE).write_bytes(pickle.dumps(SetupError(str(refusal))))
         raise
+
+
+if __name__ == "__main__":
+    _main(int(sys.argv[1]), Stage(sys.argv[2]), Path(sys.argv[3]))

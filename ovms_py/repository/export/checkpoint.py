@@ -12,6 +12,7 @@ from safetensors.torch import save_file
 
 from ovms_py.model_files.text import read_json
 from ovms_py.repository.export.architectures.adapter import Config, Weights
+from ovms_py.repository.paths import link_or_copy
 
 _SHARD_BYTES = 2**30
 _WEIGHT_FILES = ("*.safetensors", "*.bin", "*.pt", "*.pth", "*.gguf", "*.index.json")
@@ -19,11 +20,11 @@ _WEIGHT_FILES = ("*.safetensors", "*.bin", "*.pt", "*.pth", "*.gguf", "*.index.j
 
 def read(folder: Path) -> Weights:
     """From the files that transformers would choose."""
-    for whole in ("model.safetensors", "pytorch_model.bin"):
-        if (folder / whole).exists():
-            return read_file(folder / whole)
-        if places := read_json(folder / f"{whole}.index.json").get("weight_map"):
-            shards = map(read_file, (folder / file for file in sorted(set(places.values()))))
+    for unsharded in ("model.safetensors", "pytorch_model.bin"):
+        if (folder / unsharded).exists():
+            return read_file(folder / unsharded)
+        if weight_map := read_json(folder / f"{unsharded}.index.json").get("weight_map"):
+            shards = map(read_file, (folder / file for file in sorted(set(weight_map.values()))))
             return {name: tensor for shard in shards for name, tensor in shard.items()}
     raise FileNotFoundError(f"{folder} has no model.safetensors or pytorch_model.bin, and no index of their shards")
 
@@ -46,22 +47,15 @@ def write(source: Path, target: Path, config: Config, weights: Weights | None) -
     (target / "config.json").write_text(json.dumps(config))
     if weights is None:
         for path in (path for pattern in _WEIGHT_FILES for path in source.glob(pattern)):
-            _link(path.resolve(), target / path.name)
+            link_or_copy(path.resolve(), target / path.name)
         return
-    places: dict[str, str] = {}
+    weight_map: dict[str, str] = {}
     for number, shard in enumerate(_shards(weights)):
         file = f"model-{number}.safetensors"
         save_file(shard, target / file, {"format": "pt"})
-        places |= dict.fromkeys(shard, file)
+        weight_map |= dict.fromkeys(shard, file)
         shard.clear()
-    (target / "model.safetensors.index.json").write_text(json.dumps({"metadata": {}, "weight_map": places}))
-
-
-def _link(original: Path, link: Path) -> None:
-    try:
-        link.symlink_to(original)
-    except OSError:  # Windows lets few users make links
-        shutil.copyfile(original, link)
+    (target / "model.safetensors.index.json").write_text(json.dumps({"metadata": {}, "weight_map": weight_map}))
 
 
 def _shards(weights: Weights) -> Iterator[dict[str, torch.Tensor]]:

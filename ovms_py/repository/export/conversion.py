@@ -1,15 +1,78 @@
-"""One conversion, as the pull describes it to the exporter's processes."""
+"""What the flags ask of a conversion, and the description of it that the pull hands to each stage."""
 
-import pickle
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from enum import StrEnum, auto
 from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
-from ovms_py.kinds import Kind
+from ovms_py.errors import SetupError
+from ovms_py.kinds import Kind, describes_vision
+from ovms_py.model_files.folder import ModelFolder
 
-CALIBRATION = "calibration"  # the name of its check
+WEIGHT_FORMATS = ("int8", "int4", "nf4", "mxfp4", "cb4", "fp16", "fp32")
+NPU_FORMATS = ("int4", "nf4")
+CALIBRATION = "calibration"  # the name of its check in provenance.json
+
+
+class Stage(StrEnum):
+    """In the order in which they run."""
+
+    LIST_EXPORTERS = auto()
+    MERGE = auto()
+    CONVERT = auto()
+    CALIBRATE = auto()
+    REFERENCE = auto()
+    COMPARE = auto()
+
+
+@dataclass(frozen=True)
+class Bounds:
+    """A range of releases of transformers. Both ends are included."""
+
+    oldest: str | None = None
+    newest: str | None = None
+
+
+Exporters = Mapping[str, Mapping[str, Bounds]]  # what optimum-intel can export, by model type and then by task
+
+
+@dataclass(frozen=True)
+class ExportSettings:
+    weight_format: str | None = None
+    extra_arguments: Sequence[str] = ()
+    for_npu: bool = False
+    trust_remote_code: bool = False
+
+    def format_for(self, kind: Kind) -> str:
+        return self.weight_format or ("int4" if self.for_npu and kind.writes_text else "int8")
+
+    def calibrates(self, kind: Kind, config: Mapping[str, Any]) -> bool:
+        """Whether GPTQ follows. Not after the user's own recipe, nor for a vision model: it is calibrated on text."""
+        reads_only_text = kind.writes_text and not describes_vision(config)
+        return reads_only_text and self.format_for(kind) == "int4" and not self.extra_arguments
+
+
+def optimum_arguments(kind: Kind, settings: ExportSettings, config: Mapping[str, Any] | None = None) -> list[str]:
+    """`config` is the one that optimum gets, after any architecture's adapter has changed it."""
+    extra = list(settings.extra_arguments)
+    for_npu = settings.for_npu and kind.writes_text
+    weight_format = settings.format_for(kind)
+    if for_npu and weight_format not in NPU_FORMATS:
+        raise SetupError(f"An NPU takes int4 or nf4 weights, not {weight_format}. Leave out --weight-format.")
+    arguments = ["--task", kind.task_for(config or {}), "--library", "transformers"]
+    if settings.weight_format or not any(argument.startswith("--quant-mode") for argument in extra):
+        arguments += ["--weight-format", weight_format]
+    if for_npu:
+        arguments += ["--sym", "--ratio", "1.0", "--group-size", "-1"]
+    elif weight_format == "int8" and not extra:
+        arguments.append("--sym")  # faster than the asymmetric default
+    elif weight_format == "int4" and not extra and kind.writes_text:
+        arguments += ["--group-size", "64", "--group-size-fallback", "adjust"]  # 128 loses more, and is little faster
+    if settings.trust_remote_code:
+        arguments.append("--trust-remote-code")
+    return arguments + extra
 
 
 @dataclass(frozen=True)
@@ -21,7 +84,11 @@ class Conversion:
     calibrates: bool = field(default=False, kw_only=True)
     adapter: Path | None = None  # a LoRA adapter, to be merged into the source
     base: Path | None = None  # once it is merged: the source as it was
-    libraries: Mapping[str, Path] = field(default_factory=dict)  # of each stage that needs another transformers
+    libraries: Mapping[Stage, Path] = field(default_factory=dict)  # for each stage that needs another transformers
+
+    @property
+    def source_config(self) -> dict[str, Any]:
+        return ModelFolder(self.source).config
 
     @property
     def trusts_code(self) -> bool:
@@ -33,7 +100,7 @@ class Conversion:
         return formats[-1] if formats else None
 
     @property
-    def is_coarse(self) -> bool:
+    def is_lossy(self) -> bool:
         """Whether it keeps fewer than 8 bits of a weight, or quantises more than the weights."""
         return self.weight_format not in ("fp32", "fp16", "int8")
 
@@ -51,10 +118,3 @@ class Conversion:
     def calibrated(self) -> Path:
         """Where the graph goes that is to replace the output's."""
         return self.scratch / "calibrated"
-
-    def leave(self, name: str, result: object) -> None:
-        """For a later stage, or the pull, to take."""
-        (self.scratch / name).write_bytes(pickle.dumps(result))
-
-    def take(self, name: str) -> Any:
-        return pickle.loads((self.scratch / name).read_bytes())

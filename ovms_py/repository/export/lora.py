@@ -1,4 +1,4 @@
-"""What a LoRA adapter's folder, as PEFT saves it, says of itself. This needs no PyTorch."""
+"""Reading a LoRA adapter's adapter_config.json, as PEFT saves it. This needs no PyTorch."""
 
 from dataclasses import dataclass
 from pathlib import Path

@@ -13,7 +13,7 @@ from ovms_py.repository.export.architectures import fp8
 from ovms_py.repository.export.conversion import Conversion
 
 
-def run(conversion: Conversion) -> None:
+def merge(conversion: Conversion) -> None:
     assert conversion.adapter
     merged = conversion.merged
     adapted, _ = source_model.load(conversion)
@@ -21,7 +21,7 @@ def run(conversion: Conversion) -> None:
     _tie_if_equal(model)
     checkpoint.write(conversion.source, merged, {}, {})  # for the small files
     (merged / "model.safetensors.index.json").unlink()
-    if fp8.applies(read_json(conversion.source / "config.json")):
+    if fp8.applies(conversion.source_config):
         model._weight_conversions = None  # or saving would undo the widening in the weights' names
     model.save_pretrained(merged, max_shard_size="1GB")
     for folder in (conversion.source, conversion.adapter):

@@ -1,4 +1,4 @@
-"""Whether a model can be converted, and with which transformers, as its config alone tells."""
+"""Whether a model can be converted, and with which transformers, judged by its config.json alone."""
 
 import importlib.util
 from collections.abc import Mapping
@@ -10,32 +10,35 @@ from packaging.version import Version
 from ovms_py.errors import SetupError
 from ovms_py.kinds import Kind
 from ovms_py.repository.export import architectures
-from ovms_py.repository.export.exporters import Bounds, exporters
+from ovms_py.repository.export.conversion import Bounds, Stage
+from ovms_py.repository.export.stages import NeedsTrust, exporters
 
-# Where our own knowledge goes beyond optimum-intel's bounds.
+# These override optimum-intel's bounds.
 _OWN_BOUNDS = {
     # Earlier releases floor Mamba's time step, unlike NVIDIA's code, so only a later one can be the reference.
-    "nemotron_h": {"convert": Bounds("5.15.1", "5.15.1"), "reference": Bounds("5.27.1", "5.27.1")},
+    "nemotron_h": {Stage.CONVERT: Bounds("5.15.1", "5.15.1"), Stage.REFERENCE: Bounds("5.27.1", "5.27.1")},
 }
 _READY = "Look for a ready model at https://huggingface.co/OpenVINO."
 
 
-def transformers_bounds(name: str, kind: Kind, config: dict[str, Any], trusts_code: bool = False) -> dict[str, Bounds]:
+def transformers_bounds(
+    name: str, kind: Kind, config: dict[str, Any], trusts_code: bool = False
+) -> dict[Stage, Bounds]:
     """For each stage that loads transformers. Refuses a model that has no exporter."""
     if not isinstance(config.get("model_type"), str):
         raise SetupError(f"{name} cannot be converted: it has no config.json that gives a model_type.")
     bounds = _exporter_bounds(name, kind, config, trusts_code)
-    stages = {"convert": bounds, "reference": bounds, **_OWN_BOUNDS.get(config["model_type"], {})}
-    return stages | dict.fromkeys(("merge", "calibrate"), stages["reference"])
+    stages = {Stage.CONVERT: bounds, Stage.REFERENCE: bounds, **_OWN_BOUNDS.get(config["model_type"], {})}
+    return stages | dict.fromkeys((Stage.MERGE, Stage.CALIBRATE), stages[Stage.REFERENCE])
 
 
 def may_run_code(config: dict[str, Any]) -> bool:
-    """Our own exporters build on transformers' classes. The code that comes with Nemotron needs CUDA."""
-    return not architectures.brings_exporter(config) and str(config.get("model_type")) not in _OWN_BOUNDS
+    """Not where our own exporter builds on transformers' classes. Nemotron's own code would also need CUDA."""
+    return not architectures.has_own_exporter(config) and str(config.get("model_type")) not in _OWN_BOUNDS
 
 
 def refuse_untrusted_code(name: str, config: dict[str, Any], library: Path | None) -> None:
-    """`library` holds the release of transformers that will be used, unless that is the installed one."""
+    """If transformers does not know the model. `library` holds the release to use, unless that is the installed one."""
     if not (_has_own_config_class(config) and may_run_code(config)):
         return
     if library:
@@ -46,13 +49,13 @@ def refuse_untrusted_code(name: str, config: dict[str, Any], library: Path | Non
         return
     tables = [path.read_bytes() for path in package.glob("models/auto/*.py")]
     if tables and not any(f'"{config["model_type"]}"'.encode() in table for table in tables):
-        raise SetupError(f"{name} runs code of its own to load. If you trust its authors, add --trust_remote_code.")
+        raise NeedsTrust(name)
 
 
 def _exporter_bounds(name: str, kind: Kind, config: dict[str, Any], trusts_code: bool) -> Bounds:
-    shown = architectures.exported_config(config)
-    model_type, task = str(shown.get("export_model_type") or shown["model_type"]), kind.task_for(shown)
-    if not exporters() or (model_type not in exporters() and architectures.brings_exporter(config)):
+    exported = architectures.exported_config(config)
+    model_type, task = str(exported.get("export_model_type") or exported["model_type"]), kind.task_for(exported)
+    if not exporters() or (model_type not in exporters() and architectures.has_own_exporter(config)):
         return Bounds()
     if (tasks := exporters().get(model_type)) is None:
         if trusts_code and _has_own_config_class(config):
@@ -63,14 +66,14 @@ def _exporter_bounds(name: str, kind: Kind, config: dict[str, Any], trusts_code:
             f"{name} cannot be converted for {kind.name}: optimum-intel exports {model_type} for "
             f"{', '.join(tasks)}, and not for {task}.\n{_READY}"
         )
-    bounds = _with_language_model(tasks[task], shown.get("text_config"))
+    bounds = _with_language_model(tasks[task], exported.get("text_config"))
     if not _is_possible(bounds):
         raise SetupError(f"{name} cannot be converted: no release of transformers suits {model_type}.\n{_READY}")
     return bounds
 
 
 def _with_language_model(outer: Bounds, config: object) -> Bounds:
-    """A vision model's language model has an exporter, and bounds, of its own. Some outer ones overrule them."""
+    """A vision model's language model has an exporter, and bounds, of its own. On a conflict the outer ones win."""
     tasks = exporters().get(str(config.get("model_type")), {}) if isinstance(config, Mapping) else {}
     inner = tasks.get("text-generation-with-past", Bounds())
     both = Bounds(

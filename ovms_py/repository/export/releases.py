@@ -1,4 +1,4 @@
-"""Other releases of transformers than the installed one, each in a cache folder that only the exporter's path holds."""
+"""Installing another release of transformers into a cache folder, which only the exporter's processes import from."""
 
 import importlib.metadata
 import importlib.util
@@ -18,8 +18,8 @@ from packaging.specifiers import SpecifierSet
 from packaging.version import Version
 
 from ovms_py.errors import SetupError
-from ovms_py.repository.export.exporters import Bounds
-from ovms_py.repository.staging import locked
+from ovms_py.repository.export.conversion import Bounds
+from ovms_py.repository.paths import locked
 
 logger = logging.getLogger(__name__)
 
@@ -53,7 +53,7 @@ def _specifier(bounds: Bounds) -> SpecifierSet:
 
 
 def _supported(bounds: Bounds) -> SpecifierSet:
-    """No later than optimum-intel as a whole supports, unless the model is later than that."""
+    """Capped at the newest release that optimum-intel supports, unless the model needs a newer one."""
     if bounds.newest or _is_beyond_exporter(_specifier(bounds)):
         return _specifier(Bounds(bounds.oldest, bounds.newest or bounds.oldest))
     return _specifier(bounds) & _exporters_cap()

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, pre_tokenizers, processors
 
 from ovms_py.errors import SetupError
+from ovms_py.model_files.folder import ModelFolder
 from ovms_py.model_files.text import read_json
 
 if TYPE_CHECKING:
@@ -24,7 +25,7 @@ def find(folder: Path) -> Path | None:
     """The folder's tekken.json, or mistral-common's if the folder has only a faulty conversion of that vocabulary."""
     if (folder / "tekken.json").exists():
         return folder / "tekken.json"
-    if read_json(folder / "config.json").get("model_type") not in _MISTRAL_TYPES:
+    if ModelFolder(folder).config.get("model_type") not in _MISTRAL_TYPES:
         return None
     content = read_json(folder / "tokenizer.json")
     steps = (content.get("pre_tokenizer") or {}).get("pretokenizers", ())
@@ -121,7 +122,7 @@ def _renamed(published: dict[str, Any], names: list[str]) -> Tokenizer:
 
 def _settings(source: Path, tekken: "Tekkenizer", tokenizer: Tokenizer) -> dict[str, Any]:
     """Without the published lists of special tokens: transformers would add their outdated names as new tokens."""
-    published = read_json(source / "special_tokens_map.json") | read_json(source / "tokenizer_config.json")
+    published = ModelFolder(source).tokenizer_config
     roles = {"bos_token": tekken.bos_id, "eos_token": tekken.eos_id, "pad_token": tekken.pad_id}
     settings: dict[str, Any] = {role: tokenizer.id_to_token(token) for role, token in roles.items()}
     settings |= {key: published[key] for key in (*roles, "chat_template") if published.get(key)}

@@ -9,8 +9,8 @@ import pytest
 
 from ovms_py.cli import flags, logs, one_model, translate
 from ovms_py.errors import SetupError
-from ovms_py.repository.catalog import list_models
-from ovms_py.repository.graph import read_graph
+from ovms_py.repository.config.catalog import list_models
+from ovms_py.repository.config.graph import read_graph
 from ovms_py.settings import ModelSettings, SchedulerSettings, ServerSettings
 from scripts.support.checkout import ROOT
 from tests.support.saved import ENCODINGS

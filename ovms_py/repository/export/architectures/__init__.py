@@ -1,26 +1,20 @@
-"""The table of adapters. It needs no PyTorch, so a model can be judged by its config alone."""
+"""Adapters for the architectures that optimum exports wrongly or not at all. They have nothing to do with LoRA.
+
+Importing them needs no PyTorch, so the pull can judge a model by its config alone.
+"""
 
 from collections.abc import Iterator
 
-from ovms_py.repository.export.architectures import (
-    dense_granite,
-    fp8,
-    glm,
-    ministral3,
-    mistral3,
-    nemotron,
-    qwen3_5,
-    smolvlm,
-)
+from ovms_py.repository.export.architectures import dense_granite, fp8, glm, mistral, nemotron, qwen3_5, smolvlm
 from ovms_py.repository.export.architectures.adapter import Adapter, Config
 
-# Each is offered what those before it have made.
+# In order: each gets the config that those before it have made.
 ADAPTERS = [
     fp8.ADAPTER,
     dense_granite.ADAPTER,
     glm.ADAPTER,
-    mistral3.ADAPTER,
-    ministral3.ADAPTER,
+    mistral.LANGUAGE_MODEL,
+    mistral.INTEGER_POSITIONS,
     nemotron.ADAPTER,
     qwen3_5.ADAPTER,
     smolvlm.ADAPTER,
@@ -36,11 +30,15 @@ def adaptations(config: Config) -> Iterator[tuple[Adapter, Config]]:
 
 
 def exported_config(config: Config) -> Config:
-    """The config that the exporter is shown."""
+    """The config that optimum gets."""
     steps = list(adaptations(config))
     return steps[-1][0].config(steps[-1][1]) if steps else config
 
 
-def brings_exporter(config: Config) -> bool:
+def has_own_exporter(config: Config) -> bool:
     """Whether it is exported by code of ours, whether or not optimum lists its model type."""
     return any(adapter.register for adapter, _ in adaptations(config))
+
+
+def has_experts(text_config: Config) -> bool:
+    return any(text_config.get(key) for key in ("num_experts", "num_local_experts", "n_routed_experts"))

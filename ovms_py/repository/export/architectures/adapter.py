@@ -1,4 +1,4 @@
-"""What an adapter is: a model that the exporter cannot take, expressed as one that it can."""
+"""An adapter expresses a model that the exporter cannot take as an equivalent one that it can."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -16,7 +16,7 @@ class Adapter:
 
     applies: Callable[[Config], bool]
     config: Callable[[Config], Config]
-    # Is given the config that `applies` took. None if the tensors are right as they are.
+    # Gets the config from before this adapter. None if the tensors need no change.
     weights: Callable[[Config, Weights], Weights] | None = None
     # Tells optimum how to export the new config's model type.
     register: Callable[[], None] | None = None

@@ -8,7 +8,7 @@ from typing import Any
 
 from ovms_py.repository.export.architectures.adapter import Adapter
 
-_EXPORTS = {"qwen3_5_text": "Qwen3_5TextOpenVINOConfig", "qwen3_5_moe_text": "Qwen3_5MoeTextOpenVINOConfig"}
+_DENSE, _WITH_EXPERTS = "qwen3_5_text", "qwen3_5_moe_text"
 
 
 class _PassesPositions:
@@ -32,11 +32,14 @@ class _PassesPositions:
 def _register() -> None:
     from optimum.exporters.openvino import model_configs
 
-    for model_type, name in _EXPORTS.items():
-        export = getattr(model_configs, name)
+    exports = {
+        _DENSE: model_configs.Qwen3_5TextOpenVINOConfig,
+        _WITH_EXPERTS: model_configs.Qwen3_5MoeTextOpenVINOConfig,
+    }
+    for model_type, export in exports.items():
         patcher = type("Patcher", (_PassesPositions, export._MODEL_PATCHER), {})
         register = model_configs.register_in_tasks_manager(model_type, "text-generation", "text-generation-with-past")
         register(type("Export", (export,), {"_MODEL_PATCHER": patcher}))
 
 
-ADAPTER = Adapter(lambda config: str(config.get("model_type")) in _EXPORTS, dict, register=_register)
+ADAPTER = Adapter(lambda config: config.get("model_type") in (_DENSE, _WITH_EXPERTS), dict, register=_register)

@@ -1,6 +1,6 @@
 """SmolVLM and Idefics3, whose images openvino-genai cannot take, expressed as LLaVA, whose images it can.
 
-The weights are unchanged. The model sees a picture whole, squeezed into one square, as with `do_image_splitting=False`.
+The weights are unchanged. The model gets an image whole, squeezed into one square, as with `do_image_splitting=False`.
 """
 
 import json
@@ -68,7 +68,7 @@ def _register() -> None:
 def _finish(output: Path) -> None:
     config, pixels = read_json(output / "config.json"), read_json(output / "preprocessor_config.json")
     side, patch = config["vision_config"]["image_size"], config["vision_config"]["patch_size"]
-    config["image_seq_length"] = (side // patch // config["scale_factor"]) ** 2 + _frame_pictures(output)
+    config["image_seq_length"] = (side // patch // config["scale_factor"]) ** 2 + _frame_images(output)
     (output / "config.json").write_text(json.dumps(config, indent=2), encoding="utf-8")
     # openvino-genai stretches each edge to at least the crop's, so from a shortest edge of 0 nothing is cropped.
     sizes = {"size": {"shortest_edge": 0}, "crop_size": {"height": side, "width": side}, "do_center_crop": False}
@@ -77,8 +77,8 @@ def _finish(output: Path) -> None:
     (output / "processor_config.json").unlink(missing_ok=True)
 
 
-def _frame_pictures(output: Path) -> int:
-    """Makes the encoder give the tokens around a picture too, which LLaVA's prompts lack. Returns their number."""
+def _frame_images(output: Path) -> int:
+    """Makes the encoder also give the tokens around an image, which LLaVA's prompts lack. Returns their number."""
     import numpy
     import openvino
     import tokenizers

@@ -1,0 +1,80 @@
+"""The models that a config.json lists, or that a repository holds."""
+
+import logging
+import os
+from collections.abc import Iterator
+from pathlib import Path
+
+from ovms_py.errors import SetupError
+from ovms_py.kinds import TEXT
+from ovms_py.model_files.layout import language_graph
+from ovms_py.repository.config.config_json import Entry, read_config
+from ovms_py.repository.config.graph import GRAPH_FILE, read_graph
+from ovms_py.repository.config.model_settings import default_graph, model_settings
+from ovms_py.repository.paths import locate, stays_inside
+from ovms_py.settings import Catalog, ModelSettings
+
+logger = logging.getLogger(__name__)
+
+
+class CatalogReader:
+    """Reads config.json and its graphs at every call, and gives each warning once while its cause lasts."""
+
+    def __init__(self, config_path: Path, cache_dir: Path | None = None) -> None:
+        self._config_path, self._cache_dir = config_path, cache_dir
+        self._warned: set[str] = set()
+
+    def __call__(self) -> Catalog:
+        models: list[ModelSettings] = []
+        refused: dict[str, str] = {}
+        names: set[str] = set()
+        config = read_config(self._config_path)
+        warnings = [f"{self._config_path}: {warning}" for warning in config.warnings]
+        for entry in config.entries:
+            if entry.name in names:
+                warnings.append(f"{self._config_path} lists {entry.name} more than once. The first entry counts.")
+                continue
+            names.add(entry.name)
+            try:
+                models.append(self._read(entry, warnings))
+            except (SetupError, OSError) as error:
+                refused[entry.name] = " ".join([*entry.warnings, str(error)])  # a mistyped key may be the cause
+        for warning in warnings:
+            if warning not in self._warned:
+                logger.warning("%s", warning)
+        self._warned = set(warnings)
+        return Catalog(models, refused)
+
+    def _read(self, entry: Entry, warnings: list[str]) -> ModelSettings:
+        if not entry.base_path and not stays_inside(entry.name):
+            raise SetupError(f"The name {entry.name} leads out of the repository. Give the model a base_path.")
+        folder = entry.folder(self._config_path)
+        path = locate(entry.graph_path or GRAPH_FILE, folder)
+        if folder.is_file() and folder.suffix == ".gguf":
+            folder, graph = folder.parent, default_graph(folder.parent, TEXT, folder.name)
+        elif entry.graph_path or path.exists():
+            folder, graph = path.parent, read_graph(path)
+        else:
+            graph = default_graph(folder)
+        settings = model_settings(entry.name, folder, graph, self._cache_dir)
+        warnings += graph.warnings
+        warnings += [f"{self._config_path}: {warning}" for warning in entry.warnings]
+        return settings
+
+
+def list_models(repository: Path) -> list[str]:
+    """The folders that hold a graph or OpenVINO weights, relative to the repository."""
+    if not repository.is_dir():
+        raise SetupError(f"The repository {repository} is not a folder. Name one with --model_repository_path.")
+    return sorted(folder.relative_to(repository).as_posix() for folder in _model_folders(repository))
+
+
+def _model_folders(repository: Path) -> Iterator[Path]:
+    for parent, folders, files in os.walk(repository, followlinks=True):
+        folder = Path(parent)
+        if folder != repository and (GRAPH_FILE in files or language_graph(folder)):
+            yield folder
+            folders.clear()  # a draft model inside belongs to this one
+        # Hidden folders hold unfinished pulls, and a link to a parent folder would make the walk endless.
+        above = {folder.resolve(), *(path.resolve() for path in folder.parents)}
+        folders[:] = [name for name in folders if not name.startswith(".") and (folder / name).resolve() not in above]

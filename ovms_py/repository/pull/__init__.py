@@ -1,0 +1,255 @@
+"""Pulling, updating and deleting a model, each whole or not at all.
+
+    source = sources.find_source("ORG/NAME", repository)
+    pull(source, repository / source.name)
+
+These calls block, log their progress, and raise SetupError. They know nothing of the command line, and take a lock on
+the model's folder, so any thread or process may make them. A pull has four steps:
+
+1. `sources` or `hub` lists the source's files.
+2. `build` fetches them, converts them if need be, and leaves the new model in the `staging` folder.
+3. `user_files` links into it whatever the user added to the old model's folder, or changed there.
+4. `staging` renames it into place.
+"""
+
+import errno
+import logging
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import replace
+from pathlib import Path
+
+from ovms_py.errors import SetupError
+from ovms_py.model_files.folder import ModelFolder
+from ovms_py.model_files.layout import TEXT_GRAPH, language_graph
+from ovms_py.model_files.provenance import Provenance, Quantisation, read_provenance, record_path, write_provenance
+from ovms_py.repository.config.catalog import list_models
+from ovms_py.repository.config.graph import GRAPH_FILE, read_graph
+from ovms_py.repository.config.model_settings import model_settings
+from ovms_py.repository.export.conversion import NPU_FORMATS, WEIGHT_FORMATS, ExportSettings
+from ovms_py.repository.paths import locked
+from ovms_py.repository.pull.build import build_model, list_files
+from ovms_py.repository.pull.resources import NoRoom
+from ovms_py.repository.pull.sources import NEWEST, FolderFiles, Source, SourceFiles, is_stored_name
+from ovms_py.repository.pull.staging import Staging, flush
+from ovms_py.repository.pull.user_files import UserFiles, digests_of, readable_graph
+from ovms_py.repository.recognition import refuse_other_kinds
+from ovms_py.settings import is_npu
+
+logger = logging.getLogger(__name__)
+
+
+def pull(source: Source, destination: Path, *, overwrite: bool = False, update: bool = False) -> bool:
+    """Returns whether anything was fetched.
+
+    A model that is already there needs neither the network nor a writable repository. `update` asks the source for a
+    newer revision, and `overwrite` pulls again even if there is none.
+    """
+    if not (overwrite or update) and _is_already_pulled(source, destination):
+        _log_what_is_reused(source, destination)
+        return False
+    destination = destination.resolve()
+    staging = Staging(destination)
+    with _disk_errors(source, destination), locked(destination):
+        staging.recover()
+        if not (overwrite or update) and _is_already_pulled(source, destination):
+            staging.clear()
+            return False
+        return _pull(source, staging, destination, overwrite)
+
+
+def recover(destination: Path) -> None:
+    """Brings back a model that an interrupted pull had set aside."""
+    destination = destination.resolve()
+    if not destination.exists() and (staging := Staging(destination)).folder.is_dir():
+        with locked(destination):
+            staging.recover()
+
+
+def delete(repository: Path, name: str) -> None:
+    """Also deletes what an unfinished pull has left. Of a link to a model elsewhere, only the link goes."""
+    folder = repository / name
+    if not (is_stored_name(name) and folder.parent.resolve().is_relative_to(repository.resolve())):
+        raise SetupError(f"{name} is not inside the repository {repository}, so it is not deleted.")
+    staging = Staging(folder)
+    if name not in list_models(repository) and not staging.folder.is_dir():
+        raise SetupError(f"{repository} holds no model {name}. --list_models shows what it holds.")
+    with locked(folder):
+        staging.recover()
+        if name in list_models(repository):
+            if not (folder.is_symlink() or _holds_model(folder) or _graph_leads_to_weights(folder)):
+                raise SetupError(f"{folder} has a {GRAPH_FILE} but no model that is served here, so it is not deleted.")
+            folder.rename(staging.model)  # so that nobody sees half a model
+        with suppress(FileNotFoundError):
+            shutil.rmtree(staging.folder)
+    with suppress(OSError):
+        for parent in folder.parents[: len(Path(name).parts) - 1]:
+            parent.rmdir()
+
+
+def _weights(source: Source, folder: Path) -> Path:
+    return folder / (source.gguf_filename or "")
+
+
+def _is_there(source: Source, destination: Path) -> bool:
+    if source.gguf_filename:
+        return (destination / source.gguf_filename).is_file()
+    return bool(language_graph(destination)) or any(destination.rglob("*.gguf"))
+
+
+def _is_already_pulled(source: Source, destination: Path) -> bool:
+    if not _is_there(source, destination):
+        return False
+    record = read_provenance(_weights(source, destination))
+    if source.folder and not (record and record.source == source.location):
+        raise SetupError(
+            f"{destination} holds a model from {record.source if record else 'elsewhere'}.\n"
+            "Store this one under another --model_name, or replace that one with --overwrite_models."
+        )
+    pinned = record.pinned if record else None
+    return source.revision in (None, pinned or NEWEST)
+
+
+def _log_what_is_reused(source: Source, destination: Path) -> None:
+    if source.export != ExportSettings():
+        logger.info("%s is used as it was pulled before. --overwrite_models converts it anew.", source.name)
+    if source.folder and source.folder.is_dir():
+        record = read_provenance(_weights(source, destination))
+        if record and (record.stamp or record.revision) != FolderFiles(source.folder).stamp:
+            logger.warning("%s has changed since it was converted. --update_model converts it anew.", source.folder)
+
+
+def _pull(source: Source, staging: Staging, destination: Path, overwrite: bool) -> bool:
+    stored = _weights(source, destination)
+    record, is_there = read_provenance(stored), _is_there(source, destination)
+    _refuse_to_replace(source, destination, may_replace=overwrite or is_there)
+    asked, source = source, _inherit_pin_and_task(source, record, destination)
+    if not asked.revision and source.revision:
+        logger.info("%s is pinned to %s. %s@%s lifts the pin.", source.name, source.revision, source.name, NEWEST)
+    files, pinned = list_files(source), None if source.revision == NEWEST else source.revision
+    stamp = files.stamp if isinstance(files, FolderFiles) else None
+    if is_there and not overwrite and record and _is_up_to_date(record, stored, source, files):
+        if (refreshed := replace(record, pinned=pinned, stamp=record.stamp and stamp)) != record:
+            write_provenance(stored, refreshed)
+        _log_what_is_reused(asked, destination)
+        return False
+    if not (source.gguf_filename or files.is_openvino):
+        source = _inherit_quantisation(source, record, destination)
+    logger.info("Pulling %s into %s", source.location, destination)
+    with _cleaning_up(staging):
+        made = build_model(source, files, staging)
+        digests = digests_of(staging.model, "*.gguf" if source.gguf_filename else "*")
+        write_provenance(_weights(source, staging.model), replace(made, pinned=pinned, files=digests, stamp=stamp))
+        flush(staging.model.rglob("*"))
+        user_files = UserFiles(destination, record, digests, _is_same_source(source, record))
+        if source.gguf_filename and any(destination.glob("*")):
+            user_files.save_in_place(source.gguf_filename)
+            staging.install_gguf(digests, source.gguf_filename)
+        else:
+            user_files.carry_to(staging.model)
+            staging.install()
+    logger.info("Pulled %s", source.name)
+    return True
+
+
+def _is_same_source(source: Source, record: Provenance | None) -> bool:
+    """A folder with no record is taken to hold the hub's model of its name."""
+    return record.source == source.location if record else source.folder is None
+
+
+def _is_up_to_date(record: Provenance, stored: Path, source: Source, files: SourceFiles) -> bool:
+    if record.source != source.location:
+        return False
+    if isinstance(files, FolderFiles) and record.stamp is None:
+        # An older record knows only sizes and dates. A copy can keep those, but not a file's ctime.
+        return record.revision == files.stamp and files.last_change_ns <= record_path(stored).stat().st_mtime_ns
+    return files.revision is not None and record.revision == files.revision
+
+
+def _inherit_pin_and_task(source: Source, record: Provenance | None, folder: Path) -> Source:
+    """From the stored model, unless they were asked for anew."""
+    is_same = _is_same_source(source, record)
+    if record and is_same:
+        source = replace(source, revision=source.revision or record.pinned)
+    if source.kind is None and (is_same or (record and record.checks)) and (graph := readable_graph(folder)):
+        source = replace(source, kind=graph.kind)
+    return source
+
+
+def _inherit_quantisation(source: Source, record: Provenance | None, folder: Path) -> Source:
+    """From the stored conversion, unless one was asked for anew. --trust_remote_code is never inherited."""
+    export = source.export
+    if export.weight_format or export.extra_arguments or export.for_npu or (record and not record.checks):
+        return source
+    before = (record and record.quantisation) or _quantisation_of_weights(folder)
+    export = replace(export, weight_format=before.weight_format, extra_arguments=before.extra_arguments)
+    return replace(source, export=replace(export, for_npu=before.for_npu))
+
+
+def _quantisation_of_weights(folder: Path) -> Quantisation:
+    """For a model that OVMS or an early release converted, which has no record of its flags."""
+    precision, graph = ModelFolder(folder).summary.precision, readable_graph(folder)
+    weight_format = precision if precision in WEIGHT_FORMATS and precision != "int8" else None  # int8 is the default
+    for_npu = graph is not None and is_npu(graph.options.get("device")) and precision in NPU_FORMATS
+    return Quantisation(weight_format, [], for_npu)
+
+
+def _refuse_to_replace(source: Source, destination: Path, may_replace: bool) -> None:
+    """Never pulls into a folder of the user's own files, since --delete_model would then delete them too."""
+    if destination.exists() and not destination.is_dir():
+        raise SetupError(f"{destination} is a file. Move it, or choose another --model_repository_path.")
+    if not any(destination.glob("*")) or (source.gguf_filename and _is_there(source, destination)):
+        return
+    if not (_holds_model(destination) or (destination / GRAPH_FILE).exists()):
+        if list_models(destination):
+            raise SetupError(f"{destination} holds other models, so {source.location} cannot take its place.")
+        refuse_other_kinds(destination, {entry.name for entry in destination.iterdir()})
+        raise SetupError(
+            f"{destination} holds files that no pull wrote, and no model.\n"
+            f"Move that folder, or choose another {'--model_name' if source.folder else '--model_repository_path'}."
+        )
+    if not (may_replace or source.gguf_filename):
+        refuse_other_kinds(destination, {entry.name for entry in destination.iterdir()})
+        raise SetupError(f"{destination} exists but has no {TEXT_GRAPH}. Add --overwrite_models to pull it again.")
+
+
+def _holds_model(folder: Path) -> bool:
+    """Whether it has weights, or the record of a pull."""
+    return bool(language_graph(folder) or read_provenance(folder) or any(folder.glob("*.gguf*")))
+
+
+def _graph_leads_to_weights(folder: Path) -> bool:
+    """Other programs, such as TensorFlow, write files called graph.pbtxt too."""
+    try:
+        return model_settings(folder.name, folder, read_graph(folder / GRAPH_FILE), None).path.exists()
+    except (SetupError, OSError):
+        return False
+
+
+@contextmanager
+def _cleaning_up(staging: Staging) -> Iterator[None]:
+    """After a failure only downloaded weights stay, unless they filled the disk."""
+    try:
+        yield
+    except BaseException as error:
+        staging.recover()
+        if (isinstance(error, OSError) and not isinstance(error, NoRoom)) or not staging.holds_weights():
+            staging.clear()
+        else:
+            logger.info("The next pull goes on with the downloads in %s. That folder may be deleted.", staging.folder)
+        raise
+    staging.clear()
+
+
+@contextmanager
+def _disk_errors(source: Source, destination: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+            raise SetupError(
+                f"No room for {source.name} in {destination.parent}: {error.strerror}.\n"
+                "Free some space, or choose another --model_repository_path."
+            ) from None
+        raise SetupError(f"Cannot pull {source.location} into {destination}: {error.strerror or error}.") from None

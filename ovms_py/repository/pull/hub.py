@@ -1,0 +1,133 @@
+"""The files of a model on a Hugging Face hub."""
+
+import hashlib
+import logging
+import re
+import shutil
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+import huggingface_hub
+from huggingface_hub import constants, errors
+from huggingface_hub.utils.tqdm import disable_progress_bars
+
+from ovms_py.errors import SetupError
+from ovms_py.repository.paths import stays_inside
+from ovms_py.repository.pull import transfer
+from ovms_py.repository.pull.resources import human_size, require_disk
+from ovms_py.repository.pull.sources import WEIGHT_SUFFIXES, SourceFiles
+
+logger = logging.getLogger(__name__)
+
+_ANNOUNCED_BYTES = 10_000_000
+
+
+class HubFiles(SourceFiles):
+    """All files come from one commit: the one that the revision named when this object was made."""
+
+    def __init__(self, name: str, revision: str | None = None) -> None:
+        self.name, self._requested = name, revision
+        logging.getLogger("huggingface_hub").handlers.clear()  # or each of its warnings would show twice
+        with self._hub_errors():
+            info = huggingface_hub.HfApi().model_info(
+                name, revision=revision, files_metadata=True, timeout=constants.HF_HUB_ETAG_TIMEOUT
+            )
+        self.revision = info.sha or revision
+        files = [file for file in info.siblings or () if stays_inside(file.rfilename)]
+        self.sizes: dict[str, int | None] = {file.rfilename: file.size for file in files}
+        self._digests = {file.rfilename: file.lfs.sha256 for file in files if file.lfs}
+
+    def fetch(self, names: Iterable[str], folder: Path) -> None:
+        """Resumes where an earlier attempt stopped, also in mid-file."""
+        names = [name for name in names if not (folder / name).exists()]
+        folder.mkdir(parents=True, exist_ok=True)
+        needed = self.bytes_to_fetch(names, folder)
+        require_disk(needed, folder)
+        with transfer.Progress(needed, shown=needed >= _ANNOUNCED_BYTES) as progress:
+            for name in names:
+                with self._hub_errors():
+                    self._fetch(name, folder / name, progress)
+
+    def size_of(self, names: Iterable[str]) -> int:
+        """Some mirrors list no sizes, and are asked for those of the weights one by one."""
+        names = list(names)
+        for name in names:
+            if self.sizes[name] is None and name.endswith(WEIGHT_SUFFIXES):
+                with self._hub_errors():
+                    about = huggingface_hub.get_hf_file_metadata(self._url(name))
+                self.sizes[name] = about.size
+                if about.etag and re.fullmatch("[0-9a-f]{64}", about.etag):
+                    self._digests[name] = about.etag
+        return super().size_of(names)
+
+    def bytes_to_fetch(self, names: Iterable[str], folder: Path) -> int:
+        absent = [name for name in names if not (folder / name).exists()]
+        return max(self.size_of(absent) - sum(transfer.received(folder / name) for name in absent), 0)
+
+    def start_of(self, name: str, size: int) -> bytes:
+        with self._hub_errors():
+            return transfer.start_of(self._url(name), size)
+
+    def _fetch(self, name: str, path: Path, progress: transfer.Progress) -> None:
+        size, partial = self.sizes[name], transfer.partial_path(path)
+        path.parent.mkdir(parents=True, exist_ok=True)
+        if had := transfer.received(path):
+            progress.say(f"Resuming {name} after {human_size(had)}")
+        elif (size or 0) >= _ANNOUNCED_BYTES or name.endswith((".safetensors", ".gguf")):
+            progress.say(f"Downloading {name}" + (f" ({human_size(size)})" if size else ""))
+        if isinstance(cached := huggingface_hub.try_to_load_from_cache(self.name, name, revision=self.revision), str):
+            shutil.copyfile(cached, partial)
+            progress.advance((size or 0) - had)
+        elif (size or 0) > constants.MAX_HTTP_DOWNLOAD_SIZE:  # the hub serves these only over its own protocol
+            disable_progress_bars()
+            whole = huggingface_hub.hf_hub_download(self.name, name, revision=self.revision, local_dir=path.parent)
+            Path(whole).replace(partial)
+            progress.advance((size or 0) - had)
+        else:
+            transfer.download(self._url(name), partial, size, progress)
+        if size not in (None, partial.stat().st_size) or not self._has_digest(name, partial):
+            partial.unlink()
+            raise SetupError(f"{name} of {self.name} arrived incomplete or damaged. Pull again to go on.")
+        partial.replace(path)
+
+    def _has_digest(self, name: str, path: Path) -> bool:
+        with path.open("rb") as file:
+            return name not in self._digests or hashlib.file_digest(file, "sha256").hexdigest() == self._digests[name]
+
+    def _url(self, name: str) -> str:
+        return huggingface_hub.hf_hub_url(self.name, name, revision=self.revision)
+
+    @contextmanager
+    def _hub_errors(self) -> Iterator[None]:
+        hub = constants.ENDPOINT
+        try:
+            yield
+        except SetupError:
+            raise
+        except errors.GatedRepoError:
+            raise SetupError(
+                f"{self.name} is gated. Accept its terms at {hub}/{self.name}, then set HF_TOKEN to your access token."
+            ) from None
+        except errors.RevisionNotFoundError:
+            raise SetupError(f"{self.name} has no revision {self._requested}. See {hub}/{self.name}/commits.") from None
+        except errors.HFValidationError as error:
+            raise SetupError(str(error)) from None
+        except errors.OfflineModeIsEnabled:
+            raise SetupError(f"{self.name} would have to be pulled, and HF_HUB_OFFLINE forbids that.") from None
+        except errors.HfHubHTTPError as error:
+            status = error.response.status_code
+            if status in (401, 403, 404):
+                raise SetupError(
+                    f"{hub} does not give out {self.name} (HTTP {status}). "
+                    "Check the spelling; for a private model, set HF_TOKEN."
+                ) from None
+            raise SetupError(f"{hub} answered HTTP {status} for {self.name}. Pull again later to go on.") from None
+        except Exception as error:  # which HTTP library raises it depends on the version of huggingface_hub
+            if isinstance(error, OSError) and error.errno:
+                raise  # the disk's fault, not the hub's
+            cause = str(error.__cause__ or error).partition("\n")[0]
+            raise SetupError(
+                f"Cannot fetch {self.name} from {hub}: {cause}\n"
+                "Check the network, https_proxy and HF_ENDPOINT, then pull again to go on."
+            ) from None

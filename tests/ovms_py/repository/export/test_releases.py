@@ -1,0 +1,67 @@
+"""Setting up another transformers with the real pip, from made-up wheels in a folder."""
+
+import importlib.metadata
+import os
+import shlex
+import subprocess
+import sys
+import zipfile
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from ovms_py.errors import SetupError
+from ovms_py.repository.export import releases
+from ovms_py.repository.export.conversion import Bounds
+from ovms_py.repository.export.stages import environment_with
+
+OLD = Bounds("1.0", "1.5")
+
+
+@pytest.fixture(autouse=True)
+def wheels(tmp_path, monkeypatch):
+    (folder := tmp_path / "wheels").mkdir()
+    others = [(name, importlib.metadata.version(name)) for name in ("numpy", "huggingface_hub")]
+    for name, version in [("transformers", "1.4"), ("transformers", "1.6"), *others]:
+        with zipfile.ZipFile(folder / f"{name}-{version}-py3-none-any.whl", "w") as wheel:
+            about = f"{name}-{version}.dist-info"
+            wheel.writestr(f"{name}/__init__.py", f"made_up = {version!r}")
+            wheel.writestr(f"{about}/METADATA", f"Metadata-Version: 2.1\nName: {name}\nVersion: {version}\n")
+            wheel.writestr(f"{about}/WHEEL", "Wheel-Version: 1.0\nRoot-Is-Purelib: true\nTag: py3-none-any\n")
+            wheel.writestr(f"{about}/RECORD", "")
+    settings = {"PIP_NO_INDEX": "1", "PIP_FIND_LINKS": folder.as_uri(), "XDG_CACHE_HOME": str(tmp_path / "my cache")}
+    for key, value in settings.items():
+        monkeypatch.setenv(key, value)
+    monkeypatch.delenv("HF_HUB_OFFLINE", raising=False)
+
+
+def test_the_installed_release_is_used_where_it_will_do(tmp_path):
+    assert releases.provide("m", Bounds("4.0")) is None
+    assert not (tmp_path / "my cache").exists()
+
+
+def test_racing_pulls_share_one_folder_that_only_the_exporter_sees():
+    installed, cache = importlib.metadata.version("transformers"), releases._cache()
+    (cache / ".transformers-from-1.0-to-1.5.partial-of-a-killed-pull/packages").mkdir(parents=True)
+    with ThreadPoolExecutor() as pool:
+        [folder] = set(pool.map(releases.provide, "ab", (OLD, OLD)))
+    assert list(cache.iterdir()) == [folder] and not (folder / "numpy").exists()
+    code = "import transformers; print(transformers.made_up)"
+    assert subprocess.check_output([sys.executable, "-c", code], env=environment_with(folder)).strip() == b"1.4"
+    assert importlib.metadata.version("transformers") == installed
+    assert releases.provide("another", Bounds("1.2", "2.0")) == folder
+
+
+@pytest.mark.skipif(os.name == "nt", reason="splits the command as a POSIX shell does")
+def test_offline_the_printed_command_does_the_job(monkeypatch):
+    monkeypatch.setenv("HF_HUB_OFFLINE", "1")
+    with pytest.raises(SetupError, match="HF_HUB_OFFLINE") as refusal:
+        releases.provide("m", OLD)
+    subprocess.run(shlex.split(str(refusal.value).splitlines()[1]), check=True, capture_output=True)
+    assert (releases.provide("m", OLD) / "transformers-1.4.dist-info").is_dir()
+
+
+def test_a_failed_installation_gives_its_cause_and_leaves_nothing(tmp_path):
+    with pytest.raises(SetupError, match=r"(?s)No matching distribution.*pip install"):
+        releases.provide("m", Bounds("2.0", "2.1"))
+    assert not (tmp_path / "my cache").exists()
