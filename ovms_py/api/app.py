@@ -1,57 +1,91 @@
-"""The HTTP application: its routes, and the guards before them."""
+"""The HTTP application: which protocol answers where, and the guards before them.
 
-from collections.abc import Callable
-from functools import cache, partial
+Only this module knows all the protocols. It tells `http` what that needs of their paths and errors.
+"""
+
+import asyncio
+import re
+from concurrent.futures import ThreadPoolExecutor
+from functools import cache
 from importlib.metadata import version
+from itertools import product
 
-from fastapi import FastAPI
+from fastapi import APIRouter, FastAPI, Request, Response
 from starlette.middleware.cors import CORSMiddleware
+from starlette.routing import Match, Route
 
-from ovms_py.api import admin, page, shapes
+from ovms_py.api import admin, page
 from ovms_py.api.anthropic import messages
-from ovms_py.api.http.failures import handle_errors
-from ovms_py.api.http.guards import KeyGuard, OriginGuard, RebindingGuard, is_open
-from ovms_py.api.http.wire import Json
-from ovms_py.api.ollama import routes as ollama
+from ovms_py.api.anthropic.errors import ANTHROPIC_ERRORS
+from ovms_py.api.http.failures import ErrorFormat, error_format, handle_errors
+from ovms_py.api.http.guards import KEY_HEADERS, KeyGuard, OriginGuard, RebindingGuard
+from ovms_py.api.http.request_log import LoggedPaths
+from ovms_py.api.http.wire import Json, JsonResponse, encode
+from ovms_py.api.ollama import chat as ollama_chat
+from ovms_py.api.ollama import embed, generate
+from ovms_py.api.ollama import models as ollama_models
+from ovms_py.api.ollama.errors import OLLAMA_ERRORS
 from ovms_py.api.openai import chat, completions, models, retrieval
+from ovms_py.api.openai.errors import OPENAI_ERRORS, RESPONSES_ERRORS
 from ovms_py.api.openai.responses import routes as responses
 from ovms_py.api.openai.responses.store import ResponseStore
 from ovms_py.serving.registry import Registry
 from ovms_py.settings import ServerSettings
 
-PREFIXES = ("/v1", "/v3", "/v3/v1")
 _DESCRIPTION = """\
 The routes of models, under /v1 here, also answer under /v3 and /v3/v1. Those under /api are Ollama's.
 In a request, unknown fields are ignored, and a field that is null counts as absent."""
 
+_openapi_router = APIRouter(include_in_schema=False)
+_OPENAPI_BUILDER = ThreadPoolExecutor(1, "openapi")  # one thread, so that requests that overlap share one build
+
+_VERSIONS = ("/v1", "/v3", "/v3/v1")
+# Prefixes, the routers under each of them, and their errors. The OpenAPI description shows only the first prefix.
+_ROUTES: list[tuple[tuple[str, ...], list[APIRouter], ErrorFormat]] = [
+    (("",), [_openapi_router, page.router, admin.router], OPENAI_ERRORS),
+    (_VERSIONS, [chat.router, completions.router, models.router, retrieval.router], OPENAI_ERRORS),
+    (_VERSIONS, [responses.router], RESPONSES_ERRORS),
+    (_VERSIONS, [messages.router], ANTHROPIC_ERRORS),
+    (("/api",), [ollama_chat.router, generate.router, embed.router, ollama_models.router], OLLAMA_ERRORS),
+]
+
+# Probes carry no key, and the page must load before it can ask for one.
+_NEEDS_NO_KEY = re.compile(r"/health|/v2/health/(live|ready)|/v2/models/.+/ready|/|/page/.*")
+_PROBES = re.compile(r"/health|/v2/health/.*|/v2/models/.+/ready|/metrics|/page/.*")
+_POLLS = re.compile(r"/v[13]/models|/v1/status|/api/(ps|tags|version)")
+_BASE_URL_ALONE = re.compile(r"(/v[13]|/api)+/?")
+_LONGEST_EXCESS = 5  # parts of a path, as when a whole route is given as the base URL
+
 
 def create_app(registry: Registry, settings: ServerSettings) -> FastAPI:
-    # Swagger UI and ReDoc are off, as they load from the network.
-    app = FastAPI(title="ovms-py", version=version("ovms-py"), description=_DESCRIPTION, docs_url=None, redoc_url=None)
+    # FastAPI's own /openapi.json is built on the event loop. Swagger UI and ReDoc, which use the network, go with it.
+    app = FastAPI(title="ovms-py", version=version("ovms-py"), description=_DESCRIPTION, openapi_url=None)
     app.state.registry, app.state.settings = registry, settings
     app.state.responses = ResponseStore()
-    handle_errors(app)
+    handle_errors(app, [OLLAMA_ERRORS, ANTHROPIC_ERRORS, RESPONSES_ERRORS, OPENAI_ERRORS], _base_url_hint)
     _add_routes(app)
     _add_guards(app, settings)
-    app.openapi = cache(partial(_describe, app.openapi, needs_key=bool(settings.api_key)))  # type: ignore[method-assign]
     return app
 
 
 def _add_routes(app: FastAPI) -> None:
-    app.include_router(page.router)
-    app.include_router(admin.router, responses=shapes.failures(shapes.Error))
-    for prefix in PREFIXES:
-        for module in (chat, completions, responses, messages, models, retrieval):
-            failures = shapes.failures(shapes.MessagesError if module is messages else shapes.Error)
-            app.include_router(module.router, prefix=prefix, responses=failures, include_in_schema=prefix == "/v1")
-    app.include_router(ollama.router)
+    paths = []
+    for prefixes, routers, errors in _ROUTES:
+        described: dict[int | str, Json] = {
+            "4XX": {"model": errors.schema, "description": "Refused. With 429, Retry-After says when to try again."},
+            "5XX": {"model": errors.schema, "description": "The model is not ready, or failed."},
+        }
+        for prefix, router in product(prefixes, routers):
+            app.include_router(router, prefix=prefix, responses=described, include_in_schema=prefix == prefixes[0])
+            paths += [prefix + route.path for route in router.routes if isinstance(route, Route)]
+    app.state.logged_paths = LoggedPaths({word for path in paths for word in path.split("/")}, _PROBES, _POLLS)
 
 
 def _add_guards(app: FastAPI, settings: ServerSettings) -> None:
     """The last one added is the first to run. A preflight carries no key, so CORS comes before the key."""
     origins = [origin.strip().lower().removesuffix("/") for origin in settings.allowed_origins]
     if settings.api_key:
-        app.add_middleware(KeyGuard, settings.api_key)
+        app.add_middleware(KeyGuard, settings.api_key, _NEEDS_NO_KEY)
     if origins:
         app.add_middleware(
             CORSMiddleware,
@@ -68,15 +102,35 @@ def _add_guards(app: FastAPI, settings: ServerSettings) -> None:
         app.add_middleware(OriginGuard, origins)
 
 
-def _describe(generate: Callable[[], Json], *, needs_key: bool) -> Json:
-    """FastAPI's description, and what the guards add to it."""
-    description = generate()
-    if needs_key:
-        headers = {name: {"type": "apiKey", "in": "header", "name": name} for name in ("x-api-key", "api-key")}
-        schemes = description["components"]["securitySchemes"] = {
-            "bearer": {"type": "http", "scheme": "bearer"}
-        } | headers
+def _base_url_hint(request: Request) -> str:
+    """For a path that does not exist. Empty, unless its end is that of a route."""
+    path: str = request.scope["path"]
+    if _BASE_URL_ALONE.fullmatch(path):
+        return "This is only a base URL. /openapi.json lists the routes."
+    parts = [part for part in path.split("/") if part]
+    for start in range(min(len(parts), _LONGEST_EXCESS + 1)):
+        end = "/" + "/".join(parts[start:])
+        meant = end if end.startswith(("/v1/", "/api/")) else f"/v1{end}"
+        scope = {"type": "http", "method": request.method, "path": meant, "headers": []}
+        if meant != path and any(route.matches(scope)[0] is not Match.NONE for route in request.app.routes):
+            return f"Did you mean {meant}? {error_format(request.app, meant).base_url_advice}"
+    return ""
+
+
+@_openapi_router.api_route("/openapi.json", methods=["GET", "HEAD"])
+async def _openapi(request: Request) -> Response:
+    return JsonResponse(await asyncio.get_running_loop().run_in_executor(_OPENAPI_BUILDER, _describe, request.app))
+
+
+@cache
+def _describe(app: FastAPI) -> bytes:
+    """FastAPI's description, and what the key adds to it. Building it takes most of a second."""
+    description = app.openapi()
+    if app.state.settings.api_key:
+        schemes = {"bearer": {"type": "http", "scheme": "bearer"}}
+        schemes |= {name: {"type": "apiKey", "in": "header", "name": name} for name in KEY_HEADERS}
+        description["components"]["securitySchemes"] = schemes
         for path, operations in description["paths"].items():
             for operation in operations.values():
-                operation["security"] = [] if is_open(path) else [{name: []} for name in schemes]
-    return description
+                operation["security"] = [] if _NEEDS_NO_KEY.fullmatch(path) else [{name: []} for name in schemes]
+    return encode(description)

@@ -1,7 +1,11 @@
 """What one request may hold. Each limit lies well above real use, and docs/api.md states it."""
 
+import re
+
 BODY_BYTES = 16 * 2**20  # without its images
 IMAGE_BYTES = 96 * 2**20  # all of a body's images, in base64
+# What counts as an image: the string or the list that opens so, in any of the protocols.
+IMAGE_FIELD = re.compile(rb'"(?:(?:url|image_url|data)"\s{0,99}:\s{0,99}"|images"\s{0,99}:\s{0,99}\[)')
 ORDINARY_BODY_BYTES = 2**18
 UPLOAD_BYTES = 256 * 2**20  # what all bodies that are being read may together hold beyond ORDINARY_BODY_BYTES each
 UPLOAD_STALL_SECONDS = 30

@@ -7,9 +7,9 @@ from dataclasses import replace
 from fastapi import Response
 from starlette.requests import ClientDisconnect
 
-from ovms_py.api.http.failures import expected
+from ovms_py.api.http.failures import stream_error
 from ovms_py.api.http.routing import HttpRequest, registry_of, settings_of
-from ovms_py.api.http.streaming import SSE_UNTIL_DONE, EventStream
+from ovms_py.api.http.streaming import EventStream, Framing
 from ovms_py.api.http.wire import Json, JsonResponse
 from ovms_py.errors import RequestError
 from ovms_py.text.choice import ChoiceEvent
@@ -21,7 +21,7 @@ from ovms_py.text.request import Request
 class Reply(ABC):
     """A protocol's view of one reply. Each step gives the events to stream, and remembers what `whole` needs."""
 
-    framing = SSE_UNTIL_DONE
+    framing: Framing
     takes_pieces = False  # whether the protocol can stream a call's arguments
     keep_alive: float | None = None  # idle seconds until the model unloads, if the client has a say in it
     generation: Generation  # set before `start`
@@ -79,7 +79,7 @@ async def respond(http: HttpRequest, model_name: str, requests: Sequence[Request
         except Exception as error:
             if isinstance(error, ClientDisconnect) or not stream.has_begun:
                 raise
-            await stream.send(reply.fail(expected(error)))  # the status has been sent, so only an event can tell
+            await stream.send(reply.fail(stream_error(error)))  # the status has been sent, so only an event can tell
 
     if requests[0].stream:
         return EventStream(write, reply.framing, reply.heartbeat)

@@ -15,24 +15,6 @@ def replies(model: type[BaseModel], *, streams: bool = False) -> dict[int | str,
     return {200: success}
 
 
-def failures(model: type[BaseModel]) -> dict[int | str, Json]:
-    return {
-        "4XX": {"model": model, "description": "The request is refused. With 429, Retry-After says when to try again."},
-        "5XX": {"model": model, "description": "The model is not ready, or failed."},
-    }
-
-
-class ErrorDetail(BaseModel):
-    message: str
-    type: str
-    param: str | None
-    code: str | None
-
-
-class Error(BaseModel):
-    error: ErrorDetail
-
-
 class ModelEntry(BaseModel):
     id: str
     object: Literal["model"]
@@ -155,11 +137,6 @@ class DeletedResponse(BaseModel):
     id: str
     object: Literal["response.deleted"]
     deleted: Literal[True]
-
-
-class MessagesError(BaseModel):
-    type: Literal["error"]
-    error: dict[Literal["type", "message"], str]
 
 
 class ContentBlock(BaseModel, extra="allow"):

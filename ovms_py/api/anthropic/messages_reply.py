@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 from io_processing import ArgumentsPiece, CallAbandoned, CallStart, Content, Reasoning, ToolCall
-from ovms_py.api.http.failures import anthropic_error
+from ovms_py.api.anthropic.errors import error_body
 from ovms_py.api.http.streaming import SSE
 from ovms_py.api.http.wire import Json, encode, encode_with, new_id
 from ovms_py.api.replying import Reply
@@ -62,7 +62,7 @@ class MessagesReply(Reply):
         yield {"type": "message_stop", **self.verbose()}
 
     def fail(self, error: RequestError) -> Iterator[Json]:
-        yield anthropic_error(error)
+        yield dict(error_body(error))
 
     def whole(self) -> bytes:
         content = b"[%b]" % b",".join(block.encoded() for block in self._blocks)

@@ -14,18 +14,12 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 
 from ovms_py.api.http.failures import Refused, error_response
 
-_HEALTH = re.compile(r"/health|/v2/health/(live|ready)|/v2/models/.+/ready")
-_PAGE = re.compile(r"/|/page/.*")
+KEY_HEADERS = ("x-api-key", "api-key")  # besides `Authorization: Bearer`
 # Nobody on the internet can point such a name at this machine.
 _PRIVATE_NAME = re.compile(r"[^.]+|.+\.(localhost|local|lan|internal|home\.arpa|test)")
 # PowerShell, monitors and crawlers begin their user agent as browsers do.
 _BROWSER = re.compile(r"Mozilla/(?!.*(PowerShell/|compatible;))")
 _PROXY_HEADERS = ("forwarded", "via", "x-forwarded-for", "x-forwarded-host", "x-forwarded-proto", "x-real-ip")
-
-
-def is_open(path: str) -> bool:
-    """Probes carry no key, and the page must load before it can ask for one."""
-    return bool(_HEALTH.fullmatch(path) or _PAGE.fullmatch(path))
 
 
 class _Guard(ABC):
@@ -37,20 +31,21 @@ class _Guard(ABC):
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         refusal = self.refusal(scope, Headers(scope=scope)) if scope["type"] == "http" else None
-        app = error_response(scope["path"], refusal) if refusal else self._app
+        app = error_response(scope, refusal) if refusal else self._app
         await app(scope, receive, send)
 
 
 class KeyGuard(_Guard):
-    def __init__(self, app: ASGIApp, key: str) -> None:
+    def __init__(self, app: ASGIApp, key: str, open_paths: re.Pattern[str]) -> None:
         super().__init__(app)
+        self._open_paths = open_paths
         self._digest = hashlib.sha256(key.encode(errors="surrogateescape")).digest()
 
     def refusal(self, scope: Scope, headers: Headers) -> Refused | None:
-        if scope["method"] in ("GET", "HEAD") and is_open(scope["path"]):
+        if scope["method"] in ("GET", "HEAD") and self._open_paths.fullmatch(scope["path"]):
             return None
         scheme, _, token = headers.get("authorization", "").partition(" ")
-        offered = [token if scheme.lower() == "bearer" else "", headers.get("x-api-key"), headers.get("api-key")]
+        offered = [token if scheme.lower() == "bearer" else "", *map(headers.get, KEY_HEADERS)]
         keys = [key.strip(" ").encode("latin-1") for key in offered if key]
         # Digests are all of one length, so the time taken does not even tell the key's.
         if any(hmac.compare_digest(hashlib.sha256(key).digest(), self._digest) for key in keys):

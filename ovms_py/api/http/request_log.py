@@ -7,9 +7,8 @@ import ipaddress
 import logging
 import re
 import time
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from dataclasses import dataclass
-from functools import cached_property
 from http import HTTPMethod, HTTPStatus
 
 from fastapi import FastAPI
@@ -19,11 +18,18 @@ from ovms_py.serving.metrics import RequestRecord, start_record
 
 logger = logging.getLogger(__name__)
 
-_PROBES = re.compile(r"/health|/v2/health/.*|/v2/models/.+/ready|/metrics|/page/.*")
-_POLLS = re.compile(r"/v[13]/models|/v1/status|/api/(ps|tags|version)")  # of these, a failure is news
 _MODEL_NAME = re.compile(r"[\w./:@+-]{1,100}", re.ASCII)
 _FIELD = re.compile(r"\w+(\[\d+\])?", re.ASCII)  # what follows it can be a key that the client chose
 _CLIENT_LEFT = 499
+
+
+@dataclass(frozen=True)
+class LoggedPaths:
+    """What the application tells the log of its paths."""
+
+    words: Container[str]  # of its routes. Any other word in a path may be a secret
+    probes: re.Pattern[str]  # logged only at DEBUG
+    polls: re.Pattern[str]  # likewise, unless they fail
 
 
 @dataclass
@@ -39,6 +45,7 @@ class RequestLog:
 
     def __init__(self, app: FastAPI, key: str | None) -> None:
         self._app, self._key = app, key
+        self._paths: LoggedPaths = app.state.logged_paths
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
@@ -66,7 +73,8 @@ class RequestLog:
     def _write(self, scope: Scope, record: RequestRecord, outcome: _Outcome, started: float) -> None:
         status = outcome.status or (500 if outcome.has_crashed else _CLIENT_LEFT)
         level = logging.WARNING if max(status, record.failure.status if record.failure else 0) >= 500 else logging.INFO
-        is_routine = _PROBES.fullmatch(scope["path"]) or (status == 200 and _POLLS.fullmatch(scope["path"]))
+        path = scope["path"]
+        is_routine = self._paths.probes.fullmatch(path) or (status == 200 and self._paths.polls.fullmatch(path))
         if is_routine and scope["method"] in ("GET", "HEAD"):
             level = logging.DEBUG
         if logger.isEnabledFor(level):
@@ -80,12 +88,7 @@ class RequestLog:
         path: str = scope["path"]
         if "route" in scope and not scope.get("path_params"):
             return path.strip()
-        return "/".join(part if part in self._route_words else "*" for part in path.split("/")[:10])
-
-    @cached_property
-    def _route_words(self) -> set[str]:
-        paths = ["/v3", "/page", "/openapi.json", *self._app.openapi()["paths"]]
-        return {part for path in paths for part in path.split("/")}
+        return "/".join(part if part in self._paths.words else "*" for part in path.split("/")[:10])
 
     def _model(self, record: RequestRecord) -> Iterator[str]:
         """A name that is not served is worth knowing, as it may need an alias, but only if it looks like one."""

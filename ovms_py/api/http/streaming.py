@@ -4,7 +4,7 @@ import asyncio
 import time
 from collections.abc import Callable, Coroutine, Iterable
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 from fastapi import Response
@@ -27,13 +27,12 @@ class Framing:
 
 
 def _server_sent(event: Json) -> bytes:
-    """One that has a `type` is sent under that name, without which Anthropic's clients drop it."""
+    """An event that has a `type` is sent under that name, since some clients drop unnamed events."""
     name = b"event: %b\n" % event["type"].encode() if "type" in event else b""
     return b"%bdata: %b\n\n" % (name, encode(event))
 
 
 SSE = Framing("text/event-stream", _server_sent, b": keep-alive\n\n")
-SSE_UNTIL_DONE = replace(SSE, end=b"data: [DONE]\n\n")
 
 
 class EventStream(Response):

@@ -1,7 +1,6 @@
 """The bytes of a request as they arrive. Only images may take a body past the limit for text."""
 
 import asyncio
-import re
 from collections.abc import AsyncIterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import asynccontextmanager
@@ -16,9 +15,7 @@ from ovms_py.errors import Overloaded
 # Large bodies take turns, so that they neither hold up the others nor crowd the event loop out of the GIL.
 LARGE_READER = ThreadPoolExecutor(1, "large-body")
 
-# Where the protocols put an image, or a list of them.
-_IMAGE_FIELD = re.compile(rb'"(?:(?:url|image_url|data)"\s{0,99}:\s{0,99}"|images"\s{0,99}:\s{0,99}\[)')
-_LONGEST_FIELD = 256
+_LONGEST_FIELD = 256  # that limits.IMAGE_FIELD can match
 
 _excess: dict[object, int] = {}  # of each body that is larger than an ordinary one
 
@@ -63,7 +60,7 @@ class _ImageTally:
                 if found < 0:
                     return
                 self._closer = b""
-            if not (field := _IMAGE_FIELD.search(body, self._at)):
+            if not (field := limits.IMAGE_FIELD.search(body, self._at)):
                 self._at = max(self._at, len(body) - _LONGEST_FIELD)
                 return
             self._at, self._closer = field.end(), b"]" if field[0].endswith(b"[") else b'"'

@@ -15,10 +15,6 @@ def replies(model: type[BaseModel], *, streams: bool = False) -> dict[int | str,
     return {200: success}
 
 
-class OllamaError(BaseModel):
-    error: str
-
-
 class OllamaLine(BaseModel, extra="allow"):
     """The last one also has Ollama's counts of tokens, and its durations in nanoseconds."""
 

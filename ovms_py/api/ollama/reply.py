@@ -8,10 +8,10 @@ from datetime import UTC, datetime
 from fastapi import Response
 
 from io_processing import Content, Event, Reasoning, ToolCall
-from ovms_py.api.http.failures import ollama_error
 from ovms_py.api.http.routing import HttpRequest, registry_of
 from ovms_py.api.http.streaming import Framing
 from ovms_py.api.http.wire import Json, JsonResponse, encode, encode_with
+from ovms_py.api.ollama.errors import error_body
 from ovms_py.api.ollama.options import OllamaGeneration
 from ovms_py.api.ollama.truncation import truncated
 from ovms_py.api.replying import Reply
@@ -70,7 +70,7 @@ class OllamaReply(Reply):
         yield self._line([]) | self._unsent_logprobs() | self._summary()
 
     def fail(self, error: RequestError) -> Iterator[Json]:
-        yield ollama_error(error)
+        yield dict(error_body(error))
 
     def whole(self) -> bytes:
         self._logprobs_sent = 0

@@ -4,17 +4,20 @@ import time
 from abc import abstractmethod
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
+from dataclasses import replace
 
 from pydantic import Field
 
 from ovms_py.api.http.body import RequestModel
-from ovms_py.api.http.failures import openai_error
+from ovms_py.api.http.streaming import SSE
 from ovms_py.api.http.wire import Json, new_id
+from ovms_py.api.openai.errors import error_body
 from ovms_py.api.replying import Reply
 from ovms_py.errors import RequestError
 from ovms_py.text.choice import ChoiceEvent
 from ovms_py.text.request import TokenLogprob
 
+SSE_UNTIL_DONE = replace(SSE, end=b"data: [DONE]\n\n")
 _LEAST_LOGPROB = -9999.0  # JSON has no minus infinity; this is what OpenAI sends
 
 
@@ -23,6 +26,7 @@ class StreamOptions(RequestModel):
 
 
 class ChoicesReply(Reply):
+    framing = SSE_UNTIL_DONE
     id_prefix: str
     whole_object: str
     chunk_object: str
@@ -65,7 +69,7 @@ class ChoicesReply(Reply):
             yield self._chunk([]) | {"usage": self._usage()} | self.verbose()
 
     def fail(self, error: RequestError) -> Iterator[Json]:
-        yield openai_error(error)
+        yield dict(error_body(error))
 
     def whole(self) -> Json:
         choices = [

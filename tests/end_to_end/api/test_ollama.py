@@ -15,10 +15,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from ovms_py.api.ollama import described
+from ovms_py.api.ollama.errors import OllamaError
 from scripts.support.launcher import MODEL, serve
 from scripts.support.processes import wait_until
 from scripts.support.tested_models import pulled
-from tests.end_to_end.api.protocols import prompt_of, user
+from tests.end_to_end.api.protocols import adapter, prompt_of, user
 from tests.end_to_end.api.script import ANSWER, CHAT_TOOLS, DIGITS, FORGERY, REPLIES, SCHEMA
 from tests.end_to_end.api.test_bodies import ODDITIES, places
 from tests.support.fuzzing import fuzzed
@@ -279,7 +280,7 @@ def test_a_damaged_request_gets_a_reply_or_a_4xx_as_described(server, data):
     reduce(lambda value, key: value[key], path, body)[last] = data.draw(st.sampled_from(ODDITIES))
     response = server.http.post(f"/api/{route}", content=json.dumps(body | {"stream": False}))
     assert response.status_code in (200, 400, 404), response.text
-    (described.OllamaError if response.is_error else SHAPES[route]).model_validate_json(response.text, strict=True)
+    adapter(OllamaError if response.is_error else SHAPES[route]).validate_json(response.text, strict=True)
 
 
 SHAPES = {"chat": described.OllamaChatLine, "generate": described.OllamaGenerateLine}

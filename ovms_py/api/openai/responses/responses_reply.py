@@ -5,8 +5,9 @@ import time
 from collections.abc import Callable, Iterator
 
 from io_processing import ArgumentsPiece, CallAbandoned, CallStart, Content, Reasoning, ToolCall
-from ovms_py.api.http.failures import openai_error
 from ovms_py.api.http.wire import Json, new_id
+from ovms_py.api.openai.choices import SSE_UNTIL_DONE
+from ovms_py.api.openai.errors import error_body
 from ovms_py.api.openai.responses.open_call import OpenCall, OpenCustomCall, open_call
 from ovms_py.api.openai.responses.responses_request import ResponsesRequest
 from ovms_py.api.openai.responses.tools import Toolbox
@@ -56,6 +57,7 @@ class _ReasoningItem(_MessageItem):
 class ResponsesReply(Reply):
     """`keep` gets the finished response before the client does, so that its id is good at once."""
 
+    framing = SSE_UNTIL_DONE
     takes_pieces = True
 
     def __init__(
@@ -133,7 +135,7 @@ class ResponsesReply(Reply):
         code = {400: "invalid_prompt", 429: "rate_limit_exceeded"}.get(error.status, "server_error")
         # The typed event is flat, but OpenAI's clients raise only where they find an `error` object.
         flat = {"code": error.code or code, "message": error.message, "param": error.param}
-        yield {"type": "error", "sequence_number": next(self._sequence), **flat, **openai_error(error)}
+        yield {"type": "error", "sequence_number": next(self._sequence), **flat, **error_body(error)}
         self._response |= {"status": "failed", "error": {"code": code, "message": error.message}}
         yield self._event("failed", response=self._response)
 
