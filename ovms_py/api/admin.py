@@ -135,7 +135,7 @@ async def server_status(http: HttpRequest) -> ServerStatus:
 @router.post("/v1/unload", response_model=Unloading)
 async def unload(body: UnloadRequest, http: HttpRequest) -> Response:
     """Take a model out of memory. Its next request loads it again."""
-    return JsonResponse({"model": body.model, "loaded": not await registry_of(http).unload(body.model)})
+    return JsonResponse(Unloading(model=body.model, loaded=not await registry_of(http).unload(body.model)).model_dump())
 
 
 @router.get("/metrics", response_class=PlainTextResponse)

@@ -2,6 +2,10 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from typing import Annotated, Literal
+
+from pydantic import Field
+from typing_extensions import TypedDict
 
 from io_processing import ArgumentsPiece, CallAbandoned, CallStart, Content, Reasoning, ToolCall
 from ovms_py.api.anthropic.errors import error_body
@@ -11,7 +15,34 @@ from ovms_py.api.replying import Reply
 from ovms_py.errors import RequestError
 from ovms_py.text.choice import ChoiceEvent
 
-_STOP_REASONS = {"stop": "end_turn", "length": "max_tokens", "tool_calls": "tool_use"}
+_StopReason = Literal["end_turn", "max_tokens", "stop_sequence", "tool_use"]
+_STOP_REASONS: dict[str, _StopReason] = {"stop": "end_turn", "length": "max_tokens", "tool_calls": "tool_use"}
+
+
+class _Head(TypedDict):
+    id: str
+    type: Literal["message"]
+    role: Literal["assistant"]
+    model: str
+
+
+class _Stop(TypedDict):
+    stop_reason: _StopReason
+    stop_sequence: str | None
+
+
+class MessageUsage(TypedDict):
+    """Here the cached tokens are not part of `input_tokens`. A stream's last count replaces its first."""
+
+    input_tokens: int
+    cache_read_input_tokens: int
+    cache_creation_input_tokens: int
+    output_tokens: int
+
+
+class MessageObject(_Head, _Stop):
+    usage: MessageUsage
+    content: Annotated[list[Json], Field(description="Anthropic's blocks of type thinking, text and tool_use.")]
 
 
 @dataclass
@@ -31,7 +62,7 @@ class MessagesReply(Reply):
     takes_pieces = True
 
     def __init__(self, model: str) -> None:
-        self._head = {"id": new_id("msg_"), "type": "message", "role": "assistant", "model": model}
+        self._head: _Head = {"id": new_id("msg_"), "type": "message", "role": "assistant", "model": model}
         self._blocks: list[_Block] = []
         self._open: str | None = None  # the type of the last block, until it stops
 
@@ -92,14 +123,13 @@ class MessagesReply(Reply):
     def _block_event(self, step: str, **fields: Json) -> Json:
         return {"type": f"content_block_{step}", "index": len(self._blocks) - 1, **fields}
 
-    def _stop(self) -> Json:
+    def _stop(self) -> _Stop:
         end = self.generation.finished[0]
         if end.reason == "stop" and end.stop_string is not None:
             return {"stop_reason": "stop_sequence", "stop_sequence": end.stop_string}
         return {"stop_reason": _STOP_REASONS[end.reason], "stop_sequence": None}
 
-    def _usage(self) -> Json:
-        """Here the cached tokens are not part of `input_tokens`. A stream's last count replaces its first."""
+    def _usage(self) -> MessageUsage:
         used = self.generation
         return {
             "input_tokens": used.prompt_tokens - used.cached_tokens,

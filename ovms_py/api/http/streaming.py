@@ -25,6 +25,11 @@ class Framing:
     filler: bytes = b""  # what a client skips
     end: bytes = b""
 
+    @property
+    def responses(self) -> dict[int | str, Json]:
+        """For the OpenAPI description of a route that can stream."""
+        return {200: {"description": "The reply, whole or streamed.", "content": {self.media_type: {"schema": {}}}}}
+
 
 def _server_sent(event: Json) -> bytes:
     """An event that has a `type` is sent under that name, since some clients drop unnamed events."""

@@ -2,6 +2,7 @@
 
 import json
 import secrets
+from collections.abc import Mapping
 from typing import Any
 
 from fastapi.responses import JSONResponse
@@ -30,7 +31,7 @@ def _escaped(text: str) -> bytes:
     return text.encode(errors="backslashreplace")
 
 
-def encode_with(fields: Json, name: str, value: bytes) -> bytes:
+def encode_with(fields: Mapping[str, Any], name: str, value: bytes) -> bytes:
     """The object, with one more field that is JSON already."""
     return b'%b,"%b":%b}' % (encode(fields)[:-1], name.encode(), value)
 

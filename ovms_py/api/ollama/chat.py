@@ -17,7 +17,6 @@ from ovms_py.api.fields import ChatToolChoice, Function, Items, with_chat_tools
 from ovms_py.api.http.body import RequestModel
 from ovms_py.api.http.routing import HttpRequest, json_router
 from ovms_py.api.http.wire import Json, encode, encode_with, one_line
-from ovms_py.api.ollama import described
 from ovms_py.api.ollama.options import OllamaGeneration, images_of
 from ovms_py.api.ollama.reply import OllamaReply, texts
 from ovms_py.api.replying import respond
@@ -109,7 +108,7 @@ def _encoded_call(index: int, call: ToolCall) -> bytes:
     return encode_with({"id": call.id}, "function", function)
 
 
-@router.post("/chat", responses=described.replies(described.OllamaChatLine, streams=True))
+@router.post("/chat", responses=ChatReply.framing.responses)
 async def ollama_chat(body: OllamaChat, http: HttpRequest) -> Response:
     """The next message of a conversation. Without messages, loads the model, or with `keep_alive: 0` unloads it."""
     reply = ChatReply(body, http)

@@ -12,7 +12,6 @@ from pydantic import Field
 from ovms_py.api.fields import Items
 from ovms_py.api.http.routing import HttpRequest, json_router, registry_of
 from ovms_py.api.http.wire import JsonResponse, encode, encode_with
-from ovms_py.api.ollama import described
 from ovms_py.api.ollama.options import OllamaRequest
 from ovms_py.scoring.models import EmbeddingModel, Scored
 
@@ -31,7 +30,7 @@ class OllamaEmbedOne(OllamaRequest):
     prompt: str = ""
 
 
-@router.post("/embed", responses=described.replies(described.OllamaVectors))
+@router.post("/embed")
 async def ollama_embed(body: OllamaEmbed, http: HttpRequest) -> Response:
     """A vector of length 1 for each text. Without any, loads the model."""
     texts = body.input if isinstance(body.input, list) else [body.input] if body.input else []
@@ -48,7 +47,7 @@ async def ollama_embed(body: OllamaEmbed, http: HttpRequest) -> Response:
     return JsonResponse(encode_with(fields, "embeddings", b"[%b]" % rows))
 
 
-@router.post("/embeddings", responses=described.replies(described.OllamaVector))
+@router.post("/embeddings")
 async def ollama_embed_one(body: OllamaEmbedOne, http: HttpRequest) -> Response:
     """The vector of one text."""
     async with registry_of(http).use(body.model, EmbeddingModel, body.keep_alive) as model:

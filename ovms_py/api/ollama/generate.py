@@ -15,7 +15,6 @@ from ovms_py.api import limits
 from ovms_py.api.fields import Items, NoCalls, refuse
 from ovms_py.api.http.routing import HttpRequest, json_router
 from ovms_py.api.http.wire import Json
-from ovms_py.api.ollama import described
 from ovms_py.api.ollama.options import OllamaGeneration, images_of
 from ovms_py.api.ollama.reply import OllamaReply, texts
 from ovms_py.api.replying import respond
@@ -77,7 +76,7 @@ def _unpacked(context: Sequence[int]) -> list[Message]:
     return [Message(role, content) for role, content in turns]
 
 
-@router.post("/generate", responses=described.replies(described.OllamaGenerateLine, streams=True))
+@router.post("/generate", responses=GenerateReply.framing.responses)
 async def ollama_generate(body: OllamaGenerate, http: HttpRequest) -> Response:
     """The answer to a prompt. Without one, loads the model, or with `keep_alive: 0` unloads it."""
     reply = GenerateReply(body, http)

@@ -15,7 +15,6 @@ from ovms_py.api.http.body import RequestModel
 from ovms_py.api.http.failures import Refused
 from ovms_py.api.http.routing import HttpRequest, json_router, registry_of
 from ovms_py.api.http.wire import Json, JsonResponse
-from ovms_py.api.ollama import described
 from ovms_py.api.ollama.reply import timestamp
 from ovms_py.errors import NotFound, invalid
 from ovms_py.kinds import EMBEDDINGS
@@ -82,7 +81,7 @@ class _Facts:
         return [name for name, is_able in can.items() if is_able]
 
 
-@router.get("/tags", responses=described.replies(described.OllamaModels))
+@router.get("/tags")
 @router.head("/tags", include_in_schema=False)
 async def ollama_tags(http: HttpRequest) -> Response:
     """The models that are served, but for rerankers, which Ollama's apps cannot use."""
@@ -94,7 +93,7 @@ async def ollama_tags(http: HttpRequest) -> Response:
     return JsonResponse({"models": models})
 
 
-@router.post("/show", responses=described.replies(described.OllamaModel))
+@router.post("/show")
 async def ollama_show(body: OllamaShow, http: HttpRequest) -> Response:
     """What a model is and can do. It is not loaded for this."""
     if not (name := body.model or body.name):
@@ -107,7 +106,7 @@ async def ollama_show(body: OllamaShow, http: HttpRequest) -> Response:
     return JsonResponse({**texts, "model_info": info, **facts.summary()})
 
 
-@router.get("/ps", responses=described.replies(described.OllamaModels))
+@router.get("/ps")
 async def ollama_ps(http: HttpRequest) -> Response:
     """The models that are in memory, under each of their names."""
     registry, models = registry_of(http), []
@@ -130,7 +129,7 @@ def _use(running: Running, stored: Summary) -> Json:
     }
 
 
-@router.get("/version", responses=described.replies(described.OllamaVersion))
+@router.get("/version")
 @router.head("/version", include_in_schema=False)
 async def ollama_version() -> Response:
     """The version of Ollama whose API is served. /v2 has the server's own."""

@@ -2,17 +2,17 @@
 
 import asyncio
 import json
-from collections import defaultdict
-from collections.abc import Iterator
-from dataclasses import replace
-from typing import Annotated, Any, Literal
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field, replace
+from typing import Annotated, Literal, NotRequired
 
 from fastapi import Response
 from pydantic import AliasChoices, Field
+from typing_extensions import TypedDict
 
 from io_processing import ArgumentsPiece, CallStart, Content, Reasoning, ToolCall
 from io_processing.conversation import Message, Role
-from ovms_py.api import limits, shapes
+from ovms_py.api import limits
 from ovms_py.api.content import compose
 from ovms_py.api.fields import (
     ChatTool,
@@ -28,9 +28,9 @@ from ovms_py.api.fields import (
 from ovms_py.api.http.body import RequestModel
 from ovms_py.api.http.routing import HttpRequest, json_router
 from ovms_py.api.http.wire import Json
-from ovms_py.api.openai.choices import ChoicesReply, StreamOptions
+from ovms_py.api.openai.choices import ChoicesReply, CompletionUsage, Head, StreamOptions
+from ovms_py.api.openai.inspection import Inspection, inspection
 from ovms_py.api.openai.parts import Parts, pieces, reasoning_in
-from ovms_py.api.openai.token_runs import inspection
 from ovms_py.api.replying import respond
 from ovms_py.text.choice import ChoiceEvent
 from ovms_py.text.request import Finished, Request, TokenLogprob, question_among
@@ -111,44 +111,109 @@ class ChatRequest(ConversationRequest):
         return with_chat_tools(request, [tool.function.tool() for tool in self.tools], self.tool_choice)
 
 
+class ChatCall(TypedDict):
+    id: str
+    type: Literal["function"]
+    function: dict[Literal["name", "arguments"], str]
+
+
+class AssistantMessage(TypedDict):
+    role: Literal["assistant"]
+    content: str | None
+    reasoning_content: NotRequired[str]
+    tool_calls: NotRequired[list[ChatCall]]
+
+
+class ChatChoice(TypedDict):
+    index: int
+    message: AssistantMessage
+    logprobs: Json | None
+    finish_reason: Literal["stop", "length", "tool_calls"]
+
+
+class _Completion(Head):
+    object: Literal["chat.completion"]
+    choices: list[ChatChoice]
+    usage: CompletionUsage
+
+
+class ChatCompletion(_Completion):
+    inspection: NotRequired[Annotated[Inspection, Field(description="Only with `inspect: true`.")]]
+
+
+@dataclass
+class _Streamed:
+    """What one choice has sent so far."""
+
+    content: list[str] = field(default_factory=list)
+    reasoning: list[str] = field(default_factory=list)
+    calls: list[ChatCall] = field(default_factory=list)
+
+    def new_call(self, call: ToolCall) -> Json:
+        self.calls.append(
+            {"id": call.id, "type": "function", "function": {"name": call.name, "arguments": call.arguments}}
+        )
+        return self.call_delta(self.calls[-1])
+
+    def call_delta(self, fields: Mapping[str, object]) -> Json:
+        return {"delta": {"tool_calls": [{"index": len(self.calls) - 1, **fields}]}}
+
+    def message(self) -> AssistantMessage:
+        """Content is null only beside a call."""
+        content = "".join(self.content) if self.content or not self.calls else None
+        message: AssistantMessage = {"role": "assistant", "content": content}
+        if self.reasoning:
+            message["reasoning_content"] = "".join(self.reasoning)
+        if self.calls:
+            message["tool_calls"] = self.calls
+        return message
+
+
 class ChatReply(ChoicesReply):
-    id_prefix, whole_object, chunk_object = "chatcmpl-", "chat.completion", "chat.completion.chunk"
+    id_prefix, chunk_object = "chatcmpl-", "chat.completion.chunk"
     takes_pieces = True
 
     def __init__(self, body: ChatRequest) -> None:
         super().__init__(body.model, body.stream_options, logprobs=body.logprobs)
-        self._said: dict[int, dict[str, list[Any]]] = {}  # the pieces of each field of each choice's message
+        self._streamed: dict[int, _Streamed] = {}
         self._inspect = body.inspect
 
     def verbose(self) -> Json:
         return super().verbose() | ({"inspection": inspection(self.generation)} if self._inspect else {})
 
     def deltas(self, index: int, event: ChoiceEvent) -> Iterator[Json]:
-        if index not in self._said:  # and no sooner, for benchmarks take the first chunk as the first token
-            self._said[index] = defaultdict(list)
+        if index not in self._streamed:  # and no sooner, for benchmarks take the first chunk as the first token
+            self._streamed[index] = _Streamed()
             yield {"delta": {"role": "assistant", "content": None}}
-        said = self._said[index]
+        streamed = self._streamed[index]
         match event:
-            case Reasoning() | Content():
-                field = "content" if isinstance(event, Content) else "reasoning_content"
-                said[field].append(event.text)
-                yield {"delta": {field: event.text}}
+            case Content():
+                streamed.content.append(event.text)
+                yield {"delta": {"content": event.text}}
+            case Reasoning():
+                streamed.reasoning.append(event.text)
+                yield {"delta": {"reasoning_content": event.text}}
             case CallStart(name, call_id):
-                yield _new_call(said["tool_calls"], ToolCall(name, "", call_id))
+                yield streamed.new_call(ToolCall(name, "", call_id))
             case ArgumentsPiece(text):
-                yield _call_delta(said["tool_calls"], {"function": {"arguments": text}})
-            case ToolCall() if not said["tool_calls"] or said["tool_calls"][-1]["id"] != event.id:
-                yield _new_call(said["tool_calls"], event)
+                yield streamed.call_delta({"function": {"arguments": text}})
+            case ToolCall() if not streamed.calls or streamed.calls[-1]["id"] != event.id:
+                yield streamed.new_call(event)
             case Finished(reason):
-                # Content is null only beside a call.
-                delta = {} if "content" in said or "tool_calls" in said else {"content": ""}
-                yield {"delta": delta, "finish_reason": reason}
+                yield {"delta": {} if streamed.content or streamed.calls else {"content": ""}, "finish_reason": reason}
 
-    def choice(self, index: int) -> Json:
-        said = self._said[index]
-        message = {"role": "assistant", "content": None if "tool_calls" in said else ""}
-        fields = {field: each if field == "tool_calls" else "".join(each) for field, each in said.items()}
-        return {"message": message | fields}
+    def whole(self) -> Json:
+        choices: list[ChatChoice] = [
+            {
+                "index": index,
+                "message": self._streamed[index].message(),
+                "logprobs": self.all_logprobs(index),
+                "finish_reason": end.reason,
+            }
+            for index, end in sorted(self.generation.finished.items())
+        ]
+        reply: _Completion = {**self.head, "object": "chat.completion", "choices": choices, "usage": self.usage()}
+        return {**reply, **self.verbose()}
 
     def logprobs(self, index: int, tokens: list[TokenLogprob], *, whole: bool) -> Json:
         content = [
@@ -163,16 +228,7 @@ class ChatReply(ChoicesReply):
         return {"content": content, "refusal": None}
 
 
-def _new_call(calls: list[Json], call: ToolCall) -> Json:
-    calls.append({"id": call.id, "type": "function", "function": {"name": call.name, "arguments": call.arguments}})
-    return _call_delta(calls, calls[-1])
-
-
-def _call_delta(calls: list[Json], news: Json) -> Json:
-    return {"delta": {"tool_calls": [{"index": len(calls) - 1, **news}]}}
-
-
-@router.post("/chat/completions", responses=shapes.replies(shapes.ChatCompletion, streams=True))
+@router.post("/chat/completions", response_model=ChatCompletion, responses=ChatReply.framing.responses)
 async def create_chat_completion(body: ChatRequest, http: HttpRequest) -> Response:
     """The next message of a conversation, with the model's reasoning and tool calls set apart from its text."""
     request = await asyncio.to_thread(body.translate)

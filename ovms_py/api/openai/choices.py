@@ -5,8 +5,10 @@ from abc import abstractmethod
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
+from typing import Literal
 
 from pydantic import Field
+from typing_extensions import TypedDict
 
 from ovms_py.api.http.body import RequestModel
 from ovms_py.api.http.streaming import SSE
@@ -25,14 +27,29 @@ class StreamOptions(RequestModel):
     include_usage: bool = Field(default=False, description="End with a chunk that has `usage` and no choices.")
 
 
+class CompletionUsage(TypedDict):
+    prompt_tokens: int
+    completion_tokens: int
+    total_tokens: int
+    prompt_tokens_details: dict[Literal["cached_tokens"], int]
+    completion_tokens_details: dict[Literal["reasoning_tokens"], int]
+
+
+class Head(TypedDict):
+    """What a reply and each of its chunks begin with."""
+
+    id: str
+    created: int
+    model: str
+
+
 class ChoicesReply(Reply):
     framing = SSE_UNTIL_DONE
     id_prefix: str
-    whole_object: str
     chunk_object: str
 
     def __init__(self, model: str, options: StreamOptions, *, logprobs: bool) -> None:
-        self._head = {"id": new_id(self.id_prefix), "created": int(time.time()), "model": model}
+        self.head: Head = {"id": new_id(self.id_prefix), "created": int(time.time()), "model": model}
         self._include_usage = options.include_usage
         self._wants_logprobs = logprobs
         self._logprobs: dict[int, list[TokenLogprob]] = defaultdict(list)
@@ -41,10 +58,6 @@ class ChoicesReply(Reply):
     @abstractmethod
     def deltas(self, index: int, event: ChoiceEvent) -> Iterable[Json]:
         """What the chunks of this event add to the choice. That of Finished holds the `finish_reason`."""
-
-    @abstractmethod
-    def choice(self, index: int) -> Json:
-        """The deltas of a choice, joined."""
 
     @abstractmethod
     def logprobs(self, index: int, tokens: list[TokenLogprob], *, whole: bool) -> Json: ...
@@ -66,27 +79,15 @@ class ChoicesReply(Reply):
 
     def end(self) -> Iterator[Json]:
         if self._include_usage:
-            yield self._chunk([]) | {"usage": self._usage()} | self.verbose()
+            yield self._chunk([]) | {"usage": self.usage()} | self.verbose()
 
     def fail(self, error: RequestError) -> Iterator[Json]:
         yield dict(error_body(error))
 
-    def whole(self) -> Json:
-        choices = [
-            {
-                "index": index,
-                **self.choice(index),
-                "logprobs": self.logprobs(index, self._logprobs[index], whole=True) if self._wants_logprobs else None,
-                "finish_reason": end.reason,
-            }
-            for index, end in sorted(self.generation.finished.items())
-        ]
-        return {**self._head, "object": self.whole_object, "choices": choices, "usage": self._usage(), **self.verbose()}
+    def all_logprobs(self, index: int) -> Json | None:
+        return self.logprobs(index, self._logprobs[index], whole=True) if self._wants_logprobs else None
 
-    def _chunk(self, choices: list[Json]) -> Json:
-        return {**self._head, "object": self.chunk_object, "choices": choices}
-
-    def _usage(self) -> Json:
+    def usage(self) -> CompletionUsage:
         used = self.generation
         return {
             "prompt_tokens": used.prompt_tokens,
@@ -95,3 +96,6 @@ class ChoicesReply(Reply):
             "prompt_tokens_details": {"cached_tokens": used.cached_tokens},
             "completion_tokens_details": {"reasoning_tokens": used.reasoning_tokens},
         }
+
+    def _chunk(self, choices: list[Json]) -> Json:
+        return {**self.head, "object": self.chunk_object, "choices": choices}

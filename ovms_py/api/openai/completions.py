@@ -4,18 +4,19 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from itertools import accumulate
-from typing import Annotated
+from typing import Annotated, Literal
 
 from fastapi import Response
 from pydantic import Field
+from typing_extensions import TypedDict
 
 from io_processing import Content
 from io_processing.vocabulary import TextDecoder, Vocabulary
-from ovms_py.api import limits, shapes
+from ovms_py.api import limits
 from ovms_py.api.fields import UINT32_MAX, GenerationRequest, Items, NoCalls, TokenId, refuse
 from ovms_py.api.http.routing import HttpRequest, json_router, registry_of
 from ovms_py.api.http.wire import Json
-from ovms_py.api.openai.choices import ChoicesReply, StreamOptions
+from ovms_py.api.openai.choices import ChoicesReply, CompletionUsage, Head, StreamOptions
 from ovms_py.api.replying import respond
 from ovms_py.errors import invalid
 from ovms_py.text.choice import ChoiceEvent
@@ -54,8 +55,21 @@ class CompletionRequest(GenerationRequest):
         return [replace(shared, prompt=each) for each in self.prompts]
 
 
+class CompletionChoice(TypedDict):
+    index: int
+    text: str
+    logprobs: Json | None
+    finish_reason: str
+
+
+class Completion(Head):
+    object: Literal["text_completion"]
+    choices: list[CompletionChoice]
+    usage: CompletionUsage
+
+
 class CompletionReply(ChoicesReply):
-    id_prefix, whole_object, chunk_object = "cmpl-", "text_completion", "text_completion"
+    id_prefix, chunk_object = "cmpl-", "text_completion"
 
     def __init__(self, body: CompletionRequest, echoes: Sequence[str]) -> None:
         super().__init__(body.model, body.stream_options, logprobs=body.logprobs is not None)
@@ -75,8 +89,18 @@ class CompletionReply(ChoicesReply):
             case Finished(reason):
                 yield {"text": "", "finish_reason": reason}
 
-    def choice(self, index: int) -> Json:
-        return {"text": "".join(self._texts[index])}
+    def whole(self) -> Json:
+        choices: list[CompletionChoice] = [
+            {
+                "index": index,
+                "text": "".join(self._texts[index]),
+                "logprobs": self.all_logprobs(index),
+                "finish_reason": end.reason,
+            }
+            for index, end in sorted(self.generation.finished.items())
+        ]
+        reply: Completion = {**self.head, "object": "text_completion", "choices": choices, "usage": self.usage()}
+        return {**reply, **self.verbose()}
 
     def logprobs(self, index: int, tokens: list[TokenLogprob], *, whole: bool) -> Json:
         texts = [token.piece.decode(errors="replace") for token in tokens]
@@ -100,7 +124,7 @@ def _echoes(body: CompletionRequest, vocabulary: Vocabulary) -> list[str]:
     return texts
 
 
-@router.post("/completions", responses=shapes.replies(shapes.Completion, streams=True))
+@router.post("/completions", response_model=Completion, responses=CompletionReply.framing.responses)
 async def create_completion(body: CompletionRequest, http: HttpRequest) -> Response:
     """The continuation of a text, or of several. No chat template or parser is involved."""
     requests, echoes = body.translate(), []

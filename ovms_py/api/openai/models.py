@@ -1,12 +1,14 @@
 """OpenAI's list of models. It has no field for what a model can do, so those of other servers are added."""
 
 from contextlib import suppress
+from typing import Annotated, Literal
 
 from fastapi import Response
+from pydantic import Field
+from typing_extensions import TypedDict
 
-from ovms_py.api import shapes
 from ovms_py.api.http.routing import HttpRequest, json_router, registry_of
-from ovms_py.api.http.wire import Json, JsonResponse
+from ovms_py.api.http.wire import JsonResponse
 from ovms_py.errors import NotFound
 from ovms_py.kinds import EMBEDDINGS, TEXT
 from ovms_py.serving.registry import Registry
@@ -16,23 +18,42 @@ router = json_router()
 _MODES = {TEXT.name: "chat", EMBEDDINGS.name: "embedding"}  # where LiteLLM's word is not the kind's name
 
 
-@router.get("/models", responses=shapes.replies(shapes.ModelList))
+class ModelEntry(TypedDict):
+    id: str
+    object: Literal["model"]
+    created: int
+    owned_by: str
+    mode: Annotated[str, Field(description="The kind of model, as LiteLLM names it: chat, embedding or rerank.")]
+    context_length: Annotated[int | None, Field(description="In tokens, as OpenRouter names it.")]
+    max_model_len: Annotated[int | None, Field(description="The same, as vLLM names it.")]
+    max_input_tokens: Annotated[int | None, Field(description="The same, as Anthropic names it.")]
+    architecture: dict[Literal["input_modalities", "output_modalities"], list[str]]
+    supported_parameters: Annotated[list[str], Field(description="With `tools` and `reasoning`, if it can parse them.")]
+    capabilities: dict[Literal["image_input", "thinking"], dict[Literal["supported"], bool]]
+
+
+class ModelList(TypedDict):
+    object: Literal["list"]
+    data: list[ModelEntry]
+
+
+@router.get("/models", response_model=ModelList)
 async def list_models(http: HttpRequest) -> Response:
     """The models that are served. None is loaded to tell."""
     registry, models = registry_of(http), []
     for name in registry.names():
         with suppress(NotFound):  # a reload has just removed it
             models.append(await _model(registry, name))
-    return JsonResponse({"object": "list", "data": models})
+    return JsonResponse(ModelList(object="list", data=models))
 
 
-@router.get("/models/{name:path}", responses=shapes.replies(shapes.ModelEntry))
+@router.get("/models/{name:path}", response_model=ModelEntry)
 async def get_model(name: str, http: HttpRequest) -> Response:
     """One model. Its name may hold slashes."""
     return JsonResponse(await _model(registry_of(http), name))
 
 
-async def _model(registry: Registry, name: str) -> Json:
+async def _model(registry: Registry, name: str) -> ModelEntry:
     created, profile = registry.created(name), await registry.describe(name)
     kind = profile.kind
     parameters = {
@@ -46,7 +67,9 @@ async def _model(registry: Registry, name: str) -> Json:
         "created": created,
         "owned_by": "OVMS",
         "mode": _MODES.get(kind.name, kind.name),
-        **dict.fromkeys(("context_length", "max_model_len", "max_input_tokens"), profile.context_length),
+        "context_length": profile.context_length,
+        "max_model_len": profile.context_length,
+        "max_input_tokens": profile.context_length,
         "architecture": {
             "input_modalities": ["text", "image"] if profile.vision else ["text"],
             "output_modalities": ["text" if kind.writes_text else kind.name],

@@ -4,16 +4,17 @@ import asyncio
 import base64
 import struct
 from collections.abc import Sequence
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, NotRequired
 
 from fastapi import Response
-from pydantic import BaseModel, Field, field_validator
+from pydantic import Field, field_validator
+from typing_extensions import TypedDict
 
-from ovms_py.api import limits, shapes
+from ovms_py.api import limits
 from ovms_py.api.fields import Items, Name
 from ovms_py.api.http.body import RequestModel
 from ovms_py.api.http.routing import HttpRequest, json_router, registry_of
-from ovms_py.api.http.wire import Json, JsonResponse, encode, encode_with
+from ovms_py.api.http.wire import JsonResponse, encode, encode_with
 from ovms_py.errors import invalid
 from ovms_py.processor import Processor
 from ovms_py.scoring.models import EmbeddingModel, RerankModel
@@ -60,39 +61,37 @@ class TokenizeRequest(RequestModel):
     padding_side: Literal["left", "right"] = "right"
 
 
-class Embedding(BaseModel):
+class Embedding(TypedDict):
     object: Literal["embedding"]
     index: int
-    embedding: list[float] | str
+    embedding: Sequence[float] | str
 
 
-class InputUsage(BaseModel):
-    prompt_tokens: int
-    total_tokens: int
-
-
-class Embeddings(BaseModel):
+class EmbeddingsHead(TypedDict):
     object: Literal["list"]
     model: str
+    usage: dict[Literal["prompt_tokens", "total_tokens"], int]
+
+
+class Embeddings(EmbeddingsHead):
     data: list[Embedding]
-    usage: InputUsage
 
 
-class Ranked(BaseModel):
+class Ranked(TypedDict):
     index: int
     relevance_score: float
-    document: Document | None = None
+    document: NotRequired[dict[Literal["text"], str]]
 
 
-class Ranking(BaseModel):
+class Ranking(TypedDict):
     results: list[Ranked]
 
 
-class Tokenized(BaseModel):
+class Tokenized(TypedDict):
     tokens: list[int] | list[list[int]]
 
 
-@router.post("/embeddings", responses=shapes.replies(Embeddings))
+@router.post("/embeddings", response_model=Embeddings)
 async def embeddings(body: EmbeddingsRequest, http: HttpRequest) -> Response:
     """A vector for each text."""
     async with registry_of(http).use(body.model, EmbeddingModel) as model:
@@ -103,24 +102,26 @@ async def embeddings(body: EmbeddingsRequest, http: HttpRequest) -> Response:
     data = await asyncio.to_thread(
         lambda: b",".join(_embedding(index, row, body.encoding_format) for index, row in enumerate(scored.rows))
     )
-    usage = {"prompt_tokens": scored.prompt_tokens, "total_tokens": scored.prompt_tokens}
-    return JsonResponse(encode_with({"object": "list", "model": body.model, "usage": usage}, "data", b"[%b]" % data))
+    tokens = scored.prompt_tokens
+    head = EmbeddingsHead(object="list", model=body.model, usage={"prompt_tokens": tokens, "total_tokens": tokens})
+    return JsonResponse(encode_with(head, "data", b"[%b]" % data))
 
 
-@router.post("/rerank", responses=shapes.replies(Ranking))
+@router.post("/rerank", response_model=Ranking)
 async def rerank(body: RerankRequest, http: HttpRequest) -> Response:
     """The documents, most relevant to the query first."""
     texts = [document if isinstance(document, str) else document.text for document in body.documents]
     async with registry_of(http).use(body.model, RerankModel) as model:
         scored = await model.rerank(body.query, texts)
-    results: list[Json] = [{"index": index, "relevance_score": row[0]} for index, row in enumerate(scored.rows)]
+    results = [Ranked(index=index, relevance_score=row[0]) for index, row in enumerate(scored.rows)]
     results = sorted(results, key=lambda result: -result["relevance_score"])[: body.top_n]
     if body.return_documents:
-        results = [result | {"document": {"text": texts[result["index"]]}} for result in results]
-    return JsonResponse({"results": results})
+        for result in results:
+            result["document"] = {"text": texts[result["index"]]}
+    return JsonResponse(Ranking(results=results))
 
 
-@router.post("/tokenize", responses=shapes.replies(Tokenized))
+@router.post("/tokenize", response_model=Tokenized)
 async def tokenize(body: TokenizeRequest, http: HttpRequest) -> Response:
     """The token ids of a text, or of each of several."""
     async with registry_of(http).use(body.model, Model) as model:
@@ -129,12 +130,12 @@ async def tokenize(body: TokenizeRequest, http: HttpRequest) -> Response:
 
 def _tokenized(body: TokenizeRequest, processor: Processor) -> bytes:
     rows = _tokenize(body, processor)
-    return encode({"tokens": rows[0] if isinstance(body.text, str) else rows})
+    return encode(Tokenized(tokens=rows[0] if isinstance(body.text, str) else rows))
 
 
 def _embedding(index: int, row: Sequence[float], encoding: str) -> bytes:
     vector = row if encoding == "float" else base64.b64encode(struct.pack(f"<{len(row)}f", *row)).decode()
-    return encode({"object": "embedding", "index": index, "embedding": vector})
+    return encode(Embedding(object="embedding", index=index, embedding=vector))
 
 
 def _tokenize(body: TokenizeRequest, processor: Processor) -> list[list[int]]:

@@ -14,12 +14,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from ovms_py.api.ollama import described
-from ovms_py.api.ollama.errors import OllamaError
 from scripts.support.launcher import MODEL, serve
 from scripts.support.processes import wait_until
 from scripts.support.tested_models import pulled
-from tests.end_to_end.api.protocols import adapter, prompt_of, user
+from tests.end_to_end.api.protocols import prompt_of, user
 from tests.end_to_end.api.script import ANSWER, CHAT_TOOLS, DIGITS, FORGERY, REPLIES, SCHEMA
 from tests.end_to_end.api.test_bodies import ODDITIES, places
 from tests.support.fuzzing import fuzzed
@@ -273,17 +271,23 @@ OPTIONS = {"num_predict": 3, "temperature": 1, "top_k": 5, "top_p": 1, "seed": 1
 
 @fuzzed(60)
 @given(st.data())
-def test_a_damaged_request_gets_a_reply_or_a_4xx_as_described(server, data):
+def test_a_damaged_request_gets_a_reply_that_the_client_reads_or_a_4xx(server, data):
     route = data.draw(st.sampled_from(sorted(SEEDS)))
     body = json.loads(json.dumps({"model": MODEL, "options": OPTIONS, "logprobs": True} | SEEDS[route]))
     *path, last = data.draw(st.sampled_from(places(body)))
     reduce(lambda value, key: value[key], path, body)[last] = data.draw(st.sampled_from(ODDITIES))
     response = server.http.post(f"/api/{route}", content=json.dumps(body | {"stream": False}))
     assert response.status_code in (200, 400, 404), response.text
-    adapter(OllamaError if response.is_error else SHAPES[route]).validate_json(response.text, strict=True)
+    if response.is_error:
+        assert isinstance(response.json()["error"], str)
+    else:
+        shape, answer = SHAPES[route]
+        reply = shape.model_validate_json(response.text, strict=True)
+        assert None not in (reply.model, reply.created_at, reply.done, reply[answer])
+        assert reply.done_reason in ("stop", "length", "load", "unload")
 
 
-SHAPES = {"chat": described.OllamaChatLine, "generate": described.OllamaGenerateLine}
+SHAPES = {"chat": (ollama.ChatResponse, "message"), "generate": (ollama.GenerateResponse, "response")}
 CONTEXT = 256
 
 

@@ -8,7 +8,7 @@ from fastapi import FastAPI
 from fastapi.testclient import TestClient
 
 from ovms_py.api import page
-from ovms_py.api.shapes import Inspection
+from ovms_py.api.openai.inspection import Inspection
 from tests.end_to_end.page.script import REPLIES, SECOND_MODEL, TIP
 from tests.support.chat import post_chat, stream_chat
 

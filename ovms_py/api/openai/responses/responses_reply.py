@@ -3,6 +3,10 @@
 import itertools
 import time
 from collections.abc import Callable, Iterator
+from typing import Annotated, Literal, NotRequired
+
+from pydantic import Field
+from typing_extensions import TypedDict
 
 from io_processing import ArgumentsPiece, CallAbandoned, CallStart, Content, Reasoning, ToolCall
 from ovms_py.api.http.wire import Json, new_id
@@ -15,6 +19,30 @@ from ovms_py.api.replying import Reply
 from ovms_py.errors import RequestError
 from ovms_py.text.choice import ChoiceEvent
 from ovms_py.text.request import Finished
+
+
+class ResponseUsage(TypedDict):
+    input_tokens: int
+    input_tokens_details: dict[Literal["cached_tokens", "cache_write_tokens"], int]
+    output_tokens: int
+    output_tokens_details: dict[Literal["reasoning_tokens"], int]
+    total_tokens: int
+
+
+class ResponseObject(TypedDict):
+    """It also repeats the request's settings."""
+
+    id: str
+    object: Literal["response"]
+    created_at: int
+    completed_at: NotRequired[int]
+    model: str
+    status: Literal["in_progress", "completed", "incomplete", "failed"]
+    error: dict[Literal["code", "message"], str] | None
+    incomplete_details: dict[Literal["reason"], Literal["max_output_tokens"]] | None
+    output: Annotated[list[Json], Field(description="Reasoning, messages and calls. Each is also an input item.")]
+    usage: ResponseUsage | None
+    tools: list[Json]
 
 
 class _MessageItem:
@@ -61,7 +89,7 @@ class ResponsesReply(Reply):
     takes_pieces = True
 
     def __init__(
-        self, response_id: str, body: ResponsesRequest, toolbox: Toolbox, keep: Callable[[Json], None] | None
+        self, response_id: str, body: ResponsesRequest, toolbox: Toolbox, keep: Callable[[ResponseObject], None] | None
     ) -> None:
         self._toolbox, self._keep = toolbox, keep
         self._sequence = itertools.count()
@@ -69,7 +97,7 @@ class ResponsesReply(Reply):
         self._open: _MessageItem | None = None
         self._call: OpenCall | None = None
         self._has_undone_item = False
-        self._response: Json = {
+        self._response: ResponseObject = {
             "id": response_id,
             "object": "response",
             "created_at": int(time.time()),
@@ -80,8 +108,8 @@ class ResponsesReply(Reply):
             "output": self._output,
             "usage": None,
             "tools": toolbox.offered(),
-            **body.repeated(),
         }
+        self._response.update(body.repeated())  # type: ignore[typeddict-item]
 
     def start(self) -> Iterator[Json]:
         yield self._event("created", response=self._response)
@@ -140,7 +168,7 @@ class ResponsesReply(Reply):
         yield self._event("failed", response=self._response)
 
     def whole(self) -> Json:
-        return self._response | self.verbose()
+        return {**self._response, **self.verbose()}
 
     def _write(self, kind: type[_MessageItem], text: str) -> Iterator[Json]:
         item = self._open

@@ -3,18 +3,18 @@
 import asyncio
 import re
 from functools import partial
-from typing import Annotated, cast
+from typing import Annotated, Literal, cast
 
 from fastapi import Response
 from pydantic import TypeAdapter
+from typing_extensions import TypedDict
 
-from ovms_py.api import shapes
 from ovms_py.api.fields import ByType
 from ovms_py.api.http.routing import HttpRequest, json_router
-from ovms_py.api.http.wire import Json, JsonResponse, encode, new_id
+from ovms_py.api.http.wire import JsonResponse, encode, new_id
 from ovms_py.api.openai.responses.history import History
 from ovms_py.api.openai.responses.items import HostedItem, ItemReference, MessageItem, SpokenItem
-from ovms_py.api.openai.responses.responses_reply import ResponsesReply
+from ovms_py.api.openai.responses.responses_reply import ResponseObject, ResponsesReply
 from ovms_py.api.openai.responses.responses_request import ResponsesRequest
 from ovms_py.api.openai.responses.store import ResponseStore, StoredResponse, size_of
 from ovms_py.api.openai.responses.tools import Toolbox
@@ -34,9 +34,16 @@ _REPLICA_NAME = re.compile(r"[A-Za-z0-9-]{1,32}")
 _OUTPUT_ITEM: TypeAdapter[SpokenItem] = TypeAdapter(Annotated[SpokenItem, ByType()])
 
 
+class DeletedResponse(TypedDict):
+    id: str
+    object: Literal["response.deleted"]
+    deleted: Literal[True]
+
+
 @router.post(
     "/responses",
-    responses=shapes.replies(shapes.ResponseObject, streams=True),
+    response_model=ResponseObject,
+    responses=ResponsesReply.framing.responses,
     openapi_extra={"parameters": [_REPLICA]},
 )
 async def create_response(body: ResponsesRequest, http: HttpRequest) -> Response:
@@ -58,7 +65,7 @@ async def create_response(body: ResponsesRequest, http: HttpRequest) -> Response
     return await respond(http, body.model, [request], reply)
 
 
-@router.get("/responses/{response_id}", responses=shapes.replies(shapes.ResponseObject))
+@router.get("/responses/{response_id}", response_model=ResponseObject)
 async def get_response(response_id: str, http: HttpRequest, stream: bool = False) -> Response:
     """A stored response. It cannot be streamed again."""
     if stream:
@@ -66,11 +73,11 @@ async def get_response(response_id: str, http: HttpRequest, stream: bool = False
     return JsonResponse(_store(http).get(response_id).body)
 
 
-@router.delete("/responses/{response_id}", responses=shapes.replies(shapes.DeletedResponse))
+@router.delete("/responses/{response_id}", response_model=DeletedResponse)
 async def delete_response(response_id: str, http: HttpRequest) -> Response:
     """Forget a stored response. Those that followed it keep their own copy of the conversation."""
     _store(http).delete(response_id)
-    return JsonResponse({"id": response_id, "object": "response.deleted", "deleted": True})
+    return JsonResponse(DeletedResponse(id=response_id, object="response.deleted", deleted=True))
 
 
 def _store(http: HttpRequest) -> ResponseStore:
@@ -91,7 +98,7 @@ def _input_items(body: ResponsesRequest, store: ResponseStore) -> dict[str, Spok
     }
 
 
-def _keep(store: ResponseStore, history: History, history_size: int, response: Json) -> None:
+def _keep(store: ResponseStore, history: History, history_size: int, response: ResponseObject) -> None:
     output = {item["id"]: _OUTPUT_ITEM.validate_python(item) for item in response["output"]}
     turn, body = History().then(output), encode(response)
     size = history_size + size_of(turn) + len(body)

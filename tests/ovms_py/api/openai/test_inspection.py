@@ -2,7 +2,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from io_processing.vocabulary import Vocabulary
-from ovms_py.api.openai.token_runs import token_runs
+from ovms_py.api.openai.inspection import token_runs
 
 END, CALL, SECOND_END = 256, 257, 258
 PIECES = [*(bytes([byte]) for byte in range(256)), b"<end>", b"<call>", b"<end>"]

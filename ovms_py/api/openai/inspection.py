@@ -2,11 +2,30 @@
 
 from collections.abc import Iterable, Iterator
 from itertools import groupby
+from typing import Literal
+
+from pydantic import BaseModel, Field
 
 from io_processing.vocabulary import Vocabulary
 from ovms_py.api.http.wire import Json
-from ovms_py.api.shapes import Inspection, TokenRun
 from ovms_py.text.generation import Generation
+
+
+class TokenRun(BaseModel):
+    """A control token, ordinary tokens that spell one, or other text."""
+
+    kind: Literal["control", "spelled", "text"]
+    text: str
+    id: int | None = Field(description="Of the control token that it is or spells.")
+
+
+class Inspection(BaseModel):
+    prompt: list[TokenRun]
+    reply: list[TokenRun] = Field(description="All that the model wrote for the first choice.")
+    tool_parser: str | None
+    broken_calls: int = Field(description="Calls of the first choice that were cut or unreadable, and became content.")
+    first_token_seconds: float | None = Field(description="From the start of the request, time in the queue included.")
+    last_token_seconds: float | None
 
 
 def inspection(generation: Generation) -> Json:
