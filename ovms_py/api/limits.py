@@ -20,6 +20,7 @@ STOP_LENGTH = 1024
 STOP_TOKENS = 256
 CHOICES = 128  # n, times the number of prompts
 ECHOED_LENGTH = 16 * 2**20  # characters, in all the choices together
+TEXTS = 2048  # to embed, rank or tokenize
 TOKENIZED_LENGTH = 2 * 2**20  # characters; encoding takes some hundred times a text's size in memory
 
 STORED_RESPONSES = 1000

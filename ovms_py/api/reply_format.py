@@ -5,8 +5,7 @@ from typing import Any, Literal
 
 from pydantic import Field, ValidationInfo, field_validator
 
-from ovms_py.api.http.body import RequestModel
-from ovms_py.api.http.decoding import decode
+from ovms_py.api.http.body import RequestModel, decode
 from ovms_py.api.http.wire import Json
 from ovms_py.errors import InvalidRequest, invalid
 

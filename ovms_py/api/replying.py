@@ -17,6 +17,8 @@ from ovms_py.text.generation import Generation
 from ovms_py.text.language_model import LanguageModel
 from ovms_py.text.request import Request
 
+LEAST_LOGPROB = -9999.0  # JSON has no minus infinity; this is what OpenAI sends
+
 
 class Reply(ABC):
     """A protocol's view of one reply. Each step gives the events to stream, and remembers what `whole` needs."""

@@ -9,6 +9,7 @@ from typing import Annotated
 from fastapi import Response
 from pydantic import Field
 
+from ovms_py.api import limits
 from ovms_py.api.fields import Items
 from ovms_py.api.http.routing import HttpRequest, json_router, registry_of
 from ovms_py.api.http.wire import JsonResponse, encode, encode_with
@@ -17,11 +18,9 @@ from ovms_py.scoring.models import EmbeddingModel, Scored
 
 router = json_router()
 
-_MOST_TEXTS = 2048
-
 
 class OllamaEmbed(OllamaRequest):
-    input: str | Annotated[Items[str], Field(max_length=_MOST_TEXTS)] = ""
+    input: str | Annotated[Items[str], Field(max_length=limits.TEXTS)] = ""
     truncate: bool = Field(True, description="Cut a text that is too long, instead of refusing it.")
     dimensions: int = Field(0, ge=0, description="Keep only the first so many.")
 

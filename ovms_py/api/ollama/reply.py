@@ -1,27 +1,31 @@
 """What /api/chat and /api/generate share: a reply in lines of JSON, and loading and unloading by an empty request."""
 
+import logging
 import time
 from abc import abstractmethod
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from datetime import UTC, datetime
 
 from fastapi import Response
 
 from io_processing import Content, Event, Reasoning, ToolCall
+from io_processing.conversation import Conversation
 from ovms_py.api.http.routing import HttpRequest, registry_of
 from ovms_py.api.http.streaming import Framing
 from ovms_py.api.http.wire import Json, JsonResponse, encode, encode_with
 from ovms_py.api.ollama.errors import error_body
 from ovms_py.api.ollama.options import OllamaGeneration
-from ovms_py.api.ollama.truncation import truncated
-from ovms_py.api.replying import Reply
-from ovms_py.errors import RequestError
+from ovms_py.api.replying import LEAST_LOGPROB, Reply
+from ovms_py.errors import InvalidRequest, RequestError
 from ovms_py.serving.model import Model
 from ovms_py.text.choice import ChoiceEvent
 from ovms_py.text.language_model import LanguageModel
 from ovms_py.text.request import Request, TokenLogprob
 
-_LEAST_LOGPROB = -9999.0  # JSON has no minus infinity
+logger = logging.getLogger(__name__)
+
+_REPLY_SHARE = 8  # up to an eighth of the context is kept free for the reply
 
 
 def _encoded(line: Json) -> bytes:
@@ -52,7 +56,7 @@ class OllamaReply(Reply):
         self._loaded, self.request = time.perf_counter_ns(), requests[0]
         if self._body.truncate:
             profile = await self._registry.describe(self._body.model)
-            self.request = await truncated(self.request, model, profile.context_length)
+            self.request = await _truncated(self.request, model, profile.context_length)
         return [self.request]
 
     def heartbeat(self) -> Iterator[Json]:
@@ -60,7 +64,7 @@ class OllamaReply(Reply):
 
     def add(self, index: int, event: ChoiceEvent) -> Iterator[Json]:
         if isinstance(event, TokenLogprob):
-            token, logprob = event.piece.decode(errors="replace"), max(_LEAST_LOGPROB, event.logprob)
+            token, logprob = event.piece.decode(errors="replace"), max(LEAST_LOGPROB, event.logprob)
             self._logprobs.append({"token": token, "logprob": logprob, "bytes": list(event.piece)})
         elif isinstance(event, Content | Reasoning | ToolCall):
             self.events.append(event)
@@ -119,3 +123,39 @@ def texts(events: Sequence[Event], content_field: str) -> Json:
 
 def timestamp(seconds: float) -> str:
     return datetime.fromtimestamp(seconds, UTC).isoformat(timespec="microseconds").replace("+00:00", "Z")
+
+
+async def _truncated(request: Request, model: LanguageModel, context_length: int | None) -> Request:
+    """Ollama's apps send a conversation of any length, and count on the server to leave out its oldest turns.
+
+    A turn begins with a user's message, so no call is parted from its result. System messages all stay. So does the
+    last turn, which is refused like any other prompt if it does not fit by itself.
+    """
+    whole = request.prompt
+    if not isinstance(whole, Conversation) or not context_length:
+        return request
+    starts = [0, *[place for place, message in enumerate(whole.messages) if message.role == "user"][1:]]
+    room = context_length - min(request.sampling.max_tokens or context_length, context_length // _REPLY_SHARE)
+
+    def without(turns: int) -> Request:
+        kept = [each for place, each in enumerate(whole.messages) if place >= starts[turns] or each.role == "system"]
+        return replace(request, prompt=replace(whole, messages=kept))
+
+    least, most = 0, len(starts) - 1
+    while least < most:
+        turns = (least + most) // 2 if least else 0  # most conversations fit whole
+        least, most = (least, turns) if await _fits(without(turns), model, room) else (turns + 1, most)
+    if least:
+        logger.info(
+            "%s: left out the oldest %d of %d turns, to fit the context", model.settings.name, least, len(starts)
+        )
+    return without(least)
+
+
+async def _fits(request: Request, model: LanguageModel, room: int) -> bool:
+    try:
+        return await model.count_tokens(request) <= room
+    except InvalidRequest as error:
+        if error.code != "context_length_exceeded":
+            raise
+        return False

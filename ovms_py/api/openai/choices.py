@@ -14,13 +14,12 @@ from ovms_py.api.http.body import RequestModel
 from ovms_py.api.http.streaming import SSE
 from ovms_py.api.http.wire import Json, new_id
 from ovms_py.api.openai.errors import error_body
-from ovms_py.api.replying import Reply
+from ovms_py.api.replying import LEAST_LOGPROB, Reply
 from ovms_py.errors import RequestError
 from ovms_py.text.choice import ChoiceEvent
 from ovms_py.text.request import TokenLogprob
 
 SSE_UNTIL_DONE = replace(SSE, end=b"data: [DONE]\n\n")
-_LEAST_LOGPROB = -9999.0  # JSON has no minus infinity; this is what OpenAI sends
 
 
 class StreamOptions(RequestModel):
@@ -64,7 +63,7 @@ class ChoicesReply(Reply):
 
     def add(self, index: int, event: ChoiceEvent) -> Iterator[Json]:
         if isinstance(event, TokenLogprob):
-            self._logprobs[index].append(TokenLogprob(event.piece, max(_LEAST_LOGPROB, event.logprob)))
+            self._logprobs[index].append(TokenLogprob(event.piece, max(LEAST_LOGPROB, event.logprob)))
         for delta in self.deltas(index, event):
             # A token's text may be held back or be no text at all, so its logprob goes with the next chunk.
             unsent = self._logprobs[index][self._logprobs_sent[index] :]

@@ -22,8 +22,7 @@ from ovms_py.serving.model import Model
 
 router = json_router()
 
-MAX_TEXTS = 2048
-Texts = Annotated[Items[str], Field(min_length=1, max_length=MAX_TEXTS)]
+Texts = Annotated[Items[str], Field(min_length=1, max_length=limits.TEXTS)]
 
 
 class EmbeddingsRequest(RequestModel):
@@ -47,7 +46,7 @@ class Document(RequestModel):
 class RerankRequest(RequestModel):
     model: Name
     query: str
-    documents: Items[str | Document] = Field(min_length=1, max_length=MAX_TEXTS)
+    documents: Items[str | Document] = Field(min_length=1, max_length=limits.TEXTS)
     top_n: int | None = Field(None, ge=1)
     return_documents: bool = False
 

@@ -3,10 +3,10 @@
 import pytest
 
 from io_processing.conversation import Image
-from ovms_py.api.anthropic.messages_request import MessagesRequest
+from ovms_py.api.anthropic.messages import MessagesRequest
 from ovms_py.api.openai.chat import ChatRequest
-from ovms_py.api.openai.responses.history import History
-from ovms_py.api.openai.responses.responses_request import ResponsesRequest
+from ovms_py.api.openai.responses.items import History
+from ovms_py.api.openai.responses.request import ResponsesRequest
 from ovms_py.api.openai.responses.tools import Toolbox
 
 URL = "data:image/jpeg;base64,AAAA"

@@ -3,9 +3,9 @@
 import pytest
 
 from io_processing.conversation import Message
-from ovms_py.api.anthropic.messages_request import MessagesRequest
+from ovms_py.api.anthropic.messages import MessagesRequest
 from ovms_py.api.openai.chat import ChatRequest
-from ovms_py.api.openai.responses.responses_request import ResponsesRequest
+from ovms_py.api.openai.responses.request import ResponsesRequest
 from ovms_py.api.openai.responses.tools import FunctionTool, Toolbox
 from ovms_py.errors import InvalidRequest
 

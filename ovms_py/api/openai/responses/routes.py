@@ -12,10 +12,9 @@ from typing_extensions import TypedDict
 from ovms_py.api.fields import ByType
 from ovms_py.api.http.routing import HttpRequest, json_router
 from ovms_py.api.http.wire import JsonResponse, encode, new_id
-from ovms_py.api.openai.responses.history import History
-from ovms_py.api.openai.responses.items import HostedItem, ItemReference, MessageItem, SpokenItem
-from ovms_py.api.openai.responses.responses_reply import ResponseObject, ResponsesReply
-from ovms_py.api.openai.responses.responses_request import ResponsesRequest
+from ovms_py.api.openai.responses.items import History, HostedItem, ItemReference, MessageItem, SpokenItem
+from ovms_py.api.openai.responses.reply import ResponseObject, ResponsesReply
+from ovms_py.api.openai.responses.request import ResponsesRequest
 from ovms_py.api.openai.responses.store import ResponseStore, StoredResponse, size_of
 from ovms_py.api.openai.responses.tools import Toolbox
 from ovms_py.api.replying import respond

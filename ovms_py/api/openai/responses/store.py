@@ -7,8 +7,7 @@ from weakref import WeakValueDictionary
 from cachetools import LRUCache
 
 from ovms_py.api import limits
-from ovms_py.api.openai.responses.history import History
-from ovms_py.api.openai.responses.items import SpokenItem
+from ovms_py.api.openai.responses.items import History, SpokenItem
 from ovms_py.errors import NotFound
 
 _OBJECT_BYTES = 400  # about what a message or a call takes beyond its text

@@ -11,8 +11,7 @@ from io_processing.conversation import Tool, ToolCall
 from io_processing.vocabulary import well_formed
 from ovms_py.api import limits
 from ovms_py.api.fields import ByType, Callers, Function, Items, Name, is_direct
-from ovms_py.api.http.body import RequestModel
-from ovms_py.api.http.decoding import decode
+from ovms_py.api.http.body import RequestModel, decode
 from ovms_py.api.http.wire import Json
 from ovms_py.api.tool_search import announcement
 from ovms_py.errors import InvalidRequest, invalid

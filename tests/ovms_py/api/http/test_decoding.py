@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from ovms_py.api import limits
-from ovms_py.api.http.decoding import decode
+from ovms_py.api.http.body import decode
 from ovms_py.api.http.wire import encode
 from ovms_py.errors import InvalidRequest
 from tests.support.fuzzing import fuzzed
@@ -23,6 +23,7 @@ def test_what_is_encoded_is_one_line_and_decodes_to_itself(value):
 
 def test_lone_surrogates_are_replaced_in_keys_too():
     assert decode(rb'{"\udc00a": ["\ud800"]}') == {"\ufffda": ["\ufffd"]}
+    assert decode('["\ud800"]'.encode("utf-16", "surrogatepass")) == ["\ufffd"]
 
 
 def test_the_depth_limit_is_exact():
@@ -37,6 +38,16 @@ def test_the_depth_limit_is_exact():
 def test_brackets_and_commas_in_a_string_count_for_nothing():
     text = "[{," * limits.JSON_VALUES
     assert decode(json.dumps([text]).encode()) == [text]
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "utf-32-be"])
+def test_values_are_counted_in_characters_whatever_the_encoding(encoding, monkeypatch):
+    """In UTF-16 and -32, these letters hold the bytes of a quote, a comma and a bracket."""
+    monkeypatch.setattr(limits, "JSON_VALUES", 100)
+    text = '∀丬字",' * 200
+    assert decode(json.dumps([text], ensure_ascii=False).encode(encoding)) == [text]
+    with pytest.raises(InvalidRequest, match="more than 100 values"):
+        decode(f'["∀", {"0," * 200} and no JSON'.encode(encoding))
 
 
 @pytest.mark.parametrize("value", ["0", '""', "[]", '"a,\\"["'])

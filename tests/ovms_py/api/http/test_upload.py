@@ -5,7 +5,7 @@ import pytest
 from fastapi import Request
 
 from ovms_py.api import limits
-from ovms_py.api.http.upload import upload
+from ovms_py.api.http.body import upload
 from ovms_py.errors import RequestError
 
 IMAGE = "A" * 4000

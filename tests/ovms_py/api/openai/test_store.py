@@ -1,8 +1,7 @@
 import pytest
 
 from io_processing.conversation import Image, Message, ToolCall
-from ovms_py.api.openai.responses.history import History
-from ovms_py.api.openai.responses.items import MessageItem
+from ovms_py.api.openai.responses.items import History, MessageItem
 from ovms_py.api.openai.responses.store import ResponseStore, StoredResponse, size_of
 from ovms_py.api.openai.responses.tools import FunctionTool
 from ovms_py.errors import NotFound

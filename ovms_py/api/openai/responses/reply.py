@@ -1,6 +1,8 @@
 """A reply of the Responses API: a list of output items, and the events that build it."""
 
 import itertools
+import json
+import re
 import time
 from collections.abc import Callable, Iterator
 from typing import Annotated, Literal, NotRequired
@@ -9,16 +11,20 @@ from pydantic import Field
 from typing_extensions import TypedDict
 
 from io_processing import ArgumentsPiece, CallAbandoned, CallStart, Content, Reasoning, ToolCall
+from io_processing.vocabulary import well_formed
 from ovms_py.api.http.wire import Json, new_id
 from ovms_py.api.openai.choices import SSE_UNTIL_DONE
 from ovms_py.api.openai.errors import error_body
-from ovms_py.api.openai.responses.open_call import OpenCall, OpenCustomCall, open_call
-from ovms_py.api.openai.responses.responses_request import ResponsesRequest
+from ovms_py.api.openai.responses.request import ResponsesRequest
 from ovms_py.api.openai.responses.tools import Toolbox
 from ovms_py.api.replying import Reply
 from ovms_py.errors import RequestError
 from ovms_py.text.choice import ChoiceEvent
 from ovms_py.text.request import Finished
+
+_BODY = r'(?:[^"\\]|\\.)*+'  # of a JSON string
+_FIRST_STRING = re.compile(rf'\{{?"{_BODY}": "')
+_STRING_SO_FAR = re.compile(_BODY)
 
 
 class ResponseUsage(TypedDict):
@@ -82,6 +88,59 @@ class _ReasoningItem(_MessageItem):
         return self.place
 
 
+class _OpenCall:
+    """The item of a call, from when it is added until it is done."""
+
+    id_prefix, field, event = "fc_", "arguments", "function_call_arguments"
+
+    def __init__(self, item: Json, output_index: int) -> None:
+        self._item = item | {"id": new_id(self.id_prefix)}
+        self.place = {"item_id": self._item["id"], "output_index": output_index}
+        self.texts: list[str] = []
+
+    def opening(self) -> Json:
+        return self.finished("") | {"status": "in_progress"}
+
+    def finished(self, text: str) -> Json:
+        return self._item | {self.field: text, "status": "completed"}
+
+    def text_in(self, piece: str) -> str:
+        """What a piece of the call's JSON arguments adds to the item."""
+        return piece
+
+    def rest_of(self, text: str) -> str:
+        sent = "".join(self.texts)
+        return text.removeprefix(sent) if text.startswith(sent) else ""
+
+
+class _OpenCustomCall(_OpenCall):
+    """Its input is the text of the string that the arguments begin with. No piece ends inside a key or an escape."""
+
+    id_prefix, field, event = "ctc_", "input", "custom_tool_call_input"
+    _has_begun = _is_in_string = False
+
+    def opening(self) -> Json:
+        return self.finished("")
+
+    def finished(self, text: str) -> Json:
+        return self._item | {self.field: text}
+
+    def text_in(self, piece: str) -> str:
+        if not self._has_begun and piece != "{":
+            opening = _FIRST_STRING.match(piece)
+            self._has_begun, self._is_in_string, piece = True, bool(opening), piece[opening.end() if opening else 0 :]
+        if not (self._is_in_string and (body := _STRING_SO_FAR.match(piece))):
+            return ""
+        self._is_in_string = body.end() == len(piece)
+        return well_formed(json.loads(f'"{body[0]}"'))
+
+
+def _open_call(item: Json, output_index: int) -> _OpenCall | None:
+    """None for a kind of call that can only be sent whole."""
+    kind = {"function_call": _OpenCall, "custom_tool_call": _OpenCustomCall}.get(item["type"])
+    return kind(item, output_index) if kind else None
+
+
 class ResponsesReply(Reply):
     """`keep` gets the finished response before the client does, so that its id is good at once."""
 
@@ -95,7 +154,7 @@ class ResponsesReply(Reply):
         self._sequence = itertools.count()
         self._output: list[Json] = []
         self._open: _MessageItem | None = None
-        self._call: OpenCall | None = None
+        self._call: _OpenCall | None = None
         self._has_undone_item = False
         self._response: ResponseObject = {
             "id": response_id,
@@ -190,11 +249,11 @@ class ResponsesReply(Reply):
 
     def _start_call(self, name: str, call_id: str) -> Iterator[Json]:
         yield from self._close("completed")
-        self._call = open_call(self._toolbox.item(ToolCall(name, "{}", call_id)), len(self._output))
+        self._call = _open_call(self._toolbox.item(ToolCall(name, "{}", call_id)), len(self._output))
         if self._call:
             yield self._event("output_item.added", output_index=len(self._output), item=self._call.opening())
 
-    def _extend_call(self, call: OpenCall, text: str) -> Iterator[Json]:
+    def _extend_call(self, call: _OpenCall, text: str) -> Iterator[Json]:
         if text:
             call.texts.append(text)
             yield self._event(f"{call.event}.delta", **call.place, delta=text)
@@ -213,10 +272,10 @@ class ResponsesReply(Reply):
             yield self._event("output_item.added", output_index=len(self._output), item=item)
             yield self._done(item | {"status": "completed"})
 
-    def _abandon_call(self, call: OpenCall) -> Iterator[Json]:
+    def _abandon_call(self, call: _OpenCall) -> Iterator[Json]:
         """Clients run an item once it is done, whatever its status. Only JSON can be spoiled to keep them from that."""
         self._call, item = None, call.finished("".join(call.texts)) | {"status": "incomplete"}
-        if isinstance(call, OpenCustomCall):
+        if isinstance(call, _OpenCustomCall):
             self._output.append(item)
             self._has_undone_item = True
         else:
