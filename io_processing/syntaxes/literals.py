@@ -151,16 +151,6 @@ def as_object(value: Value, attempt: Attempt) -> dict[str, Value]:
     return value
 
 
-def read_arguments(cursor: Cursor, attempt: Attempt) -> Reading[str]:
-    """`read_object` as JSON text, for third parties' syntaxes."""
-    return to_json((yield from read_object(cursor, attempt)))
-
-
-def as_arguments(value: Value, attempt: Attempt) -> str:
-    """`as_object` as JSON text, for third parties' syntaxes."""
-    return to_json(as_object(value, attempt))
-
-
 def to_json(value: Value) -> str:
     match value:
         case dict():

@@ -1,14 +1,14 @@
-"""Syntaxes as they were written against version 0.1: with its import paths, and without a writer."""
+"""Syntaxes as a third party may write them: without a writer, or derived from one of ours."""
 
 from dataclasses import dataclass
 
 import pytest
-from io_processing.grammar.rules import Row, Rules, literal
-from io_processing.output.cursor import Cursor, Reading
 
 from io_processing import ToolCall, formats
 from io_processing.conversation import Conversation
+from io_processing.ebnf.rules import Row, Rules, literal
 from io_processing.grammar.demand import Demand, Markup, build
+from io_processing.symbols.cursor import Cursor, Reading
 from io_processing.syntaxes import JsonEnvelope, literals
 from io_processing.syntaxes.base import Attempt, Syntax, read_name
 from tests.io_processing.grammar.engine import allowed
@@ -20,7 +20,7 @@ from tests.io_processing.prompt.templates import PLAIN, WEATHER, builder, callin
 class NameThenJson(Syntax):
     def read_call(self, cursor: Cursor, attempt: Attempt) -> Reading[ToolCall]:
         name = yield from read_name(cursor, attempt)
-        return ToolCall(name, (yield from literals.read_arguments(cursor, attempt)))
+        return ToolCall(name, literals.to_json((yield from literals.read_object(cursor, attempt))))
 
     def call_rule(self, rules: Rules, name: str, arguments: Row) -> Row:
         return literal(name) + arguments
