@@ -46,7 +46,7 @@ class Layout:
         return re.sub(rf"(?:{any_of(self.hidden)}|\s)*\Z", "", reply)
 
     def _turn_end(self, tail: str, in_mid_turn: Collection[str]) -> str:
-        """The first end token, or special token that no turn goes on after. Without either, any other such piece."""
+        """The first end token, or special token that never occurs in mid-turn. Failing both, a plain tag like that."""
         declared = [character for character in tail if self._masks.token(character) in self._end_tokens]
         final = [piece for piece in solid_pieces(tail) if piece not in in_mid_turn]
         return min([*declared, *filter(self._masks.is_special, final)] or final, key=tail.find, default="")

@@ -9,7 +9,7 @@ from typing import Any
 from io_processing.conversation import Message
 from io_processing.formats import REASONING_FORMATS, Family, ReasoningFormat, ThinkTags
 from io_processing.inference import samples
-from io_processing.inference.guesses import guesses
+from io_processing.inference.candidates import candidates
 from io_processing.inference.layout import Layout
 from io_processing.inference.markup import Masks, stands_out
 from io_processing.inference.round_trip import reads_back
@@ -37,10 +37,10 @@ class Learner:
         return self._masks.take_off(self._layout.calls_alone(self.plain_calls))
 
     def family(self) -> Family | None:
-        for guess in guesses(self._layout.calls_alone(self.plain_calls)):
+        for candidate in candidates(self._layout.calls_alone(self.plain_calls)):
             # With no block to end, a token after the last call ends the turn.
-            ends = [self._layout.turn_end, *([] if guess.start else [guess.end])]
-            syntax = guess if guess.start else replace(guess, end="")
+            ends = [self._layout.turn_end, *([] if candidate.start else [candidate.end])]
+            syntax = candidate if candidate.start else replace(candidate, end="")
             if all(map(stands_out, syntax.openers)) and (syntax.openers or syntax.bare):
                 syntax = self._unmasked(syntax)
                 family = Family(_NAME, syntax, **self._surroundings(syntax.tags, ends))

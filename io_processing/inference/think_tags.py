@@ -37,7 +37,7 @@ def _around(turn: Turn) -> ThinkTags | None:
     close = "".join(solid_pieces(after.partition(samples.MARK)[0])[:1])
     if not stands_out(close):
         return None
-    # Words will do for an opening only if the prompt writes them.
+    # Plain words count as an opening tag only if the generation prompt writes them.
     if not before.strip() and turn.cue.strip() and close not in turn.cue:
         return ThinkTags(turn.cue.strip(), close)
     opening = before.strip() or "".join(solid_pieces(turn.header)[-1:])

@@ -20,7 +20,7 @@ from io_processing.syntaxes.base import Attempt, BrokenCall, NoCall, Syntax, at_
 from io_processing.syntaxes.channels import Header
 from io_processing.syntaxes.slips import sees_arguments
 
-# Not their subclasses: one may change a call after its parent has read it, which would belie the preview.
+# Not their subclasses: one may change a call after its parent has read it, and so contradict what was streamed.
 _PREVIEWED = (Channels, GemmaObject, JsonEnvelope, NameJson, PythonCall, XmlParameters)
 
 _Verdict = Literal["sound", "broken", "withheld"]  # only a broken call is read once more

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from io_processing.conversation import ToolCall
 from io_processing.syntaxes import literals
 
-# Many clients complete partial JSON, and would run half a call. No reader takes this for the start of a value.
+# Many clients complete partial JSON, and would run half a call. No lenient parser can complete this.
 _SPOILER = '"unfinished_call": <it was cut or broken, and must not be run>]'
 
 

@@ -21,7 +21,7 @@ class Counts:
 
 @dataclass(frozen=True)
 class Passage:
-    """A stretch of the reply: prose, a call, or the markup between and after calls."""
+    """A span of the reply: prose, a call, or the markup between and after calls."""
 
     source: str
     call: ToolCall | None = None
@@ -51,7 +51,7 @@ class Transcript:
             self._send(passage)
 
     def start_call(self, name: str) -> bool:
-        """A draft may never be made. A call that is open already is being read a second time."""
+        """A call inside reasoning is not streamed, as it may never be made. Nor is one that is being read again."""
         if self.thinking or self._open or name in self.withheld:
             return False
         self._start(name)

@@ -37,8 +37,8 @@ class Prompt:
     handover: Handover | None = None  # None for a bare text or bare ids, whose continuation is not parsed
     tools: Sequence[Tool] = ()
     images: Sequence[Image] = ()  # in the order of their tags
-    outlines: Sequence[Sequence[Sequence[int]]] = ()  # of the calls of its tools
-    likely_values: Sequence[Sequence[int]] = ()  # of their arguments
+    outlines: Sequence[Sequence[Sequence[int]]] = ()  # draft tokens: the fixed parts of its tools' calls
+    likely_values: Sequence[Sequence[int]] = ()  # draft tokens: values for their arguments
 
 
 class PromptBuilder:

@@ -19,7 +19,7 @@ def nearest_levels(template: ChatTemplate, habits: Habits) -> Mapping[str, str]:
 
 
 def _distance(level: str, other: str) -> tuple[bool, int]:
-    """A little reasoning is not none."""
+    """`none` is the last choice for any other level, so that asking for little reasoning does not turn it off."""
     return other == "none" != level, abs(_LEVELS.index(level) - _LEVELS.index(other))
 
 

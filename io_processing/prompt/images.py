@@ -1,4 +1,4 @@
-"""Images in a conversation: their way through a template, and words in their place."""
+"""Image placeholders in a prompt, and text to put in place of an image that is left out."""
 
 import secrets
 from collections.abc import Callable, Iterator

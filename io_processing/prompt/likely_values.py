@@ -1,4 +1,4 @@
-"""What a call's values may be: the names, numbers and quotations of the conversation, and the choices of its tools."""
+"""Draft tokens for a call's values: the names, numbers and quotations of the conversation, and its tools' enums."""
 
 import re
 from collections.abc import Iterator, Sequence
@@ -18,7 +18,7 @@ _PHRASE = re.compile(rf"({_AMOUNT})|{_QUOTATION}|{_NAME}|{_WORD}")
 
 
 def likely_values(conversation: Conversation, vocabulary: Vocabulary) -> list[list[int]]:
-    """As the tokens that follow a quotation mark. In the prompt, most begin with a space and are cut differently."""
+    """Tokenized as after a quotation mark. In the prompt most follow a space, and so have other tokens."""
     if not conversation.tools:
         return []
     choices = islice(_choices(conversation.tools), _MOST_CHOICES)

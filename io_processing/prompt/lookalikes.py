@@ -35,7 +35,7 @@ class Guard:
         try:
             text: str | None = render(conversation)
         except PromptError:
-            text = None  # some templates refuse a look-alike, and have no quarrel with its stand-in
+            text = None  # some templates refuse a look-alike, but accept its stand-in
         plain = [] if text is None else self._vocabulary.split(text)
         stand_ins = _StandIns(text or repr(conversation))
         masked = _rewrite(conversation, lambda piece: self._mask(piece, stand_ins))

@@ -1,4 +1,4 @@
-"""The tokens that every call of a tool has, whatever its values. An engine can check them in one step."""
+"""Draft tokens for speculative decoding. A call's outline is the tokens that it has whatever its values are."""
 
 import json
 import re
@@ -25,7 +25,7 @@ class Outlines:
         self._outline = lru_cache(2 * _MOST_TOOLS)(partial(_outline, syntax=syntax, vocabulary=vocabulary))
 
     def of(self, tools: Sequence[Tool]) -> list[list[list[int]]]:
-        """Of each tool's longest call and its shortest. Where the two part, the model has a choice."""
+        """The outlines of each tool's longest and shortest call. Where the two differ, the model has a choice."""
         calls = dict.fromkeys(_sample_call(tool, is_full) for tool in tools[:_MOST_TOOLS] for is_full in (True, False))
         return [self._outline(call) for call in calls if len(call.name) + len(call.arguments) <= _LONGEST_CALL]
 

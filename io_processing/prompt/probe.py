@@ -75,7 +75,7 @@ def written_call(template: ChatTemplate) -> tuple[str, str]:
 
 @dataclass
 class _Trial:
-    """Starts from the habits that ask least, and keeps each change that the template turns out to take."""
+    """Starts from the most cautious habits, and keeps each change that the template turns out to support."""
 
     template: ChatTemplate
     habits: Habits

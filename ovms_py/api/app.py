@@ -97,7 +97,7 @@ def _add_guards(app: FastAPI, settings: ServerSettings) -> None:
             expose_headers=["Retry-After"],
         )
     if "*" not in origins:
-        if not settings.api_key:  # which a foreign page does not have
+        if not settings.api_key:  # a key keeps a rebound page out by itself
             app.add_middleware(RebindingGuard, origins)
         app.add_middleware(OriginGuard, origins)
 

@@ -19,24 +19,24 @@ class Unreadable:
     field: str
 
 
-Piece = str | Image | Unreadable
+ContentPart = str | Image | Unreadable
 
 
-def compose(role: Role, pieces: Iterable[Piece], *, is_question: bool = False) -> Message:
-    """Texts are joined with newlines, unless an image parts them.
+def compose(role: Role, parts: Iterable[ContentPart], *, is_question: bool = False) -> Message:
+    """Texts are joined with newlines, unless an image stands between them.
 
-    What is unreadable is refused only in the question. Elsewhere the client cannot take it back, and so would be
-    refused at every later turn.
+    An unreadable attachment is refused only in the question, the user's last message. A client sends its history
+    again at every turn, so a refusal there would end the conversation for good.
     """
     texts: list[str] = []
     images: list[Image] = []
     length, follows_text = 0, False
-    for piece in pieces:
-        if isinstance(piece, Image):
-            images.append(replace(piece, at=length))
+    for part in parts:
+        if isinstance(part, Image):
+            images.append(replace(part, at=length))
             follows_text = False
             continue
-        text = piece if isinstance(piece, str) else _placeholder(piece, is_question)
+        text = part if isinstance(part, str) else _placeholder(part, is_question)
         if role in SYSTEM_ROLES and not texts and _BILLING_LINE.match(text):
             text = _BILLING_LINE.sub("", text)
             if not text:
@@ -46,17 +46,17 @@ def compose(role: Role, pieces: Iterable[Piece], *, is_question: bool = False) -
     return Message(role, "".join(texts), images=images)
 
 
-def assistant_turn(pieces: Sequence[Message]) -> Message:
+def assistant_turn(parts: Sequence[Message]) -> Message:
     """One turn again, from the reasoning, text and calls that a protocol split it into."""
     images, length = [], 0
-    for piece in pieces:
-        images += [replace(image, at=length + image.at) for image in piece.images]
-        length += len(piece.content)
+    for part in parts:
+        images += [replace(image, at=length + image.at) for image in part.images]
+        length += len(part.content)
     return Message(
         "assistant",
-        content="".join(piece.content for piece in pieces),
-        reasoning="".join(piece.reasoning for piece in pieces),
-        tool_calls=[call for piece in pieces for call in piece.tool_calls],
+        content="".join(part.content for part in parts),
+        reasoning="".join(part.reasoning for part in parts),
+        tool_calls=[call for part in parts for call in part.tool_calls],
         images=images,
     )
 

@@ -148,24 +148,24 @@ def with_chat_tools(request: Request, tools: Sequence[Tool], given: ChatToolChoi
         case ChatTool(function=named):
             return with_tools(request, tools, NamedTool(named.name))
         case AllowedToolsChoice(allowed_tools=allowed):
-            withheld = left_out([tool.function.name for tool in allowed.tools], tools)
+            withheld = excluded_tools([tool.function.name for tool in allowed.tools], tools)
             return with_tools(request, [tool for tool in tools if tool.name not in withheld], allowed.mode, withheld)
         case _:
             return with_tools(request, tools, given)
 
 
 def with_tools(request: Request, tools: Sequence[Tool], choice: ToolChoice, withheld: Iterable[str] = ()) -> Request:
-    """`tools` are those that `choice` chooses among. `withheld` names the client's others."""
+    """`choice` picks among `tools`. `withheld` names the client's other tools, which must not be called."""
     assert isinstance(request.prompt, Conversation)
     if isinstance(choice, NamedTool):
-        withheld = {*withheld, *left_out([choice.name], tools)}
+        withheld = {*withheld, *excluded_tools([choice.name], tools)}
     if choice == "required" and not tools:
         raise invalid("tool_choice", "a call is required, but the request has no tool that the model can call")
     conversation = replace(request.prompt, tools=tools)
     return replace(request, prompt=conversation, tool_choice=choice, withheld_tools=frozenset(withheld))
 
 
-def left_out(allowed: Sequence[str], tools: Sequence[Tool]) -> set[str]:
+def excluded_tools(allowed: Sequence[str], tools: Sequence[Tool]) -> set[str]:
     """The names of the tools that are not among `allowed`."""
     listed = {tool.name for tool in tools}
     for name in allowed:
@@ -175,7 +175,7 @@ def left_out(allowed: Sequence[str], tools: Sequence[Tool]) -> set[str]:
 
 
 class ConstrainedRequest(ReplyFormat):
-    """Other servers' ways to constrain a reply. To ignore one, on any route, would be to break a promise unseen."""
+    """Other servers' ways to constrain a reply. Each is refused, or the client would think that it was enforced."""
 
     logit_bias: Unsupported = None
     allowed_token_ids: Unsupported = None

@@ -24,13 +24,14 @@ class Reply(ABC):
     """A protocol's view of one reply. Each step gives the events to stream, and remembers what `whole` needs."""
 
     framing: Framing
-    takes_pieces = False  # whether the protocol can stream a call's arguments
+    can_stream_arguments = False
     keep_alive: float | None = None  # idle seconds until the model unloads, if the client has a say in it
-    generation: Generation  # set before `start`
-    is_verbose: bool  # likewise
+    # `respond` sets these two before `start`.
+    generation: Generation
+    is_verbose: bool
 
     async def prepare(self, model: LanguageModel, requests: Sequence[Request]) -> Sequence[Request]:
-        """A last look at the requests, once their model is loaded."""
+        """A chance to change the requests once their model is loaded."""
         return requests
 
     def start(self) -> Iterable[Json]:
@@ -61,7 +62,7 @@ class Reply(ABC):
 
 
 async def respond(http: HttpRequest, model_name: str, requests: Sequence[Request], reply: Reply) -> Response:
-    if reply.takes_pieces and settings_of(http).stream_tool_arguments:
+    if reply.can_stream_arguments and settings_of(http).stream_tool_arguments:
         requests = [replace(request, stream_arguments=request.stream_arguments is not False) for request in requests]
 
     async def generate(send: Callable[[Iterable[Json]], Awaitable[None]]) -> None:
@@ -90,5 +91,5 @@ async def respond(http: HttpRequest, model_name: str, requests: Sequence[Request
 
 
 async def _discard(events: Iterable[Json]) -> None:
-    for _ in events:  # a reply takes its step only as its events are drawn
+    for _ in events:  # each step is a generator, which does nothing until it is iterated
         pass

@@ -16,7 +16,7 @@ def announcement(tool: Tool) -> str:
     return f"You can now call this tool like any other: {json.dumps(definition, ensure_ascii=False)}"
 
 
-def within_reach(tools: Sequence[Tool], found: Container[str], choice: ToolChoice) -> list[Tool]:
+def callable_tools(tools: Sequence[Tool], found: Container[str], choice: ToolChoice) -> list[Tool]:
     """Those that the model may call. One that is demanded by name needs no search."""
     if all(tool.deferred for tool in tools):  # nothing could search, and no template would say how to call
         return [replace(tool, deferred=False) for tool in tools]

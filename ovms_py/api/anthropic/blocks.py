@@ -10,7 +10,7 @@ from pydantic import Field, model_validator
 
 from io_processing.conversation import Image, Message, Role, ToolCall
 from ovms_py.api.anthropic.tools import Toolbox, ToolChange, ToolReference
-from ovms_py.api.content import Piece, Unreadable, assistant_turn, compose
+from ovms_py.api.content import ContentPart, Unreadable, assistant_turn, compose
 from ovms_py.api.fields import ByType, Items, Text, TextPart, UnknownPart, joined
 from ovms_py.api.http.body import RequestModel
 from ovms_py.api.http.wire import Json
@@ -118,14 +118,14 @@ class Turn(RequestModel):
 
     def messages(self, field: str, toolbox: Toolbox, *, is_question: bool = False) -> list[Message]:
         placed = [(f"{field}.content[{index}]", block) for index, block in enumerate(self._blocks())]
-        spoken = [(where, block) for where, block in placed if not isinstance(block, HostedBlock)]
+        kept = [(where, block) for where, block in placed if not isinstance(block, HostedBlock)]
         messages = []
-        for are_steps, run in groupby(spoken, lambda pair: isinstance(pair[1], _STEPS)):
+        for are_steps, run in groupby(kept, lambda pair: isinstance(pair[1], _STEPS)):
             if are_steps:
                 messages += [_step(block, where, toolbox) for where, block in run if isinstance(block, _STEPS)]
             else:
-                pieces = (piece for where, block in run for piece in _block_pieces(block, where, toolbox))
-                messages.append(compose(self.role, pieces, is_question=is_question))
+                parts = (part for where, block in run for part in _block_parts(block, where, toolbox))
+                messages.append(compose(self.role, parts, is_question=is_question))
         if self.role == "assistant":
             return [assistant_turn(messages)]
         # Results follow their calls at once, as templates demand.
@@ -143,22 +143,22 @@ def _step(block: ThinkingBlock | ToolUseBlock | ToolResultBlock, field: str, too
             call = ToolCall(block.name, json.dumps(block.input, ensure_ascii=False), block.id)
             return Message("assistant", tool_calls=[call])
         case ToolResultBlock():
-            pieces = list(content_pieces(block.content, f"{field}.content", toolbox))
+            parts = list(content_parts(block.content, f"{field}.content", toolbox))
             if block.is_error:
-                text = pieces.pop(0) if pieces and isinstance(pieces[0], str) else ""
-                pieces.insert(0, text if str(text).lower().startswith("error") else f"Error: {text}")
-            return replace(compose("tool", pieces), tool_call_id=block.tool_use_id)
+                text = parts.pop(0) if parts and isinstance(parts[0], str) else ""
+                parts.insert(0, text if str(text).lower().startswith("error") else f"Error: {text}")
+            return replace(compose("tool", parts), tool_call_id=block.tool_use_id)
 
 
-def content_pieces(content: str | Sequence[Block], field: str, toolbox: Toolbox) -> Iterator[Piece]:
+def content_parts(content: str | Sequence[Block], field: str, toolbox: Toolbox) -> Iterator[ContentPart]:
     if isinstance(content, str):
         yield content
         return
     for index, block in enumerate(content):
-        yield from _block_pieces(block, f"{field}[{index}]", toolbox)
+        yield from _block_parts(block, f"{field}[{index}]", toolbox)
 
 
-def _block_pieces(block: Block, field: str, toolbox: Toolbox) -> Iterator[Piece]:
+def _block_parts(block: Block, field: str, toolbox: Toolbox) -> Iterator[ContentPart]:
     match block:
         case TextPart():
             yield block.text
@@ -167,7 +167,7 @@ def _block_pieces(block: Block, field: str, toolbox: Toolbox) -> Iterator[Piece]
         case DocumentBlock(source=source):
             yield from _labelled(Title=block.title, Context=block.context)
             if source.type in ("text", "content"):
-                yield from content_pieces(source.data or source.content, f"{field}.source.content", toolbox)
+                yield from content_parts(source.data or source.content, f"{field}.source.content", toolbox)
             else:
                 yield Unreadable("a PDF or other file", field)
         case SearchResultBlock():

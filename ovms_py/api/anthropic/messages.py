@@ -12,9 +12,9 @@ from typing_extensions import TypedDict
 from io_processing import ArgumentsPiece, CallAbandoned, CallStart, Content, Reasoning, ToolCall
 from io_processing.conversation import Conversation
 from ovms_py.api import limits
-from ovms_py.api.anthropic.blocks import Turn, content_pieces
+from ovms_py.api.anthropic.blocks import Turn, content_parts
 from ovms_py.api.anthropic.errors import error_body
-from ovms_py.api.anthropic.tools import AnyTool, Toolbox, eagerness
+from ovms_py.api.anthropic.tools import AnyTool, Toolbox, eager_streaming
 from ovms_py.api.content import compose
 from ovms_py.api.fields import (
     ConversationRequest,
@@ -81,7 +81,7 @@ class MessagesRequest(ConversationRequest):
     def _prompt(self, toolbox: Toolbox) -> Conversation:
         """In this protocol, a last message that is the assistant's is there to be continued."""
         question = question_among([turn.speaker() for turn in self.messages])
-        system = compose("system", content_pieces(self.system, "system", toolbox))
+        system = compose("system", content_parts(self.system, "system", toolbox))
         messages = [system] if system.content else []
         for place, turn in enumerate(self.messages):
             messages += turn.messages(f"messages[{place}]", toolbox, is_question=place == question)
@@ -99,7 +99,7 @@ class MessagesRequest(ConversationRequest):
             with_tools(request, toolbox.functions(choice), choice, toolbox.withheld),
             stop=[text for text in self.stop_sequences if text] or request.stop,
             parallel_tool_calls=self.parallel_tool_calls and not self.tool_choice.disable_parallel_tool_use,
-            stream_arguments_by_tool=eagerness(self.tools),
+            stream_arguments_by_tool=eager_streaming(self.tools),
         )
 
 
@@ -143,7 +143,7 @@ class _Block:
 
 class MessagesReply(Reply):
     framing = SSE
-    takes_pieces = True
+    can_stream_arguments = True
 
     def __init__(self, model: str) -> None:
         self._head: _Head = {"id": new_id("msg_"), "type": "message", "role": "assistant", "model": model}

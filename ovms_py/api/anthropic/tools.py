@@ -11,7 +11,7 @@ from ovms_py.api import limits
 from ovms_py.api.fields import ByType, Callers, Function, Name, UnknownPart, is_direct
 from ovms_py.api.http.body import RequestModel
 from ovms_py.api.http.wire import Json
-from ovms_py.api.tool_search import announcement, within_reach
+from ovms_py.api.tool_search import announcement, callable_tools
 from ovms_py.errors import invalid
 from ovms_py.text.request import ToolChoice
 
@@ -101,10 +101,10 @@ class Toolbox:
 
     def functions(self, choice: ToolChoice) -> list[Tool]:
         withheld = self.withheld
-        return within_reach([tool for name, tool in self._tools.items() if name not in withheld], self._found, choice)
+        return callable_tools([tool for name, tool in self._tools.items() if name not in withheld], self._found, choice)
 
 
-def eagerness(tools: Sequence[AnyTool]) -> dict[str, bool]:
+def eager_streaming(tools: Sequence[AnyTool]) -> dict[str, bool]:
     """For each tool that says so, whether its input is streamed in pieces."""
     own = (tool for tool in tools if isinstance(tool, ClientTool))
     return {tool.name: tool.eager_input_streaming for tool in own if tool.eager_input_streaming is not None}

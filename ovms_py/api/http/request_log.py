@@ -1,6 +1,6 @@
 """One line in the log for each request. It holds neither the request's text nor its key.
 
-An error's message may quote that text, so a refusal is told by its code and its field.
+An error's message may quote that text, so only its code and its field are logged.
 """
 
 import ipaddress

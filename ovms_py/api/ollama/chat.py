@@ -69,7 +69,7 @@ class OllamaChat(OllamaGeneration):
         """A last message that is the assistant's is continued."""
         messages = list(_paired([each.message(f"messages[{place}]") for place, each in enumerate(self.messages)]))
         prefill = messages[-1].role == "assistant" and not messages[-1].tool_calls
-        if prefill and not messages[-1].content:  # only an app's room for the reply
+        if prefill and not messages[-1].content:  # an app's empty placeholder for the reply
             messages, prefill = messages[:-1], False
         request = self.request(Conversation(messages, (), self.template_variables(), prefill))
         request = replace(request, parallel_tool_calls=self.parallel_tool_calls)
@@ -94,7 +94,7 @@ def _paired(messages: Sequence[Message]) -> Iterator[Message]:
 
 
 class ChatReply(OllamaReply):
-    def said(self, events: Sequence[Event]) -> Json:
+    def fields_of(self, events: Sequence[Event]) -> Json:
         message = {"role": "assistant", **texts(events, "content")}
         if not (calls := [event for event in events if isinstance(event, ToolCall)]):
             return {"message": encode(message)}

@@ -51,13 +51,13 @@ class OllamaGenerate(OllamaGeneration):
 
 
 class GenerateReply(OllamaReply):
-    def said(self, events: Sequence[Event]) -> Json:
+    def fields_of(self, events: Sequence[Event]) -> Json:
         return texts(events, "response")
 
     def closing(self) -> Json:
         if not isinstance(conversation := self.request.prompt, Conversation):
             return {}
-        answer = Message("assistant", self.said(self.events)["response"])
+        answer = Message("assistant", self.fields_of(self.events)["response"])
         return {"context": _packed([*conversation.messages, answer])}
 
 

@@ -42,13 +42,15 @@ class OllamaShow(RequestModel):
 
 
 @dataclass(frozen=True)
-class _Facts:
+class _ModelInfo:
+    """What Ollama's routes report of a model."""
+
     profile: Profile
     stored: Summary
     created: int
 
     @classmethod
-    async def of(cls, name: str, registry: Registry) -> "_Facts":
+    async def of(cls, name: str, registry: Registry) -> "_ModelInfo":
         created, profile = registry.created(name), await registry.describe(name)
         return cls(profile, await asyncio.to_thread(lambda: profile.folder.summary), created)
 
@@ -88,8 +90,8 @@ async def ollama_tags(http: HttpRequest) -> Response:
     registry, models = registry_of(http), []
     for name in registry.names():
         with suppress(NotFound):  # a reload has removed it meanwhile
-            if (facts := await _Facts.of(name, registry)).capabilities:
-                models.append(facts.entry(name))
+            if (model := await _ModelInfo.of(name, registry)).capabilities:
+                models.append(model.entry(name))
     return JsonResponse({"models": models})
 
 
@@ -98,12 +100,12 @@ async def ollama_show(body: OllamaShow, http: HttpRequest) -> Response:
     """What a model is and can do. It is not loaded for this."""
     if not (name := body.model or body.name):
         raise invalid("model", "Field required")
-    facts = await _Facts.of(name, registry_of(http))
-    info: Json = {"general.architecture": facts.family, "general.basename": name.removesuffix(":latest")}
-    if facts.profile.context_length:
-        info[f"{facts.family}.context_length"] = facts.profile.context_length
-    texts = {"template": facts.profile.template, "modelfile": "", "parameters": "", "license": ""}
-    return JsonResponse({**texts, "model_info": info, **facts.summary()})
+    model = await _ModelInfo.of(name, registry_of(http))
+    info: Json = {"general.architecture": model.family, "general.basename": name.removesuffix(":latest")}
+    if model.profile.context_length:
+        info[f"{model.family}.context_length"] = model.profile.context_length
+    texts = {"template": model.profile.template, "modelfile": "", "parameters": "", "license": ""}
+    return JsonResponse({**texts, "model_info": info, **model.summary()})
 
 
 @router.get("/ps")
@@ -112,12 +114,14 @@ async def ollama_ps(http: HttpRequest) -> Response:
     registry, models = registry_of(http), []
     for running in registry.running():
         with suppress(NotFound):
-            facts = await _Facts.of(running.name, registry)
-            models += [facts.entry(name) | _use(running, facts.stored) for name in (running.name, *running.aliases)]
+            model = await _ModelInfo.of(running.name, registry)
+            models += [
+                model.entry(name) | _memory_use(running, model.stored) for name in (running.name, *running.aliases)
+            ]
     return JsonResponse({"models": models})
 
 
-def _use(running: Running, stored: Summary) -> Json:
+def _memory_use(running: Running, stored: Summary) -> Json:
     """Apps tell from the two sizes how much of a model is on a GPU. Here it is all or nothing."""
     is_on_gpu = "GPU" in (running.device or "")
     size = max(running.memory_bytes, stored.size) if is_on_gpu else running.memory_bytes

@@ -45,7 +45,7 @@ class OllamaReply(Reply):
         self._began = time.perf_counter_ns()
 
     @abstractmethod
-    def said(self, events: Sequence[Event]) -> Json:
+    def fields_of(self, events: Sequence[Event]) -> Json:
         """The fields of a line that hold these events."""
 
     def closing(self) -> Json:
@@ -60,7 +60,7 @@ class OllamaReply(Reply):
         return [self.request]
 
     def heartbeat(self) -> Iterator[Json]:
-        yield self._line([])  # these clients skip nothing, not even a blank line
+        yield self._line([])  # Ollama's clients fail on a comment or a blank line
 
     def add(self, index: int, event: ChoiceEvent) -> Iterator[Json]:
         if isinstance(event, TokenLogprob):
@@ -91,7 +91,12 @@ class OllamaReply(Reply):
         return JsonResponse(_encoded(self._line([]) | {"done": True, "done_reason": reason}))
 
     def _line(self, events: Sequence[Event]) -> Json:
-        return {"model": self._body.model, "created_at": timestamp(time.time()), **self.said(events), "done": False}
+        return {
+            "model": self._body.model,
+            "created_at": timestamp(time.time()),
+            **self.fields_of(events),
+            "done": False,
+        }
 
     def _unsent_logprobs(self) -> Json:
         unsent, self._logprobs_sent = self._logprobs[self._logprobs_sent :], len(self._logprobs)

@@ -30,7 +30,7 @@ from ovms_py.api.http.routing import HttpRequest, json_router
 from ovms_py.api.http.wire import Json
 from ovms_py.api.openai.choices import ChoicesReply, CompletionUsage, Head, StreamOptions
 from ovms_py.api.openai.inspection import Inspection, inspection
-from ovms_py.api.openai.parts import Parts, pieces, reasoning_in
+from ovms_py.api.openai.parts import Parts, content_parts, reasoning_in
 from ovms_py.api.replying import respond
 from ovms_py.text.choice import ChoiceEvent
 from ovms_py.text.request import Finished, Request, TokenLogprob, question_among
@@ -69,7 +69,7 @@ class ChatMessage(RequestModel):
 
     def message(self, field: str, *, is_question: bool) -> Message:
         return replace(
-            compose(self.role, pieces(self.content, f"{field}.content"), is_question=is_question),
+            compose(self.role, content_parts(self.content, f"{field}.content"), is_question=is_question),
             reasoning=self.reasoning_content or reasoning_in(self.content),
             tool_calls=[past.call() for past in self.tool_calls],
             tool_call_id=self.tool_call_id,
@@ -171,7 +171,7 @@ class _Streamed:
 
 class ChatReply(ChoicesReply):
     id_prefix, chunk_object = "chatcmpl-", "chat.completion.chunk"
-    takes_pieces = True
+    can_stream_arguments = True
 
     def __init__(self, body: ChatRequest) -> None:
         super().__init__(body.model, body.stream_options, logprobs=body.logprobs)
@@ -182,7 +182,7 @@ class ChatReply(ChoicesReply):
         return super().verbose() | ({"inspection": inspection(self.generation)} if self._inspect else {})
 
     def deltas(self, index: int, event: ChoiceEvent) -> Iterator[Json]:
-        if index not in self._streamed:  # and no sooner, for benchmarks take the first chunk as the first token
+        if index not in self._streamed:  # the role waits for an event, as benchmarks time the first chunk
             self._streamed[index] = _Streamed()
             yield {"delta": {"role": "assistant", "content": None}}
         streamed = self._streamed[index]

@@ -6,7 +6,7 @@ from typing import Annotated, Literal
 from pydantic import Field
 
 from io_processing.conversation import Image
-from ovms_py.api.content import Piece, Unreadable
+from ovms_py.api.content import ContentPart, Unreadable
 from ovms_py.api.fields import ByType, Items, Text, TextPart, UnknownPart, joined, refuse
 from ovms_py.api.http.body import RequestModel
 
@@ -44,7 +44,7 @@ Part = Annotated[TextPart | ImagePart | ThinkingPart | EncryptedPart | Attachmen
 Parts = str | Items[Part]
 
 
-def pieces(content: Parts, field: str) -> Iterator[Piece]:
+def content_parts(content: Parts, field: str) -> Iterator[ContentPart]:
     if isinstance(content, str):
         yield content
         return

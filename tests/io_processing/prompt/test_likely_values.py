@@ -43,7 +43,7 @@ def test_the_choices_of_a_parameter_count():
 
 
 def test_a_spelled_control_token_stays_text():
-    """The weights may lack such a token, and the engine would fail on a guess that had it."""
+    """The weights may lack such a token, and the engine would fail on a draft that had it."""
     conversation = Conversation([Message("user", 'say "a<end>"')], [Tool("act")])
     assert list(b"a<end>") in likely_values(conversation, BYTES)
 

@@ -12,7 +12,7 @@ from ovms_py.api import limits
 from ovms_py.api.content import assistant_turn, compose
 from ovms_py.api.fields import ByType, Items, TextPart, joined
 from ovms_py.api.http.body import RequestModel
-from ovms_py.api.openai.parts import Parts, pieces, reasoning_in
+from ovms_py.api.openai.parts import Parts, content_parts, reasoning_in
 from ovms_py.api.openai.responses.tools import SEARCH, AnyTool, Toolbox, custom_arguments, flat_name
 from ovms_py.text.request import question_among
 
@@ -23,7 +23,7 @@ class MessageItem(RequestModel):
     content: Parts = ""
 
     def message(self, field: str, *, is_question: bool = False) -> Message:
-        message = compose(self.role, pieces(self.content, f"{field}.content"), is_question=is_question)
+        message = compose(self.role, content_parts(self.content, f"{field}.content"), is_question=is_question)
         return replace(message, reasoning=reasoning_in(self.content))
 
 
@@ -37,7 +37,7 @@ class AgentMessageItem(RequestModel):
 
     def message(self, field: str) -> Message:
         sender = [f"From the agent {self.author}:"] if self.author else []
-        return compose(self.role, [*sender, *pieces(self.content, f"{field}.content")])
+        return compose(self.role, [*sender, *content_parts(self.content, f"{field}.content")])
 
 
 class ReasoningItem(RequestModel):
@@ -71,7 +71,7 @@ class CallOutputItem(RequestModel):
     output: Parts = ""
 
     def message(self, field: str) -> Message:
-        return replace(compose(self.role, pieces(self.output, f"{field}.output")), tool_call_id=self.call_id)
+        return replace(compose(self.role, content_parts(self.output, f"{field}.output")), tool_call_id=self.call_id)
 
 
 class SearchCallItem(RequestModel):
@@ -125,7 +125,7 @@ class HostedItem(RequestModel):
         return kind
 
 
-SpokenItem = (
+HistoryItem = (
     MessageItem
     | AgentMessageItem
     | ReasoningItem
@@ -135,7 +135,7 @@ SpokenItem = (
     | SearchOutputItem
     | AddedToolsItem
 )
-Item = Annotated[SpokenItem | ItemReference | HostedItem, ByType()]
+Item = Annotated[HistoryItem | ItemReference | HostedItem, ByType()]
 
 
 @dataclass(frozen=True)
@@ -146,28 +146,28 @@ class History:
     added: Sequence[AnyTool] = ()  # to be listed with the request's own
     found: Sequence[AnyTool] = ()  # described in the messages
 
-    def then(self, items: Mapping[str, SpokenItem]) -> "History":
-        """Each item stands under the field that holds it."""
+    def then(self, items: Mapping[str, HistoryItem]) -> "History":
+        """With more items, each keyed by the request field that holds it."""
         added, found = list(self.added), list(self.found)
         has_answered = any(message.role == "assistant" for message in self.messages)
-        spoken: list[tuple[str, SpokenItem]] = []
+        kept: list[tuple[str, HistoryItem]] = []
         for field, item in items.items():
             has_answered |= item.role == "assistant"
-            if isinstance(item, AddedToolsItem) and not has_answered:  # so there is no cached prompt to spare
+            if isinstance(item, AddedToolsItem) and not has_answered:  # no prompt is cached yet, so list them first
                 added += item.tools
                 continue
             if isinstance(item, AddedToolsItem | SearchOutputItem):
                 found += item.tools
-            spoken.append((field, item))
-        question = question_among([item.role for _, item in spoken])
-        pieces = [
+            kept.append((field, item))
+        question = question_among([item.role for _, item in kept])
+        messages = [
             item.message(field, is_question=place == question) if isinstance(item, MessageItem) else item.message(field)
-            for place, (field, item) in enumerate(spoken)
+            for place, (field, item) in enumerate(kept)
         ]
-        return History([*self.messages, *_turns(pieces)], added, found)
+        return History([*self.messages, *_turns(messages)], added, found)
 
-    def closed_by(self, turn: "History") -> "History":
-        """As it is stored. Its images are named anew, as the next request's will stand in the same fields."""
+    def with_reply(self, turn: "History") -> "History":
+        """With the model's reply, for the store. Its images get field names that the next request's cannot have."""
         messages = [_as_stored(message, place) for place, message in enumerate(self.messages)]
         return replace(self, messages=[*messages, *turn.messages])
 
@@ -178,13 +178,13 @@ def _as_stored(message: Message, place: int) -> Message:
     return replace(message, images=images) if images else message
 
 
-def _turns(pieces: Iterable[Message]) -> list[Message]:
+def _turns(messages: Iterable[Message]) -> list[Message]:
     turns: list[list[Message]] = []
-    for piece in pieces:
+    for message in messages:
         last = turns[-1][-1] if turns else None
         # One reply never has two texts in a row, nor reasoning after its text: those are two replies.
-        if last and last.role == piece.role == "assistant" and (piece.tool_calls or not last.content):
-            turns[-1].append(piece)
+        if last and last.role == message.role == "assistant" and (message.tool_calls or not last.content):
+            turns[-1].append(message)
         else:
-            turns.append([piece])
+            turns.append([message])
     return [assistant_turn(turn) if turn[0].role == "assistant" else turn[0] for turn in turns]

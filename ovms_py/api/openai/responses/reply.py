@@ -145,7 +145,7 @@ class ResponsesReply(Reply):
     """`keep` gets the finished response before the client does, so that its id is good at once."""
 
     framing = SSE_UNTIL_DONE
-    takes_pieces = True
+    can_stream_arguments = True
 
     def __init__(
         self, response_id: str, body: ResponsesRequest, toolbox: Toolbox, keep: Callable[[ResponseObject], None] | None
@@ -273,7 +273,7 @@ class ResponsesReply(Reply):
             yield self._done(item | {"status": "completed"})
 
     def _abandon_call(self, call: _OpenCall) -> Iterator[Json]:
-        """Clients run an item once it is done, whatever its status. Only JSON can be spoiled to keep them from that."""
+        """Clients run any item that is done. Broken JSON stops them, but free text cannot break, so it stays open."""
         self._call, item = None, call.finished("".join(call.texts)) | {"status": "incomplete"}
         if isinstance(call, _OpenCustomCall):
             self._output.append(item)

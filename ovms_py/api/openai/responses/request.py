@@ -14,7 +14,7 @@ from ovms_py.api.fields import (
     Effort,
     Items,
     Name,
-    left_out,
+    excluded_tools,
     refuse,
     thinking_variables,
     with_tools,
@@ -23,7 +23,7 @@ from ovms_py.api.http.body import RequestModel
 from ovms_py.api.http.wire import Json
 from ovms_py.api.openai.responses.items import Item
 from ovms_py.api.openai.responses.tools import SEARCH, AnyTool, Flat, HostedTool, Toolbox, flat_name
-from ovms_py.api.tool_search import within_reach
+from ovms_py.api.tool_search import callable_tools
 from ovms_py.errors import invalid
 from ovms_py.text.request import NamedTool, Request, ToolChoice
 
@@ -103,10 +103,10 @@ class ResponsesRequest(ConversationRequest):
             case NamedChoice(name=name, namespace=namespace):
                 choice = NamedTool(flat_name(namespace, name))
             case AllowedChoice(mode=choice) as allowed:
-                withheld |= left_out(allowed.names(toolbox), tools)
+                withheld |= excluded_tools(allowed.names(toolbox), tools)
             case _:
                 choice = self.tool_choice
-        tools = within_reach([tool for tool in tools if tool.name not in withheld], toolbox.found, choice)
+        tools = callable_tools([tool for tool in tools if tool.name not in withheld], toolbox.found, choice)
         conversation = self.conversation(messages, thinking_variables(self.reasoning.effort))
         request = self.request(conversation, max_tokens=self.max_output_tokens or self.max_tokens)
         return with_tools(request, tools, choice, withheld | toolbox.short_names(withheld))

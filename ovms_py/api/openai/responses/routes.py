@@ -12,7 +12,7 @@ from typing_extensions import TypedDict
 from ovms_py.api.fields import ByType
 from ovms_py.api.http.routing import HttpRequest, json_router
 from ovms_py.api.http.wire import JsonResponse, encode, new_id
-from ovms_py.api.openai.responses.items import History, HostedItem, ItemReference, MessageItem, SpokenItem
+from ovms_py.api.openai.responses.items import History, HistoryItem, HostedItem, ItemReference, MessageItem
 from ovms_py.api.openai.responses.reply import ResponseObject, ResponsesReply
 from ovms_py.api.openai.responses.request import ResponsesRequest
 from ovms_py.api.openai.responses.store import ResponseStore, StoredResponse, size_of
@@ -30,7 +30,7 @@ _REPLICA = {
     "description": "A load balancer's name for this server. It goes into the response's id.",
 }
 _REPLICA_NAME = re.compile(r"[A-Za-z0-9-]{1,32}")
-_OUTPUT_ITEM: TypeAdapter[SpokenItem] = TypeAdapter(Annotated[SpokenItem, ByType()])
+_OUTPUT_ITEM: TypeAdapter[HistoryItem] = TypeAdapter(Annotated[HistoryItem, ByType()])
 
 
 class DeletedResponse(TypedDict):
@@ -83,7 +83,7 @@ def _store(http: HttpRequest) -> ResponseStore:
     return cast(ResponseStore, http.app.state.responses)
 
 
-def _input_items(body: ResponsesRequest, store: ResponseStore) -> dict[str, SpokenItem]:
+def _input_items(body: ResponsesRequest, store: ResponseStore) -> dict[str, HistoryItem]:
     if isinstance(body.input, str):
         return {"input": MessageItem(role="user", content=body.input)}
     # Without this, a small request could name one long item thousands of times.
@@ -101,4 +101,4 @@ def _keep(store: ResponseStore, history: History, history_size: int, response: R
     output = {item["id"]: _OUTPUT_ITEM.validate_python(item) for item in response["output"]}
     turn, body = History().then(output), encode(response)
     size = history_size + size_of(turn) + len(body)
-    store.put(StoredResponse(response["id"], body, history.closed_by(turn), output, size))
+    store.put(StoredResponse(response["id"], body, history.with_reply(turn), output, size))

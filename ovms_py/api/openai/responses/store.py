@@ -7,7 +7,7 @@ from weakref import WeakValueDictionary
 from cachetools import LRUCache
 
 from ovms_py.api import limits
-from ovms_py.api.openai.responses.items import History, SpokenItem
+from ovms_py.api.openai.responses.items import History, HistoryItem
 from ovms_py.errors import NotFound
 
 _OBJECT_BYTES = 400  # about what a message or a call takes beyond its text
@@ -18,7 +18,7 @@ class StoredResponse:
     id: str
     body: bytes  # as it was sent
     history: History  # the whole conversation up to its end, less the instructions
-    output: dict[str, SpokenItem]  # by id
+    output: dict[str, HistoryItem]  # by id
     size: int
 
 
@@ -53,7 +53,7 @@ class ResponseStore:
             raise self._gone("response", response_id, param)
         return self._responses[response_id]
 
-    def item(self, item_id: str) -> SpokenItem:
+    def item(self, item_id: str) -> HistoryItem:
         if not (owner := self._owners.get(item_id)):
             raise self._gone("item", item_id, "input")
         return self.get(owner.id).output[item_id]

@@ -1,4 +1,4 @@
-"""Fit each syntax to the plain sample calls as a template wrote them, in masked text. A guess proves nothing."""
+"""Fit each syntax to the plain sample calls as a template wrote them, in masked text. The learner tests each fit."""
 
 import json
 import re
@@ -17,11 +17,11 @@ Span = tuple[int, int]
 _NAME = f"(?:{FIRST_NAME}|{SECOND_NAME})"
 
 
-def guesses(text: str) -> Iterator[Syntax]:
+def candidates(text: str) -> Iterator[Syntax]:
     """`text` holds the plain calls, or the first of them, and nothing else. Fuller descriptions come first."""
     text = re.sub(rf"{ID}\w+|(?<=[\"':=#])\d(?!\w)", ID, text) if not _envelopes(text) else text
-    for guess in (_json_envelope, _python_call, _gemma_object, _name_json, _xml_parameters):
-        yield from guess(text)
+    for fit in (_json_envelope, _python_call, _gemma_object, _name_json, _xml_parameters):
+        yield from fit(text)
 
 
 def _json_envelope(text: str) -> Iterator[Syntax]:
