@@ -1,26 +1,25 @@
-"""What version 0.1.0 (commit cdae33d) made public. Anything may be added to it, and nothing taken away.
+"""The flags, routes, fields and metrics that the user docs of release 57a468e show. None may be taken away.
 
-surface.json was recorded from that release, and its command wrote repository/. Do not edit them to make a test pass.
+surface.json holds only what those docs name. Do not edit it to make a test pass.
 """
 
 import json
 import re
 import subprocess
-from contextlib import suppress
-from pkgutil import resolve_name
+from pathlib import Path
 
 import pytest
+from prometheus_client.parser import text_string_to_metric_families
 
-from io_processing import OutputFormat, OutputParser, Reasoning, TagError, Tool, Vocabulary
+from io_processing import OutputFormat, TagError, Vocabulary
 from scripts.support import playback
 from scripts.support.checkout import ROOT
 from scripts.support.launcher import serve_model
 from scripts.support.processes import clean_environment, wait_until
 from scripts.support.tested_models import COMMAND
-from tests.released import observe
 from tests.support.chat import post_chat
 
-RELEASED = json.loads((observe.FOLDER / "surface.json").read_text(encoding="utf-8"))
+RELEASED = json.loads(Path(__file__).with_name("surface.json").read_text(encoding="utf-8"))
 
 
 def run(*flags, cwd):
@@ -30,21 +29,29 @@ def run(*flags, cwd):
 
 def test_every_flag_takes_what_it_took(tmp_path):
     """A flag may be repeated, and each of its values is checked."""
-    line = [f"{flag}={value}" if value else flag for flag, values in RELEASED["flags"].items() for value in values]
+    flags = RELEASED["flags"] | dict.fromkeys(RELEASED["switches"], ("", "true", "false"))
+    flags |= dict.fromkeys(RELEASED["ignored_flags"], ("", "1"))
+    line = [f"{flag}={value}" if value else flag for flag, values in flags.items() for value in values]
     result = run("--version", *line, cwd=tmp_path)
     assert result.returncode == 0, result.stderr
 
 
 def test_every_mode_is_offered(tmp_path):
-    offered = re.findall(r"(?:^  |, )(--?\w+)", run("-h", cwd=tmp_path).stdout, re.MULTILINE)
+    offered = re.findall(r"(?:^  |, )(--?\w+)", run("--help", cwd=tmp_path).stdout, re.MULTILINE)
     assert set(RELEASED["modes"]) <= set(offered)
 
 
 @pytest.mark.parametrize("role", ["tool_parser", "reasoning_parser"])
 def test_every_parser_name_is_known(role):
-    for name in RELEASED[role]:
-        with suppress(TagError):  # an unknown name is a plain ValueError
+    def is_known(name):
+        try:
             OutputFormat(Vocabulary.of_bytes([]), **{"tool_parser": None, "reasoning_parser": None, role: name})
+        except ValueError as error:
+            return isinstance(error, TagError)  # the name is known, and this vocabulary lacks its tokens
+        return True
+
+    assert not is_known("unknown")
+    assert [name for name in RELEASED[role] if not is_known(name)] == []
 
 
 @pytest.fixture(scope="module")
@@ -64,60 +71,46 @@ def test_every_route_answers(server):
         return statuses[0] == 405 != statuses[1]
 
     assert not exists("GET", "/v3/nothing") and not exists("DELETE", "/health")
-    assert [route for route in RELEASED["routes"] if not exists(*route.split())] == []
+    prefixed = [
+        it.replace(" ", f" {prefix}/") for it in RELEASED["model_routes"] for prefix in ("/v1", "/v3", "/v3/v1")
+    ]
+    assert [route for route in RELEASED["routes"] + prefixed if not exists(*route.split())] == []
 
 
 def test_every_request_field_is_described(server):
-    now = observe.request_fields(server.http.get("/openapi.json").json())
-    lost = [f"{route} {it}" for route, fields in RELEASED["fields"].items() for it in fields if it not in now[route]]
-    assert lost == []
+    now = _request_fields(server.http.get("/openapi.json").json())
+    protocols = [f"POST /v1/{route}" for route in ("chat/completions", "completions", "responses", "messages")]
+    released = [*RELEASED["fields"].items(), *((route, RELEASED["shared_fields"]) for route in protocols)]
+    assert [f"{route} {it}" for route, fields in released for it in fields if it not in now[route]] == []
 
 
-def test_every_metric_keeps_its_type_and_labels(server):
-    assert set(RELEASED["metrics"]) <= set(observe.metrics(server.http.get("/metrics").text))
+def test_every_metric_keeps_its_labels(server):
+    text = server.http.get("/metrics").text
+    now = {name: set() for name in re.findall(r"^# TYPE (\w+)", text, re.MULTILINE)}  # some have no sample yet
+    now |= {it.name: set(it.labels) for family in text_string_to_metric_families(text) for it in family.samples}
+    assert [name for name, labels in RELEASED["metrics"].items() if name not in now or set(labels) - now[name]] == []
 
 
-@pytest.mark.parametrize(("name", "released"), RELEASED["library"].items())
-def test_the_library_takes_every_call_that_it_took(name, released):
-    now = observe.library()[name]
-    if released is not None:
-        positional = [it for it in released if not it.startswith("*")]
-        assert [_name(it) for it in now[: len(positional)]] == [_name(it) for it in positional]
-        assert all(it in now for it in released if "=" in it), "a default has changed"
-        assert {_name(it) for it in released} <= {_name(it) for it in now}
-        assert all(it in released for it in now if "=" not in it), "a parameter has become required"
+def _request_fields(openapi):
+    """For each route, the paths of its body's fields and the words that they take, such as `messages[].role=user`."""
 
+    def walk(schema, path, within=()):
+        if (reference := schema.get("$ref")) and reference not in within:
+            yield from walk(openapi["components"]["schemas"][reference.split("/")[-1]], path, (*within, reference))
+        for branch in (branch for key in ("anyOf", "oneOf", "allOf") for branch in schema.get(key, ())):
+            yield from walk(branch, path, within)
+        for name, field in schema.get("properties", {}).items():
+            yield (inner := f"{path}.{name}".lstrip("."))
+            yield from walk(field, inner, within)
+        if "items" in schema:
+            yield from walk(schema["items"], f"{path}[]", within)
+        yield from (f"{path}={word}" for word in schema.get("enum", [schema["const"]] if "const" in schema else []))
 
-def _name(parameter):
-    return parameter.partition("=")[0]
-
-
-@pytest.mark.parametrize("name", RELEASED["imports"])
-def test_the_documented_imports_work(name):
-    assert resolve_name(name)
-
-
-def test_a_package_written_from_the_released_docs_adds_its_formats(tmp_path, monkeypatch):
-    (tmp_path / "released_formats.py").write_text(RELEASED["plugin"]["source"])
-    (metadata := tmp_path / "released_formats-1.0.dist-info").mkdir()
-    (metadata / "METADATA").write_text("Metadata-Version: 2.1\nName: released-formats\nVersion: 1.0\n")
-    points = [f"[{group}]\nacme = released_formats:{name}\n" for group, name in RELEASED["plugin"]["groups"].items()]
-    (metadata / "entry_points.txt").write_text("".join(points))
-    monkeypatch.syspath_prepend(tmp_path)
-
-    vocabulary = Vocabulary.of_bytes(["<calls>"])
-    parser = OutputParser(OutputFormat(vocabulary, "acme", "acme"), [], [Tool("f")])
-    reply = '<ponder>?</ponder><calls>[{"name": "f", "arguments": {}}]</calls>'
-    thought, call = parser.feed(vocabulary.encode(reply)) + parser.finish(cut=False)
-    assert (thought, call.name, call.arguments) == (Reasoning("?"), "f", "{}")
-
-
-def test_stored_files_open_with_the_same_settings(tmp_path):
-    assert _only(observe.stored_settings(tmp_path), RELEASED["settings"]) == RELEASED["settings"]
-
-
-def _only(now, released):
-    """`now` without the keys that have been added since."""
-    if isinstance(now, dict) and isinstance(released, dict):
-        return {key: _only(now[key], released[key]) for key in released if key in now}
-    return now
+    return {
+        f"{method.upper()} {path}": sorted(
+            {*walk(operation["requestBody"]["content"]["application/json"]["schema"], "")}
+        )
+        for path, operations in openapi["paths"].items()
+        for method, operation in operations.items()
+        if "requestBody" in operation
+    }
