@@ -46,7 +46,11 @@ _WORDS = range(300, 20_000)
 _SCHEMA = {"type": "object", "properties": {"n": {"type": "integer"}}, "required": ["n"]}
 _GRAMMAR = {"type": "json_schema", "json_schema": {"name": "number", "schema": _SCHEMA}}
 _CITIES = ("Oslo", "Lima", "San José", "Ho Chi Minh City", "Bath")
-_QUESTIONS = ("What is the weather in {}?", "What time is it in {}?", "Is it warmer in {} or in {}? Answer in Celsius.")
+_QUESTIONS = (
+    "What is the weather in {}?",
+    "What Time Is It In {} Right Now?",  # the capitals make a longer name likely, whose draft tokens are rejected
+    "Is it warmer in {} or in {}? Answer in Celsius.",
+)
 
 
 @dataclass
@@ -266,7 +270,6 @@ class _ToolTraffic(_Traffic):
         question = Message("user", chance.choice(_QUESTIONS).format(*chance.sample(_CITIES, 2)))
         history = self._history if len(self._history) < 4 and chance.random() < 0.5 else ()
         self._counts["follow-ups"] += bool(history)
-        # Named alike, and one with a further argument, so that some drafts are rejected.
         tools = [_tool("get_weather", "city", "unit"), _tool("get_time", "city")]
         sampling = Sampling(max_tokens=64, temperature=chance.choice((0, 0, 0.7)), logprobs=True)
         yield Request(Conversation([*history, question], tools), sampling)

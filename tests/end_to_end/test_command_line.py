@@ -83,6 +83,14 @@ def test_inspecting_uses_the_given_template_and_no_weights(run, model, tmp_path)
     (tmp_path / "own.jinja").write_text("My own template. " + playback.TEMPLATE)
     shown = run("--inspect_model", "--model_path", "chat", "--tool_parser", "hermes", "--chat_template", "own.jinja")
     assert "hermes3" in shown.stdout and "My own template." in shown.stdout
+    assert "It would not load here" in shown.stdout
+
+
+def test_inspecting_prints_the_load_plan_with_its_reasons(run, model):
+    inspect = ["--inspect_model", "--model_path", model.folder, "--target_device", "CPU"]
+    shown = run(*inspect, "--cache_size", "1", "--enable_prefix_caching", "false").stdout
+    assert "tokens, because --cache_size sets it" in shown and "off, because they need prefix caching" in shown
+    assert "stateful, because --pipeline_type asks for it" in run(*inspect, "--pipeline_type", "LM").stdout
 
 
 def test_names_that_the_console_cannot_show_are_escaped(run, tmp_path):
