@@ -17,7 +17,7 @@ from scripts.support.processes import is_running, wait_until
 from tests.support.chat import ENDLESS, post_chat, reply_to, stream_chat
 from tests.support.vision import vision_miniature
 
-pytestmark = pytest.mark.skipif(sys.platform == "win32", reason="needs POSIX signals and links")
+pytestmark = [pytest.mark.slow, pytest.mark.skipif(sys.platform == "win32", reason="needs POSIX signals and links")]
 
 NO_POLLING = ("--file_system_poll_wait_seconds", 0)
 # The first token that each model adds has the same id, so either one's weights read wrongly with the other's tokenizer.

@@ -10,12 +10,14 @@ ALWAYS_SEEN = ("forks", "follow-ups", "n", "grammars", "stop strings")
 
 
 @pytest.mark.parametrize(("setup", "requests"), [("plain", 25), ("copies", 12)])
+@pytest.mark.slow
 def test_real_weights(small_model, setup, requests):
     report = compare(small_model, setup, requests, seed=0)
     assert report.mismatches == []
     assert report.counts["tokens compared"] > 40
 
 
+@pytest.mark.slow
 def test_tool_calls_on_real_weights():
     report = compare(pulled("granite"), "tools", 8, seed=0)
     assert report.mismatches == []
@@ -23,6 +25,7 @@ def test_tool_calls_on_real_weights():
 
 
 @pytest.mark.parametrize("setup", ["lookup", "draft"])
+@pytest.mark.slow
 def test_speculation(setup):
     report = compare(miniature("llama"), setup, 60, seed=0)
     assert report.mismatches == []

@@ -18,7 +18,7 @@ from scripts.support.processes import free_port, is_running, wait_until
 from scripts.support.tested_models import COMMAND
 from tests.support.chat import ENDLESS, post_chat, reply_to, stream_chat, streamed_text
 
-pytestmark = pytest.mark.skipif(sys.platform == "win32", reason="needs POSIX signals")
+pytestmark = [pytest.mark.slow, pytest.mark.skipif(sys.platform == "win32", reason="needs POSIX signals")]
 
 
 @pytest.fixture(scope="module")

@@ -10,6 +10,8 @@ from scripts.support.processes import clean_environment, free_port
 from scripts.support.tested_models import COMMAND, EXACT
 from tests.support import gguf_files
 
+pytestmark = pytest.mark.slow
+
 PROMPT = list(range(30, 90))
 MIXED = {"attn_q": "Q4_0", "attn_k": "Q6_K", "ffn_up": "F16", "ffn_down": "Q6_K"}
 BIASES = {"blk.{}.attn_q.bias": 256, "blk.{}.attn_k.bias": 128, "blk.{}.attn_v.bias": 128}

@@ -17,7 +17,7 @@ from scripts.support.launcher import MODEL, Server, serve_model
 from scripts.support.processes import free_port, wait_until
 
 HAPROXY = shutil.which("haproxy") or shutil.which("haproxy", path="/usr/sbin")
-pytestmark = pytest.mark.skipif(not HAPROXY, reason="haproxy is not installed")
+pytestmark = [pytest.mark.slow, pytest.mark.skipif(not HAPROXY, reason="haproxy is not installed")]
 
 ANSWER = "It is noon."
 CONVERSATIONS = 10

@@ -14,6 +14,8 @@ from scripts.support.launcher import MODEL, serve_model
 from scripts.support.tested_models import EXACT
 from tests.support.miniatures import miniature
 
+pytestmark = pytest.mark.slow
+
 CHECKED = "batching differs from the stateful graph"
 PROMPT = list(range(1000, 1040))
 

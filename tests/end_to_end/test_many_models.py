@@ -14,6 +14,8 @@ from scripts.support.launcher import serve
 from scripts.support.processes import is_running, wait_until
 from tests.support.chat import ENDLESS, post_chat, reply_to, stream_chat
 
+pytestmark = pytest.mark.slow
+
 GRAPH = """node {{ calculator: "HttpLLMCalculator"
   node_options {{ [type.googleapis.com/mediapipe.LLMCalculatorOptions] {{ models_path: "./" {} }} }} }}"""
 

@@ -4,9 +4,13 @@ import json
 import os
 import shutil
 
+import pytest
+
 from scripts.support.launcher import serve
 from scripts.support.processes import clean_environment
 from tests.support.miniatures import miniature
+
+pytestmark = pytest.mark.slow
 
 FREE = 1200 * 2**20
 TOKEN_BYTES = 2 * 2 * 2 * 16 * 2  # keys and values, in two layers of two heads of 16, at 16 bits

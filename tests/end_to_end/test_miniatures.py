@@ -9,6 +9,8 @@ from scripts.support import miniature_source as sources
 from scripts.support.tested_models import pulled
 from tests.support.miniatures import convert, miniature, miniature_source
 
+pytestmark = pytest.mark.slow
+
 
 def test_glm_replies_as_transformers_does(tmp_path):
     source, output = tmp_path / "source", tmp_path / "output"

@@ -10,6 +10,8 @@ from scripts.support.launcher import serve_model
 from scripts.support.processes import wait_until
 from tests.support.chat import ENDLESS, post_chat, reply_to, stream_chat, streamed_text, unread_chat
 
+pytestmark = pytest.mark.slow
+
 COUNTS = {f"from {start}": " ".join(map(str, range(start, start + 40))) for start in (100, 200, 300)}
 
 

@@ -11,6 +11,8 @@ from scripts.support.smollm_to_gguf import convert
 from scripts.support.tested_models import REPOSITORY, TESTED
 from tests.support.chat import ENDLESS, post_chat, reply_to, stream_chat, streamed_text
 
+pytestmark = pytest.mark.slow
+
 CAPITAL = "What is the capital of France?"
 REFRAIN = "Row, row, row your boat. " * 6 + "END and more."
 

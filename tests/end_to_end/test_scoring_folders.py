@@ -28,6 +28,8 @@ from tests.support.embedders import (
 )
 from tests.support.miniatures import miniature, miniature_source
 
+pytestmark = pytest.mark.slow
+
 QUERY, DOCUMENTS = "python", ["Java is an island.", "Python is a programming language.", "A python is a large snake."]
 # What OVMS's export script writes for an embedder by default.
 FROM_OVMS = {"plugin_config": {"NUM_STREAMS": "1"}, "normalize_embeddings": True, "pooling": "CLS", "device": "CPU"}

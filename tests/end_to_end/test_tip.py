@@ -8,6 +8,8 @@ import pytest
 from scripts.support.launcher import MODEL, serve_model
 from scripts.support.tested_models import pulled
 
+pytestmark = pytest.mark.slow
+
 NUMBER = {"type": "number"}
 TIP = {
     "type": "function",

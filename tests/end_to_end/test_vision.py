@@ -24,6 +24,8 @@ from tests.support.engine import batching, plan_of
 from tests.support.pictures import data_url, quarters, saved
 from tests.support.vision import vision_miniature, vision_source
 
+pytestmark = pytest.mark.slow
+
 CASES = cases(MINIATURES["gemma3"].sizes)
 IMAGE_TOKENS = 64 + 2
 

@@ -143,6 +143,7 @@ def test_agents_sdk(server, play, get_weather, kind, streamed):
     assert run_agent(server, kind, play.cue("everything"), get_weather, streamed=streamed) == ANSWER
 
 
+@pytest.mark.slow
 def test_agents_sdk_on_real_weights(large_server):
     calls = []
 

@@ -14,6 +14,8 @@ from scripts.support.launcher import serve_model
 from scripts.support.processes import is_running, wait_until
 from tests.support.chat import ENDLESS, post_chat, reply_to, stream_chat, streamed_text
 
+pytestmark = pytest.mark.slow
+
 SCHEMA = {"properties": {"city": {"enum": ["Oslo"]}, "tags": {"items": {"const": "a b"}, "maxItems": 3}}}
 SCHEMA["required"] = ["city", "tags"]
 STORY = "Once upon a time there was a schema. " * 8

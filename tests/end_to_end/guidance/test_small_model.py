@@ -11,6 +11,8 @@ from pydantic import BaseModel, Field
 from scripts.support.launcher import MODEL
 from tests.support.chat import post_chat, reply_to, stream_chat, streamed_text
 
+pytestmark = pytest.mark.slow
+
 TRIP = {
     "type": "object",
     "properties": {

@@ -10,6 +10,8 @@ from scripts.support.launcher import MODEL
 from scripts.support.processes import wait_until
 from tests.end_to_end.page.script import MARKUP, SECOND_MODEL, TIP
 
+pytestmark = pytest.mark.slow
+
 
 def test_a_chat_keeps_its_history_until_a_new_one_starts(tab, model):
     tab.say(model.cue("greeting"))

@@ -4,12 +4,15 @@ import base64
 import io
 import json
 
+import pytest
 from PIL import Image
 from playwright.sync_api import expect
 
 from scripts.support.launcher import MODEL
 from tests.end_to_end.page.script import SECOND_MODEL
 from tests.support.pictures import data_url, quarters, saved
+
+pytestmark = pytest.mark.slow
 
 PNG = saved(quarters())
 TOO_LONG = "1 " * 80_000

@@ -6,6 +6,8 @@ from playwright.sync_api import Error, expect
 from scripts.support.launcher import serve_model
 from scripts.support.processes import wait_until
 
+pytestmark = pytest.mark.slow
+
 KEY = "schlüssel-鍵"
 PHONE = {"viewport": {"width": 320, "height": 640}, "is_mobile": True, "has_touch": True}
 # Panels scroll by themselves, so the document's width alone would not show an overflow.

@@ -93,6 +93,7 @@ def test_a_huge_activation_on_a_huge_weight_is_not_clipped():
     assert infer(model, 1000 * np.eye(1, WIDTH, dtype=np.float32)[None]) == pytest.approx(1270, rel=0.02)
 
 
+@pytest.mark.slow
 def test_the_embedding_and_the_head_stay_at_8_bits(tmp_path):
     """Widened to floats, they would take four times the memory, and a sixth of each step."""
     model = ov.Core().read_model(pulled("small") / "openvino_model.xml")
@@ -184,6 +185,7 @@ class TestTheCopy:
     def test_is_not_made_for(self, tmp_path, device, options):
         assert loaded_from(saved(tmp_path, **options), device) == tmp_path
 
+    @pytest.mark.slow
     def test_of_a_real_model_answers(self, tmp_path):
         options = {"CACHE_DIR": str(tmp_path), "INFERENCE_NUM_THREADS": 1}
         backend = batching(ModelSettings("m", pulled("small"), device="CPU", plugin_config=options), 512)
