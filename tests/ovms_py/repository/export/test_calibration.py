@@ -83,6 +83,7 @@ def test_inputs_that_are_always_zero_get_the_nearest_levels():
     assert levels.equal((weights / 0.4 + 8).round().clamp(0, 15).to(torch.int8))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "settings"),
     [("granite-4", ExportSettings("int4")), ("llama", ExportSettings(for_npu=True))],
@@ -111,6 +112,7 @@ def test_mamba_layers_are_left_as_they_are(tmp_path):
     assert check.outcome == "not run" and "Mamba" in check.detail and not conversion.calibrated.exists()
 
 
+@pytest.mark.slow
 def test_a_calibration_that_fails_leaves_the_plain_weights(tmp_path):
     conversion = conversion_of("llama", shutil.copytree(miniature("llama"), tmp_path / "output"))
     conversion.scratch.mkdir()
