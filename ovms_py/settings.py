@@ -38,7 +38,7 @@ class DraftSettings:
 
 @dataclass(frozen=True)
 class ModelSettings:
-    """`None` leaves a choice to the server."""
+    """`None` means automatic."""
 
     name: str
     path: Path  # a folder, or a GGUF file

@@ -65,7 +65,7 @@ def _plan(load: Load) -> str:
         plan = expected_plan(load)
     except SetupError as error:
         return f"  It would not load here: {error}"
-    rows = [(choice.topic, f"{choice.value}, because {choice.reason}") for choice in plan.choices]
+    rows = [(decision.topic, f"{decision.value}, because {decision.reason}") for decision in plan.decisions]
     rows += [("Properties", json.dumps(plan.properties))] * bool(plan.properties)
     width = max(len(topic) for topic, _ in rows)
     return "\n".join(f"  {topic:{width}}  {text}" for topic, text in rows)

@@ -107,7 +107,7 @@ class ChildProcess:
             self._loop.call_soon_threadsafe(self._inbox.put_nowait, message)
 
 
-def run_apart(function: Callable[[], Result]) -> Result:
+def run_in_subprocess(function: Callable[[], Result]) -> Result:
     """Blocks while a process of its own runs `function`, and raises what that raises, or ChildProcessError."""
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), _become_child, ("helper",)) as child:
         try:

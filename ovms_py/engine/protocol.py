@@ -16,7 +16,7 @@ BATCH = 16  # the most texts in an Embed or a Rerank, which bounds the memory th
 
 @dataclass(frozen=True)
 class Load:
-    """What a worker is started with."""
+    """The first message to a worker."""
 
     settings: ModelSettings
     folder: ModelFolder
@@ -179,7 +179,7 @@ class Limits:
     cache_tokens: int | None = None  # shared by all running jobs
     cache_bytes: int = 0
     on_discrete_gpu: bool = False
-    kept_tokens: int | None = None  # with cache eviction, the most that one reply adds to the cache
+    max_kv_per_reply: int | None = None  # with cache eviction, the most that one reply adds to the cache
     max_prompt: int | None = None
     max_prompt_flag: str = ""  # what raises max_prompt
     max_total: int | None = None  # a reply is cut where it and its prompt reach this

@@ -1,9 +1,9 @@
 """Which jobs the worker runs now, and which wait for the KV cache.
 
 Left to compete for the KV cache, jobs are dropped by the engine, even in mid-reply. So a job starts only once the
-cache that it can use is reserved. Most requests allow a far longer reply than they get, so a long allowance is
-reserved in parts: a reply that fills its KV reservation pauses, and goes on as a new prompt ahead of the queue.
-One that cannot pause, and was given no limit, runs on while its reservation grows.
+cache that it can use is reserved. Most requests allow a far longer reply than they get, so a large max_tokens is
+reserved in parts. A reply that fills its KV reservation pauses: it is preempted, and goes on as a new prompt ahead of
+the queue. One that cannot pause, and was given no limit, runs on while its reservation grows.
 """
 
 import itertools
@@ -21,24 +21,24 @@ _LEAST_GROWTH = 256  # tokens; half of it covers those that are written and not 
 Delivery = Output | RequestError
 
 
-def reply_room(limits: Limits, prompt_tokens: int, beams: int) -> int | None:
+def longest_reply(limits: Limits, prompt_tokens: int, beams: int) -> int | None:
     """The longest reply that fits the cache when it runs alone, or None if any does."""
     if limits.cache_tokens is None:
         return None
     room = (limits.cache_tokens - prompt_tokens) // beams - _SLACK
-    return None if limits.kept_tokens and limits.kept_tokens <= room else room
+    return None if limits.max_kv_per_reply and limits.max_kv_per_reply <= room else room
 
 
 def can_pause(task: Generate, limits: Limits) -> bool:
     """A grammar, beams and these penalties have state that a prompt cannot carry."""
     sampling = task.sampling
     has_state = task.grammar or sampling.best_of > 1 or sampling.penalises_reply
-    return limits.cache_tokens is not None and not (has_state or limits.max_prompt or limits.kept_tokens)
+    return limits.cache_tokens is not None and not (has_state or limits.max_prompt or limits.max_kv_per_reply)
 
 
 def grows(task: Task, limits: Limits) -> bool:
     """Whether it reserves cache as it writes. A beam search shows nothing until it ends."""
-    if not isinstance(task, Generate) or limits.cache_tokens is None or limits.kept_tokens:
+    if not isinstance(task, Generate) or limits.cache_tokens is None or limits.max_kv_per_reply:
         return False
     return task.sampling.max_tokens is None and task.sampling.best_of == 1 and not can_pause(task, limits)
 
@@ -63,14 +63,14 @@ class Scheduler:
         self._send = send
         self._numbers = itertools.count()
 
-    def check_room(self) -> None:
+    def check_queue(self) -> None:
         """Refuse a request before any work is spent on it, if it could only join a full queue."""
         if self.waiting and len(self.waiting) >= self._max_waiting:
             raise self._overloaded()
 
     def submit(self, *jobs: Job) -> None:
         """Take all of one request's jobs, or none."""
-        self.check_room()
+        self.check_queue()
         self.enqueue(*jobs)
         if not self._max_waiting and jobs[0] in self.waiting:
             self.cancel(*jobs)
@@ -159,7 +159,7 @@ class Scheduler:
             # At least as long as what precedes it, so that the work stays linear even without prefix caching.
             part = max(cache // _RESERVATIONS_IN_CACHE, len(task.prompt))
             task = replace(task, max_tokens=min(part, task.max_tokens))
-        kept = min(task.max_tokens, self.limits.kept_tokens or task.max_tokens)
+        kept = min(task.max_tokens, self.limits.max_kv_per_reply or task.max_tokens)
         if grows(task, self.limits):
             growth = max(cache // _RESERVATIONS_IN_CACHE, _LEAST_GROWTH)
             kept = min(kept, growth * (1 + (len(job.written) + growth // 2) // growth))

@@ -39,7 +39,8 @@ class Engine:
 
     async def start(self, load: Load) -> None:
         """Return once the model has answered a trial request, or raise SetupError."""
-        self._worker = ChildProcess(worker.main, load, title=self._name)
+        self._worker = ChildProcess(worker.main, title=self._name)
+        self._worker.send(load)  # as an argument, a large one would block this thread until the child had started
         logger.info("Loading %s in process %s", self._name, self._worker.pid)
         try:
             if isinstance(report := await self._wait_for_load(), LoadFailure):

@@ -14,7 +14,8 @@ from ovms_py.engine.protocol import Load, LoadFailure
 _MAPPED_WEIGHTS = re.compile(rb"^(\w+)-(\w+) r--s .*/openvino_\w*model\.bin$", re.MULTILINE)
 
 
-def main(connection: Connection, load: Load) -> None:
+def main(connection: Connection) -> None:
+    load: Load = connection.recv()
     try:
         # Imported here, because the server imports this module and has no use for OpenVINO's memory.
         from ovms_py.engine.genai.loading import load_backend

@@ -26,8 +26,8 @@ _SAMPLING_RANGES = {
 
 
 def read_folder(model: ModelFolder, *, generates: bool) -> Description:
-    folder, config, settings = model.path, model.text_config, model.tokenizer_config
-    notes = _notes(folder)
+    folder, config, settings = model.path, model.text_config | model.config, model.tokenizer_config
+    rt_info = _rt_info(folder)
 
     special_tokens = dict(_special_tokens(settings))
     if (folder / "tokenizer.json").exists():
@@ -37,7 +37,7 @@ def read_folder(model: ModelFolder, *, generates: bool) -> Description:
     else:
         tokenizer, repair = openvino_tokenizer.load(folder, decodes=generates), None
     for name in ("bos_token", "eos_token", "pad_token"):
-        if (token := notes.get(f"{name}_id", "")).isdecimal():
+        if (token := rt_info.get(f"{name}_id", "")).isdecimal():
             special_tokens.setdefault(name, tokenizer.vocabulary.text(int(token)))
 
     context_length = next((config[key] for key in _CONTEXT_KEYS if _is_count(config.get(key))), None)
@@ -48,8 +48,8 @@ def read_folder(model: ModelFolder, *, generates: bool) -> Description:
         return Description(tokenizer, special_tokens, [], context_length, {}, {})
 
     end_tokens = _end_tokens(model.generation_config, folder / "generation_config.json")
-    end_tokens = end_tokens or _end_tokens(config | model.config, folder / "config.json")
-    templates = _embedded_templates(folder, settings, notes) | template_files(folder)
+    end_tokens = end_tokens or _end_tokens(config, folder / "config.json")
+    templates = _embedded_templates(folder, settings, rt_info) | template_files(folder)
     return Description(
         tokenizer, special_tokens, end_tokens, context_length, sampling_defaults(model), templates, repair
     )
@@ -76,7 +76,7 @@ def _is_count(value: Any) -> bool:
     return type(value) is int and value > 0
 
 
-def _notes(folder: Path) -> dict[str, str]:
+def _rt_info(folder: Path) -> dict[str, str]:
     """What the export recorded in the tokenizer's XML."""
     if not (path := folder / "openvino_tokenizer.xml").exists():
         return {}
@@ -121,11 +121,11 @@ def _end_tokens(config: dict[str, Any], path: Path) -> list[int]:
     return [token for token in tokens if token >= 0]
 
 
-def _embedded_templates(folder: Path, settings: dict[str, Any], notes: dict[str, str]) -> dict[str, TemplateText]:
+def _embedded_templates(folder: Path, settings: dict[str, Any], rt_info: dict[str, str]) -> dict[str, TemplateText]:
     holders = {
         "tokenizer_config.json": settings,
         "chat_template.json": read_json(folder / "chat_template.json"),
-        "openvino_tokenizer.xml": notes,
+        "openvino_tokenizer.xml": rt_info,
     }
     for name, holder in holders.items():
         origin = str(folder / name)

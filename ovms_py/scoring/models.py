@@ -23,7 +23,7 @@ class Scored:
 class _ScoringModel(Model):
     async def _score(self, encode: Callable[[], Sequence[Embed | Rerank]]) -> Scored:
         with RequestMeter(self.settings.name, stream=False) as meter:
-            self.engine.available().check_room()
+            self.engine.available().check_queue()
             tasks = await self.tokenizing(encode)
             meter.accept(tokens := sum(len(row) for task in tasks for row in task.ids))
             rows: list[Sequence[float]] = []

@@ -26,15 +26,15 @@ class MemoryBudget:
         if not self._claims:
             self._host_bytes = host_memory().free
         held = {name: claim for name, claim in self._claims.values() if name != model.name}
-        awaited = [_claim(other) for other in self.listed if other.name not in (model.name, *held)]
+        unloaded = [_claim(other) for other in self.listed if other.name not in (model.name, *held)]
         if self._server.load_on_demand:
-            awaited = [replace(claim, is_certain=False) for claim in sorted(awaited, key=lambda claim: -claim.fixed)]
-        if places := self._server.max_loaded_models:
-            del awaited[max(0, places - 1 - len(held)) :]
+            unloaded = [replace(claim, is_certain=False) for claim in sorted(unloaded, key=lambda claim: -claim.fixed)]
+        if most_loaded := self._server.max_loaded_models:
+            del unloaded[max(0, most_loaded - 1 - len(held)) :]
         self._claims[worker] = model.name, _claim(model)
-        return MemoryShare(self._host_bytes, [*held.values(), *awaited])
+        return MemoryShare(self._host_bytes, [*held.values(), *unloaded])
 
-    def settle(self, worker: object, limits: Limits) -> None:
+    def record_size(self, worker: object, limits: Limits) -> None:
         """The worker has loaded, and knows its device and the size of its cache."""
         name, claim = self._claims[worker]
         fixed = claim.fixed + limits.cache_bytes * claim.needs_cache

@@ -16,14 +16,14 @@ class IdleTimer:
         """A default of 0 never expires."""
         self.last_used = time.monotonic()
         self.keep_alive: float | None = None  # a client's choice, which lasts until the model is unloaded
-        self.is_unwanted = False  # it is to go as soon as it is idle
+        self.unload_when_idle = False  # it is to go as soon as it is idle
         self._default_seconds, self._expire = default_seconds or _FOR_EVER, expire
         self._timer: asyncio.TimerHandle | None = None
 
     @property
     def seconds(self) -> float | None:
         """For how long the model stays when nothing uses it. None is for ever."""
-        seconds = 0 if self.is_unwanted else self._default_seconds if self.keep_alive is None else self.keep_alive
+        seconds = 0 if self.unload_when_idle else self._default_seconds if self.keep_alive is None else self.keep_alive
         return seconds if seconds < _FOR_EVER else None
 
     def start(self) -> None:
@@ -38,7 +38,7 @@ class IdleTimer:
 
     def reset(self) -> None:
         self.stop()
-        self.keep_alive, self.is_unwanted = None, False
+        self.keep_alive, self.unload_when_idle = None, False
 
 
 class Evictable(Protocol):

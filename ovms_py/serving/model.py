@@ -48,12 +48,13 @@ class ModelVersion:
         return cls(settings, fingerprint, folder, draft, read_processor(settings, folder))
 
 
-class Users:
-    """A count of requests."""
+class InFlight:
+    """A count of the requests that are using something."""
 
     def __init__(self) -> None:
         self.count = 0
         self._gone = asyncio.Event()
+        self._is_awaited = True
 
     @contextmanager
     def one_more(self) -> Iterator[None]:
@@ -65,9 +66,14 @@ class Users:
             self._gone.set()
 
     async def wait_until_none(self) -> None:
-        while self.count:
+        while self.count and self._is_awaited:
             self._gone.clear()
             await self._gone.wait()
+
+    def stop_waiting(self) -> None:
+        """From now on, `wait_until_none` returns at once."""
+        self._is_awaited = False
+        self._gone.set()
 
 
 class Model:
@@ -76,9 +82,9 @@ class Model:
     def __init__(self, version: ModelVersion, server: ServerSettings) -> None:
         self.version, self.settings, self.processor = version, version.settings, version.processor
         self.engine = Engine(self.settings.name, server)
-        self.users = Users()
+        self.in_flight = InFlight()
         self.started = time.monotonic()
-        self._tokenizing = Users()
+        self._tokenizing = InFlight()
 
     async def start(self, memory: MemoryShare) -> None:
         """Return once the worker has answered a trial request, or raise SetupError."""

@@ -91,7 +91,7 @@ class Registry:
         """Whether the model is out of memory. One in use goes when it is idle. The next request loads it again."""
         return await self._asked_for(name).unload()
 
-    async def reload(self, *, is_asked_for: bool = True) -> None:
+    async def reload(self, *, is_forced: bool = True) -> None:
         """Apply the catalog and the files as they are now. An invalid catalog raises SetupError and changes nothing."""
         async with self._reloading:
             for slot in self.slots.values():
@@ -99,7 +99,7 @@ class Registry:
             catalog = await asyncio.to_thread(self._shared.read_catalog)
             # One after another, since a load takes more memory than the model then keeps.
             for model in self._apply(catalog):
-                error = await self.slots[model.name].refresh(model, is_asked_for=is_asked_for)
+                error = await self.slots[model.name].refresh(model, is_forced=is_forced)
                 if error and (self._has_started or self._settings.config_path):  # else the command reports it
                     logger.error("%s did not load: %s", model.name, error)
             self._has_started = True
@@ -109,7 +109,7 @@ class Registry:
         while True:
             await asyncio.sleep(self._settings.poll_seconds)
             try:
-                await self.reload(is_asked_for=False)
+                await self.reload(is_forced=False)
                 complaint = None
             except Exception as error:  # whatever a file holds, the models that run go on
                 if str(error) != complaint:
@@ -134,6 +134,8 @@ class Registry:
             kept = {name: main for name, main in self._main_names.items() if name in catalog.refused}
             served = {name: slot.settings for name, slot in self.slots.items()}
             self._catalog, self._main_names = catalog, _main_names(catalog.models, served) | kept
+            for slot in self.slots.values():
+                slot.forget_failure()
         models = [model for model in catalog.models if self._main_names[model.name] == model.name]
         self.slots |= {model.name: Slot(model, self._shared) for model in models if model.name not in self.slots}
         self._shared.budget.listed = models

@@ -9,7 +9,7 @@ from typing import Literal
 from weakref import WeakKeyDictionary
 
 from ovms_py.engine.process import resident_bytes
-from ovms_py.engine.scheduler import reply_room
+from ovms_py.engine.scheduler import longest_reply
 from ovms_py.kinds import Kind
 from ovms_py.model_files.fingerprint import Stamps, stamps_of
 from ovms_py.model_files.folder import ModelFolder
@@ -60,9 +60,13 @@ class Running:
 def running_of(slot: Slot, aliases: Sequence[str]) -> Running | None:
     kind = slot.settings.kind
     if slot.model is None:
-        return Running(slot.name, aliases, kind, "loading", waiting=slot.users.count) if slot.state.is_loading else None
+        return (
+            Running(slot.name, aliases, kind, "loading", waiting=slot.in_flight.count)
+            if slot.state.is_loading
+            else None
+        )
     engine, is_down = slot.model.engine, slot.state.is_down
-    idle_since = time.time() - (0 if slot.users.count else time.monotonic() - slot.idle.last_used)
+    idle_since = time.time() - (0 if slot.in_flight.count else time.monotonic() - slot.idle.last_used)
     return Running(
         slot.name,
         aliases,
@@ -114,7 +118,7 @@ class Profiles:
 
 def _profile_of_loaded(model: Model) -> Profile:
     limits = model.engine.scheduler.limits
-    bounds = limits.max_prompt, limits.max_total, reply_room(limits, prompt_tokens=0, beams=1)
+    bounds = limits.max_prompt, limits.max_total, longest_reply(limits, prompt_tokens=0, beams=1)
     return _profile(model.settings, model.version.folder, model.processor, *bounds)
 
 

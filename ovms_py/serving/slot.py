@@ -13,7 +13,7 @@ from ovms_py.kinds import Kind
 from ovms_py.model_files.fingerprint import Fingerprint, Stamps, stamps_of
 from ovms_py.serving.budget import MemoryBudget
 from ovms_py.serving.lru import IdleTimer, LoadedModels
-from ovms_py.serving.model import FilesChanged, Model, ModelVersion, Users
+from ovms_py.serving.model import FilesChanged, InFlight, Model, ModelVersion
 from ovms_py.serving.states import TRANSITIONS, Backoff, Event, State
 from ovms_py.settings import Catalog, ModelSettings, ServerSettings
 
@@ -43,16 +43,16 @@ class Slot:
         self.model: Model | None = None
         self.error: str | None = None  # why the last load failed
         self.restarts = 0
-        self.users = Users()
+        self.in_flight = InFlight()
         self.idle = IdleTimer(shared.server.idle_unload_seconds, self._unload)
         self._shared = shared
         self._fingerprint: Fingerprint | None = None  # of the last version that loaded
-        self._seen: Stamps | None = None  # when its settings were last read
+        self._seen: Stamps | None = None  # at the last refresh
         self._failed: tuple[ModelSettings, Stamps] | None = None  # not tried again until the back-off ends
         self._backoff = Backoff()
         self._retry: asyncio.TimerHandle | None = None
         self._loading: asyncio.Task[None] | None = None
-        self._closing: set[asyncio.Task[None]] = set()  # of models that were replaced or unloaded
+        self._closing: dict[asyncio.Task[None], Model] = {}  # models that were replaced or unloaded
 
     @property
     def has_loaded(self) -> bool:
@@ -61,7 +61,8 @@ class Slot:
 
     @property
     def is_idle(self) -> bool:
-        return not (self.users.count or self.state.is_loading)
+        """Whether it could be unloaded now. One that is closed gives up its place by itself."""
+        return not (self.in_flight.count or self.state.is_loading or self.state is State.CLOSED)
 
     # What the registry asks for
 
@@ -71,41 +72,45 @@ class Slot:
         if keep_alive is not None:
             self.idle.keep_alive = keep_alive
         try:
-            with self.users.one_more():
+            with self.in_flight.one_more():
                 if self.model is None:
                     await self._load_for_request()
                 if (model := self.model) is None:
                     cause = self.error or "the server is shutting it down"
                     raise Unavailable(f"The model {self.name} did not load: {cause}", code="model_not_loaded")
-                with model.users.one_more():
+                with model.in_flight.one_more():
                     try:
                         yield model
                     except FilesChanged:
-                        raise await self._reload_under(model) from None
+                        raise await self._reload_changed_files(model) from None
         finally:
             self.idle.last_used = time.monotonic()
             self._start_idling()
 
-    async def refresh(self, settings: ModelSettings, *, is_asked_for: bool) -> str | None:
+    async def refresh(self, settings: ModelSettings, *, is_forced: bool) -> str | None:
         """Bring the model in step with the catalog's `settings` and with its files. Returns why it did not load.
 
-        Unless it is asked for, this passes over files that are still changing, and what has just failed.
+        Unless it is forced, this passes over files that are still changing, and what has just failed.
         """
         stamps = await asyncio.to_thread(stamps_of, settings)
         has_settled, self._seen = self._seen in (None, stamps), stamps
-        if is_asked_for:
-            await self._wait_for_load()
-        elif self.state.is_loading or not has_settled or self._failed == (settings, stamps):
+        if is_forced:
+            await self._wait_for_load_unless_queued()
+        if self.state.is_loading or not (is_forced or (has_settled and self._failed != (settings, stamps))):
             return None
         if self.model is None and (self._shared.server.load_on_demand or not self.has_loaded):
-            self.settings = settings  # there is nothing to lose, or nobody to wait for a trial
+            self.settings = settings  # untested: it has never loaded, or only a request loads it
         if not await self._is_out_of_step(settings):
             if self.state in (State.READY, State.UNLOADED):  # a change that failed may have been undone
                 self.error = None
             return None
-        self._load_unless_crowded(settings)
-        await self._wait_for_load()
+        self._load_without_evicting(settings)
+        await self._wait_for_load_unless_queued()
         return self.error
+
+    def forget_failure(self) -> None:
+        """The next refresh tries again, since a change elsewhere may have freed the memory that was lacking."""
+        self._failed = None
 
     async def stop_if_overwritten(self) -> None:
         if model := self.model:
@@ -114,7 +119,7 @@ class Slot:
     async def unload(self) -> bool:
         """Whether the model is out of memory. One that is in use goes as soon as it is idle."""
         if not self.is_idle:
-            self.idle.is_unwanted = True
+            self.idle.unload_when_idle = True
             return False
         if self.model:
             self._unload()
@@ -124,17 +129,19 @@ class Slot:
     async def drain(self) -> None:
         """Close once the requests that have begun are done. The caller must have stopped sending new ones."""
         try:
-            await self.users.wait_until_none()
+            await self.in_flight.wait_until_none()
         finally:
             await self.aclose()
 
     async def aclose(self) -> None:
         self.state = State.CLOSED
         self._stop_timers()
-        for task in filter(None, (self._loading, *self._closing)):
-            task.cancel()
+        if self._loading:
+            self._loading.cancel()
         await self._wait_for_load()
-        self._replace_model(None, drain=False)
+        self._replace_model(None)
+        for model in self._closing.values():
+            model.in_flight.stop_waiting()
         await self._wait_for_closing()
 
     # The events
@@ -200,7 +207,7 @@ class Slot:
             self.restarts += 1
             self._load(self.settings, may_keep_version=True)
         elif self.state is State.FAILED:
-            self._load_unless_crowded(self.settings)
+            self._load_without_evicting(self.settings)
         else:  # the model goes on as it was, and the next refresh tries the change again
             self._failed = None
 
@@ -213,7 +220,7 @@ class Slot:
             return bool(await asyncio.to_thread(self.model.version.fingerprint.changed))
         return not (self.has_loaded or self._shared.server.load_on_demand)  # else its next load reads the files anyway
 
-    def _load_unless_crowded(self, settings: ModelSettings) -> None:
+    def _load_without_evicting(self, settings: ModelSettings) -> None:
         """Only a request may evict another model."""
         if self._shared.loaded.has_place_for(self):
             self._load(settings)
@@ -226,9 +233,9 @@ class Slot:
                 self._load(self.settings)
             await self._wait_for_load()
 
-    async def _reload_under(self, outdated: Model) -> Unavailable:
+    async def _reload_changed_files(self, outdated: Model) -> Unavailable:
         """What to tell a request that has found the files of its model changed."""
-        if self.model is outdated and await self._may_load_now():
+        if self.model is outdated and (self.state.is_loading or await self._may_load_now()):
             self._load(self.settings)
             await self._wait_for_load()
         if self.model is outdated:
@@ -284,7 +291,8 @@ class Slot:
     async def _read_files(self, settings: ModelSettings) -> Fingerprint:
         stamps = await asyncio.to_thread(stamps_of, settings)
         self._failed = settings, stamps  # until it has loaded
-        if stamps != self._seen:  # new files may bring their own graph.pbtxt, even if nothing polls
+        # New files may bring their own graph.pbtxt, even if nothing polls.
+        if stamps not in (self._seen, self._fingerprint and self._fingerprint.stamps):
             with suppress(Exception):  # whatever the configuration holds, the model must come back
                 catalog = await asyncio.to_thread(self._shared.read_catalog)
                 settings = next((model for model in catalog.models if model.name == self.name), settings)
@@ -298,33 +306,32 @@ class Slot:
         except BaseException:
             budget.release(model)
             raise
-        budget.settle(model, model.engine.scheduler.limits)
+        budget.record_size(model, model.engine.scheduler.limits)
         return model
 
     # Leaving memory
 
-    def _replace_model(self, model: Model | None, *, drain: bool = True) -> None:
+    def _replace_model(self, model: Model | None) -> None:
         old, self.model = self.model, model
         if old:
-            task = asyncio.create_task(self._retire(old, drain))
-            self._closing.add(task)
-            task.add_done_callback(self._closing.discard)
+            task = asyncio.create_task(self._retire(old))
+            self._closing[task] = old
+            task.add_done_callback(self._closing.pop)
         elif model is None:
             self._shared.loaded.remove(self)
 
-    async def _retire(self, model: Model, drain: bool) -> None:
+    async def _retire(self, model: Model) -> None:
         try:
-            if drain:
-                await model.users.wait_until_none()
-        finally:
+            await model.in_flight.wait_until_none()
             await self._close(model)
+        finally:
             if self.model is None:
                 self._shared.loaded.remove(self)
                 logger.info("Unloaded %s", self.name)
 
     async def _close(self, model: Model) -> None:
         try:
-            await model.aclose()
+            await asyncio.shield(model.aclose())
         finally:
             self._shared.budget.release(model)
 
@@ -344,6 +351,11 @@ class Slot:
         if self._loading:
             await asyncio.wait([self._loading])
 
+    async def _wait_for_load_unless_queued(self) -> None:
+        """One that waits for a place takes as long as another model's requests do."""
+        if self._shared.loaded.has_place_for(self):
+            await self._wait_for_load()
+
     async def _wait_for_closing(self) -> None:
         if self._closing:
-            await asyncio.wait(self._closing)
+            await asyncio.wait(list(self._closing))

@@ -47,7 +47,7 @@ class LanguageModel(Model):
         with ExitStack() as meters, closing(Generation(self.processor)) as generation:
             for request in requests:
                 meter = meters.enter_context(RequestMeter(self.settings.name, stream=request.stream))
-                self.engine.available().check_room()
+                self.engine.available().check_queue()
                 prompt, images = await self.prompt(request)
                 grammar = await self._guide.grammar(request, prompt, self.engine.available().limits)
                 scheduler = self.engine.available()

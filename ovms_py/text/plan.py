@@ -7,7 +7,7 @@ from typing import Any
 
 from io_processing.prompt import Prompt
 from ovms_py.engine.protocol import Generate, Limits, PromptImage, Sampling
-from ovms_py.engine.scheduler import can_pause, grows, reply_room
+from ovms_py.engine.scheduler import can_pause, grows, longest_reply
 from ovms_py.errors import InvalidRequest, invalid
 from ovms_py.processor import Processor
 from ovms_py.settings import ModelSettings
@@ -111,7 +111,7 @@ def _reply_length(
         )
     room = (processor.context_length or prompt_tokens + max(_UNKNOWN_CONTEXT, asked or 0)) - prompt_tokens
     bound_by = ""
-    cache_room = reply_room(limits, prompt_tokens, request.sampling.best_of)
+    cache_room = longest_reply(limits, prompt_tokens, request.sampling.best_of)
     if cache_room is not None and cache_room < room:
         room, bound_by = cache_room, " with its present KV cache (see --cache_size)"
     if room < (0 if asked == 0 else 1):

@@ -31,9 +31,9 @@ def visible(conversation: Conversation, processor: Processor) -> Conversation:
         if asked_about:
             # On these words, and no others, Claude Code drops the image and goes on.
             raise invalid(asked_about[0].field, "could not process image: this model takes text only")
-        return _keeping(conversation, ())
+        return _with_only_images(conversation, ())
     kept = max(_RECENT, len(asked_about))
-    return _keeping(conversation, {image.field for image in images_of(conversation)[-kept:]})
+    return _with_only_images(conversation, {image.field for image in images_of(conversation)[-kept:]})
 
 
 def images_of(conversation: Conversation) -> list[Image]:
@@ -53,11 +53,11 @@ def render(
         if (tokens := tokens + one.end) > vision.prompt_tokens:
             break
         kept[image.field] = one
-    prompt = processor.render(_keeping(conversation, kept))
+    prompt = processor.render(_with_only_images(conversation, kept))
     return placed(prompt, [kept[image.field] for image in prompt.images], processor)
 
 
-def _keeping(conversation: Conversation, fields: Collection[str]) -> Conversation:
+def _with_only_images(conversation: Conversation, fields: Collection[str]) -> Conversation:
     messages = [
         with_words(message, lambda image: None if image.field in fields else _UNSEEN)
         for message in conversation.messages

@@ -10,7 +10,7 @@ from ovms_py.engine.genai.kv_cache import KvCache
 from ovms_py.engine.protocol import Generate, Sampling, Speculation
 from ovms_py.settings import SchedulerSettings
 
-TRIAL = Generate(prompt=[0], max_tokens=1, seed=0, sampling=Sampling())
+WARMUP = Generate(prompt=[0], max_tokens=1, seed=0, sampling=Sampling())
 ASSISTANT_TOKENS, _NGRAM_SIZE = 5, 3  # OVMS's defaults
 _PIPELINE_PROPERTIES = {"ATTENTION_BACKEND", "MAX_PROMPT_LEN", "MIN_RESPONSE_LEN", "CACHE_DIR", "MODEL_PROPERTIES"}
 

@@ -1,4 +1,4 @@
-"""How a model is to be loaded: every choice, made once and with its reason. `--inspect_model` prints them.
+"""How a model is to be loaded: every decision, made once and with its reason. `--inspect_model` prints them.
 
 Some things show only when they are tried. `loading.py` then asks for a new plan, and gives what it found.
 """
@@ -10,7 +10,7 @@ from typing import Any
 
 from ovms_py.engine.genai import configs, devices, kv_cache
 from ovms_py.engine.genai.guards import at_admission, at_load
-from ovms_py.engine.genai.guards.at_load import BatchingSetup, Choice
+from ovms_py.engine.genai.guards.at_load import BatchingSetup, Decision
 from ovms_py.engine.genai.kv_cache import KvCache
 from ovms_py.engine.genai.restrictions import restricted
 from ovms_py.engine.genai.rewrites import int8_activations
@@ -57,7 +57,7 @@ class BatchingPlan:
     engine_scheduler: SchedulerSettings  # what the engine is told, given that admission sizes its steps
     kv_cache: KvCache
     guards: tuple[type[at_admission.Guard], ...]
-    widest_step: int  # in decoding tokens
+    max_decode_tokens: int  # in decoding tokens
     proposes_drafts: bool  # whether the server's own speculative decoding is on
     uses_negative_ids: bool  # for salts, and to hide draft tokens
 
@@ -68,7 +68,7 @@ class LoadPlan:
     device: str
     properties: Mapping[str, Any]  # OpenVINO's
     limits: Limits
-    choices: tuple[Choice, ...]
+    decisions: tuple[Decision, ...]
     prompt_form: vision_graphs.PromptForm = "ids"
     rewrites: tuple[Rewrite, ...] = ()  # each is applied to the result of the one before
     draft: Draft | None = None
@@ -103,14 +103,15 @@ def plan_load(load: Load, findings: Findings | None = None) -> LoadPlan:
 class _Planner:
     def __init__(self, load: Load, findings: Findings) -> None:
         self._load, self._settings, self._folder, self._findings = load, load.settings, load.folder, findings
-        self._choices: list[Choice] = []
+        self._decisions: list[Decision] = []
         self._device = self._choose_device(load.settings)
         self._properties = load.settings.properties_for(self._device)
+        self._draft_settings = load.settings.draft  # until the plan drops it
         self._takes_images = not load.settings.text_only and load.folder.vision is not None
 
     def scorer(self) -> LoadPlan:
         limits = Limits(self._device, "scoring", on_discrete_gpu=devices.is_on_discrete_gpu(self._device))
-        return LoadPlan(self._load, self._device, self._settings.plugin_config, limits, tuple(self._choices))
+        return LoadPlan(self._load, self._device, self._settings.plugin_config, limits, tuple(self._decisions))
 
     def language_model(self) -> LoadPlan:
         lookup = self._properties.pop("prompt_lookup", None)
@@ -120,7 +121,8 @@ class _Planner:
                 self._properties.pop(npu_property, None)
         batches, setup = self._choose_backend(setup)
         setup = self._guarded(setup) if batches else setup
-        self._choices += setup.choices
+        self._decisions += setup.decisions
+        self._draft_settings = self._settings.draft if setup.speculation == "draft" else None
         prompt_form, rewrites = self._choose_graph(batches)
         self._choose_arithmetic(rewrites)
         batching = self._batching(setup, prompt_form, is_overridden=lookup is not None) if batches else None
@@ -130,18 +132,18 @@ class _Planner:
             on_discrete_gpu=devices.is_on_discrete_gpu(self._device),
             speculation=setup.speculation,
         )
-        draft = self._draft(batching) if setup.speculation == "draft" else None
+        draft = self._draft(batching) if self._draft_settings else None
         return LoadPlan(
             self._load,
             self._device,
             self._properties,
             restricted(
                 limits,
-                self._settings.draft if draft else None,
+                self._draft_settings,
                 caches_prefixes=setup.scheduler.enable_prefix_caching if batching else self._stateful_caches_prefixes(),
                 has_negative_ids=bool(batching and batching.uses_negative_ids),
             ),
-            tuple(self._choices),
+            tuple(self._decisions),
             prompt_form,
             tuple(rewrites),
             draft,
@@ -149,7 +151,7 @@ class _Planner:
         )
 
     def _choose(self, topic: str, value: str, reason: str, *, overrules_user: bool = False) -> None:
-        self._choices.append(Choice(topic, value, reason, overrules_user))
+        self._decisions.append(Decision(topic, value, reason, overrules_user))
 
     def _choose_device(self, settings: ModelSettings) -> str:
         # NPUW_DEVICES has the NPU's pipeline run on other devices, so that no NPU need be present.
@@ -176,7 +178,7 @@ class _Planner:
     def _choose_backend(self, setup: BatchingSetup) -> tuple[bool, BatchingSetup]:
         """Whether it batches."""
         is_asked_for, fault = self._settings.asks_for_batching(self._device), self._findings.batching_fault
-        if self._folder.graph.ignores_positions:  # where few layers rotate, the error can hide from the check at load
+        if self._folder.graph.ignores_positions:  # with RoPE in few layers, the check at load can miss this
             fault = f"its graph ignores position_ids, which batching needs. {PULL_AGAIN}"
         if not is_asked_for and is_npu(self._device):
             self._choose("Back end", "stateful", "an NPU needs it")
@@ -196,8 +198,8 @@ class _Planner:
 
     def _guarded(self, setup: BatchingSetup) -> BatchingSetup:
         if setup.is_hybrid:
-            choice = Choice("Eviction", "without cache eviction", "recurrent layers lack it", overrules_user=True)
-            setup = setup.scheduling(choice, cache_eviction_config=None)
+            decision = Decision("Eviction", "without cache eviction", "recurrent layers lack it", overrules_user=True)
+            setup = setup.with_scheduler(decision, cache_eviction_config=None)
         if setup.scheduler.enable_prefix_caching and setup.scheduler.cache_eviction_config is None:
             if self._findings.misreads_negative_ids:
                 setup = setup.without_speculation("its draft tokens could not be kept out of the prefix cache")
@@ -221,7 +223,7 @@ class _Planner:
     def _choose_arithmetic(self, rewrites: list[Rewrite]) -> None:
         if self._device != "CPU":
             return
-        integers, draft = devices.cpu_integers(), self._settings.draft
+        integers, draft = devices.cpu_integers(), self._draft_settings
         if integers is devices.Integers.VNNI:
             if not self._properties.keys() & _ARITHMETIC and (group := self._activation_group()):
                 self._properties |= {"INFERENCE_PRECISION_HINT": "f32", "DYNAMIC_QUANTIZATION_GROUP_SIZE": group}
@@ -249,10 +251,10 @@ class _Planner:
         return next((group for group in fitting if group <= widest), None)
 
     def _batching(self, setup: BatchingSetup, prompt_form: str, *, is_overridden: bool) -> BatchingPlan:
-        scheduler, draft = setup.scheduler, self._settings.draft
+        scheduler, draft = setup.scheduler, self._draft_settings
         if not (draft and draft.device):  # a draft model gets the same properties, and only AUTO knows these
             self._properties = devices.without_fallback(self._device) | self._properties
-        cache = kv_cache.size_for(self._load, scheduler, self._device, with_draft=setup.speculation == "draft")
+        cache = kv_cache.size_for(self._load, scheduler, self._device, with_draft=bool(draft))
         self._choose("KV cache", f"{cache.blocks * cache.block_tokens} tokens", cache.bound)
         guards = tuple(guard for guard in at_admission.ADMISSION_GUARDS if guard.applies(setup))
         if guards:
@@ -264,7 +266,7 @@ class _Planner:
             replace(scheduler, **dict(setup.engine_overrides)),
             cache,
             guards,
-            widest_step=min(scheduler.max_num_batched_tokens, cache.states or scheduler.max_num_batched_tokens),
+            max_decode_tokens=min(scheduler.max_num_batched_tokens, cache.states or scheduler.max_num_batched_tokens),
             proposes_drafts=not obstacle,
             # Given digits, the engine looks the ids up itself, and its cache sees only their embeddings.
             uses_negative_ids=scheduler.enable_prefix_caching
@@ -286,12 +288,14 @@ class _Planner:
         return next((why for why, applies in obstacles.items() if applies), None)
 
     def _draft(self, batching: BatchingPlan | None) -> Draft:
-        given, folder = self._settings.draft, self._load.draft
+        given, folder = self._draft_settings, self._load.draft
         assert given and folder
         device, scheduler, cache = devices.choose(given.device or self._device), given.scheduler, None
         if scheduler and batching:  # the guards hold for both models
             caches = batching.setup.scheduler.enable_prefix_caching
-            scheduler = replace(scheduler, enable_prefix_caching=caches, **dict(batching.setup.engine_overrides))
+            splits = caches or scheduler.dynamic_split_fuse
+            scheduler = replace(scheduler, enable_prefix_caching=caches, dynamic_split_fuse=splits)
+            scheduler = replace(scheduler, **dict(batching.setup.engine_overrides))
         if scheduler and scheduler.cache_size:
             alone = Load(self._settings, folder, None, None, self._load.memory)
             cache = kv_cache.size_for(alone, scheduler, device, with_draft=False)
@@ -304,10 +308,10 @@ class _Planner:
             self._device,
             "batching",
             max_running=min(scheduler.max_num_seqs, cache.states or scheduler.max_num_seqs),
-            max_beams=plan.widest_step,
+            max_beams=plan.max_decode_tokens,
             cache_tokens=cache.blocks * cache.block_tokens,
             cache_bytes=cache.total_bytes,
-            kept_tokens=(scheduler.cache_eviction_config or {}).get("max_cache_size"),
+            max_kv_per_reply=(scheduler.cache_eviction_config or {}).get("max_cache_size"),
             max_prompt=self._settings.longest_prompt(self._device, batches=True),
             max_prompt_flag="--max_num_batched_tokens",
         )

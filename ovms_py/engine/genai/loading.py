@@ -41,9 +41,9 @@ def load_backend(load: Load) -> Backend:
         plan = plan_load(load, findings)
         outcome = _try_batching(plan, findings) if plan.batching else _UNBATCHED[load.settings.kind](plan)
         if not isinstance(outcome, Findings):
-            for choice in plan.choices:
-                if choice.overrules_user:
-                    logger.warning("%s runs %s, because %s.", load.settings.name, choice.value, choice.reason)
+            for decision in plan.decisions:
+                if decision.overrules_user:
+                    logger.warning("%s runs %s, because %s.", load.settings.name, decision.value, decision.reason)
             return outcome
         findings = outcome
 
@@ -57,7 +57,11 @@ def _try_batching(plan: LoadPlan, findings: Findings) -> Batching | Findings:
         try:
             backend = Batching(plan)
             if plan.batching.uses_negative_ids and not backend.reads_negative_ids():
-                return replace(findings, misreads_negative_ids=True)
+                findings = replace(findings, misreads_negative_ids=True)
+                if plan.limits.speculation:
+                    return findings
+                # Otherwise only the requests that are refused differ, which is not worth loading the weights again.
+                backend.limits = replace(backend.limits, conflicts=plan_load(plan.load, findings).limits.conflicts)
             check.compare(backend.complete)
         except RuntimeError as error:
             return replace(findings, batching_fault=f"batching failed for it: {cause(error)}")

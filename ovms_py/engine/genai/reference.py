@@ -23,7 +23,7 @@ from ovms_py.engine.genai import configs
 from ovms_py.engine.genai.load_plan import PULL_AGAIN, LoadPlan
 from ovms_py.engine.genai.vision import graphs
 from ovms_py.engine.link import cause
-from ovms_py.engine.process import run_apart
+from ovms_py.engine.process import run_in_subprocess
 from ovms_py.engine.protocol import Generate, Sampling, Tokens
 from ovms_py.model_files.folder import ModelFolder
 from ovms_py.model_files.layout import TEXT_GRAPH
@@ -104,7 +104,7 @@ class BatchingCheck:
             return
         work = partial(_continuations, plan.load.folder.path, plan.graph_folder(), plan.device, plan.properties)
         try:
-            self._expected = run_apart(work)
+            self._expected = run_in_subprocess(work)
         except (RuntimeError, ChildProcessError) as error:
             self.fault = f"batching could not be checked against its stateful graph: {cause(error)}"
 

@@ -37,7 +37,7 @@ class Stateful:
         pipeline = LLMPipeline if plan.prompt_form == "ids" else VLMPipeline
         self._pipeline = pipeline(plan.graph_folder(), plan.device, **plan.pipeline_options())
         self._grammars = CompiledGrammars(self._pipeline.get_tokenizer())
-        self._generate(configs.TRIAL, None)
+        self._generate(configs.WARMUP, None)
 
     def serve(self, link: Link) -> None:
         while True:
@@ -49,7 +49,7 @@ class Stateful:
                 self._generate(task, relay)
             except RuntimeError as error:
                 link.send((job, Failure(f"The engine failed on this request: {cause(error)}")))
-                self._generate(configs.TRIAL, None)  # raises in turn if the pipeline itself is broken
+                self._generate(configs.WARMUP, None)  # raises in turn if the pipeline itself is broken
             else:
                 link.send((job, Tokens((), finish=configs.finish_reason(task, relay.ids))))
 

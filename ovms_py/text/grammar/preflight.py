@@ -43,7 +43,7 @@ _log = logging.getLogger(__name__)
 
 @dataclass(order=True)
 class _Queued:
-    cost: float  # in walks of the vocabulary
+    cost: float  # of compiling it, as an estimated number of passes over the vocabulary
     arrival: int
     key: bytes = field(compare=False)
     task: Build | str = field(compare=False)

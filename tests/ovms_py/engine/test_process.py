@@ -3,7 +3,7 @@ import asyncio
 import psutil
 import pytest
 
-from ovms_py.engine.process import ChildExited, ChildProcess, run_apart
+from ovms_py.engine.process import ChildExited, ChildProcess, run_in_subprocess
 from scripts.support.processes import is_running, wait_until
 
 
@@ -13,7 +13,7 @@ def spin():
 
 
 def delegate(_connection):
-    run_apart(spin)
+    run_in_subprocess(spin)
 
 
 def echo(connection):

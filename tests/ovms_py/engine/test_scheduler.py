@@ -3,7 +3,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from ovms_py.engine.protocol import Cancel, Failure, Generate, Limits, Sampling, Start, Tokens
-from ovms_py.engine.scheduler import Job, Scheduler, reply_room
+from ovms_py.engine.scheduler import Job, Scheduler, longest_reply
 from ovms_py.errors import Overloaded
 
 LIMITS = Limits("CPU", "batching", max_running=4, cache_tokens=1024)
@@ -94,7 +94,7 @@ def test_every_job_gets_its_whole_reply_and_the_cache_is_never_overdrawn(request
     started, replies = [], []
     scheduler = Scheduler(LIMITS, 99, started.append)
     for prompt, wanted, grammar in requests:
-        length, outputs = min(wanted, reply_room(LIMITS, prompt, 1)), []
+        length, outputs = min(wanted, longest_reply(LIMITS, prompt, 1)), []
         replies.append((list(range(prompt, prompt + length)), outputs))
         scheduler.submit(job(prompt, length, grammar, outputs))
     while started:

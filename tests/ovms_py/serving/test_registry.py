@@ -16,7 +16,7 @@ from ovms_py.errors import NotFound, SetupError, Unavailable
 from ovms_py.kinds import TEXT
 from ovms_py.serving import model as model_module
 from ovms_py.serving import reports
-from ovms_py.serving.model import Model
+from ovms_py.serving.model import FilesChanged, Model
 from ovms_py.serving.registry import Registry
 from ovms_py.serving.states import TRANSITIONS, Backoff, Event, State
 from ovms_py.settings import Catalog, ModelSettings, ServerSettings
@@ -30,6 +30,9 @@ class Machine:
     def __init__(self):
         self.in_memory, self.loads, self.broken, self.most = [], [], set(), 0
         self.catalog = Catalog(())
+        self.may_finish_loading, self.may_die = asyncio.Event(), asyncio.Event()
+        self.may_finish_loading.set()
+        self.may_die.set()
 
     def list(self, **folders):
         self.catalog = Catalog([ModelSettings(name, Path("/absent", folder)) for name, folder in folders.items()])
@@ -50,9 +53,15 @@ class Machine:
                 raise SetupError("it is broken")
             self.in_memory.append(folder)
             self.most = max(self.most, len(self.in_memory))
-            await turns(3)
+            try:
+                await self.may_finish_loading.wait()
+                await turns(3)
+            except asyncio.CancelledError:
+                await aclose()
+                raise
 
         async def aclose():
+            await self.may_die.wait()
             await turns(3)
             self.in_memory.remove(folder)
 
@@ -165,7 +174,7 @@ def test_random_traffic_is_all_answered_within_the_limit(machine, places):
                     await asyncio.sleep(draw.random() / 500)
                     impatient.cancel()
                 case 2:
-                    await registry.reload(is_asked_for=False)
+                    await registry.reload(is_forced=False)
 
     @run
     async def scenario():
@@ -255,8 +264,97 @@ def test_a_change_that_failed_is_tried_again_though_no_file_changes(machine, mon
         machine.list(a="b")
         machine.broken.add("b")
         for _ in range(4):
-            await registry.reload(is_asked_for=False)
+            await registry.reload(is_forced=False)
         assert (machine.loads, await ask(registry, "a")) == (["a", "b", "b"], "a")
+
+
+def test_a_model_waits_for_the_place_of_one_that_is_removed_in_use(machine):
+    @run
+    async def scenario():
+        registry = await machine.serve(*"ab", load_on_demand=True, max_loaded_models=1)
+        async with registry.use("a", Model):
+            newcomer = asyncio.create_task(ask(registry, "b"))
+            await until(lambda: len(registry.running()) == 2)
+            machine.list(b="b")
+            await registry.reload()  # which waits for neither
+        assert (await newcomer, machine.in_memory) == ("b", ["b"])
+
+
+def test_a_model_waits_for_the_place_of_one_that_is_removed_while_loading(machine):
+    @run
+    async def scenario():
+        registry = await machine.serve(*"ab", load_on_demand=True, max_loaded_models=1)
+        machine.may_finish_loading.clear()
+        machine.may_die.clear()
+        impatient = asyncio.create_task(ask(registry, "a"))
+        await until(lambda: machine.in_memory)
+        impatient.cancel()
+        machine.list(b="b")
+        await registry.reload()
+        newcomer = asyncio.create_task(ask(registry, "b"))
+        await turns(50)
+        machine.may_finish_loading.set()
+        machine.may_die.set()
+        assert (await newcomer, machine.most) == ("b", 1)
+
+
+def test_a_model_that_is_reloaded_and_removed_in_use_leaves_no_worker(machine):
+    @run
+    async def scenario():
+        registry = await machine.serve("a")
+        async with registry.use("a", Model):
+            for folders in ({"a": "b"}, {}):
+                machine.list(**folders)
+                await registry.reload()
+            await turns(20)
+            assert machine.in_memory == ["a", "b"]
+        await until(lambda: not machine.in_memory)
+
+
+def test_after_a_failed_change_an_unloaded_model_comes_back_as_it_was(machine, tmp_path):
+    for name in ("good", "bad"):
+        (tmp_path / name).mkdir()
+        (tmp_path / name / "config.json").write_text("{}")
+
+    @run
+    async def scenario():
+        machine.list(a=tmp_path / "good")
+        registry = await machine.serve()
+        machine.list(a=tmp_path / "bad")
+        machine.broken.add("bad")
+        await registry.reload()
+        await registry.unload("a")
+        assert (await ask(registry, "a"), machine.loads) == ("good", ["good", "bad", "good"])
+
+
+def test_any_change_of_the_catalog_gives_a_failed_model_another_try(machine):
+    @run
+    async def scenario():
+        machine.broken.add("b")
+        registry = await machine.serve(*"ab")
+        machine.broken.clear()
+        machine.list(b="b")
+        await registry.reload(is_forced=False)
+        assert registry.statuses()["b"].state == "available"
+
+
+def test_requests_that_find_the_files_changed_share_one_reload(machine):
+    async def find_changed(registry):
+        with pytest.raises(Unavailable, match="has been reloaded"):
+            async with registry.use("a", Model):
+                raise FilesChanged("changed")
+
+    @run
+    async def scenario():
+        registry = await machine.serve("a")
+        machine.may_finish_loading.clear()
+        first = asyncio.create_task(find_changed(registry))
+        await until(lambda: len(machine.loads) == 2)
+        second = asyncio.create_task(find_changed(registry))
+        await asyncio.sleep(0.05)
+        machine.may_finish_loading.set()
+        await asyncio.gather(first, second)
+        assert len(machine.loads) == 2
 
 
 def test_the_context_is_the_least_of_the_known_limits(machine):

@@ -65,7 +65,7 @@ class Admission:
     def _with_room(self, running: list[Sequence], starting: list[Sequence]) -> Iterator[Sequence]:
         for sequence in list(self.waiting.values()):
             taken = sum(other.width for other in (*running, *starting))
-            if taken and taken + sequence.width > self._plan.widest_step:
+            if taken and taken + sequence.width > self._plan.max_decode_tokens:
                 return
             yield sequence
 

@@ -41,7 +41,7 @@ class Batching:
         self._request_ids = itertools.count()
         self._speculator: Speculator | None = None
 
-        self.complete([configs.TRIAL])
+        self.complete([configs.WARMUP])
         # Given a size in gigabytes, the engine tells only the share of it in use: see what the trial's one block was.
         blocks = scheduler.num_kv_blocks or round(100 / float(self.pipeline.get_metrics().max_cache_usage))
         self._admission.index.capacity = blocks
@@ -129,7 +129,7 @@ class Batching:
 
     def reads_negative_ids(self) -> bool:
         """Whether the graph computes for a negative id what it does for its token. That needs the right vocab_size."""
-        task = replace(configs.TRIAL, prompt=_TRIAL_PROMPT, sampling=Sampling(logprobs=True))
+        task = replace(configs.WARMUP, prompt=_TRIAL_PROMPT, sampling=Sampling(logprobs=True))
         negative = [*self._negative_ids.ending_negative(_TRIAL_PROMPT[:-1]), _TRIAL_PROMPT[-1]]
         (ours,), (plain,) = self.complete([replace(task, prompt=negative)]), self.complete([task])
         return ours.ids == plain.ids and math.isclose(ours.logprobs[0], plain.logprobs[0], abs_tol=1e-4)

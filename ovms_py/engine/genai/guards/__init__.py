@@ -1,4 +1,4 @@
-"""Guards against faults of openvino-genai 2026.4 that give a wrong reply and no error.
+"""Guards against faults of openvino-genai 2026.4 that give a wrong reply, nearly always with no error.
 
 How the engine's prefix cache works
 -----------------------------------
@@ -19,7 +19,8 @@ The faults, and their guards
 ----------------------------
 
 A guard in `at_load.py` narrows the settings once, for the load plan. A guard in `at_admission.py` decides, before each
-step, what the engine is given. No guard knows another.
+step, what the engine is given. No guard calls another, but the two that keep a prefill unsplit leave it to
+PrefillInOneStep to cut a long prompt into chunks.
 
     Fault                                                          Guard
     -------------------------------------------------------------  -----------------------------
@@ -27,19 +28,20 @@ step, what the engine is given. No guard knows another.
     A block is listed before it is computed                        PrefillInOneStep
     A block stays listed under draft tokens that were rejected     HideDraftTokens
     Sampling favours the draft model's tokens                      ExactDraftSampling
-    A prompt that ends on a listed state has a token read twice    UseUpStaleState
+    A prompt that ends on a listed state has a token read twice    EvictStaleState
     A recurrent state cannot take back a rejected token            no_speculation_with_states
     Without prefix caching, a state is lost between two steps      always_cache_states
     A state's checkpoints are mixed up                             one_state_per_sequence
     Eviction leaves blocks listed that have lost their tokens      no_caching_with_eviction
-    A model and its draft lose step when a prefill is split        unsplit_prefill_with_draft
+    A model and its draft get out of sync in a split prefill       unsplit_prefill_with_draft
     An image is split, though its tokens attend to each other      unsplit_prefill_with_images
-    Without split-fuse, a shared block is written to uncopied      always_split_fuse
+    Without chunked prefill, a shared block is written to uncopied always_split_fuse
 
 When a guard can go
 -------------------
 
 tests/ovms_py/engine/genai/test_guards.py runs each fault's scenario twice, against the model without any cache: with
 all guards, where the replies must be right, and without that one guard, where they must be wrong. When an upgrade of
-the engine makes the second half fail, the fault is fixed. Delete the guard, its row above and that half of its test.
+the engine makes the second half fail, the fault is fixed. Delete the guard and its row above, unless its
+docstring names a second job.
 """

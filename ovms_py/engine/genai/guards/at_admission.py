@@ -79,7 +79,7 @@ class PrefillInOneStep(Guard):
     """The engine gets only as much of a prompt as one step computes, and nothing starts or is cancelled meanwhile.
 
     A longer prompt is prefilled in chunks that end on a block's edge, and the cache carries it from one to the next.
-    While others are writing, the chunks are also kept short enough not to stall them.
+    Its second job is to keep the chunks short enough not to stall other replies.
     """
 
     _tokens_without_stall = math.inf  # what a step prefills in _STALL_SECONDS, going by the last one
@@ -176,7 +176,7 @@ class ExactDraftSampling(Guard):
 
 
 @dataclass
-class UseUpStaleState(Guard):
+class EvictStaleState(Guard):
     """Before a prompt that ends just where a listed state does, a longer dummy prompt takes that state away."""
 
     _ROUNDS = 2  # the first makes sure that the engine finds the state for the second
@@ -209,7 +209,7 @@ class UseUpStaleState(Guard):
 ADMISSION_GUARDS: tuple[type[Guard], ...] = (
     OneWriterPerBlock,
     PrefillInOneStep,
-    UseUpStaleState,
+    EvictStaleState,
     HideDraftTokens,
     ExactDraftSampling,
 )

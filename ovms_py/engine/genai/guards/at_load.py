@@ -11,7 +11,7 @@ _UNBOUNDED = 2**20  # tokens
 
 
 @dataclass(frozen=True)
-class Choice:
+class Decision:
     """One decision of a load plan, for people."""
 
     topic: str
@@ -31,24 +31,26 @@ class BatchingSetup:
     has_eagle3_draft: bool
     takes_images: bool
     engine_overrides: tuple[tuple[str, Any], ...] = ()  # where the engine's own scheduler is told something else
-    choices: tuple[Choice, ...] = ()
+    decisions: tuple[Decision, ...] = ()
 
     def without_speculation(self, reason: str) -> Self:
         if not self.speculation:
             return self
         value = f"without {'its draft model' if self.speculation == 'draft' else 'prompt lookup'}"
-        choice = Choice("Speculative decoding", value, reason, overrules_user=True)
-        return replace(self, speculation=None, choices=(*self.choices, choice))
+        decision = Decision("Speculative decoding", value, reason, overrules_user=True)
+        return replace(self, speculation=None, decisions=(*self.decisions, decision))
 
-    def scheduling(self, choice: Choice, **settings: Any) -> Self:
+    def with_scheduler(self, decision: Decision, **settings: Any) -> Self:
         scheduler = replace(self.scheduler, **settings)
         return (
-            self if scheduler == self.scheduler else replace(self, scheduler=scheduler, choices=(*self.choices, choice))
+            self
+            if scheduler == self.scheduler
+            else replace(self, scheduler=scheduler, decisions=(*self.decisions, decision))
         )
 
-    def telling_engine(self, choice: Choice, **settings: Any) -> Self:
+    def with_engine_override(self, decision: Decision, **settings: Any) -> Self:
         overrides = (*self.engine_overrides, *settings.items())
-        return replace(self, engine_overrides=overrides, choices=(*self.choices, choice))
+        return replace(self, engine_overrides=overrides, decisions=(*self.decisions, decision))
 
 
 LoadGuard = Callable[[BatchingSetup], BatchingSetup]
@@ -63,55 +65,57 @@ def no_speculation_with_states(setup: BatchingSetup) -> BatchingSetup:
 def always_cache_states(setup: BatchingSetup) -> BatchingSetup:
     if not setup.is_hybrid:
         return setup
-    choice = Choice("Prefix caching", "on", "without it the engine loses a recurrent state between two steps")
-    return setup.scheduling(choice, enable_prefix_caching=True)
+    decision = Decision("Prefix caching", "on", "without it the engine loses a recurrent state between two steps")
+    return setup.with_scheduler(decision, enable_prefix_caching=True)
 
 
 def one_state_per_sequence(setup: BatchingSetup) -> BatchingSetup:
     """So a prompt is prefilled in one step, and only a conversation's own continuation resumes from the cache."""
     if not setup.is_hybrid:
         return setup
-    choice = Choice("Prefill", "in one step", "the engine mixes up the checkpoints of a recurrent state")
-    return setup.telling_engine(
-        choice, max_num_batched_tokens=_UNBOUNDED, dynamic_split_fuse=False, cache_interval_multiplier=_UNBOUNDED
+    decision = Decision("Prefill", "in one step", "the engine mixes up the checkpoints of a recurrent state")
+    return setup.with_engine_override(
+        decision, max_num_batched_tokens=_UNBOUNDED, dynamic_split_fuse=False, cache_interval_multiplier=_UNBOUNDED
     )
 
 
 def no_caching_with_eviction(setup: BatchingSetup) -> BatchingSetup:
-    """An EAGLE3 draft is treated alike, as no test has shown it to be safe with the prefix cache."""
+    """Its second job is an EAGLE3 draft, which no test has shown to be safe with the prefix cache."""
     evicts = setup.scheduler.cache_eviction_config is not None
     if not (evicts or (setup.speculation and setup.has_eagle3_draft)):
         return setup
     reason = f"it is not safe with {'cache eviction' if evicts else 'an EAGLE3 draft'}"
-    choice = Choice("Prefix caching", "without prefix caching", reason, overrules_user=True)
-    return setup.scheduling(choice, enable_prefix_caching=False)
+    decision = Decision("Prefix caching", "without prefix caching", reason, overrules_user=True)
+    return setup.with_scheduler(decision, enable_prefix_caching=False)
 
 
 def unsplit_prefill_with_draft(setup: BatchingSetup) -> BatchingSetup:
     """With prefix caching, admission cuts a long prompt into chunks that the engine takes whole."""
     if setup.speculation != "draft":
         return setup
-    reason = "a model and its draft lose step when the engine splits a prefill among others"
+    reason = "a model and its draft get out of sync when the engine splits a prefill among others"
     if setup.scheduler.enable_prefix_caching:
-        choice = Choice("Prefill", "in chunks that the server cuts", reason)
-        return setup.telling_engine(choice, max_num_batched_tokens=_UNBOUNDED)
+        decision = Decision("Prefill", "in chunks that the server cuts", reason)
+        return setup.with_engine_override(decision, max_num_batched_tokens=_UNBOUNDED)
     reason = "a draft model needs prefix caching for more"
-    return setup.scheduling(Choice("Sequences", "one request at a time", reason, overrules_user=True), max_num_seqs=1)
+    return setup.with_scheduler(
+        Decision("Sequences", "one request at a time", reason, overrules_user=True), max_num_seqs=1
+    )
 
 
 def unsplit_prefill_with_images(setup: BatchingSetup) -> BatchingSetup:
     if not setup.takes_images:
         return setup
-    choice = Choice("Prefill", "never split inside an image", "some models attend both ways within one")
-    return setup.telling_engine(choice, max_num_batched_tokens=_UNBOUNDED)
+    decision = Decision("Prefill", "never split inside an image", "some models attend both ways within one")
+    return setup.with_engine_override(decision, max_num_batched_tokens=_UNBOUNDED)
 
 
 def always_split_fuse(setup: BatchingSetup) -> BatchingSetup:
     """The user's setting still bounds the length of a prompt."""
     if setup.scheduler.dynamic_split_fuse or not setup.scheduler.enable_prefix_caching or setup.is_hybrid:
         return setup
-    choice = Choice("Split-fuse", "on", "without it the engine writes to a shared block and does not copy it first")
-    return setup.telling_engine(choice, dynamic_split_fuse=True)
+    decision = Decision("Split-fuse", "on", "without it the engine writes to a shared block and does not copy it first")
+    return setup.with_engine_override(decision, dynamic_split_fuse=True)
 
 
 # In the order in which they apply: those that take something away come first.

@@ -5,8 +5,8 @@ it has integer kernels that are two to three times as fast: the 1x1 convolution 
 There the convolution is no choice, since it computes garbage for five tokens.
 
 Activations are scaled to 8 bits token by token. A few huge channels would drown the others, so both activations and
-weights are first turned by the same Hadamard matrix. That spreads the outliers, leaves the product as it was, and needs
-no calibration data.
+weights are first rotated by the same Hadamard matrix. That spreads the outliers, leaves the product as it was, and
+needs no calibration data.
 """
 
 from collections.abc import Callable, Mapping
@@ -25,7 +25,7 @@ from ovms_py.model_files.folder import ModelFolder
 Floats = NDArray[np.float32]
 
 SMALLEST_REWRITTEN = 300_000_000  # bytes of weights; a smaller model is quick anyway, and suffers more from rounding
-BLOCK = 64  # channels turned together: more would spread outliers further, but the turning is done in floats
+BLOCK = 64  # channels rotated together: more would spread outliers further, but the rotation is done in floats
 # Unsigned, with zero at 127. For signed input the kernel would halve the weights and lose their last bit.
 _RANGE = np.float32(-1), np.float32(128 / 127)
 # Tokens are the image's width. Of the axis orders that get them there and back, OpenVINO runs these two as fast copies.
@@ -188,21 +188,21 @@ def _hadamard() -> Floats:
 
 
 def _scaled_by_token(source: ov.Output) -> tuple[ov.Node, ov.Node]:
-    """[batch, tokens, channels], turned and then scaled to between -1 and 1, and each token's scale."""
+    """[batch, tokens, channels], rotated and then scaled to between -1 and 1, and each token's scale."""
     channels = source.get_partial_shape()[2].get_length()
     blocks = ops.reshape(source, [0, 0, channels // BLOCK, BLOCK], special_zero=True)
-    turned = ops.reshape(ops.matmul(blocks, _hadamard(), False, True), [0, 0, channels], special_zero=True)
-    scales = ops.maximum(ops.reduce_max(ops.abs(turned), [2], keep_dims=True), np.float32(1e-12))
-    return ops.divide(turned, scales), scales
+    rotated = ops.reshape(ops.matmul(blocks, _hadamard(), False, True), [0, 0, channels], special_zero=True)
+    scales = ops.maximum(ops.reduce_max(ops.abs(rotated), [2], keep_dims=True), np.float32(1e-12))
+    return ops.divide(rotated, scales), scales
 
 
 def _quantize_weights(weights: Floats, shape: tuple[int, ...]) -> ov.Node:
-    turned = (weights.reshape(-1, BLOCK) @ _hadamard()).reshape(shape)
+    rotated = (weights.reshape(-1, BLOCK) @ _hadamard()).reshape(shape)
     # Neighbouring products are added in 16 bits, and clip. With activations up to 255, two weights may add up to 128.
-    pairs = turned[:, 0::2] + turned[:, 1::2]
-    scales = np.maximum(_peaks(turned), _peaks(pairs)) / np.float32(127)
-    turned /= scales
-    integers = np.rint(turned, out=turned).astype(np.int8)
+    pairs = rotated[:, 0::2] + rotated[:, 1::2]
+    scales = np.maximum(_peaks(rotated), _peaks(pairs)) / np.float32(127)
+    rotated /= scales
+    integers = np.rint(rotated, out=rotated).astype(np.int8)
     return ops.multiply(ops.convert(ops.constant(integers), np.float32), scales)
 
 

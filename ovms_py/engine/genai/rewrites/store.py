@@ -14,7 +14,7 @@ from pathlib import Path
 import openvino
 from filelock import FileLock
 
-from ovms_py.engine.process import run_apart
+from ovms_py.engine.process import run_in_subprocess
 from ovms_py.errors import SetupError
 from ovms_py.model_files.folder import ModelFolder
 
@@ -88,7 +88,7 @@ class _Copy:
         """Raises OSError."""
         if not self.is_current():
             # Weights that were rewritten here would leave a heap that swells the worker by up to a gigabyte.
-            run_apart(self.write) if self.rewrite.copies_weights else self.write()
+            run_in_subprocess(self.write) if self.rewrite.copies_weights else self.write()
         return self.path
 
     def write(self) -> None:

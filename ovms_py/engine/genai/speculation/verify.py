@@ -16,7 +16,7 @@ from ovms_py.engine.genai.kv_cache import CPU_BLOCK
 from ovms_py.engine.genai.speculation.proposer import Proposer
 from ovms_py.engine.protocol import Generate
 
-_MOST_RECOMPUTED = 8  # tokens; more cost as much as the plain step that spares them
+_MOST_RECOMPUTED = 8  # tokens; recomputing more costs as much as a decoding step
 _CONTEXT_PER_STEP, _DEAREST_VERIFICATION = 1000, 8
 _MARGIN = 1e-4  # for the rounding of 32-bit sums
 
@@ -108,7 +108,7 @@ def _is_certain(logprob: float, temperature: float, seed: int) -> bool:
         return True
     # The most that all other tokens can have. Top-k, top-p and min-p only take from them.
     others = 1 - 1 / (1 + (max(0, 1 - probability) / probability) ** (1 / temperature))
-    # The sampler lays the tokens end to end, and wherever this one lies, it covers the middle.
+    # The sampler inverts the CDF, where a token with more than half the mass covers the middle in any order.
     return bool(others < _first_draw(seed) < 1 - others)
 
 

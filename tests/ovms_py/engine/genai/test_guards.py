@@ -41,7 +41,7 @@ class Trial:
             draft={"draft": DraftSettings(folder), "poor draft": DraftSettings(miniature("qwen3"))}.get(speculation),
         )
         self.batch = batching(model, 2048)
-        self.overruled = [choice.value for choice in plan_of(model).choices if choice.overrules_user]
+        self.overruled = [decision.value for decision in plan_of(model).decisions if decision.overrules_user]
         self._graph = ReferenceModel(folder, "CPU", ONE_CORE)
         self._chance = random.Random(0)
 
@@ -167,7 +167,7 @@ FAULTS = {
     at_admission.PrefillInOneStep: (a_cancelled_prefill_is_sent_again, ["llama"], {}),
     at_admission.HideDraftTokens: (a_prompt_has_the_rejected_tokens, ["llama", "poor draft"], {}),
     at_admission.ExactDraftSampling: (only_the_two_likeliest_tokens_are_sampled, ["llama", "poor draft"], {}),
-    at_admission.UseUpStaleState: (twins_of_a_cached_prompt_go_their_own_ways, ["granite-4-h"], {}),
+    at_admission.EvictStaleState: (twins_of_a_cached_prompt_go_their_own_ways, ["granite-4-h"], {}),
     at_load.no_speculation_with_states: (one_reply, ["granite-4-h", "lookup"], {}),
     at_load.always_cache_states: (one_reply, ["granite-4-h"], UNCACHED),
     at_load.one_state_per_sequence: (prompts_branch_off_a_long_one, ["granite-4-h"], {}),

@@ -9,7 +9,7 @@ import pytest
 
 from ovms_py.engine.genai import configs, devices
 from ovms_py.engine.genai.rewrites import int8_activations, store
-from ovms_py.engine.process import run_apart
+from ovms_py.engine.process import run_in_subprocess
 from ovms_py.engine.protocol import Generate, Sampling
 from ovms_py.model_files.folder import ModelFolder
 from ovms_py.settings import ModelSettings
@@ -79,7 +79,7 @@ def largest_error(as_convolutions):
 @pytest.mark.parametrize(("instructions", "as_convolutions"), [("AVX2", True), ("AVX512_CORE", False)])
 def test_each_form_is_right_for_any_number_of_tokens(monkeypatch, instructions, as_convolutions):
     monkeypatch.setenv("ONEDNN_MAX_CPU_ISA", instructions)
-    assert run_apart(partial(largest_error, as_convolutions)) < 0.07
+    assert run_in_subprocess(partial(largest_error, as_convolutions)) < 0.07
 
 
 def test_a_huge_activation_on_a_huge_weight_is_not_clipped():

@@ -39,7 +39,7 @@ def test_batching_that_cannot_be_checked_is_not_used(tmp_path, monkeypatch, capl
     def killed(work):
         raise ChildProcessError("its process was killed")
 
-    monkeypatch.setattr(reference, "run_apart", killed)
+    monkeypatch.setattr(reference, "run_in_subprocess", killed)
     model = ModelSettings("m", miniature("llama"), plugin_config={"CACHE_DIR": str(tmp_path)})
     assert load_backend(Load.alone(model, 512)).limits.backend == "stateful"
     assert "could not be checked" in caplog.text
