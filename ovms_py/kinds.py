@@ -21,7 +21,6 @@ class Kind:
     purpose: str  # for people
     recognises: Callable[[Path, str, str], bool]  # given its folder, its name and its architecture
     export_task: str  # optimum's
-    source_class: str  # transformers'
     route: str
     example: Mapping[str, Any] = field(compare=False)  # a body for that route
     writes_text: bool = False
@@ -51,7 +50,6 @@ RERANK = Kind(
     "reranking",
     _is_reranker,
     export_task="text-classification",
-    source_class="AutoModelForSequenceClassification",
     route="rerank",
     example={"query": "pets", "documents": ["A cat.", "A car."]},
 )
@@ -60,7 +58,6 @@ EMBEDDINGS = Kind(
     "embeddings",
     _is_embedder,
     export_task="feature-extraction",
-    source_class="AutoModel",
     route="embeddings",
     example={"input": "Hello!"},
 )
@@ -69,7 +66,6 @@ TEXT = Kind(
     "text generation",
     _is_any_other,
     export_task="text-generation-with-past",
-    source_class="AutoModelForCausalLM",
     route="chat/completions",
     example={"messages": [{"role": "user", "content": "Hello!"}]},
     writes_text=True,

@@ -140,7 +140,7 @@ _GROUPS: dict[str, dict[str, tuple[dict[str, Any], str]]] = {
         "max_num_batched_tokens": (_COUNT, "tokens in one step (default: 256)"),
         "enable_prefix_caching": (_SWITCH, "reuse the start that prompts share (default: true)"),
         "dynamic_split_fuse": (_SWITCH, "spread a long prompt over several steps (default: true)"),
-        "cache_interval_multiplier": (_COUNT, "granularity of cache allocation"),
+        "cache_interval_multiplier": (_COUNT, "OVMS's; it has no effect here"),
         "kv_cache_precision": (_NAME, "such as u8"),
         "max_prompt_len": (_COUNT, "the longest prompt on an NPU (default: 1024)"),
         "model_distribution_policy": (

@@ -32,7 +32,7 @@ class Needs:
     download: int
     result: int
     scratch: int = 0  # on disk while it converts
-    memory: int = 0  # at the conversion's peak, much of it in memory-mapped files
+    memory: int = 0  # at the peak, much of it mapped files. For granite-4.0-350m both this and the real one are 2.5 GB
 
 
 def conversion_needs(source: ModelFolder, stored: int, download: int, weight_format: str, copies: int) -> Needs:

@@ -1,6 +1,7 @@
 """GLM-4.5 to 4.7, which export as Llama does but for their experts, and GLM-4.7-Flash with its latent attention.
 
 No architecture that optimum lists has their router beside their attention, so they cannot be renamed to one.
+Their extra layer for draft tokens is left out, and Flash caches whole keys and values, not its smaller latent ones.
 """
 
 from ovms_py.repository.export.architectures.adapter import Adapter
