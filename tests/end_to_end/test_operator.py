@@ -19,6 +19,8 @@ from scripts.support.processes import clean_environment, is_running, wait_until
 from scripts.support.tested_models import COMMAND
 from tests.support.chat import ENDLESS, post_chat, reply_to, stream_chat
 
+pytestmark = pytest.mark.slow
+
 KEY, SECRET = "k3y-of-the-operator", "Confidential"
 
 

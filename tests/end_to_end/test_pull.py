@@ -20,6 +20,8 @@ from scripts.support.launcher import serve
 from scripts.support.mock_hub import READY, files_of, running_hub
 from scripts.support.processes import is_running, wait_until
 
+pytestmark = pytest.mark.slow
+
 NAME = "acme/chat"
 PYTORCH = {"config.json": READY["config.json"], "model.safetensors": b"weights"}
 posix_only = pytest.mark.skipif(sys.platform == "win32", reason="needs POSIX signals and limits")
@@ -249,7 +251,6 @@ def tiny_llama(tokenizer_folder, marker):
     }
 
 
-@pytest.mark.slow
 def test_a_pytorch_model_is_converted_and_served_even_after_a_killed_attempt(hub, repository, small_model, tmp_path):
     hub.models[NAME] = tiny_llama(small_model, marker=tmp_path / "code ran")
     killed = hub.start_pull(NAME, repository)
@@ -279,7 +280,6 @@ def test_a_pytorch_model_is_converted_and_served_even_after_a_killed_attempt(hub
     assert "OpenVINO tokenizer passed: the same ids for 9 of 9 texts next tokens passed: divergence 0.0" in report
 
 
-@pytest.mark.slow
 def test_a_conversion_that_fails_a_check_does_not_replace_the_model(hub, repository, small_model, tmp_path):
     assert hub.pull(NAME, repository).returncode == 0
     before = files_of(repository / NAME)

@@ -13,6 +13,8 @@ from scripts.support.launcher import serve_model
 from tests.io_processing.output.replies import write_calls
 from tests.support.chat import post_chat
 
+pytestmark = pytest.mark.slow
+
 TRIP = {
     "type": "object",
     "properties": {"city": {"enum": ["Oslo", "Tromsø"]}, "days": {"type": "integer", "minimum": 1, "maximum": 9}},

@@ -19,6 +19,7 @@ from ovms_py.scoring.inputs import EmbedderInputs
 from ovms_py.settings import ModelSettings
 from scripts.support.tested_models import EXACT, TESTED, pulled
 from tests.support.embedders import TEXTS, WIDTH, add_modules, causal_embedder, dense, reference_vectors, write_json
+from tests.support.engine import plan_of
 from tests.support.saved import ENCODINGS
 
 MEAN = {"pooling_mode": "mean"}
@@ -32,9 +33,9 @@ def folder(tmp_path):
 
 
 def served(folder, texts=TEXTS, **settings):
-    model = ModelSettings("model", folder, EMBEDDINGS, plugin_config=EXACT, **settings)
+    model = ModelSettings("model", folder, EMBEDDINGS, device="CPU", plugin_config=EXACT, **settings)
     (task,) = EmbedderInputs(model, read_processor(model)).tasks(texts, truncate=False)
-    return numpy.array(Embedder(model, "CPU", None).score(task).rows)
+    return numpy.array(Embedder(plan_of(model)).score(task).rows)
 
 
 def assert_agrees(folder, normalize=False):

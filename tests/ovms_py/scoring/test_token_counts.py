@@ -7,8 +7,10 @@ import pytest
 
 from io_processing.conversation import Conversation, Message, Tool
 from ovms_py.errors import InvalidRequest
+from ovms_py.model_files.fingerprint import Fingerprint
 from ovms_py.processor import read_processor
 from ovms_py.scoring.inputs import EmbedderInputs, RerankerInputs
+from ovms_py.serving.model import ModelVersion
 from ovms_py.settings import ModelSettings, ServerSettings
 from ovms_py.text.language_model import LanguageModel
 from ovms_py.text.request import NamedTool, Request
@@ -26,12 +28,15 @@ def processor(settings):
     return read_processor(settings)
 
 
-def test_a_count_holds_only_the_tools_that_may_be_called(settings, processor):
-    model = LanguageModel(settings, processor, ServerSettings())
+def test_a_count_holds_only_the_tools_that_may_be_called(settings):
+    version = ModelVersion.read(Fingerprint.take(settings))
+
+    async def count_tokens(request):
+        return await LanguageModel(version, ServerSettings()).count_tokens(request)
 
     def count(names, choice="auto"):
         conversation = Conversation([Message("user", "Hello")], [Tool(name) for name in names])
-        return asyncio.run(model.count_tokens(Request(conversation, tool_choice=choice)))
+        return asyncio.run(count_tokens(Request(conversation, tool_choice=choice)))
 
     assert count("ab", "none") == count("") < count("ab", NamedTool("b")) == count("b") < count("ab")
 

@@ -19,6 +19,8 @@ from tests.support.embedders import add_modules, causal_embedder, dense, linked,
 from tests.support.engine import plan_of
 from tests.support.miniatures import miniature, miniature_source
 
+pytestmark = pytest.mark.slow
+
 QUERY = "Where do cats sleep?\n"
 TEXTS = ["On sofas.", "Kittens like warm places to nap, such as a window sill in the sun.", "Rates rose in May."]
 EXACT = {"INFERENCE_PRECISION_HINT": "f32", "KV_CACHE_PRECISION": "f32"}

@@ -9,6 +9,8 @@ from ovms_py.model_files.text import read_json
 from ovms_py.repository.export.architectures import dense_granite
 from tests.support.miniatures import miniature, miniature_source
 
+pytestmark = pytest.mark.slow
+
 EXACT = {"INFERENCE_PRECISION_HINT": "f32", "KV_CACHE_PRECISION": "f32"}
 
 

@@ -13,6 +13,8 @@ from ovms_py.repository.export.checks.reference import save_reference
 from ovms_py.repository.export.convert import copy_processor_files
 from tests.support.vision import vision_conversion, vision_miniature, vision_source
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture
 def conversion(tmp_path):
