@@ -42,7 +42,7 @@ def saved(folder, trained_with, saved_with):
     return ModelSettings("model", folder)
 
 
-@pytest.mark.parametrize("role", ["granite", "small"])
+@pytest.mark.parametrize("role", [pytest.param("granite", marks=pytest.mark.slow), "small"])
 def test_a_known_vocabulary_gets_the_ids_of_its_original_back(tmp_path, role):
     original = Tokenizer.from_file(str(pulled(role) / "tokenizer.json"))
     expected = [original.encode(text).ids for text in TEXTS]
@@ -65,6 +65,7 @@ def test_an_unknown_vocabulary_is_refused_until_it_has_its_original_tokenizer(tm
     assert read_processor(model).encode("calculate_tip")
 
 
+@pytest.mark.slow
 def test_an_embedder_is_refused_since_the_engine_tokenizes_its_texts(tmp_path):
     tokenizer = Tokenizer.from_file(str(pulled("granite") / "tokenizer.json"))
     tokenizer.pre_tokenizer = GPT2

@@ -30,7 +30,7 @@ ONE_CORE = EXACT | {"INFERENCE_NUM_THREADS": 1}
 
 
 class Trial:
-    def __init__(self, name, speculation=None, **scheduler):
+    def __init__(self, name, speculation=None, seed=0, **scheduler):
         self.folder = folder = vision_miniature(name) if name == "gemma3" else miniature(name)
         model = ModelSettings(
             name,
@@ -43,7 +43,7 @@ class Trial:
         self.batch = batching(model, 2048)
         self.overruled = [decision.value for decision in plan_of(model).decisions if decision.overrules_user]
         self._graph = ReferenceModel(folder, "CPU", ONE_CORE)
-        self._chance = random.Random(0)
+        self._chance = random.Random(seed)
 
     def text(self, length):
         return self._chance.choices(self._chance.sample(range(300, 20_000), 6), k=length)
@@ -103,10 +103,11 @@ def a_cancelled_prefill_is_sent_again(trial, steps=1):
 
 
 def a_prompt_has_the_rejected_tokens(trial):
-    for length in range(27, 32):
+    for length in range(26, 31):
         prompt = trial.text(length)
-        (proposed,) = trial_of("qwen3", None).check(ask(prompt, 5))
         (written,) = trial.check(ask(prompt, 12))
+        # The model writes the first token itself, and the draft model goes on from there.
+        (proposed,) = trial_of("qwen3", None).check(ask(written[: length + 1], 6))
         assert written[:32] != proposed[:32]
         trial.check(ask(proposed + trial.text(3)))
 
@@ -182,21 +183,22 @@ each_guard = pytest.mark.parametrize("guard", [*at_admission.ADMISSION_GUARDS, *
 @each_guard
 def test_with_its_guard_a_fault_does_not_show(guard):
     scenario, setup, scheduler = FAULTS[guard]
-    scenario(Trial(*setup, **scheduler))
+    scenario(Trial(*setup, seed=f"with {guard.__name__}", **scheduler))
 
 
 @each_guard
 def test_without_its_guard_the_engine_still_has_the_fault(guard):
     """If this fails after an upgrade of the engine, the guard can go."""
     scenario, setup, scheduler = FAULTS[guard]
-    # This one fault the engine reports, by failing the step and with it every job.
-    is_loud = guard is at_load.no_speculation_with_states
-    with pytest.raises(RuntimeError, match="not yet supported") if is_loud else pytest.raises(AssertionError):
+    with pytest.raises((AssertionError, RuntimeError)) as raised:
         with pytest.MonkeyPatch.context() as patch:
             for module, table in ((at_admission, "ADMISSION_GUARDS"), (at_load, "LOAD_GUARDS")):
                 patch.setattr(module, table, [other for other in getattr(module, table) if other is not guard])
-            trial = Trial(*setup, **scheduler)
+            # Texts of its own, or an uncomputed block could hold the right values from an earlier test.
+            trial = Trial(*setup, seed=guard.__name__, **scheduler)
         scenario(trial)
+    # An uncomputed block may also hold NaN, which fails the step. So does speculation with a recurrent state.
+    assert raised.type is AssertionError or raised.match("isnan|not yet supported")
 
 
 @every_setup
