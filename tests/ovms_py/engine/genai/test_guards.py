@@ -197,8 +197,8 @@ def test_without_its_guard_the_engine_still_has_the_fault(guard):
             # Texts of its own, or an uncomputed block could hold the right values from an earlier test.
             trial = Trial(*setup, seed=guard.__name__, **scheduler)
         scenario(trial)
-    # An uncomputed block may also hold NaN, which fails the step. So does speculation with a recurrent state.
-    assert raised.type is AssertionError or raised.match("isnan|not yet supported")
+    # Some faults can also fail the step: NaN in an uncomputed block, speculation with a state, and draft sampling.
+    assert raised.type is AssertionError or raised.match("isnan|not yet supported|content_length")
 
 
 @every_setup
