@@ -123,7 +123,13 @@ class ServerSettings:
     metrics_enable: bool = False
     metrics_list: Sequence[str] = ()  # empty means all
     verbose_response: bool = False
-    stream_tool_arguments: bool = False  # unless a request says otherwise
+    enable_loop_guard: bool = True  # end a reply that only repeats itself
+    # A request may say otherwise to these five.
+    stream_tool_arguments: bool = False
+    tool_call_retries: int = 2  # after a call that breaks its tool's schema
+    min_tool_call_probability: float = 0  # of a call's opening tag, under tool_choice auto
+    thinking_budget_tokens: int = -1  # -1 is no budget
+    chat_template_kwargs: Mapping[str, Any] = field(default_factory=dict)
     config_path: Path | None = None
     poll_seconds: float = 1  # between looks at config_path; 0 never looks
     load_on_demand: bool = False

@@ -10,6 +10,7 @@ from ovms_py.settings import ModelSettings
 
 Speculation = Literal["draft", "lookup"] | None  # by the engine: with a draft model, or by prompt lookup
 Outline = Sequence[Sequence[int]]  # of one call: the runs of tokens between its values
+TopLogprobs = Sequence[tuple[int, float]]  # the likeliest tokens at one position, each with its own; the best first
 
 BATCH = 16  # the most texts in an Embed or a Rerank, which bounds the memory that one takes
 
@@ -48,7 +49,10 @@ class Sampling:
     seed: int | None = None
     ignore_eos: bool = False
     stop_token_ids: Sequence[int] = ()
-    logprobs: bool = False  # of the chosen token; the engine reports no others
+    logit_bias: Mapping[int, float] = field(default_factory=dict)
+    logprobs: bool = False  # of each chosen token
+    top_logprobs: int = 0  # with `logprobs`, also of so many of the likeliest tokens
+    prompt_logprobs: bool = False  # with `logprobs`, also for the prompt
     best_of: int = 1  # above 1, the beam width
     length_penalty: float = 1.0
     num_assistant_tokens: int | None = None
@@ -141,6 +145,9 @@ class Tokens:
     finish: Literal["stop", "length"] | None = None
     choice: int = 0
     cached: int = 0  # tokens of the prompt that were in the prefix cache
+    top_logprobs: Sequence[TopLogprobs] = ()
+    # For each token of the prompt but the first. They come with the job's first output.
+    prompt_logprobs: Sequence[tuple[float, TopLogprobs]] = ()
 
 
 @dataclass(frozen=True)

@@ -7,12 +7,12 @@ from io_processing import CallStart, Content, Event, OutputParser, PiecewisePars
 from io_processing.output.pieces import CallProgress
 from io_processing.prompt import Prompt
 from io_processing.vocabulary import TextDecoder
-from ovms_py.engine.protocol import Tokens
+from ovms_py.engine.protocol import Tokens, TopLogprobs
 from ovms_py.processor import Processor
 from ovms_py.serving.metrics import RequestMeter
-from ovms_py.text.request import Finished, Request, TokenLogprob
+from ovms_py.text.request import Finished, PromptLogprobs, Request, TokenLogprob
 
-ChoiceEvent = Event | CallProgress | TokenLogprob | Finished
+ChoiceEvent = Event | CallProgress | PromptLogprobs | TokenLogprob | Finished
 
 
 class PlainText:
@@ -86,16 +86,22 @@ class Choice:
             )
         self.call_counts = self._reader.counts
         self._tokens: list[int] = []
+        self._unscored_prompt = prompt.ids if request.sampling.prompt_logprobs else ()
         self._stops = StopStrings(request.stop, include=request.include_stop)
         self._has_called = False
         self._shows_progress = False  # of the call that started last
 
     def feed(self, output: Tokens) -> Iterator[ChoiceEvent]:
+        if prompt := self._unscored_prompt:
+            self._unscored_prompt = ()
+            scores = zip(prompt[1:], output.prompt_logprobs, strict=False)
+            yield PromptLogprobs(self._vocabulary.piece(prompt[0]), [self._scored(one, *its) for one, its in scores])
         # A token at a time, so that where the reply stops does not depend on how the engine grouped them.
         for position, token in enumerate(output.ids):
             self._tokens.append(token)
             if output.logprobs:
-                yield TokenLogprob(self._vocabulary.piece(token), output.logprobs[position])
+                top = output.top_logprobs[position] if output.top_logprobs else ()
+                yield self._scored(token, output.logprobs[position], top)
             if token not in self._request.sampling.stop_token_ids:
                 yield from self._filter(self._reader.feed([token]))
             if self._has_stopped:
@@ -105,6 +111,9 @@ class Choice:
             yield from self._filter(self._reader.finish(cut=output.finish == "length"))
             yield from _content(self._stops.flush())
             yield self._finish("stop" if self._stops.found else output.finish)
+
+    def _scored(self, token: int, logprob: float, top: TopLogprobs = ()) -> TokenLogprob:
+        return TokenLogprob(self._vocabulary.piece(token), logprob, [self._scored(*other) for other in top])
 
     @property
     def _has_stopped(self) -> bool:

@@ -57,7 +57,7 @@ class Generation:
         jobs = {first: Job(task, partial(self._deliver, first)) for first, task in enumerate(tasks, len(self.choices))}
         self.prompts.append(prompt)
         self.choices += choices
-        if tasks[0].max_tokens:
+        if tasks[0].max_tokens or tasks[0].sampling.prompt_logprobs:
             scheduler.submit(*jobs.values())
             self._cancels |= {first: partial(scheduler.cancel, job) for first, job in jobs.items()}
         else:

@@ -86,7 +86,11 @@ def _check_amounts(sampling: Sampling, model: ModelSettings, limits: Limits) -> 
 def _check_tokens(request: Request, prompt: Sequence[int], processor: Processor, limits: Limits) -> None:
     """An id that the weights lack would make the shared step throw."""
     size = min(len(processor.vocabulary), limits.vocabulary_size or len(processor.vocabulary))
-    for param, ids in ((request.prompt_field, prompt), ("stop_token_ids", request.sampling.stop_token_ids)):
+    for param, ids in (
+        (request.prompt_field, prompt),
+        ("stop_token_ids", request.sampling.stop_token_ids),
+        ("logit_bias", request.sampling.logit_bias),
+    ):
         if (token := max(ids, default=0)) >= size:
             raise invalid(param, f"the token {token} is outside the vocabulary of {size}")
 

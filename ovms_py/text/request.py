@@ -33,6 +33,10 @@ class Request:
     stream: bool = False
     stream_arguments: bool | None = None  # a call's name first, then pieces; None leaves it to the server
     stream_arguments_by_tool: Mapping[str, bool] = field(default_factory=dict)  # wins over stream_arguments
+    # None leaves each of these to the server.
+    tool_call_retries: int | None = None  # after a call that breaks its tool's schema
+    min_tool_call_probability: float | None = None  # of a call's opening tag, under tool_choice auto
+    thinking_budget: int | None = None  # in tokens; -1 is none at all, whatever the server's default
 
     def streams_arguments_of(self, tool: str) -> bool:
         return self.stream and self.stream_arguments_by_tool.get(tool, bool(self.stream_arguments))
@@ -53,6 +57,15 @@ def question_among(roles: Sequence[Role]) -> int | None:
 class TokenLogprob:
     piece: bytes
     logprob: float
+    top: Sequence["TokenLogprob"] = ()  # the likeliest tokens in its place, the best first
+
+
+@dataclass(frozen=True)
+class PromptLogprobs:
+    """The first event of a choice that asked for them. Nothing predicts a prompt's first token."""
+
+    first_piece: bytes
+    rest: Sequence[TokenLogprob]
 
 
 @dataclass(frozen=True)
