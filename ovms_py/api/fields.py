@@ -20,6 +20,7 @@ from ovms_py.api import limits
 from ovms_py.api.http.body import RequestModel
 from ovms_py.api.http.wire import Json
 from ovms_py.api.reply_format import ReplyFormat
+from ovms_py.api.thinking import ThinkingFields
 from ovms_py.engine.protocol import Sampling
 from ovms_py.errors import invalid
 from ovms_py.text.request import NamedTool, Request, ToolChoice
@@ -36,7 +37,7 @@ Count = Annotated[int, Field(ge=1, le=UINT32_MAX)]
 TokenId = Annotated[int, Field(strict=True, ge=0, le=UINT32_MAX)]
 StopString = Annotated[str, Field(max_length=limits.STOP_LENGTH)]
 Stops = Annotated[Items[StopString], Field(max_length=limits.STOP_STRINGS)]
-Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
+Biases = dict[Annotated[int, Field(ge=0, le=UINT32_MAX)], Annotated[float, Field(ge=-100, le=100)]]
 
 
 def refuse(reason: str, *, even_empty: bool = False) -> BeforeValidator:
@@ -175,9 +176,11 @@ def excluded_tools(allowed: Sequence[str], tools: Sequence[Tool]) -> set[str]:
 
 
 class ConstrainedRequest(ReplyFormat):
-    """Other servers' ways to constrain a reply. Each is refused, or the client would think that it was enforced."""
+    """Other servers' ways to constrain a reply. What is not enforced is refused, or the client would rely on it."""
 
-    logit_bias: Unsupported = None
+    logit_bias: Annotated[Biases, Field(max_length=limits.BIASED_TOKENS), BeforeValidator(lambda it: it or {})] = Field(
+        {}, description="By token id, what to add to its logit."
+    )
     allowed_token_ids: Unsupported = None
     bad_words: Unsupported = None
     logits_processors: Unsupported = None
@@ -246,30 +249,39 @@ class GenerationRequest(ConstrainedRequest):
 _SAME_NAME = [field.name for field in fields(Sampling) if field.name in GenerationRequest.model_fields]
 
 
-class ConversationRequest(GenerationRequest):
-    chat_template_kwargs: Json = Field({}, description="Variables for the chat template.")
-    chat_template: Annotated[None, refuse("a template is never taken from a request; see --chat_template")] = None
-    parallel_tool_calls: bool = True
-    stream_tool_arguments: bool | None = Field(
-        None, description="Stream a call's name first, and its arguments in pieces. The default is the server's."
-    )
+class ConversationFields(ThinkingFields):
+    """What every route takes that renders the chat template."""
 
-    def request(self, prompt: Conversation | str | Sequence[int], **sampling: Any) -> Request:
-        return replace(
-            super().request(prompt, **sampling),
-            parallel_tool_calls=self.parallel_tool_calls,
-            stream_arguments=self.stream_tool_arguments,
-        )
+    chat_template_kwargs: Json = Field({}, description="Variables for the chat template.")
+    parallel_tool_calls: bool = True
+    tool_call_retries: int | None = Field(
+        None, ge=0, le=limits.TOOL_CALL_RETRIES, description="Further tries after a call that breaks its schema."
+    )
+    min_tool_call_probability: float | None = Field(
+        None, ge=0, le=1, description="Under tool_choice auto, the model answers in words if a call is less likely."
+    )
 
     def conversation(
         self, messages: Sequence[Message], variables: JsonObject, *, prefill: bool = False
     ) -> Conversation:
         return Conversation(messages, (), {**variables, **self.chat_template_kwargs}, prefill)
 
+    def with_conversation_fields(self, request: Request) -> Request:
+        return replace(
+            request,
+            parallel_tool_calls=self.parallel_tool_calls,
+            tool_call_retries=self.tool_call_retries,
+            min_tool_call_probability=self.min_tool_call_probability,
+            thinking_budget=self.thinking_budget(),
+        )
 
-def thinking_variables(effort: Effort | None, *, enabled: bool | None = None) -> Json:
-    """Templates differ in the name of the switch, and each ignores the variables that it does not know."""
-    if enabled is None and effort is not None:
-        enabled = effort != "none"
-    variables: Json = {} if enabled is None else {"enable_thinking": enabled, "thinking": enabled}
-    return variables if effort is None else variables | {"reasoning_effort": effort}
+
+class ConversationRequest(ConversationFields, GenerationRequest):
+    chat_template: Annotated[None, refuse("a template is never taken from a request; see --chat_template")] = None
+    stream_tool_arguments: bool | None = Field(
+        None, description="Stream a call's name first, and its arguments in pieces. The default is the server's."
+    )
+
+    def request(self, prompt: Conversation | str | Sequence[int], **sampling: Any) -> Request:
+        request = self.with_conversation_fields(super().request(prompt, **sampling))
+        return replace(request, stream_arguments=self.stream_tool_arguments)

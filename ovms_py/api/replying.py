@@ -11,13 +11,12 @@ from ovms_py.api.http.failures import stream_error
 from ovms_py.api.http.routing import HttpRequest, registry_of, settings_of
 from ovms_py.api.http.streaming import EventStream, Framing
 from ovms_py.api.http.wire import Json, JsonResponse
+from ovms_py.api.logprobs import bounded
 from ovms_py.errors import RequestError
 from ovms_py.text.choice import ChoiceEvent
 from ovms_py.text.generation import Generation
 from ovms_py.text.language_model import LanguageModel
 from ovms_py.text.request import Request
-
-LEAST_LOGPROB = -9999.0  # JSON has no minus infinity; this is what OpenAI sends
 
 
 class Reply(ABC):
@@ -68,7 +67,9 @@ async def respond(http: HttpRequest, model_name: str, requests: Sequence[Request
     async def generate(send: Callable[[Iterable[Json]], Awaitable[None]]) -> None:
         async with (
             registry_of(http).use(model_name, LanguageModel, reply.keep_alive) as model,
-            model.generate(*await reply.prepare(model, requests)) as generation,
+            model.generate(
+                *bounded(await reply.prepare(model, requests), model.processor.context_length)
+            ) as generation,
         ):
             reply.generation, reply.is_verbose = generation, settings_of(http).verbose_response
             await send(reply.start())

@@ -6,10 +6,12 @@ import itertools
 from collections.abc import Sequence
 from typing import Any, NoReturn
 
+from ovms_py.api import limits
 from ovms_py.cli import values
 from ovms_py.cli.logs import LEVELS
 from ovms_py.kinds import KINDS
 from ovms_py.repository.export.conversion import WEIGHT_FORMATS
+from ovms_py.settings import ServerSettings
 
 _USAGE = "ovms-py [MODE] (--source_model ORG/NAME | --model_path DIR | --config_path FILE) [FLAGS]"
 _DESCRIPTION = "Serves language models on OpenVINO, with reliable tool calls. A mode does something else instead."
@@ -133,6 +135,26 @@ _GROUPS: dict[str, dict[str, tuple[dict[str, Any], str]]] = {
         "enable_tool_guided_generation": (_SWITCH, "hold tool calls to their schemas"),
         "chat_template": (_PATH, "a Jinja template to use in place of the model's"),
         "text_only": (_SWITCH, "leave out a vision-language model's image encoder, to save memory"),
+        "max_tokens_limit": (_COUNT, "the longest reply; a larger max_tokens is lowered to it (default: none)"),
+    },
+    "tool calls, reasoning and runaway replies, for all models": {
+        "tool_call_retries": (
+            _COUNT | {"type": values.integer(0, limits.TOOL_CALL_RETRIES)},
+            f"further tries after a call that breaks its schema (default: {ServerSettings.tool_call_retries})",
+        ),
+        "min_tool_call_probability": (
+            {"type": values.probability, "metavar": "P"},
+            f"answer in words if a call is less likely than this (default: {ServerSettings.min_tool_call_probability})",
+        ),
+        "thinking_budget_tokens": (
+            _COUNT | {"type": values.integer(-1)},
+            "close the reasoning after so many tokens (default: -1, never)",
+        ),
+        "chat_template_kwargs": (
+            {"type": values.variables, "metavar": "JSON"},
+            """default variables for the chat template, such as '{"enable_thinking": false}'""",
+        ),
+        "enable_loop_guard": (_SWITCH, "end a reply that only repeats itself (default: true)"),
     },
     "memory and speed": {
         "cache_size": ({"type": values.gigabytes, "metavar": "GB"}, "KV cache (default: 0, sized from free memory)"),
@@ -225,6 +247,9 @@ _ELSEWHERE = {
     "tool_parser": "tool_call_parser",
     "reasoning_parser": "reasoning_format",
     "chat_template": "chat_template_file",
+    "chat_template_kwargs": "default_chat_template_kwargs enable_thinking think",
+    "thinking_budget_tokens": "reasoning_budget",
+    "max_tokens_limit": "n_predict predict num_predict",
     "draft_source_model": "md model_draft speculative_config speculative_model",
     "text_only": "no_mmproj language_model_only",
     "task": "embedding embeddings rerank reranking runner",

@@ -24,12 +24,13 @@ def _same(names: str) -> dict[str, str]:
 _SERVER = _same(
     "allowed_origins allowed_methods allowed_headers allow_credentials metrics_enable metrics_list verbose_response "
     "load_on_demand idle_unload_seconds max_queue_size hang_seconds drain_seconds max_loaded_models "
-    "tls_certificate tls_key allowed_media_domains stream_tool_arguments"
+    "tls_certificate tls_key allowed_media_domains stream_tool_arguments tool_call_retries min_tool_call_probability "
+    "thinking_budget_tokens enable_loop_guard chat_template_kwargs"
 ) | {"rest_port": "port", "rest_bind_address": "addresses", "file_system_poll_wait_seconds": "poll_seconds"}
 _GRAPH = _same(
     "tool_parser reasoning_parser enable_tool_guided_generation pipeline_type max_num_seqs max_num_batched_tokens "
     "cache_size enable_prefix_caching dynamic_split_fuse cache_interval_multiplier pooling truncate max_context "
-    "text_only enable_draft_tokens enable_device_check"
+    "text_only enable_draft_tokens enable_device_check max_tokens_limit"
 ) | {"normalize": "normalize_embeddings", "target_device": "device"}
 _PROPERTIES = {
     flag: flag.upper() for flag in ("kv_cache_precision", "max_prompt_len", "model_distribution_policy", "num_streams")

@@ -1,9 +1,11 @@
 """Readers for the values of flags, each with an error that says what would have been right."""
 
 import difflib
+import json
 import shlex
 from argparse import ArgumentTypeError
 from collections.abc import Callable, Iterable
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -34,16 +36,16 @@ def boolean(text: str) -> bool:
 
 def integer(lowest: int, highest: int = 2**32 - 1) -> Callable[[str], int]:
     def read(text: str) -> int:
-        if not (text.isdecimal() and len(text) < 20 and lowest <= int(text) <= highest):
+        if not (text.removeprefix("-").isdecimal() and len(text) < 20 and lowest <= int(text) <= highest):
             raise ArgumentTypeError(f"{text!r} is not a whole number from {lowest} to {highest}.")
         return int(text)
 
     return read
 
 
-def _amount(text: str, what: str) -> float:
+def _amount(text: str, what: str, highest: float = 2**62) -> float:
     try:
-        if 0 <= float(text) < 2**63:
+        if 0 <= float(text) <= highest:
             return float(text)
     except ValueError:
         pass
@@ -56,6 +58,10 @@ def seconds(text: str) -> float:
 
 def gigabytes(text: str) -> float:
     return _amount(text, "a number of gigabytes, such as 0.5 or 4")
+
+
+def probability(text: str) -> float:
+    return _amount(text, "a probability from 0 to 1", 1)
 
 
 def hosts(text: str) -> tuple[str, ...]:
@@ -101,6 +107,14 @@ def words(text: str) -> list[str]:
         return shlex.split(text.replace("\\", "\\\\"))  # a backslash belongs to a Windows path
     except ValueError as error:
         raise ArgumentTypeError(f"{error}.") from None
+
+
+def variables(text: str) -> dict[str, Any]:
+    with suppress(ValueError, RecursionError):
+        if isinstance(given := json.loads(text), dict):
+            return given
+    example = '{"enable_thinking": false}'
+    raise ArgumentTypeError(f"{text} is not a JSON object, such as {example}. Did the shell remove its quotes?")
 
 
 def properties(text: str) -> dict[str, Any]:

@@ -18,12 +18,10 @@ from ovms_py.api.anthropic.tools import AnyTool, Toolbox, eager_streaming
 from ovms_py.api.content import compose
 from ovms_py.api.fields import (
     ConversationRequest,
-    Effort,
     Items,
     Stops,
     Text,
     refuse,
-    thinking_variables,
     with_tools,
 )
 from ovms_py.api.http.body import RequestModel
@@ -32,6 +30,7 @@ from ovms_py.api.http.streaming import SSE
 from ovms_py.api.http.wire import Json, JsonResponse, encode, encode_with, new_id
 from ovms_py.api.reply_format import OutputFormatOptions
 from ovms_py.api.replying import Reply, respond
+from ovms_py.api.thinking import Budget, Effort, Mode, ThinkingOptions
 from ovms_py.errors import RequestError, invalid
 from ovms_py.text.choice import ChoiceEvent
 from ovms_py.text.language_model import LanguageModel
@@ -49,10 +48,9 @@ class ToolChoiceOptions(RequestModel):
     disable_parallel_tool_use: bool = False
 
 
-class ThinkingOptions(RequestModel):
-    """The budget is a hint that no chat template takes; max_tokens bounds thinking and text together."""
-
-    type: Literal["enabled", "adaptive", "between_tools", "disabled"]
+class MessagesThinking(ThinkingOptions):
+    type: Mode
+    budget_tokens: Budget | None = None
 
 
 class OutputOptions(OutputFormatOptions):
@@ -69,7 +67,7 @@ class MessagesRequest(ConversationRequest):
     tools: Items[AnyTool] = Field([], max_length=limits.TOOLS)
     tool_choice: ToolChoiceOptions = ToolChoiceOptions()
     stop_sequences: Stops = Field([])
-    thinking: ThinkingOptions | None = None
+    thinking: bool | MessagesThinking | None = None
     output_config: OutputOptions = OutputOptions()
     thread: ThreadOptions | None = None
     n: Literal[1] = 1
@@ -87,8 +85,7 @@ class MessagesRequest(ConversationRequest):
             messages += turn.messages(f"messages[{place}]", toolbox, is_question=place == question)
         if len(messages) > limits.MESSAGES:
             raise invalid("messages", f"there are more than {limits.MESSAGES}, with each tool result counted as one")
-        enabled = None if self.thinking is None else self.thinking.type != "disabled"
-        thinking = thinking_variables(self.output_config.effort, enabled=enabled)
+        thinking = self.thinking_variables(self.output_config.effort)
         return self.conversation(messages, thinking, prefill=messages[-1].role == "assistant")
 
     def translate(self) -> Request:

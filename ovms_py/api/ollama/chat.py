@@ -11,7 +11,7 @@ from fastapi import Response
 from pydantic import BeforeValidator, Field
 
 from io_processing import Event, ToolCall
-from io_processing.conversation import Conversation, Message, Role
+from io_processing.conversation import Message, Role
 from ovms_py.api import limits
 from ovms_py.api.fields import ChatToolChoice, Function, Items, with_chat_tools
 from ovms_py.api.http.body import RequestModel
@@ -63,7 +63,6 @@ class OllamaChat(OllamaGeneration):
     messages: Items[OllamaMessage] = Field([], max_length=limits.MESSAGES)
     tools: Items[OllamaTool] = Field([], max_length=limits.TOOLS)
     tool_choice: ChatToolChoice = Field("auto", description="As in OpenAI's chat.")
-    parallel_tool_calls: bool = True
 
     def translate(self) -> Request:
         """A last message that is the assistant's is continued."""
@@ -71,8 +70,7 @@ class OllamaChat(OllamaGeneration):
         prefill = messages[-1].role == "assistant" and not messages[-1].tool_calls
         if prefill and not messages[-1].content:  # an app's empty placeholder for the reply
             messages, prefill = messages[:-1], False
-        request = self.request(Conversation(messages, (), self.template_variables(), prefill))
-        request = replace(request, parallel_tool_calls=self.parallel_tool_calls)
+        request = self.request(self.conversation(messages, self.thinking_variables(), prefill=prefill))
         return with_chat_tools(request, [tool.function.tool() for tool in self.tools], self.tool_choice)
 
 

@@ -47,7 +47,7 @@ class OllamaGenerate(OllamaGeneration):
         if self.system:
             messages = [Message("system", self.system), *(each for each in messages if each.role != "system")]
         messages.append(Message("user", self.prompt, images=images_of(self.images, "images")))
-        return self.request(Conversation(messages, template_variables=self.template_variables()))
+        return self.request(self.conversation(messages, self.thinking_variables()))
 
 
 class GenerateReply(OllamaReply):

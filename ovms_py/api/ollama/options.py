@@ -12,16 +12,16 @@ from ovms_py.api.fields import (
     UINT32_MAX,
     CacheSalt,
     ConstrainedRequest,
-    Effort,
+    ConversationFields,
     GenerationRequest,
     Name,
     Stops,
     StopString,
-    refuse,
-    thinking_variables,
 )
 from ovms_py.api.http.body import RequestModel
 from ovms_py.api.http.wire import Json
+from ovms_py.api.logprobs import LogprobFields
+from ovms_py.api.thinking import Effort
 from ovms_py.text.request import Request
 
 _UNITS = {"ns": 1e-9, "us": 1e-6, "µs": 1e-6, "μs": 1e-6, "ms": 1e-3, "s": 1.0, "m": 60.0, "h": 3600.0}
@@ -68,15 +68,13 @@ class OllamaRequest(RequestModel):
     )
 
 
-class OllamaGeneration(OllamaRequest, ConstrainedRequest):
+class OllamaGeneration(OllamaRequest, ConversationFields, LogprobFields, ConstrainedRequest):
     stream: bool = True
     format: Annotated[Literal["json"] | Json | None, _BLANK_IS_ABSENT] = Field(None, description="Or a JSON schema.")
     options: Options = Options.model_construct()
     think: bool | Effort | None = None
     truncate: bool = Field(True, description="Leave out the oldest turns of a conversation that does not fit.")
-    logprobs: bool = False
     cache_salt: CacheSalt = ""
-    top_logprobs: Annotated[None, refuse("the engine reports only the chosen token, with logprobs: true")] = None
 
     def request(self, prompt: Conversation | str) -> Request:
         options = self.options
@@ -85,15 +83,12 @@ class OllamaGeneration(OllamaRequest, ConstrainedRequest):
             prompt,
             max_tokens=options.num_predict if options.num_predict > 0 else None,
             repetition_penalty=options.repeat_penalty if options.repeat_last_n else 1.0,
-            logprobs=self.logprobs,
+            logit_bias=self.logit_bias,
+            logprobs=self.wants_logprobs,
+            top_logprobs=self.top_logprobs,
             cache_salt=self.cache_salt,
         )
-        return replace(request, response_format=self.enforced_format())
-
-    def template_variables(self) -> Json:
-        if isinstance(self.think, bool):
-            return thinking_variables(None, enabled=self.think)
-        return thinking_variables(self.think)
+        return replace(self.with_conversation_fields(request), response_format=self.enforced_format())
 
 
 def images_of(given: list[str], field: str) -> list[Image]:

@@ -14,9 +14,10 @@ from io_processing.conversation import Conversation
 from ovms_py.api.http.routing import HttpRequest, registry_of
 from ovms_py.api.http.streaming import Framing
 from ovms_py.api.http.wire import Json, JsonResponse, encode, encode_with
+from ovms_py.api.logprobs import token_entry
 from ovms_py.api.ollama.errors import error_body
 from ovms_py.api.ollama.options import OllamaGeneration
-from ovms_py.api.replying import LEAST_LOGPROB, Reply
+from ovms_py.api.replying import Reply
 from ovms_py.errors import InvalidRequest, RequestError
 from ovms_py.serving.model import Model
 from ovms_py.text.choice import ChoiceEvent
@@ -64,8 +65,7 @@ class OllamaReply(Reply):
 
     def add(self, index: int, event: ChoiceEvent) -> Iterator[Json]:
         if isinstance(event, TokenLogprob):
-            token, logprob = event.piece.decode(errors="replace"), max(LEAST_LOGPROB, event.logprob)
-            self._logprobs.append({"token": token, "logprob": logprob, "bytes": list(event.piece)})
+            self._logprobs.append(token_entry(event))
         elif isinstance(event, Content | Reasoning | ToolCall):
             self.events.append(event)
             yield self._line([event]) | self._unsent_logprobs()

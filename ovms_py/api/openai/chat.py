@@ -19,19 +19,19 @@ from ovms_py.api.fields import (
     ChatToolChoice,
     ConversationRequest,
     Count,
-    Effort,
     Items,
     refuse,
-    thinking_variables,
     with_chat_tools,
 )
 from ovms_py.api.http.body import RequestModel
 from ovms_py.api.http.routing import HttpRequest, json_router
 from ovms_py.api.http.wire import Json
+from ovms_py.api.logprobs import LogprobFields, token_entry
 from ovms_py.api.openai.choices import ChoicesReply, CompletionUsage, Head, StreamOptions
 from ovms_py.api.openai.inspection import Inspection, inspection
 from ovms_py.api.openai.parts import Parts, content_parts, reasoning_in
 from ovms_py.api.replying import respond
+from ovms_py.api.thinking import Effort
 from ovms_py.text.choice import ChoiceEvent
 from ovms_py.text.request import Finished, Request, TokenLogprob, question_among
 
@@ -77,19 +77,17 @@ class ChatMessage(RequestModel):
         )
 
 
-class ChatRequest(ConversationRequest):
+class ChatRequest(LogprobFields, ConversationRequest):
     messages: Items[ChatMessage] = Field(min_length=1, max_length=limits.MESSAGES)
     tools: Items[ChatTool] = Field([], max_length=limits.TOOLS)
     tool_choice: ChatToolChoice = "auto"
     max_completion_tokens: Count | None = Field(None, description="Wins over max_tokens.")
     reasoning_effort: Effort | None = None
-    logprobs: bool = False
     stream_options: StreamOptions = StreamOptions()
     continue_final_message: bool = Field(False, description="Continue the last message, an assistant's.")
     add_generation_prompt: bool = Field(True, description="False opens no new turn, and so continues an assistant's.")
     inspect: bool = Field(False, description="Add `inspection` to the reply, or to a stream's last chunk.")
 
-    top_logprobs: Annotated[None, refuse("the engine reports only the chosen token, with logprobs: true")] = None
     modalities: Items[Literal["text"]] = Field([])
     audio: Annotated[None, refuse("this server gives text only")] = None
     web_search_options: Annotated[None, refuse("this server runs no tools of its own", even_empty=True)] = None
@@ -97,7 +95,7 @@ class ChatRequest(ConversationRequest):
     function_call: LegacyFunctions = None
 
     def translate(self) -> Request:
-        variables = thinking_variables(self.reasoning_effort)
+        variables = self.thinking_variables()
         if not self.add_generation_prompt:
             variables["add_generation_prompt"] = False
         question = question_among([message.role for message in self.messages])
@@ -107,7 +105,9 @@ class ChatRequest(ConversationRequest):
         ]
         conversation = self.conversation(messages, variables, prefill=self.continue_final_message)
         limit = self.max_completion_tokens or self.max_tokens
-        request = self.request(conversation, max_tokens=limit, logprobs=self.logprobs)
+        request = self.request(
+            conversation, max_tokens=limit, logprobs=self.wants_logprobs, top_logprobs=self.top_logprobs
+        )
         return with_chat_tools(request, [tool.function.tool() for tool in self.tools], self.tool_choice)
 
 
@@ -174,7 +174,7 @@ class ChatReply(ChoicesReply):
     can_stream_arguments = True
 
     def __init__(self, body: ChatRequest) -> None:
-        super().__init__(body.model, body.stream_options, logprobs=body.logprobs)
+        super().__init__(body.model, body.stream_options, logprobs=body.wants_logprobs)
         self._streamed: dict[int, _Streamed] = {}
         self._inspect = body.inspect
 
@@ -215,17 +215,11 @@ class ChatReply(ChoicesReply):
         reply: _Completion = {**self.head, "object": "chat.completion", "choices": choices, "usage": self.usage()}
         return {**reply, **self.verbose()}
 
-    def logprobs(self, index: int, tokens: list[TokenLogprob], *, whole: bool) -> Json:
-        content = [
-            {
-                "token": token.piece.decode(errors="replace"),
-                "bytes": list(token.piece),
-                "logprob": token.logprob,
-                "top_logprobs": [],
-            }
-            for token in tokens
-        ]
-        return {"content": content, "refusal": None}
+    def scored_tokens(self, index: int, event: ChoiceEvent) -> list[Json]:
+        return [token_entry(event)] if isinstance(event, TokenLogprob) else []
+
+    def logprobs(self, entries: list[Json]) -> Json:
+        return {"content": entries, "refusal": None}
 
 
 @router.post("/chat/completions", response_model=ChatCompletion, responses=ChatReply.framing.responses)

@@ -14,10 +14,9 @@ from ovms_py.api.http.body import RequestModel
 from ovms_py.api.http.streaming import SSE
 from ovms_py.api.http.wire import Json, new_id
 from ovms_py.api.openai.errors import error_body
-from ovms_py.api.replying import LEAST_LOGPROB, Reply
+from ovms_py.api.replying import Reply
 from ovms_py.errors import RequestError
 from ovms_py.text.choice import ChoiceEvent
-from ovms_py.text.request import TokenLogprob
 
 SSE_UNTIL_DONE = replace(SSE, end=b"data: [DONE]\n\n")
 
@@ -51,7 +50,7 @@ class ChoicesReply(Reply):
         self.head: Head = {"id": new_id(self.id_prefix), "created": int(time.time()), "model": model}
         self._include_usage = options.include_usage
         self._wants_logprobs = logprobs
-        self._logprobs: dict[int, list[TokenLogprob]] = defaultdict(list)
+        self._logprobs: dict[int, list[Json]] = defaultdict(list)
         self._logprobs_sent: dict[int, int] = defaultdict(int)
 
     @abstractmethod
@@ -59,16 +58,19 @@ class ChoicesReply(Reply):
         """What the chunks of this event add to the choice. That of Finished holds the `finish_reason`."""
 
     @abstractmethod
-    def logprobs(self, index: int, tokens: list[TokenLogprob], *, whole: bool) -> Json: ...
+    def scored_tokens(self, index: int, event: ChoiceEvent) -> Iterable[Json]:
+        """An entry for each token whose logprob the event tells."""
+
+    @abstractmethod
+    def logprobs(self, entries: list[Json]) -> Json: ...
 
     def add(self, index: int, event: ChoiceEvent) -> Iterator[Json]:
-        if isinstance(event, TokenLogprob):
-            self._logprobs[index].append(TokenLogprob(event.piece, max(LEAST_LOGPROB, event.logprob)))
+        self._logprobs[index] += self.scored_tokens(index, event)
         for delta in self.deltas(index, event):
             # A token's text may be held back or be no text at all, so its logprob goes with the next chunk.
             unsent = self._logprobs[index][self._logprobs_sent[index] :]
             self._logprobs_sent[index] += len(unsent)
-            logprobs = self.logprobs(index, unsent, whole=False) if unsent else None
+            logprobs = self.logprobs(unsent) if unsent else None
             choice = {"index": index, **delta, "logprobs": logprobs}
             finishes = choice.setdefault("finish_reason", None) is not None
             is_last = (
@@ -84,7 +86,7 @@ class ChoicesReply(Reply):
         yield dict(error_body(error))
 
     def all_logprobs(self, index: int) -> Json | None:
-        return self.logprobs(index, self._logprobs[index], whole=True) if self._wants_logprobs else None
+        return self.logprobs(self._logprobs[index]) if self._wants_logprobs else None
 
     def usage(self) -> CompletionUsage:
         used = self.generation

@@ -1,9 +1,9 @@
 """OpenAI's text completions."""
 
+import codecs
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from itertools import accumulate
 from typing import Annotated, Literal
 
 from fastapi import Response
@@ -16,25 +16,31 @@ from ovms_py.api import limits
 from ovms_py.api.fields import UINT32_MAX, GenerationRequest, Items, NoCalls, TokenId, refuse
 from ovms_py.api.http.routing import HttpRequest, json_router, registry_of
 from ovms_py.api.http.wire import Json
+from ovms_py.api.logprobs import finite
 from ovms_py.api.openai.choices import ChoicesReply, CompletionUsage, Head, StreamOptions
 from ovms_py.api.replying import respond
-from ovms_py.errors import invalid
+from ovms_py.errors import InvalidRequest, invalid
 from ovms_py.text.choice import ChoiceEvent
 from ovms_py.text.language_model import LanguageModel
-from ovms_py.text.request import Finished, Request, TokenLogprob
+from ovms_py.text.plan import check_features
+from ovms_py.text.request import Finished, PromptLogprobs, Request, TokenLogprob
 
 router = json_router()
 
 PromptText = Annotated[str, Field(min_length=1)]
 PromptIds = Annotated[Items[TokenId], Field(min_length=1)]
 Prompts = Annotated[Items[PromptText | PromptIds], Field(min_length=1, max_length=limits.CHOICES)]
+_COLUMNS = ("tokens", "token_logprobs", "top_logprobs", "text_offset")
+_OWN_NAMES = {"top_logprobs": "logprobs", "prompt_logprobs": "echo"}  # of Sampling's fields
 
 
 class CompletionRequest(GenerationRequest):
     prompt: PromptText | PromptIds | Prompts
     echo: bool = Field(False, description="Begin each choice with its prompt.")
     max_tokens: int | None = Field(None, ge=0, le=UINT32_MAX, description="0 needs echo.")
-    logprobs: int | None = Field(None, ge=0, le=1, description="Either value reports the chosen tokens only.")
+    logprobs: int | None = Field(
+        None, ge=0, le=limits.TOP_LOGPROBS, description="List the chosen token, and so many of the likeliest."
+    )
     tool_choice: NoCalls = "auto"
     stream_options: StreamOptions = StreamOptions()
     suffix: Annotated[None, refuse("write the model's own fill-in-the-middle tokens into the prompt")] = None
@@ -47,11 +53,12 @@ class CompletionRequest(GenerationRequest):
     def translate(self) -> list[Request]:
         if self.max_tokens == 0 and not self.echo:
             raise invalid("max_tokens", "0 is allowed only with echo")
-        if self.echo and self.logprobs is not None:
-            raise invalid("logprobs", "not supported with echo: the engine reports none for the prompt")
         if len(self.prompts) * self.n > limits.CHOICES:
             raise invalid("n", f"{len(self.prompts)} prompts would give more than {limits.CHOICES} choices")
-        shared = self.request("", logprobs=self.logprobs is not None)
+        scores = self.logprobs is not None
+        shared = self.request(
+            "", logprobs=scores, top_logprobs=self.logprobs or 0, prompt_logprobs=scores and self.echo
+        )
         return [replace(shared, prompt=each) for each in self.prompts]
 
 
@@ -68,6 +75,39 @@ class Completion(Head):
     usage: CompletionUsage
 
 
+class _Offsets:
+    """Where each token starts in a choice's text. One that begins inside a character starts with that character."""
+
+    def __init__(self, vocabulary: Vocabulary, *, skip_special: bool) -> None:
+        self._vocabulary, self._skip_special = vocabulary, skip_special
+        self._utf8 = codecs.getincrementaldecoder("utf-8")(errors="replace")
+        self._length = 0
+
+    def of_prompt(self, pieces: Sequence[bytes], echo: str) -> list[int]:
+        """The text may lack what the tokenizer put before it: a special token, or a space."""
+        text, at, offsets = echo.encode(), 0, []
+        for piece in pieces:
+            shown = piece
+            if not text.startswith(piece, at):
+                shown = b"" if self._is_special(piece) else piece if at else piece.removeprefix(b" ")
+            at += len(shown)
+            offsets.append(min(self._advance(shown), len(echo)))
+        self._utf8.reset()
+        self._length = len(echo)
+        return offsets
+
+    def of_next(self, piece: bytes) -> int:
+        return self._advance(b"" if self._skip_special and self._is_special(piece) else piece)
+
+    def _advance(self, shown: bytes) -> int:
+        start = self._length
+        self._length += len(self._utf8.decode(shown))
+        return start
+
+    def _is_special(self, piece: bytes) -> bool:
+        return self._vocabulary.control_tokens.get(piece.decode(errors="replace")) in self._vocabulary.special
+
+
 class CompletionReply(ChoicesReply):
     id_prefix, chunk_object = "cmpl-", "text_completion"
 
@@ -75,7 +115,26 @@ class CompletionReply(ChoicesReply):
         super().__init__(body.model, body.stream_options, logprobs=body.logprobs is not None)
         self._body, self._echoes = body, echoes
         self._texts: dict[int, list[str]] = defaultdict(list)
-        self._offsets: dict[int, int] = defaultdict(int)  # where the next streamed logprob's token starts
+        self._offsets: dict[int, _Offsets] = defaultdict(
+            lambda: _Offsets(self.generation.processor.vocabulary, skip_special=body.skip_special_tokens)
+        )
+
+    async def prepare(self, model: LanguageModel, requests: Sequence[Request]) -> Sequence[Request]:
+        sampling = requests[0].sampling
+        try:
+            check_features(requests[0], model.engine.available().limits, guided=bool(requests[0].response_format))
+        except InvalidRequest as error:
+            if error.param not in _OWN_NAMES:
+                raise
+            if sampling.prompt_logprobs or sampling.top_logprobs > 1:
+                raise invalid(_OWN_NAMES[error.param], error.message.removeprefix(f"{error.param}: ")) from None
+            # Clients send `logprobs: 1` to get those of the chosen tokens, which need no alternatives.
+            return [replace(request, sampling=replace(sampling, top_logprobs=0)) for request in requests]
+        if sampling.prompt_logprobs:
+            tokens = sum([await model.count_tokens(request) for request in requests])
+            if (count := tokens * self._body.n * max(1, sampling.top_logprobs)) > limits.LOGPROBS:
+                raise invalid("echo", f"the prompts would have {count} logprobs, over the limit of {limits.LOGPROBS}")
+        return requests
 
     def deltas(self, index: int, event: ChoiceEvent) -> Iterator[Json]:
         texts = self._texts[index]
@@ -102,15 +161,33 @@ class CompletionReply(ChoicesReply):
         reply: Completion = {**self.head, "object": "text_completion", "choices": choices, "usage": self.usage()}
         return {**reply, **self.verbose()}
 
-    def logprobs(self, index: int, tokens: list[TokenLogprob], *, whole: bool) -> Json:
-        texts = [token.piece.decode(errors="replace") for token in tokens]
-        *offsets, self._offsets[index] = accumulate(map(len, texts), initial=0 if whole else self._offsets[index])
-        return {
-            "tokens": texts,
-            "token_logprobs": [token.logprob for token in tokens],
-            "top_logprobs": [{text: token.logprob} for text, token in zip(texts, tokens, strict=True)],
-            "text_offset": offsets,
-        }
+    def scored_tokens(self, index: int, event: ChoiceEvent) -> Iterator[Json]:
+        match event:
+            case PromptLogprobs(first_piece, rest):
+                pieces = [first_piece, *(token.piece for token in rest)]
+                start, *offsets = self._offsets[index].of_prompt(pieces, self._echoes[index // self._body.n])
+                yield dict(zip(_COLUMNS, (_spelled(first_piece), None, None, start), strict=True))
+                yield from map(_entry, rest, offsets)
+            case TokenLogprob(piece):
+                yield _entry(event, self._offsets[index].of_next(piece))
+
+    def logprobs(self, entries: list[Json]) -> Json:
+        return {column: [entry[column] for entry in entries] for column in _COLUMNS}
+
+
+def _entry(token: TokenLogprob, offset: int) -> Json:
+    top: dict[str, float] = {}
+    for each in (*token.top, token):  # of two that are spelled alike, the likelier comes first and stays
+        top.setdefault(_spelled(each.piece), finite(each))
+    return dict(zip(_COLUMNS, (_spelled(token.piece), finite(token), top, offset), strict=True))
+
+
+def _spelled(piece: bytes) -> str:
+    """A piece that is not whole characters is written in bytes, as U+FFFD would make all such pieces one key."""
+    try:
+        return piece.decode()
+    except UnicodeDecodeError:
+        return "bytes:" + "".join(f"\\x{byte:02x}" for byte in piece)
 
 
 def _echoes(body: CompletionRequest, vocabulary: Vocabulary) -> list[str]:

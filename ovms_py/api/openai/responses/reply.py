@@ -4,7 +4,8 @@ import itertools
 import json
 import re
 import time
-from collections.abc import Callable, Iterator
+from bisect import bisect_left, bisect_right
+from collections.abc import Callable, Iterator, Sequence
 from typing import Annotated, Literal, NotRequired
 
 from pydantic import Field
@@ -13,6 +14,7 @@ from typing_extensions import TypedDict
 from io_processing import ArgumentsPiece, CallAbandoned, CallStart, Content, Reasoning, ToolCall
 from io_processing.vocabulary import well_formed
 from ovms_py.api.http.wire import Json, new_id
+from ovms_py.api.logprobs import token_entry
 from ovms_py.api.openai.choices import SSE_UNTIL_DONE
 from ovms_py.api.openai.errors import error_body
 from ovms_py.api.openai.responses.request import ResponsesRequest
@@ -20,7 +22,7 @@ from ovms_py.api.openai.responses.tools import Toolbox
 from ovms_py.api.replying import Reply
 from ovms_py.errors import RequestError
 from ovms_py.text.choice import ChoiceEvent
-from ovms_py.text.request import Finished
+from ovms_py.text.request import Finished, TokenLogprob
 
 _BODY = r'(?:[^"\\]|\\.)*+'  # of a JSON string
 _FIRST_STRING = re.compile(rf'\{{?"{_BODY}": "')
@@ -61,15 +63,16 @@ class _MessageItem:
         self.id = new_id(self.id_prefix)
         self.place = {"item_id": self.id, "output_index": output_index, self.index_field: 0}
         self.texts: list[str] = []
+        self.tokens: list[TokenLogprob] = []
 
     def item(self, status: str, parts: list[Json]) -> Json:
         return {"id": self.id, "type": "message", "role": "assistant", "status": status, "content": parts}
 
     def part(self, text: str) -> Json:
-        return {"type": "output_text", "text": text, "annotations": [], "logprobs": []}
+        return {"type": "output_text", "text": text, "annotations": [], "logprobs": [*map(token_entry, self.tokens)]}
 
-    def text_fields(self) -> Json:
-        return {**self.place, "logprobs": []}
+    def text_fields(self, tokens: Sequence[TokenLogprob]) -> Json:
+        return {**self.place, "logprobs": [token_entry(token, with_bytes=False) for token in tokens]}
 
 
 class _ReasoningItem(_MessageItem):
@@ -84,7 +87,7 @@ class _ReasoningItem(_MessageItem):
     def part(self, text: str) -> Json:
         return {"type": "summary_text", "text": text}
 
-    def text_fields(self) -> Json:
+    def text_fields(self, tokens: Sequence[TokenLogprob]) -> Json:
         return self.place
 
 
@@ -156,6 +159,7 @@ class ResponsesReply(Reply):
         self._open: _MessageItem | None = None
         self._call: _OpenCall | None = None
         self._has_undone_item = False
+        self._unplaced: list[TokenLogprob] = []  # whose text has not come yet, or never will
         self._response: ResponseObject = {
             "id": response_id,
             "object": "response",
@@ -181,6 +185,8 @@ class ResponsesReply(Reply):
 
     def add(self, index: int, event: ChoiceEvent) -> Iterator[Json]:
         match event:
+            case TokenLogprob():
+                self._unplaced.append(event)
             case Reasoning(text):
                 yield from self._write(_ReasoningItem, text)
             case Content(text):
@@ -237,15 +243,30 @@ class ResponsesReply(Reply):
             yield self._event("output_item.added", output_index=len(self._output), item=item.item("in_progress", []))
             yield self._event(f"{item.part_event}.added", **item.place, part=item.part(""))
         if text:
+            tokens = self._tokens_of(text, is_first=not item.texts) if self._unplaced else []
             item.texts.append(text)
-            yield self._event(f"{item.text_event}.delta", **item.text_fields(), delta=text)
+            item.tokens += tokens
+            yield self._event(f"{item.text_event}.delta", **item.text_fields(tokens), delta=text)
+
+    def _tokens_of(self, text: str, *, is_first: bool) -> list[TokenLogprob]:
+        """An item lists only its text's tokens: not the tags or calls before it, nor those read while it was held."""
+        tokens, wanted = self._unplaced, text.encode()
+        spelled = b"".join(token.piece for token in tokens)
+        at = spelled.rfind(wanted) if is_first else spelled.find(wanted)
+        start, end = 0, len(tokens)
+        if at >= 0:  # else the text began in a token that an earlier piece has taken
+            ends = list(itertools.accumulate(len(token.piece) for token in tokens))
+            start, end = bisect_right(ends, at) if is_first else 0, bisect_left(ends, at + len(wanted)) + 1
+        self._unplaced = tokens[end:]
+        return tokens[start:end]
 
     def _close(self, status: str) -> Iterator[Json]:
         if item := self._open:
             self._open, text = None, "".join(item.texts)
-            yield self._event(f"{item.text_event}.done", **item.text_fields(), text=text)
-            yield self._event(f"{item.part_event}.done", **item.place, part=item.part(text))
-            yield self._done(item.item(status, [item.part(text)]))
+            yield self._event(f"{item.text_event}.done", **item.text_fields(item.tokens), text=text)
+            part = item.part(text)
+            yield self._event(f"{item.part_event}.done", **item.place, part=part)
+            yield self._done(item.item(status, [part]))
 
     def _start_call(self, name: str, call_id: str) -> Iterator[Json]:
         yield from self._close("completed")

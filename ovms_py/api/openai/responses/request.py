@@ -11,23 +11,21 @@ from ovms_py.api.fields import (
     ByType,
     ConversationRequest,
     Count,
-    Effort,
     Items,
     Name,
     excluded_tools,
     refuse,
-    thinking_variables,
     with_tools,
 )
 from ovms_py.api.http.body import RequestModel
 from ovms_py.api.http.wire import Json
+from ovms_py.api.logprobs import LogprobFields
 from ovms_py.api.openai.responses.items import Item
 from ovms_py.api.openai.responses.tools import SEARCH, AnyTool, Flat, HostedTool, Toolbox, flat_name
+from ovms_py.api.thinking import Effort, ThinkingOptions
 from ovms_py.api.tool_search import callable_tools
 from ovms_py.errors import invalid
 from ovms_py.text.request import NamedTool, Request, ToolChoice
-
-_NO_LOGPROBS = "only chat/completions and completions report logprobs"
 
 
 class NamedChoice(Flat):
@@ -54,7 +52,7 @@ class AllowedChoice(RequestModel):
         return names
 
 
-class ReasoningOptions(RequestModel):
+class ReasoningOptions(ThinkingOptions):
     effort: Effort | None = None
 
     @field_validator("effort", mode="before")
@@ -64,7 +62,7 @@ class ReasoningOptions(RequestModel):
         return None if effort == "disabled" else effort
 
 
-class ResponsesRequest(ConversationRequest):
+class ResponsesRequest(LogprobFields, ConversationRequest):
     input: str | Annotated[Items[Item], Field(max_length=limits.MESSAGES)] = Field([])
     instructions: str | None = Field(None, description="A system message, which the next response does not inherit.")
     previous_response_id: str | None = None
@@ -77,18 +75,13 @@ class ResponsesRequest(ConversationRequest):
     include: Items[str] = Field([])
     n: Literal[1] = 1
 
-    top_logprobs: Annotated[None, refuse(_NO_LOGPROBS)] = None
-    logprobs: Annotated[None, refuse(_NO_LOGPROBS)] = None
     background: Annotated[None, refuse("a response lasts only as long as its request")] = None
     conversation_id: Annotated[None, refuse("use previous_response_id")] = Field(None, alias="conversation")
     prompt: Annotated[None, refuse("this server stores no prompts; use instructions and input")] = None
 
-    @field_validator("include")
-    @classmethod
-    def _no_logprobs(cls, include: list[str]) -> list[str]:
-        if "message.output_text.logprobs" in include:
-            raise ValueError(f"not supported: {_NO_LOGPROBS}")
-        return include
+    @property
+    def wants_logprobs(self) -> bool:
+        return super().wants_logprobs or "message.output_text.logprobs" in self.include
 
     def translate(self, history: Sequence[Message], toolbox: Toolbox) -> Request:
         """`history` holds the input too."""
@@ -107,8 +100,11 @@ class ResponsesRequest(ConversationRequest):
             case _:
                 choice = self.tool_choice
         tools = callable_tools([tool for tool in tools if tool.name not in withheld], toolbox.found, choice)
-        conversation = self.conversation(messages, thinking_variables(self.reasoning.effort))
-        request = self.request(conversation, max_tokens=self.max_output_tokens or self.max_tokens)
+        conversation = self.conversation(messages, self.thinking_variables(self.reasoning.effort))
+        limit = self.max_output_tokens or self.max_tokens
+        request = self.request(
+            conversation, max_tokens=limit, logprobs=self.wants_logprobs, top_logprobs=self.top_logprobs
+        )
         return with_tools(request, tools, choice, withheld | toolbox.short_names(withheld))
 
     def repeated(self) -> Json:
@@ -120,6 +116,9 @@ class ResponsesRequest(ConversationRequest):
             "max_output_tokens",
             "temperature",
             "top_p",
+            "top_logprobs",
         }
-        settings = self.model_dump(include=names | {"text", "reasoning", "metadata"})
+        settings = self.model_dump(include=names | {"text", "metadata"}) | {
+            "reasoning": {"effort": self.reasoning.effort}
+        }
         return settings | self.model_dump(include={"tool_choice"}, exclude_none=True) | {"truncation": "disabled"}

@@ -11,7 +11,7 @@ from mistral_common.protocol.instruct.request import ChatCompletionRequest
 from mistral_common.tokens.tokenizers.mistral import MistralTokenizer
 
 from io_processing.conversation import Conversation, Message, Tool, ToolCall
-from ovms_py.api.fields import thinking_variables
+from ovms_py.api.thinking import thinking_variables
 from ovms_py.errors import SetupError
 from ovms_py.processor import read_processor
 from ovms_py.repository.export import tekken
