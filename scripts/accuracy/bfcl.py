@@ -2,6 +2,7 @@
 
   scripts/bfcl --sample 100                       starts this server on the default model
   scripts/bfcl --categories live,multi_turn_base --sample 20 --model small
+  scripts/bfcl --sample 100 --no-aids             the model's own score, as on the leaderboard
   scripts/bfcl --url http://127.0.0.1:8080/v1 --model NAME --out results/other
   scripts/bfcl compare .results/bfcl --against results/other
 
@@ -16,7 +17,7 @@ from collections.abc import Sequence
 from contextlib import ExitStack
 from pathlib import Path
 
-from scripts.accuracy import card, environment, results, scores
+from scripts.accuracy import aids, card, environment, results, scores
 from scripts.accuracy.cases import DEFAULT_CATEGORIES, POOLS, sample
 from scripts.support.checkout import ROOT
 from scripts.support.command import ScriptError, argument_parser, json_object, positive, run
@@ -30,7 +31,11 @@ _SETTINGS = ("url", "model", "server_flags", "api", "card_prompt", "temperature"
 def parse_arguments(argv: Sequence[str]) -> argparse.Namespace:
     parser = argument_parser("bfcl", __doc__)
     add = parser.add_argument_group("cases").add_argument
-    add("--categories", default=DEFAULT_CATEGORIES, help="or the groups non_live, live, multi_turn (%(default)s)")
+    add(
+        "--categories",
+        default=DEFAULT_CATEGORIES,
+        help="or the groups non_live, live, multi_turn, memory (%(default)s)",
+    )
     add("--sample", type=positive, metavar="N", help="N random cases, spread evenly over the categories (all)")
     add("--seed", type=int, default=0, help="of the sample (%(default)s)")
     add("--pool", choices=POOLS, default="all", help="tune on 'tuning', report on 'held-out' (%(default)s)")
@@ -38,6 +43,7 @@ def parse_arguments(argv: Sequence[str]) -> argparse.Namespace:
     add = parser.add_argument_group("server").add_argument
     add("--model", help="a folder, a Hugging Face repository or a role in models/tested.toml; with --url, its name")
     add("--server-flags", default="", metavar="FLAGS", help="for the server that is started: --server-flags='--a b'")
+    add("--no-aids", action="store_true", help="no retries, least probability, thinking budget or loop guard")
     add("--url", help="use a running server, such as http://127.0.0.1:8000/v1")
     add("--api-key", default="unused", help="for --url; OPENAI_API_KEY is not read")
     add = parser.add_argument_group("requests").add_argument
@@ -61,7 +67,11 @@ def main(argv: Sequence[str]) -> int:
     cases = sample(environment.load_cases(arguments.categories), arguments.sample, arguments.seed, arguments.pool)
     if not cases:
         raise ScriptError(f"{arguments.categories} has no case in the pool '{arguments.pool}'.")
+    flags = [*(aids.OFF_FLAGS if arguments.no_aids else ()), *shlex.split(arguments.server_flags)]
+    if arguments.no_aids and arguments.url:
+        arguments.extra_body = {**aids.OFF_FIELDS, **arguments.extra_body}
     settings = {name: getattr(arguments, name) for name in _SETTINGS}
+    settings["aids"] = aids.known(None if arguments.url else flags, arguments.extra_body)
     answered = results.resume(folder, settings)
     waiting = sum(case.id not in answered for case in cases)
     print(f"{len(cases)} cases, {waiting} still to run, in {folder}", flush=True)
@@ -77,13 +87,13 @@ def main(argv: Sequence[str]) -> int:
             job |= {"model": MODEL, "url": "http://127.0.0.1:0"}
             if waiting:
                 model = model_folder(arguments.model or "default")
-                server = serve_model(model, *shlex.split(arguments.server_flags), seconds=math.inf)
+                server = serve_model(model, *flags, seconds=math.inf)
                 job["url"] = f"{stack.enter_context(server).url}/v1"
         environment.run_harness(job)
 
     outcomes = results.read_outcomes(folder, cases)
     (folder / results.OUTCOMES).write_text(json.dumps([vars(it) for it in outcomes], indent=1), encoding="utf-8")
-    print(f"\n{scores.report(outcomes)}")
+    print(f"\n{scores.report(outcomes)}\n\nAids: {aids.describe(results.stored_settings(folder))}")
     return int(any(outcome.failure == results.REQUEST_ERROR for outcome in outcomes))
 
 

@@ -3,21 +3,32 @@
   scripts/bfcl compare .results/bfcl --against .results/llama
 
 Each side may be several runs of scripts/bfcl. The odds are those of so lopsided a split if neither server were better.
+To see what retries do, put a run with them first and one with --no-aids second.
 """
 
 import json
 import math
 import textwrap
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-from scripts.accuracy.results import OUTCOMES, Outcome
+from scripts.accuracy import aids, breaches
+from scripts.accuracy.results import CONTEXT_OVERFLOW, OUTCOMES, REQUEST_ERROR, Outcome, stored_settings
 from scripts.support.command import ScriptError, argument_parser, run
 from scripts.support.tables import markdown
 
 Pair = tuple[Outcome, Outcome]
 
 _HEADER = ("Group", "Cases", "First right", "Second right", "Only first", "Only second", "Odds", "Cases with a breach")
+_FATES = _RIGHT, _BOTH_RIGHT, _WRONG, _WORDS, _BREACH, _FAILED = (
+    "Made right",
+    "Right in both",
+    "Wrong call that fits",
+    "Wrong, in words",
+    "Still a breach",
+    "Request failed",
+)
 
 
 def odds(wins: int, losses: int) -> float:
@@ -47,13 +58,35 @@ def report(first: Mapping[str, Outcome], second: Mapping[str, Outcome]) -> str:
         for title, rows in lists.items()
         if rows
     ]
+    if breaching := [pair for pair in pairs if pair[1].breaches]:
+        sections.append(_fates(breaching))
     return "\n\n".join([*sections, markdown(_HEADER, [*map(_row, groups, groups.values()), _row("all", pairs)])])
+
+
+def _fates(pairs: Sequence[Pair]) -> str:
+    """What the first side did where the second broke a schema. A case with several kinds is in several rows."""
+    if any(outcome.calls is None for pair in pairs for outcome in pair):
+        return "A run was scored before undeclared arguments were counted. Repeat its command to score it again."
+    kinds = {kind: [pair for pair in pairs if kind in pair[1].breach_kinds] for kind in breaches.KINDS}
+    counts = {kind: Counter(_fate(*pair) for pair in some) for kind, some in {**kinds, "any": pairs}.items() if some}
+    rows = [[kind, count.total(), *(count[fate] for fate in _FATES)] for kind, count in counts.items()]
+    return markdown(["The second's breach", "Cases", *_FATES], rows)
+
+
+def _fate(first: Outcome, second: Outcome) -> str:
+    if first.breaches:
+        return _BREACH
+    if not first.failure:
+        return _RIGHT if second.failure else _BOTH_RIGHT
+    if first.failure in (REQUEST_ERROR, CONTEXT_OVERFLOW):
+        return _FAILED
+    return _WRONG if first.calls else _WORDS
 
 
 def _group(category: str) -> str:
     if "relevance" in category:
         return "relevance and irrelevance"
-    return next((group for group in ("multi_turn", "live") if category.startswith(group)), "non_live")
+    return next((group for group in ("multi_turn", "memory", "live") if category.startswith(group)), "non_live")
 
 
 def _row(name: str, pairs: Sequence[Pair]) -> list[object]:
@@ -77,7 +110,9 @@ def main(argv: Sequence[str]) -> int:
     parser.add_argument("first", type=Path, nargs="+", metavar="FOLDER")
     parser.add_argument("--against", type=Path, nargs="+", metavar="FOLDER", required=True)
     arguments = parser.parse_args(argv)
-    print(report(_read(arguments.first), _read(arguments.against)))
+    print(report(_read(arguments.first), _read(arguments.against)), end="\n\n")
+    for folder in (*arguments.first, *arguments.against):
+        print(f"Aids in {folder}: {aids.describe(stored_settings(folder))}")
     return 0
 
 

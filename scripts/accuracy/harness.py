@@ -31,10 +31,11 @@ def write_cases(names: list[str], target: Path) -> None:
     from bfcl_eval.model_handler.utils import convert_to_tool
     from bfcl_eval.utils import load_dataset_entry
 
-    supported = known.SINGLE_TURN_CATEGORY + known.MULTI_TURN_CATEGORY  # the rest need the internet or more packages
+    supported = known.SINGLE_TURN_CATEGORY + known.MULTI_TURN_CATEGORY + known.MEMORY_CATEGORY  # not web search
     categories = {category for name in names for category in known.TEST_COLLECTION_MAPPING.get(name, [name])}
     if unknown := sorted(categories - set(supported)):
-        sys.exit(f"Cannot run {', '.join(unknown)}. Choose from non_live, live, multi_turn, {', '.join(supported)}.")
+        choices = ", ".join(["non_live", "live", "multi_turn", "memory", *supported])
+        sys.exit(f"Cannot run {', '.join(unknown)}. Choose from {choices}.")
     cases = [
         {
             "id": entry["id"],
@@ -43,7 +44,7 @@ def write_cases(names: list[str], target: Path) -> None:
             "tools": convert_to_tool(entry["function"], GORILLA_TO_OPENAPI, ModelStyle.OPENAI_COMPLETIONS),
         }
         for category in categories
-        for entry in load_dataset_entry(category)
+        for entry in load_dataset_entry(category, include_prereq=False)
     ]
     target.write_text(json.dumps(cases), encoding="utf-8")
 
@@ -104,11 +105,20 @@ def extract_calls(message: Any) -> None:
         ]
 
 
+def with_prerequisites(category: str, ids: list[str]) -> list[str]:
+    """A memory question needs the conversations that fill the memory, and the harness runs only what it is given."""
+    from bfcl_eval.utils import load_dataset_entry
+
+    entries = (entry for entry in load_dataset_entry(category) if entry["id"] in ids)
+    return sorted({*ids, *(needed for entry in entries for needed in entry.get("depends_on", ()))})
+
+
 def generate_and_evaluate(job: dict[str, Any], folder: Path) -> None:
     register_model(job)
     from bfcl_eval.__main__ import cli
 
-    (folder / "test_case_ids_to_generate.json").write_text(json.dumps(job["ids"]), encoding="utf-8")
+    ids = {category: with_prerequisites(category, ids) for category, ids in job["ids"].items()}
+    (folder / "test_case_ids_to_generate.json").write_text(json.dumps(ids), encoding="utf-8")
     generate = ["generate", "--run-ids", "--temperature", str(job["temperature"]), "--num-threads", str(job["clients"])]
     cli([*generate, "--model", REGISTRY_NAME], standalone_mode=False)
     evaluate = ["evaluate", "--partial-eval", "--test-category", ",".join(job["ids"])]

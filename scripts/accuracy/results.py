@@ -1,13 +1,14 @@
 """The folder in which the BFCL harness keeps a run: resuming it, and reading what became of each case."""
 
 import json
-from collections.abc import Iterator, Mapping, Sequence
+import re
+from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from scripts.accuracy.breaches import breaches
+from scripts.accuracy import breaches
 from scripts.accuracy.cases import REGISTRY_NAME, Case
 from scripts.support.command import ScriptError
 
@@ -15,6 +16,8 @@ OUTCOMES = "outcomes.json"
 REQUEST_ERROR = "request_error"
 CONTEXT_OVERFLOW = "context_overflow"
 _OVERFLOW_CODES = ("context_length_exceeded", "exceed_context_size_error")  # OpenAI's and llama.cpp's
+# A memory question is asked after its scenario's conversations, in which the model fills the memory.
+_MEMORY_ID = re.compile(r"(?P<category>memory_\w+?)(?P<fills>_prereq)?_\d+-(?P<scenario>\w+)-\d+")
 
 Row = dict[str, Any]
 
@@ -26,24 +29,34 @@ class Outcome:
     seconds: Sequence[float] = ()  # one for each request
     failure: str | None = None
     reason: str = ""
-    breaches: Sequence[str] = ()  # of a tool's schema
+    breaches: Sequence[str] = ()  # one for each call that breaks its tool's schema
+    breach_kinds: Sequence[str] = ()
+    calls: int | None = None  # None in a run that was scored before calls and kinds were counted
+
+
+def stored_settings(folder: Path) -> Row:
+    record = folder / "settings.json"
+    return json.loads(record.read_text(encoding="utf-8")) if record.exists() else {}
 
 
 def resume(folder: Path, settings: Mapping[str, object]) -> set[str]:
     """Return the ids that have an answer. Failed requests are forgotten, so that they are sent again."""
     folder.mkdir(parents=True, exist_ok=True)
-    record = folder / "settings.json"
-    files = {path: [row for row in _rows(path) if "traceback" not in row] for path in _files(folder, "result")}
+    files = {path: list(_rows(path)) for path in _files(folder, "result")}
+    spoiled = _spoiled_memories(row for rows in files.values() for row in rows)
+    files = {path: [row for row in rows if _stands(row, spoiled)] for path, rows in files.items()}
     answered = {row["id"] for rows in files.values() for row in rows}
     if answered:
-        earlier = json.loads(record.read_text(encoding="utf-8")) if record.exists() else {}
+        earlier = stored_settings(folder)
+        if "aids" not in earlier:  # nobody can now say which were on
+            settings = {name: value for name, value in settings.items() if name != "aids"}
         if changed := [name for name in settings if earlier.get(name) != settings[name]]:
             raise ScriptError(f"{folder} holds a run with another {', '.join(changed)}. Choose another --out.")
     for path, rows in files.items():
         path.write_text("".join(json.dumps(row) + "\n" for row in rows), encoding="utf-8")
     for path in _files(folder, "score"):
         path.unlink()
-    record.write_text(json.dumps(settings, indent=1), encoding="utf-8")
+    (folder / "settings.json").write_text(json.dumps(settings, indent=1), encoding="utf-8")
     return answered
 
 
@@ -55,24 +68,55 @@ def read_outcomes(folder: Path, cases: Sequence[Case]) -> list[Outcome]:
     scored = {path.stem.split("_", 2)[2].removesuffix("_score") for path in score_files}
     if missing := [case.id for case in cases if case.id not in results or case.category not in scored]:
         raise ScriptError(f"{len(missing)} cases have no score yet, such as {missing[0]}. Run again to resume.")
-    return [_outcome(case, results[case.id], failures.get(case.id)) for case in cases]
+    spoiled = _spoiled_memories(results.values())
+    return [_outcome(it, spoiled.get(_memory(it.id)) or results[it.id], failures.get(it.id)) for it in cases]
+
+
+def _memory(case_id: str) -> str | None:
+    found = _MEMORY_ID.fullmatch(case_id)
+    return f"{found['category']}/{found['scenario']}" if found else None
+
+
+def _fills_memory(row: Row) -> bool:
+    return bool((found := _MEMORY_ID.fullmatch(row["id"])) and found["fills"])
+
+
+def _spoiled_memories(rows: Iterable[Row]) -> dict[str | None, Row]:
+    """With the failed request that spoiled each. An overflow is the model's own limit, and the harness goes on."""
+    return {_memory(row["id"]): row for row in rows if _fills_memory(row) and _error(row) == REQUEST_ERROR}
+
+
+def _stands(row: Row, spoiled: Container[str | None]) -> bool:
+    return _memory(row["id"]) not in spoiled and (not _error(row) or _fills_memory(row))
+
+
+def _error(row: Row) -> str | None:
+    if "traceback" not in row:
+        return None
+    return CONTEXT_OVERFLOW if any(code in str(row["result"]) for code in _OVERFLOW_CODES) else REQUEST_ERROR
 
 
 def _outcome(case: Case, result: Row, failure: Row | None) -> Outcome:
-    if "traceback" in result:  # in the irrelevance categories, the harness takes this for a right refusal
-        reason = str(result["result"])
-        kind = CONTEXT_OVERFLOW if any(code in reason for code in _OVERFLOW_CODES) else REQUEST_ERROR
-        return Outcome(case.id, case.category, failure=kind, reason=reason)
-    seconds = list(_flatten(result["latency"]))
-    broken = list(breaches(case, _flatten(result["result"])))
+    if kind := _error(result):  # in the irrelevance categories, the harness takes this for a right refusal
+        return Outcome(case.id, case.category, failure=kind, reason=str(result["result"]), calls=0)
+    calls = breaches.calls(_flatten(result["result"]))
+    broken = [(name, faults) for name, arguments in calls if (faults := breaches.faults(case, name, arguments))]
+    outcome = Outcome(
+        case.id,
+        case.category,
+        list(_flatten(result["latency"])),
+        breaches=[f"{name}: {'; '.join(why for _, why in faults)}" for name, faults in broken],
+        breach_kinds=sorted({kind for _, faults in broken for kind, _ in faults}),
+        calls=len(calls),
+    )
     if failure is None:
-        return Outcome(case.id, case.category, seconds, breaches=broken)
+        return outcome
     error = failure["error"]
     kind, why = (
         (error["error_type"], error["error_message"]) if isinstance(error, dict) else (failure["error_type"], error)
     )
     reason = " ".join(str(part) for part in _flatten(why))
-    return Outcome(case.id, case.category, seconds, kind, f"{reason} Reply: {json.dumps(result['result'])}", broken)
+    return replace(outcome, failure=kind, reason=f"{reason} Reply: {json.dumps(result['result'])}")
 
 
 def _flatten(value: Any) -> Iterator[Any]:

@@ -35,7 +35,10 @@ def report(outcomes: Sequence[Outcome]) -> str:
         "Breaches",
     ]
     totals = markdown(header, [*rows, _row("all", outcomes)])
-    return "\n\n".join([reasons, markdown(["Failure", "Cases"], kinds), totals]) if failed else totals
+    sections = [reasons, markdown(["Failure", "Cases"], kinds)] if failed else []
+    if breaches := Counter(kind for outcome in outcomes for kind in outcome.breach_kinds).most_common():
+        sections.append(markdown(["Breach", "Cases"], breaches))
+    return "\n\n".join([*sections, totals])
 
 
 def _row(name: str, outcomes: Sequence[Outcome]) -> list[object]:
