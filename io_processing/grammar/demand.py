@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 from functools import cache
 
 from io_processing.conversation import JsonObject, Tool
-from io_processing.ebnf.characters import CONTROL, Characters
+from io_processing.ebnf.characters import ANY, CONTROL, Characters
 from io_processing.ebnf.notation import JSON, Notation, gap
 from io_processing.ebnf.rules import EMPTY, MAX_RULES, NEVER, Row, Rules, TooManyRules, literal
 from io_processing.formats import ThinkTags
@@ -73,9 +73,24 @@ def build(demand: Demand, allowance: int | None = ALLOWANCES[0]) -> Grammar:
         param = "response_format" if demand.response_format and not reply.has_reached_tools else "tools"
         reason = f"the grammar would be too intricate; the limit is {MAX_RULES} rules"
         raise Unenforceable(Fault(param, param, (), reason)) from None
-    text = json.dumps({"type": "structural_tag", "format": {"type": "grammar", "grammar": ebnf}})
     loosened = [fault for schema in reply.schemas.values() for fault in schema.loosened.values()]
-    return Grammar(text, loosened, reply.budget.spent + len(reply.rules) // 100, reply.budget.costliest)
+    cost = reply.budget.spent + len(reply.rules) // 100
+    return Grammar(_structural_tag(ebnf), loosened, cost, reply.budget.costliest)
+
+
+def words_first(syntaxes: Sequence[Syntax]) -> str:
+    """A structural tag for any text that begins with neither a blank nor a call, tagged, bare or fenced."""
+    rules = Rules()
+    first = _first_of_prose(["`", *(trigger for syntax in syntaxes for trigger in syntax.triggers)])
+    return _structural_tag(rules.ebnf(first + rules.loop(ANY.row)))
+
+
+def _first_of_prose(stops: Collection[str]) -> Row:
+    return (~(CONTROL | Characters.of(" [{<") | Characters.of(stop[0] for stop in stops))).row
+
+
+def _structural_tag(ebnf: str) -> str:
+    return json.dumps({"type": "structural_tag", "format": {"type": "grammar", "grammar": ebnf}})
 
 
 class _Reply:
@@ -157,8 +172,7 @@ class _Reply:
 
     def _opening_prose(self, syntax: Syntax, stops: Collection[str]) -> Row:
         """Prose that the reader will not take for a call without a tag."""
-        first = ~(CONTROL | Characters.of(" [{<") | Characters.of(stop[0] for stop in stops))
-        harmless = gap(self.rules) + first.row + self.rules.text_without(stops)
+        harmless = gap(self.rules) + _first_of_prose(stops) + self.rules.text_without(stops)
         return self.rules.choice(harmless, syntax.lookalike_rule(self.rules, stops))
 
     def _block(self, syntax: Syntax, *, bare: bool = False, only: str | None = None) -> Row:

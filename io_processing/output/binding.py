@@ -2,7 +2,7 @@
 
 import secrets
 import string
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 
 from io_processing import formats
 from io_processing.formats import Family, ReasoningFormat, ThinkTags
@@ -59,6 +59,26 @@ class OutputFormat:
     def new_call_id(self) -> str:
         prefix, length = ("", 9) if self.family and self.family.nine_character_ids else ("call_", 24)
         return prefix + "".join(secrets.choice(_ID_CHARACTERS) for _ in range(length))
+
+    def end_of_reasoning(self, *, may_call: bool) -> list[int]:
+        """The tokens that close the reasoning, for a model that has not."""
+        if channels := self.channels:
+            answer = "" if may_call else channels.content_header + channels.message
+            return self._encode(f"{channels.end}{channels.start}assistant{answer}")
+        return self._encode(f"\n{self.think_tags.close}") if self.think_tags else []
+
+    def start_of_answer(self, written: Sequence[int]) -> list[int]:
+        """The tokens that must follow `written` before the model can address the user."""
+        if not (channels := self.channels):
+            return []
+        header = channels.content_header + channels.message
+        if not written:
+            return self._encode(header)
+        end = "" if self.vocabulary.text(written[-1]) == channels.end else channels.end
+        return self._encode(f"{end}{channels.start}assistant{header}")
+
+    def _encode(self, markup: str) -> list[int]:
+        return self.vocabulary.encode_parts(self.vocabulary.split(markup))
 
 
 def _newest(family: Family, tokens: Mapping[str, int]) -> Family:

@@ -52,6 +52,10 @@ class _Parser(Generic[_Event]):
         self.reasoning_tokens = 0
         next(self._reading, None)
 
+    @property
+    def is_reasoning(self) -> bool:
+        return self._transcript.thinking
+
     def feed(self, ids: Iterable[int]) -> list[_Event]:
         for token in ids:  # one by one, so that their grouping cannot matter
             was_thinking = self._transcript.thinking

@@ -41,7 +41,8 @@ _OVMS_COUNTERS = {"ovms_requests_accepted", "ovms_requests_rejected", "ovms_resp
 
 _prompt_tokens = _counter("ovms_prompt_tokens", "Tokens in prompts", ("name",))
 _generated_tokens = _counter("ovms_generated_tokens", "Tokens generated", ("name",))
-_tool_calls = _counter("ovms_tool_calls", "Tool calls: parsed (which includes repaired) or broken", ("name", "outcome"))
+_tool_calls = _counter("ovms_tool_calls", "Tool calls, by what became of them", ("name", "outcome"))
+_retries = _counter("ovms_tool_call_retries", "Hidden turns after a call that broke its schema", ("name",))
 _first_token = _histogram("ovms_time_to_first_token_seconds", "Time to the first token", ("name",), _SECONDS)
 
 
@@ -76,6 +77,8 @@ class RequestMeter:
         self.responses = 0
         self.prompt_tokens = self.generated_tokens = 0
         self.cached_tokens = 0  # of the prompt
+        self.calls: dict[str, int] = {}  # by outcome
+        self.retries = 0
         self.started = time.perf_counter()
         self.first_token_at: float | None = None
         self.last_token_at: float | None = None
@@ -125,8 +128,11 @@ class RequestMeter:
             if self.first_token_at is None:
                 self.first_token_at, self.first_tokens = now, tokens
 
-    def count_calls(self, parsed: int, repaired: int, broken: int) -> None:
-        for outcome, count in (("parsed", parsed), ("repaired", repaired), ("broken", broken)):
+    def count_calls(self, retries: int, **outcomes: int) -> None:
+        self.retries += retries
+        _retries.labels(self._model).inc(retries)
+        for outcome, count in outcomes.items():
+            self.calls[outcome] = self.calls.get(outcome, 0) + count
             _tool_calls.labels(self._model, outcome).inc(count)
 
 

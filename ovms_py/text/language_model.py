@@ -5,6 +5,7 @@ from collections.abc import AsyncIterator, Sequence
 from contextlib import ExitStack, asynccontextmanager, closing
 from dataclasses import replace
 from functools import partial
+from itertools import cycle
 
 from io_processing.conversation import Conversation
 from io_processing.prompt import Prompt
@@ -20,8 +21,10 @@ from ovms_py.text.choice import Choice
 from ovms_py.text.generation import Generation
 from ovms_py.text.grammar.guide import Guide
 from ovms_py.text.grammar.preflight import Preflight
-from ovms_py.text.plan import plan
+from ovms_py.text.outputs import Outputs
+from ovms_py.text.plan import choose_aids, plan
 from ovms_py.text.request import NamedTool, Request, ToolChoice
+from ovms_py.text.turn import TurnPlan
 
 
 class LanguageModel(Model):
@@ -48,21 +51,32 @@ class LanguageModel(Model):
             for request in requests:
                 meter = meters.enter_context(RequestMeter(self.settings.name, stream=request.stream))
                 self.engine.available().check_queue()
-                prompt, images = await self.prompt(request)
-                grammar = await self._guide.grammar(request, prompt, self.engine.available().limits)
-                scheduler = self.engine.available()
-                tasks = plan(request, prompt, images, grammar, self.settings, self.processor, scheduler.limits)
-                choices = [
-                    Choice(request, prompt, self.processor, meter, guided=bool(grammar)) for _ in range(request.n)
+                plans = await self._plan(request)
+                outputs = Outputs.submit([each.task for each in plans], self.engine, meter)
+                choices = [  # the choices of a beam search share one plan
+                    Choice(each, its, self.processor, self._guide, self._plan)
+                    for each, its in zip(cycle(plans), outputs)
                 ]
-                generation.start(prompt, tasks, choices, scheduler)
-                meter.accept(len(prompt.ids))
+                generation.add(plans[0].prompt, choices)
+                meter.accept(len(plans[0].prompt.ids))
             yield generation
+
+    async def _plan(self, request: Request) -> list[TurnPlan]:
+        prompt, images = await self.prompt(request)
+        limits = self.engine.available().limits
+        grammar = await self._guide.grammar(request, prompt, limits)
+        aids = choose_aids(request, prompt, self._server, limits)
+        tasks = plan(request, prompt, images, grammar, self.settings, self.processor, limits)
+        if aids.min_call_probability:
+            tasks = [replace(task, sampling=replace(task.sampling, logprobs=True)) for task in tasks]
+        return [TurnPlan(request, prompt, task, aids) for task in tasks]
 
     async def prompt(self, request: Request) -> tuple[Prompt, Sequence[PromptImage]]:
         if isinstance(request.prompt, Conversation):
+            variables = {**self._server.chat_template_kwargs, **request.prompt.template_variables}
+            conversation = replace(request.prompt, template_variables=variables)
             conversation = prompt_images.visible(
-                _with_callable_tools(request.prompt, request.tool_choice), self.processor
+                _with_callable_tools(conversation, request.tool_choice), self.processor
             )
             salt = request.sampling.cache_salt
             pictures = await load_images(prompt_images.images_of(conversation), self._server, salt)

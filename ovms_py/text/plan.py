@@ -2,7 +2,7 @@
 
 import secrets
 from collections.abc import Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 from io_processing.prompt import Prompt
@@ -10,13 +10,51 @@ from ovms_py.engine.protocol import Generate, Limits, PromptImage, Sampling
 from ovms_py.engine.scheduler import can_pause, grows, longest_reply
 from ovms_py.errors import InvalidRequest, invalid
 from ovms_py.processor import Processor
-from ovms_py.settings import ModelSettings
+from ovms_py.settings import ModelSettings, ServerSettings
 from ovms_py.text.request import Request
 
 _DEFAULTS = {"temperature": 1.0, "top_p": 1.0, "top_k": 40}
 _GREEDY_BELOW = 1e-5  # dividing logits by less overflows
 _UNKNOWN_CONTEXT = 32768
 _AMPLE_REPLY = 4096
+
+
+@dataclass(frozen=True)
+class Aids:
+    """What the server does to get a better reply out of the model. The defaults are none of it."""
+
+    retries: int = 0
+    min_call_probability: float = 0
+    thinking_budget: int = -1
+    ends_loops: bool = False
+
+
+def choose_aids(request: Request, prompt: Prompt, server: ServerSettings, limits: Limits) -> Aids:
+    """A request that asks for what cannot be had is refused. A default of the server's just does not apply."""
+    budget, probability = request.thinking_budget, request.min_tool_call_probability
+    if request.sampling.best_of > 1:  # the engine shows nothing of a beam search until it ends
+        if probability or request.tool_call_retries or (budget is not None and budget >= 0):
+            raise invalid(
+                "best_of", "a beam search can have no retries, thinking budget or least probability of a call"
+            )
+        return Aids()
+    if probability is None:
+        probability = server.min_tool_call_probability
+    if not prompt.tools or request.tool_choice != "auto":
+        probability = 0
+    # It takes the probabilities, and a grammar that keeps the model from beginning the call again.
+    weighed = replace(request, sampling=replace(request.sampling, logprobs=True))
+    if probability and (conflict := _conflict(weighed, limits, guided=True)):
+        if request.min_tool_call_probability:
+            raise invalid("min_tool_call_probability", f"it needs logprobs and a grammar, and {': '.join(conflict)}")
+        probability = 0
+    retries = server.tool_call_retries if request.tool_call_retries is None else request.tool_call_retries
+    return Aids(
+        retries=retries if prompt.tools else 0,
+        min_call_probability=probability,
+        thinking_budget=server.thinking_budget_tokens if budget is None else budget,
+        ends_loops=server.enable_loop_guard and not request.sampling.ignore_eos,
+    )
 
 
 def plan(
@@ -50,6 +88,14 @@ def plan(
 
 
 def check_features(request: Request, limits: Limits, *, guided: bool) -> None:
+    if conflict := _conflict(request, limits, guided=guided):
+        feature, why = conflict
+        grammar_field = "response_format" if request.response_format else "tools"
+        raise invalid(grammar_field if feature == "grammar" else feature, why)
+
+
+def _conflict(request: Request, limits: Limits, *, guided: bool) -> tuple[str, str] | None:
+    """The feature to blame, and the reason, if the back end cannot give all that the request uses."""
     sampling = request.sampling
     uses = vars(sampling) | {
         "best_of": sampling.best_of > 1,
@@ -60,8 +106,8 @@ def check_features(request: Request, limits: Limits, *, guided: bool) -> None:
     }
     for features, why in limits.conflicts.items():
         if all(uses[feature] for feature in features):
-            grammar_field = "response_format" if request.response_format else "tools"
-            raise invalid(grammar_field if features[0] == "grammar" else features[0], why)
+            return features[0], why
+    return None
 
 
 def _with_defaults(sampling: Sampling, processor: Processor) -> Sampling:
@@ -76,7 +122,6 @@ def _with_defaults(sampling: Sampling, processor: Processor) -> Sampling:
 def _check_amounts(sampling: Sampling, model: ModelSettings, limits: Limits) -> None:
     for param, value, limit in (
         ("best_of", sampling.best_of, min(model.best_of_limit or limits.max_beams, limits.max_beams)),
-        ("max_tokens", sampling.max_tokens, model.max_tokens_limit),
         ("num_assistant_tokens", sampling.num_assistant_tokens, limits.max_speculated),
     ):
         if value and limit and value > limit:
@@ -122,4 +167,4 @@ def _reply_length(
         raise too_long(prompt_tokens + room - 1, prompt_tokens + room, bound_by)
     if limits.max_total:
         room = min(room, limits.max_total - prompt_tokens)
-    return min(room, (model.max_tokens_limit or room) if asked is None else asked)
+    return min(room, model.max_tokens_limit or room, room if asked is None else asked)

@@ -4,7 +4,8 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Literal
 
-from io_processing.conversation import SYSTEM_ROLES, Conversation, JsonObject, Role
+from io_processing.conversation import SYSTEM_ROLES, Conversation, Event, JsonObject, Role
+from io_processing.output.pieces import CallProgress
 from ovms_py.engine.protocol import Sampling
 
 
@@ -73,6 +74,10 @@ class Finished:
     """The last event of a choice."""
 
     reason: Literal["stop", "length", "tool_calls"]
+    completion_tokens: int  # with those of its retries, and of a call that was withheld
     reasoning_tokens: int
     stop_string: str | None
-    tokens: Sequence[int]  # all that the model wrote
+    tokens: Sequence[int]  # all that the model wrote in its first try
+
+
+ChoiceEvent = Event | CallProgress | PromptLogprobs | TokenLogprob | Finished

@@ -117,6 +117,13 @@ def _amounts(record: RequestRecord, started: float) -> Iterator[str]:
         yield f"first_token={first - started:.2f}s"
         if (last := max(meter.last_token_at or 0 for meter in meters)) > first:
             yield f"speed={(generated - first_tokens) / (last - first):.1f}/s"
+    for name, count in (
+        ("breaches", sum(meter.calls.get("breach", 0) for meter in meters)),
+        ("retries", sum(meter.retries for meter in meters)),
+        ("withheld", sum(meter.calls.get("withheld", 0) for meter in meters)),
+    ):
+        if count:
+            yield f"{name}={count}"
 
 
 def _reason(record: RequestRecord, outcome: _Outcome, status: int) -> Iterator[str]:

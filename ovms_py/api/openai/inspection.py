@@ -19,9 +19,27 @@ class TokenRun(BaseModel):
     id: int | None = Field(description="Of the control token that it is or spells.")
 
 
+class FaultyCall(BaseModel):
+    """A call that broke its tool's schema."""
+
+    name: str
+    arguments: str
+    messages: list[str]
+
+
+class WithheldCall(BaseModel):
+    """A call that the model began with less than `min_tool_call_probability`."""
+
+    name: str
+    probability: float
+
+
 class Inspection(BaseModel):
     prompt: list[TokenRun]
-    reply: list[TokenRun] = Field(description="All that the model wrote for the first choice.")
+    reply: list[TokenRun] = Field(description="All that the model wrote for the first choice, in its first try.")
+    retries: list[list[TokenRun]] = Field(description="What it wrote in each hidden turn after that.")
+    breaches: list[FaultyCall]
+    withheld_call: WithheldCall | None
     tool_parser: str | None
     broken_calls: int = Field(description="Calls of the first choice that were cut or unreadable, and became content.")
     first_token_seconds: float | None = Field(description="From the start of the request, time in the queue included.")
@@ -29,10 +47,18 @@ class Inspection(BaseModel):
 
 
 def inspection(generation: Generation) -> Json:
-    vocabulary, counts = generation.processor.vocabulary, generation.choices[0].call_counts
+    vocabulary, choice = generation.processor.vocabulary, generation.choices[0]
+    first, *retries = choice.turns
+    counts = first.reader.parser.counts
     return Inspection(
         prompt=list(token_runs(generation.prompts[0].ids, vocabulary)),
-        reply=list(token_runs(generation.finished[0].tokens, vocabulary)),
+        reply=list(token_runs(first.tokens, vocabulary)),
+        retries=[list(token_runs(turn.tokens, vocabulary)) for turn in retries],
+        breaches=[
+            FaultyCall(name=it.call.name, arguments=it.call.arguments, messages=[one.message for one in it.breaches])
+            for it in choice.review.faulty
+        ],
+        withheld_call=WithheldCall(**vars(first.withheld)) if first.withheld else None,
         tool_parser=generation.processor.output_format.tool_parser,
         broken_calls=counts.broken if counts else 0,
         first_token_seconds=generation.first_token_seconds,

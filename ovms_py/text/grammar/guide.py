@@ -4,7 +4,7 @@ import logging
 from dataclasses import replace
 
 from io_processing.grammar.constraints import Fault
-from io_processing.grammar.demand import ALLOWANCES, Demand, Grammar, Markup
+from io_processing.grammar.demand import ALLOWANCES, Demand, Grammar, Markup, words_first
 from io_processing.prompt import Prompt
 from ovms_py.engine.protocol import Limits
 from ovms_py.errors import InvalidRequest, invalid
@@ -54,6 +54,12 @@ class Guide:
                 raise
             _log.info("Tool calls are not guided in this request. %s", error.message)
             return None
+
+    async def grammar_of_words(self, request: Request, prompt: Prompt, limits: Limits) -> str | None:
+        """For an answer that may not begin with a call."""
+        if request.response_format:
+            return await self.grammar(request, replace(prompt, tools=()), limits)
+        return words_first(self._format.syntaxes)
 
 
 async def checked(preflight: Preflight, demand: Demand) -> Grammar:

@@ -1,7 +1,7 @@
 from hypothesis import given
 from hypothesis import strategies as st
 
-from ovms_py.text.choice import StopStrings
+from ovms_py.text.reader import StopStrings
 
 
 def cut_at_first_stop(text, stops, include):
