@@ -1,0 +1,289 @@
+"""Walks a value beside its schema."""
+
+import math
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+from fractions import Fraction
+from itertools import islice
+from typing import Any
+
+import re2
+
+from io_processing.grammar import scalars
+from io_processing.grammar.compiler import _item_path
+from io_processing.grammar.constraints import Constraints
+from io_processing.json_schema import Path
+from io_processing.validation.level import Clock, Level, Reader, Source
+from io_processing.validation.wording import (
+    LIMITS,
+    Fault,
+    missing,
+    must_be,
+    must_match,
+    quoted,
+    unknown_key,
+    with_article,
+)
+
+MOST_BREACHES = 5
+_DEEPEST = 64
+_LONGEST_PATTERN = 1000
+_MOST_PATTERN_STEPS = 10_000_000  # RE2's worst case is the size of its program times that of the text
+
+_ROOT = Source(((),))
+_DEPENDENCIES = "dependencies", "dependentRequired", "dependentSchemas"
+_FOR_OTHER_KEYS = "additionalProperties", "unevaluatedProperties"
+_MAY_DECLARE = {"$ref", "$dynamicRef", "$recursiveRef", "allOf", "anyOf", "oneOf", "properties", "patternProperties"}
+_MAY_DECLARE |= {*_FOR_OTHER_KEYS}
+# JavaScript's slashes around an anchored pattern, and what it and Python read differently.
+_AMBIGUOUS = re.compile(r"^/\^|\$/[a-z]*$|\{,|\[\^?\]|\[\[:")
+_AMBIGUOUS_BEYOND_ASCII = re.compile(r"\\[wdsb]", re.IGNORECASE)
+
+
+class Check:
+    """Of one value. A fault is certain, but a value may pass because it could not be judged."""
+
+    def __init__(self, schema: object) -> None:
+        self._clock = Clock()
+        reader = Reader.of(schema, self._clock)
+        reader.read()
+        self._root = True if () in reader.loosened else schema  # too large, or no schema
+        self._levels: dict[Source, Level] = {}
+        self._doubts = 0  # how often something has passed unjudged
+
+    def document(self, value: object) -> Iterator[Fault]:
+        if not self._level(_ROOT).is_forbidden:
+            yield from self._faults(value, _ROOT, (), 0)
+
+    def arguments(self, value: object) -> Iterator[Fault]:
+        if not isinstance(value, dict):
+            yield must_be((), ["an object"])
+            return
+        refused = set()
+        for fault in self.document(value):
+            if fault.where or not fault.allowed:  # arguments cannot be of another type
+                refused.add(fault.where)
+                yield fault
+        yield from (fault for fault in self._undeclared(value, self._level(_ROOT), ()) if fault.where not in refused)
+
+    def _level(self, source: Source) -> Level:
+        self._clock.watch()
+        if source not in self._levels:
+            self._levels[source] = Level(Reader.of(self._root, self._clock), source)
+        return self._levels[source]
+
+    def _faults(self, value: Any, source: Source, where: Path, depth: int) -> Iterator[Fault]:
+        level = self._level(source)
+        self._doubts += not level.is_exact
+        if level.is_forbidden:
+            yield Fault(where, "must be left out")
+        elif depth > _DEEPEST or (isinstance(value, float) and not math.isfinite(value)):
+            self._doubts += 1
+        elif value is None and level.is_nullable:
+            return
+        elif fault := self._own_fault(value, level, where):
+            yield fault
+        else:
+            if isinstance(value, dict):
+                yield from self._object(value, level, where, depth + 1)
+            elif isinstance(value, list):
+                yield from self._array(value, level, where, depth + 1)
+            for paths in _unions(level.constraints):
+                yield from self._union(value, [Source((path,), level) for path in paths], where, depth + 1)
+            yield from self._conditions(value, level, where, depth + 1)
+
+    def _fits(self, value: object, source: Source, depth: int) -> bool | None:
+        """None if it is in doubt, as under `not` or `if` leniency would turn into strictness."""
+        doubts = self._doubts
+        if next(self._faults(value, source, (), depth), None):
+            return False
+        return True if self._doubts == doubts else None
+
+    def _own_fault(self, value: Any, level: Level, where: Path) -> Fault | None:
+        if level.lists(value):
+            self._doubts += bool(level.constraints.having("pattern"))
+            return None
+        for validator in level.validators:
+            self._clock.watch()
+            for error in validator.iter_errors(value):
+                if error.validator in LIMITS:
+                    return Fault(where, LIMITS[error.validator].format(quoted(error.validator_value)))
+                allowed = map(quoted, level.choices) if level.choices else map(with_article, level.types)
+                return must_be(where, allowed, is_tag=len(level.choices) == 1)
+        for pattern in level.constraints.all("pattern") if isinstance(value, str) else ():
+            if self._matches(pattern, value) is False:
+                return must_match(where, pattern)
+        for step in level.constraints.all("multipleOf") if type(value) in (int, float) else ():
+            if Fraction(repr(value)) % Fraction(repr(step)):  # in floats, 0.07 is no multiple of 0.01
+                return Fault(where, f"must be a multiple of {quoted(step)}")
+        return None
+
+    def _object(self, value: Mapping[str, object], level: Level, where: Path, depth: int) -> Iterator[Fault]:
+        constraints = level.constraints
+        needed = [name for _, names in _dependencies(constraints, value) if isinstance(names, list) for name in names]
+        for name in (*level.required, *(name for name in needed if isinstance(name, str))):
+            if name in value:
+                continue
+            if self._level(self._member(constraints, name)).is_forbidden:
+                self._doubts += 1
+            else:
+                yield missing((*where, name))
+        required = set(constraints.required)
+        naming = Source(tuple((*part.path, "propertyNames") for part in constraints.having("propertyNames")))
+        for key, member in value.items():
+            source, place = self._member(constraints, key), (*where, key)
+            inner = self._level(source)
+            is_unlisted = inner.is_forbidden and source.paths[0][-1] == "additionalProperties"
+            if (
+                (inner.is_forbidden if key in required else inner.defaults_to(member))  # which is as if left out
+                or (is_unlisted and any(branch.declares(key) for branch in self._branches(level)))
+            ):
+                self._doubts += 1
+            elif is_unlisted:
+                yield unknown_key(place, constraints.properties)
+            elif naming.paths and (fault := next(self._faults(key, naming, place, depth), None)):
+                yield Fault(place, f"is a key that {fault.demand}")
+            else:
+                for fault in self._faults(member, source, place, depth):
+                    is_blank = key not in required and member in (None, "")  # so the model has no value to give
+                    yield (
+                        replace(fault, demand=f"{fault.demand}, or be left out")
+                        if is_blank and fault.allowed
+                        else fault
+                    )
+        if False in constraints.all("unevaluatedProperties"):
+            yield from self._undeclared(value, level, where)
+
+    def _member(self, constraints: Constraints, key: str) -> Source:
+        """A part that is closed to a key which another part lists is taken for a slip."""
+        listed, others = list[Path](), list[Path]()
+        for part in constraints.parts:
+            matches = {it: self._matches(it, key) for it in part.keywords.get("patternProperties", ())}
+            listed += [(*part.path, "patternProperties", pattern) for pattern in matches if matches[pattern]]
+            if key in part.keywords.get("properties", ()):
+                listed.append((*part.path, "properties", key))
+            elif "additionalProperties" in part.keywords and all(it is False for it in matches.values()):
+                others.append((*part.path, "additionalProperties"))
+        self._doubts += bool(listed and others)
+        return Source(tuple(listed or others))
+
+    def _branches(self, level: Level) -> list[Level]:
+        """The level, and all that may apply to the same value."""
+        levels, seen = [level], set[Path]()
+        for outer in levels:
+            paths = [path for path in _branch_paths(outer.constraints) if path not in seen]
+            seen.update(paths)
+            levels += [self._level(Source((path,), outer)) for path in paths]
+        return levels
+
+    def _undeclared(self, value: Mapping[str, object], level: Level, where: Path) -> Iterator[Fault]:
+        """The keys that no branch mentions, if the schema lists properties and leaves no room for others."""
+        branches = [it for it in self._branches(level) if "object" in it.types and not it.is_forbidden]
+        together = Constraints([part for branch in branches for part in branch.constraints.parts])
+        is_open = any(it is not False for keyword in _FOR_OTHER_KEYS for it in together.all(keyword))
+        if is_open or not together.having("properties") or any(branch.unread & _MAY_DECLARE for branch in branches):
+            return
+        says_more = "properties", "required", "anyOf", "oneOf", "if"
+        if not level.constraints.having("properties") and not all(it.constraints.having(*says_more) for it in branches):
+            return  # one branch takes any object
+        names = {*together.properties, *together.required}
+        patterns = [pattern for group in together.all("patternProperties") for pattern in group]
+        for key in value:
+            if key not in names and all(self._matches(pattern, key) is False for pattern in patterns):
+                yield unknown_key((*where, key), together.properties)
+
+    def _array(self, value: Sequence[object], level: Level, where: Path, depth: int) -> Iterator[Fault]:
+        constraints, seen = level.constraints, set[str]()
+        is_unique = any(constraints.all("uniqueItems"))
+        # What `unevaluatedItems` applies to depends on the other parts and on the branches.
+        parts = constraints.without("unevaluatedItems").parts
+        for index, item in enumerate(value):
+            paths = tuple(path for part in parts if (path := _item_path(part, index)))
+            yield from self._faults(item, Source(paths, item_of=level), (*where, index), depth)
+            if is_unique:  # jsonschema's way is quadratic
+                self._doubts += isinstance(item, dict | list)  # within which 1 and 1.0 are not seen to be equal
+                if (text := scalars._canonical(item)) in seen and "Infinity" not in text:
+                    yield Fault((*where, index), "must not repeat an earlier item")
+                seen.add(text)
+        for part in constraints.having("contains"):
+            fits = [self._fits(item, Source(((*part.path, "contains"),)), depth) for item in value]
+            least, most = part.keywords.get("minContains", 1), part.keywords.get("maxContains", math.inf)
+            if least > most or part.keywords["contains"] is False:
+                self._doubts += 1
+            elif len(fits) - fits.count(False) < least:
+                yield Fault(where, f'must have at least {quoted(least)} item(s) as described under "contains"')
+            elif fits.count(True) > most:
+                yield Fault(where, f'must have at most {quoted(most)} item(s) as described under "contains"')
+
+    def _union(self, value: object, branches: Sequence[Source], where: Path, depth: int) -> Iterator[Fault]:
+        """`oneOf` is read as `anyOf`, which is what most authors mean. The faults are those of the nearest branch."""
+        tries = []
+        for branch in branches:
+            if not self._level(branch).is_forbidden:
+                tries.append(list(islice(self._faults(value, branch, where, depth), MOST_BREACHES)))
+                if not tries[-1]:
+                    return
+        self._doubts += not tries
+        near = [faults for faults in tries if not (faults[0].allowed and faults[0].where == where)]
+        tags = [next((fault for fault in faults if fault.is_tag), None) for faults in near]
+        if meant := [faults for faults, tag in zip(near, tags, strict=True) if not tag]:
+            yield from min(meant, key=len)
+        elif misses := [tag for tag in tags if tag] or [faults[0] for faults in tries]:
+            place = misses[0].where
+            yield must_be(place, (words for miss in misses if miss.where == place for words in miss.allowed))
+
+    def _conditions(self, value: object, level: Level, where: Path, depth: int) -> Iterator[Fault]:
+        constraints = level.constraints
+        for part in constraints.having("not"):
+            if self._fits(value, Source(((*part.path, "not"),), level), depth):
+                yield Fault(where, f"must not be {quoted(part.keywords['not'])}")
+        paths = [path for path, demand in _dependencies(constraints, value) if not isinstance(demand, list)]
+        for part in constraints.having("if"):
+            fits = self._fits(value, Source(((*part.path, "if"),), level), depth)
+            if fits is not None and (keyword := "then" if fits else "else") in part.keywords:
+                paths.append((*part.path, keyword))
+        for path in paths:
+            yield from self._faults(value, Source((path,), level), where, depth)
+
+    def _matches(self, pattern: str, text: str) -> bool | None:
+        self._clock.watch()
+        matches = _search(pattern, text)
+        self._doubts += matches is None
+        return matches
+
+
+def _search(pattern: str, text: str) -> bool | None:
+    """In linear time. None if that cannot tell, as with a lookaround."""
+    if len(pattern) > _LONGEST_PATTERN or _AMBIGUOUS.search(pattern):
+        return None
+    if not text.isascii() and _AMBIGUOUS_BEYOND_ASCII.search(pattern):
+        return None
+    options = re2.Options()
+    options.log_errors, options.never_capture, options.max_mem = False, True, 1 << 19
+    try:
+        program = re2.compile(re.sub(r"(?<!\\)\\u([0-9a-fA-F]{4})", r"\\x{\1}", pattern), options)
+        return bool(program.search(text)) if program.programsize * len(text.encode()) <= _MOST_PATTERN_STEPS else None
+    except (re2.error, UnicodeError):
+        return None
+
+
+def _unions(constraints: Constraints) -> Iterator[list[Path]]:
+    for keyword in ("anyOf", "oneOf"):
+        for part in constraints.having(keyword):
+            yield [(*part.path, keyword, index) for index in range(len(part.keywords[keyword]))]
+
+
+def _dependencies(constraints: Constraints, value: object = ...) -> Iterator[tuple[Path, Any]]:
+    """The lists of names and the schemas that the keys of the value bring with them. Without a value, all."""
+    for keyword in _DEPENDENCIES:
+        for part in constraints.having(keyword):
+            for key, demand in part.keywords[keyword].items():
+                if value is ... or (isinstance(value, dict) and key in value):
+                    yield (*part.path, keyword, key), demand
+
+
+def _branch_paths(constraints: Constraints) -> Iterator[Path]:
+    yield from (path for paths in _unions(constraints) for path in paths)
+    yield from ((*part.path, keyword) for keyword in ("if", "then", "else") for part in constraints.having(keyword))
+    yield from (path for path, demand in _dependencies(constraints) if not isinstance(demand, list))
