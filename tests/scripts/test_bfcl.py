@@ -3,7 +3,7 @@ from collections import Counter
 
 import pytest
 
-from scripts.accuracy import card, compare, results, scores
+from scripts.accuracy import aids, breaches, card, compare, results, scores
 from scripts.accuracy.cases import Case, sample
 from scripts.support.command import ScriptError
 
@@ -126,21 +126,77 @@ def test_calls_are_read_as_the_card_reads_them(reply, calls):
 
 
 @pytest.mark.parametrize(
-    ("call", "breaches"),
+    ("call", "expected"),
     [
         ({"book": '{"seats": 2}'}, []),
         ({"book": '{"seats": "2"}'}, ["book: $.seats: '2' is not of type 'integer'"]),
         ({"book": "{}"}, ["book: $: 'seats' is a required property"]),
+        ({"book": '{"seats": 2, "type": "x"}'}, ["book: $: 'type' is not declared"]),
         ({"book": '{"seats"'}, ["book: its arguments are not JSON"]),
         ({"cook": "{}"}, ["cook: there is no such tool"]),
     ],
 )
-def test_a_call_is_checked_against_its_schema_in_any_turn(tmp_path, call, breaches):
+def test_a_call_is_checked_against_its_schema_in_any_turn(tmp_path, call, expected):
     schema = {"type": "object", "properties": {"seats": {"type": "integer"}}, "required": ["seats"]}
     case = Case("a", "multi_turn_base", [], [{"function": {"name": "book", "parameters": schema}}])
     write(tmp_path, "result", case.category, answer("a") | {"result": [["Which train?"], [[call], "Done."]]})
     write(tmp_path, "score", case.category, {})
-    assert results.read_outcomes(tmp_path, [case])[0].breaches == breaches
+    [outcome] = results.read_outcomes(tmp_path, [case])
+    assert (outcome.breaches, bool(outcome.breach_kinds), outcome.calls) == (expected, bool(expected), 1)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "kinds"),
+    [
+        ({"stars": 2, "tags": ["a"]}, []),
+        ({"stars": "1", "slip": 1}, []),
+        ({"stars": "many"}, [breaches.INVALID]),
+        ({"stars": 1, "note": None}, [breaches.OWN_DEFAULT]),
+        ({"star": 1}, [breaches.MISSING, breaches.UNDECLARED]),
+    ],
+)
+def test_breaches_have_kinds_and_an_impossible_constraint_is_none(arguments, kinds):
+    properties = {
+        "stars": {"type": "integer", "enum": ["1", "2"]},
+        "tags": {"type": "array", "enum": ["a"]},
+        "note": {"type": "string", "default": None},
+    }
+    tool = {"function": {"name": "f", "parameters": {"properties": properties, "required": ["stars", "slip"]}}}
+    assert [kind for kind, _ in breaches.faults(Case("a", "multiple", [], [tool]), "f", json.dumps(arguments))] == kinds
+
+
+def test_a_memory_that_a_failed_request_spoiled_is_filled_again_but_one_that_overflowed_stands(tmp_path):
+    results.resume(tmp_path, SETTINGS)
+    overflow = refusal("memory_kv_prereq_2-student-0", "context_length_exceeded")
+    filling = answer("memory_kv_prereq_0-customer-0"), refusal("memory_kv_prereq_1-customer-1"), overflow
+    write(tmp_path, "result", "memory_kv_prereq", *filling)
+    questions = ["memory_kv_0-customer-0", "memory_kv_9-student-0"]
+    write(tmp_path, "result", "memory_kv", *map(answer, questions))
+    write(tmp_path, "score", "memory_kv", {})
+    outcomes = results.read_outcomes(tmp_path, [Case(name, "memory_kv", [], []) for name in questions])
+    assert [outcome.failure for outcome in outcomes] == [results.REQUEST_ERROR, None]
+    assert results.resume(tmp_path, SETTINGS) == {overflow["id"], questions[1]}
+
+
+def test_the_aids_are_those_of_the_flags_and_the_requests():
+    on = aids.known(["--tool_call_retries", "3", "--min_tool_call_probability", "0.5"], {"tool_call_retries": 1})
+    assert aids.describe({"aids": on}) == (
+        "tool_call_retries 1, min_tool_call_probability 0.5, thinking_budget_tokens off, enable_loop_guard true"
+    )
+    assert aids.describe({"aids": aids.known(aids.OFF_FLAGS, {})}) == "none"
+    assert aids.describe({"url": "u", "aids": aids.known(None, {"thinking_token_budget": 32})}) == (
+        "not known for a server at --url; the requests asked for thinking_budget_tokens 32"
+    )
+
+
+def test_runs_with_other_aids_are_not_mixed_and_an_older_run_is_not_given_any(tmp_path):
+    for folder, settings in [(tmp_path / "old", SETTINGS), (tmp_path / "new", SETTINGS | {"aids": {"a": 0}})]:
+        results.resume(folder, settings)
+        write(folder, "result", "multiple", answer("a"))
+    with pytest.raises(ScriptError, match="another aids"):
+        results.resume(tmp_path / "new", SETTINGS | {"aids": {"a": 1}})
+    assert results.resume(tmp_path / "old", SETTINGS | {"aids": {"a": 1}}) == {"a"}
+    assert aids.describe(results.stored_settings(tmp_path / "old")) == "not recorded"
 
 
 @pytest.mark.parametrize(("wins", "losses", "odds"), [(0, 0, 1), (5, 5, 1), (0, 6, 1 / 32), (9, 1, 22 / 1024)])
@@ -155,3 +211,28 @@ def test_two_runs_are_compared_on_the_cases_that_they_share():
     report = compare.report(side(a=None, b="ours", c=None, d=None), side(a=None, b=None, c="theirs", e=None))
     assert "Only the first misses:\n- b: ours!\n\nOnly the second misses:\n- c: theirs!" in report
     assert report.splitlines()[-1].replace(" ", "") == "|all|3|2|2|1|1|1.00|0and0|"
+
+
+def test_what_became_of_the_other_sides_breaches():
+    def outcome(name, failure, calls, *kinds):
+        return name, results.Outcome(name, "multiple", (), failure, "", kinds[:1], kinds, calls)
+
+    missing, invalid = breaches.MISSING, breaches.INVALID
+    before = dict(outcome(name, "wrong", 1, missing) for name in "abcde")
+    before |= dict([outcome("f", "wrong", 1, missing, invalid), outcome("g", None, 1, invalid), outcome("h", None, 1)])
+    after = dict(
+        [
+            outcome("a", None, 0),
+            outcome("b", "wrong", 1),
+            outcome("c", "wrong", 0),
+            outcome("d", "wrong", 1, invalid),
+            outcome("e", results.REQUEST_ERROR, 0),
+            outcome("f", "wrong", 2),
+            outcome("g", None, 1),
+            outcome("h", "wrong", 1),
+        ]
+    )
+    rows = compare.report(after, before).replace(" ", "").splitlines()
+    assert {"|missingargument|6|1|0|2|1|1|1|", "|invalidvalue|2|0|1|1|0|0|0|", "|any|7|1|1|2|1|1|1|"} <= set(rows)
+    older = {"a": results.Outcome("a", "multiple", breaches=["f: wrong"])}
+    assert "score it again" in compare.report(after, older)
