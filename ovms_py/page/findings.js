@@ -3,12 +3,15 @@
 import { count } from "./dom.js";
 
 export function findings(reply) {
-  const { broken_calls: broken, reply: runs } = reply.inspection;
+  const { broken_calls: broken, reply: runs, breaches, retries, withheld_call: withheld } = reply.inspection;
   const spelled = [...new Set(runs.filter((run) => run.kind === "spelled").map((run) => run.text))];
   const isCut = reply.finishReason === "length";
   const warnings = [
     broken &&
       `${count(broken, "call")} began but ${isCut ? "did not finish" : "could not be read"}, and came back as text.`,
+    ...breaches.map(({ name, messages }) => `A call of ${name} broke its schema. ${messages.join(" ")}`),
+    retries.length && `The model was told so, and tried again in ${count(retries.length, "hidden turn")}.`,
+    withheld && `A call of ${withheld.name} was withheld, as its probability was ${withheld.probability.toFixed(2)}.`,
     isCut && "The token limit cut the reply short.",
     spelled.length &&
       `The reply spells ${spelled.join(", ")} in ordinary tokens. ` +
@@ -17,7 +20,7 @@ export function findings(reply) {
           : "To the parser that is just text."),
   ];
   return [
-    ...(broken && !reply.calls.length ? [] : [{ text: outcome(reply), isWarning: false }]),
+    ...((broken || breaches.length || withheld) && !reply.calls.length ? [] : [{ text: outcome(reply), isWarning: false }]),
     ...warnings.filter(Boolean).map((text) => ({ text, isWarning: true })),
   ];
 }

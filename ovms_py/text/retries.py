@@ -12,6 +12,7 @@ from io_processing.validation import Breach, breaches
 # These words move a small model's accuracy: score every change with scripts/bfcl.
 _SENT = "Sent. Its result will follow. Do not call it again."
 _NOT_RUN = "Not run. {} Call again with valid arguments, or, if the user did not give them, say what is missing."
+_KEY = re.compile(r'"\w+":')
 
 
 @dataclass(frozen=True)
@@ -112,12 +113,13 @@ class CallReview:
 
 
 def _is_same(one: ToolCall, other: ToolCall) -> bool:
+    """But for layout, the order of keys and letter case."""
     return one.name == other.name and _values(one) == _values(other)
 
 
 def _values(call: ToolCall) -> object:
     try:
-        return json.loads(call.arguments)
+        return json.loads(call.arguments.lower())
     except (ValueError, RecursionError):  # too many digits, or nested too deeply
         return call.arguments
 
@@ -126,6 +128,3 @@ def _likeness(one: ToolCall, other: ToolCall) -> float:
     """The share of the words in their values that both have."""
     ours, theirs = ({*re.findall(r"\w+", _KEY.sub("", call.arguments).lower())} for call in (one, other))
     return len(ours & theirs) / max(len(ours | theirs), 1)
-
-
-_KEY = re.compile(r'"\w+":')
