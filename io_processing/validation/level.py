@@ -94,7 +94,7 @@ class Level:
         is_short = len(self._listed) * len(met.parts) <= _MOST_CHOICES
         self.choices = (scalars.choices(met.without("pattern")) if is_short else None) or []
         is_array = set(self.types) - {"null"} == {"array"}
-        self.item_choices = self._listed if is_array and not self.choices else []  # a common slip
+        self.item_choices: list[object] = self._listed if is_array and not self.choices else []  # a common slip
 
         self._names = set(met.properties)
         is_open = any(it is not False for it in met.all("additionalProperties")) or met.having("patternProperties")

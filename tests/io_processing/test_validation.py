@@ -118,11 +118,14 @@ class TestVerdicts:
             ({"pet": {"kind": "cat", "lives": 10}}, ['"pet.lives" must be at most 9.']),
             ({"pet": {"kind": "dog", "lives": 1}}, ['"pet.name" is required but missing.']),
             ({"pet": {"kind": "eel"}}, ['"pet.kind" must be "cat" or "dog".']),
-            ({"pet": {"kind": "dog", "name": "a", "friend": {"kind": "dog", "name": 1}}}, ['"pet.friend.name" must be a string.']),
+            (
+                {"pet": {"kind": "dog", "name": "a", "friend": {"kind": "dog", "name": 1}}},
+                ['"pet.friend.name" must be a string.'],
+            ),
             ({"pet": 1, "slot": [1, 2]}, ['"pet" must be an object.', '"slot[1]" must be a string.']),
             ({"pet": {"kind": "cat", "lives": 1}, "notes": {"b": "c"}}, ['"notes.b" must be an integer.']),
         ],
-    )  # fmt: skip
+    )
     def test_a_schema_from_pydantic(self, arguments, expected):
         assert messages(Visit.model_json_schema(), arguments) == expected
 
