@@ -124,12 +124,12 @@ class CompletionReply(ChoicesReply):
         try:
             check_features(requests[0], model.engine.available().limits, guided=bool(requests[0].response_format))
         except InvalidRequest as error:
-            if error.param not in _OWN_NAMES:
-                raise
-            if sampling.prompt_logprobs or sampling.top_logprobs > 1:
+            if sampling.top_logprobs == 1 and not sampling.prompt_logprobs:
+                # Clients send `logprobs: 1` for those of the chosen tokens. Any other conflict will come up again.
+                return [replace(request, sampling=replace(sampling, top_logprobs=0)) for request in requests]
+            if error.param in _OWN_NAMES:
                 raise invalid(_OWN_NAMES[error.param], error.message.removeprefix(f"{error.param}: ")) from None
-            # Clients send `logprobs: 1` to get those of the chosen tokens, which need no alternatives.
-            return [replace(request, sampling=replace(sampling, top_logprobs=0)) for request in requests]
+            raise
         if sampling.prompt_logprobs:
             tokens = sum([await model.count_tokens(request) for request in requests])
             if (count := tokens * self._body.n * max(1, sampling.top_logprobs)) > limits.LOGPROBS:

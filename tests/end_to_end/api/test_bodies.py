@@ -93,8 +93,9 @@ def test_the_size_limit_is_exact_also_without_a_stated_length(server):
         ("stop", ["a"] * (limits.STOP_STRINGS + 1), limits.STOP_STRINGS),
         ("stop", "a" * (limits.STOP_LENGTH + 1), limits.STOP_LENGTH),
         ("n", limits.CHOICES + 1, limits.CHOICES),
+        ("logit_bias", dict.fromkeys(range(limits.BIASED_TOKENS + 1), 1), limits.BIASED_TOKENS),
     ],
-    ids=["messages", "tools", "stops", "stop", "n"],
+    ids=["messages", "tools", "stops", "stop", "n", "biases"],
 )
 def test_a_count_past_its_limit_is_refused_with_the_limit(server, field, value, limit):
     error = refusal(server, "chat/completions", **{"messages": user("a"), field: value})
@@ -123,6 +124,10 @@ SEEDS = {
         "response_format": {"type": "text"},
         "chat_template_kwargs": {"enable_thinking": True},
         "logprobs": True,
+        "top_logprobs": 2,
+        "logit_bias": {"5": 1},
+        "thinking": {"type": "enabled", "budget_tokens": 1},
+        "reasoning": {"effort": "low"},
     },
     "/v1/completions": {"prompt": ["Hi", [1, 2]], "echo": False, "logprobs": 1},
     "/v1/responses": {

@@ -129,10 +129,12 @@ def test_a_null_inside_a_schema_is_kept(server):
         ({"reasoning_effort": "high"}, "Thinking: True high"),
         ({"reasoning_effort": "none"}, "Thinking: False low"),  # the nearest that the template knows
         ({"reasoning_effort": "low", "chat_template_kwargs": {"enable_thinking": False}}, "Thinking: False low"),
+        ({"enable_thinking": False}, "Thinking: False low"),
+        ({"thinking": {"type": "enabled"}, "reasoning": {"effort": "high"}}, "Thinking: True high"),
         ({}, "user: Hello"),
     ],
 )
-def test_reasoning_effort_becomes_template_variables(server, fields, first_line):
+def test_thinking_becomes_template_variables(server, fields, first_line):
     assert prompt_of(chat(server, messages=HELLO, **fields)).splitlines()[0] == first_line
 
 
@@ -190,8 +192,14 @@ def image(part):
         ({"stop": ["a", 1]}, "stop[1]"),
         ({"stop_token_ids": [10**9]}, "stop_token_ids"),
         ({"num_assistant_tokens": 2, "assistant_confidence_threshold": 0.5}, "assistant_confidence_threshold"),
-        ({"logit_bias": {"1": 5}}, "logit_bias"),
-        ({"logprobs": True, "top_logprobs": 3}, "top_logprobs"),
+        ({"logit_bias": {"1": 101}}, "logit_bias.1"),
+        ({"logit_bias": {"hello": 5}}, "logit_bias.hello"),
+        ({"logit_bias": {"-1": 5}}, "logit_bias.-1"),
+        ({"logit_bias": {"1000000000": 5}}, "logit_bias"),
+        ({"logprobs": True, "top_logprobs": 21}, "top_logprobs"),
+        ({"tool_call_retries": 6}, "tool_call_retries"),
+        ({"min_tool_call_probability": 90}, "min_tool_call_probability"),
+        ({"thinking_token_budget": -2}, "thinking_token_budget"),
         ({"modalities": ["text", "audio"]}, "modalities[1]"),
         ({"audio": {"voice": "a"}}, "audio"),
         ({"web_search_options": {}}, "web_search_options"),
@@ -222,8 +230,8 @@ def test_a_bad_chat_request_names_its_field(server, fields, param):
         ({"prompt": [10**9]}, "prompt"),
         ({"prompt": ["a", [10**9]]}, "prompt"),
         ({"suffix": "}"}, "suffix"),
-        ({"logprobs": 5}, "logprobs"),
-        ({"logprobs": 1, "echo": True}, "logprobs"),
+        ({"logprobs": 21}, "logprobs"),
+        ({"prompt": [1] * 200, "n": 128, "logprobs": 20, "echo": True}, "echo"),
         ({"max_tokens": 0}, "max_tokens"),
         ({"prompt": ["a", "b"], "n": 100}, "n"),
     ],

@@ -69,7 +69,7 @@ def test_an_empty_reply_is_accepted_back(server, play):
     [
         ({"thinking": {"type": "enabled", "budget_tokens": 1024}}, "Thinking: True "),
         ({"thinking": {"type": "adaptive"}, "output_config": {"effort": "high"}}, "Thinking: True high"),
-        ({"thinking": {"type": "disabled"}}, "Thinking: False "),
+        ({"thinking": {"type": "disabled"}}, "Thinking: False low"),  # the nearest to none that the template knows
     ],
 )
 def test_thinking_becomes_template_variables(server, fields, line):

@@ -7,7 +7,7 @@ import pytest
 
 from scripts.support.launcher import MODEL
 from tests.end_to_end.api.protocols import prompt_of, refusal, response, response_stream, user
-from tests.end_to_end.api.script import ANSWER, CHAT_TOOLS, RESPONSES_TOOLS, SCHEMA
+from tests.end_to_end.api.script import ANSWER, CHAT_TOOLS, FORGERY, RESPONSES_TOOLS, SCHEMA
 
 PATCH_TOOL = {
     "type": "custom",
@@ -189,12 +189,25 @@ def test_tool_choice_narrows_the_tools(server, play, choice):
         ({"background": True}, "background"),
         ({"conversation": "conv_1"}, "conversation"),
         ({"prompt": {"id": "p"}}, "prompt"),
-        ({"include": ["message.output_text.logprobs"]}, "include"),
+        ({"top_logprobs": 21}, "top_logprobs"),
         ({"n": 2}, "n"),
     ],
 )
 def test_a_bad_request_names_its_field(server, fields, param):
     assert refusal(server, "responses", **{"input": "Hello", "stream": True} | fields)["param"] == param
+
+
+@pytest.mark.parametrize(
+    ("reply", "text"), [("everything", "Let me look."), ("text after call", "Asked."), ("forgery", FORGERY)]
+)
+def test_logprobs_are_those_of_the_message_alone(server, play, reply, text):
+    body = {"input": play.messages(reply), "tools": RESPONSES_TOOLS, "include": ["message.output_text.logprobs"]}
+    [part] = [part for item in response(server, **body)["output"] for part in item.get("content", ())]
+    assert b"".join(bytes(token["bytes"]) for token in part["logprobs"]).decode() == part["text"] == text
+    events = response_stream(server, **body)
+    for kind in ("delta", "done"):
+        streamed = [token for e in events if e["type"] == f"response.output_text.{kind}" for token in e["logprobs"]]
+        assert [token["token"] for token in streamed] == [token["token"] for token in part["logprobs"]]
 
 
 def test_a_bad_schema_is_named_as_this_protocol_spells_it(server):

@@ -35,7 +35,9 @@ def test_every_server_flag_reaches_its_setting(folder):
         --allowed_methods GET --allowed_headers X-A --allow_credentials --metrics_enable --metrics_list a,b
         --verbose_response --file_system_poll_wait_seconds 0 --load_on_demand true --idle_unload_seconds 2.5
         --max_queue_size 0 --hang_seconds 7 --drain_seconds 8 --max_loaded_models 2 --tls_certificate c --tls_key k
-        --allowed_media_domains A.example,b.example:81 --allowed_local_media_path chat"""
+        --allowed_media_domains A.example,b.example:81 --allowed_local_media_path chat --tool_call_retries 0
+        --min_tool_call_probability .7 --thinking_budget_tokens -1 --thinking_budget_tokens 0 --enable_loop_guard false
+        --chat_template_kwargs {"enable_thinking":false}"""
     assert translate.server_settings(parse(line), None) == ServerSettings(
         addresses=("127.0.0.1", "::1"),
         port=9000,
@@ -57,12 +59,17 @@ def test_every_server_flag_reaches_its_setting(folder):
         tls_key=Path("k"),
         allowed_media_domains=("a.example", "b.example:81"),
         allowed_local_media_path=folder,
+        tool_call_retries=0,
+        min_tool_call_probability=0.7,
+        thinking_budget_tokens=0,
+        enable_loop_guard=False,
+        chat_template_kwargs={"enable_thinking": False},
     )
 
 
 def test_every_model_flag_reaches_its_setting_directly_and_through_a_graph(folder):
     line = """--model_path chat --target_device npu --pipeline_type lm --max_num_seqs 2 --max_num_batched_tokens 3
-        --max_context 99 --text_only
+        --max_context 99 --text_only --max_tokens_limit 50
         --cache_size 0.25 --enable_prefix_caching true --dynamic_split_fuse False --cache_interval_multiplier 5
         --kv_cache_precision u8 --max_prompt_len 2048 --model_distribution_policy TENSOR_PARALLEL --cache_dir cache
         --plugin_config {"A":1} --tool_parser hermes3 --reasoning_parser none --enable_tool_guided_generation true"""
@@ -80,6 +87,7 @@ def test_every_model_flag_reaches_its_setting_directly_and_through_a_graph(folde
         pipeline_type="LM",
         scheduler=SchedulerSettings(2, 3, 0.25, True, False, 5),
         max_context=99,
+        max_tokens_limit=50,
         text_only=True,
         tool_parser="hermes3",
         reasoning_parser="none",
@@ -111,6 +119,10 @@ def test_a_vision_export_is_found_with_its_pipeline_types(folder, given, meant):
         ("--lora a", "give it as --source_model"),
         ("--cach_size 1", "Did you mean --cache_size?"),
         ("--mlock", "--help lists the flags"),
+        ("--reasoning-budget 0", "Did you mean --thinking_budget_tokens?"),
+        ("--tool_call_retries 6", "from 0 to 5"),
+        ("--min_tool_call_probability 90", "not a probability"),
+        ("--chat_template_kwargs {enable_thinking:false}", "Did the shell remove its quotes?"),
         ("--cache_size nan", "not a number of gigabytes"),
         ("--allowed_media_domains https://example.com/", "is not a host"),
     ],
@@ -259,7 +271,7 @@ def test_help_and_manual_name_every_flag_and_the_real_defaults(capsys):
     manual = (ROOT / "docs/configuration.md").read_text(encoding="utf-8")
     assert [flag for flag in re.findall(r"^  (--[\w-]+)", text, re.MULTILINE) if f"`{flag}" not in manual] == []
     defaults = vars(ServerSettings()) | vars(SchedulerSettings())
-    stated = dict(re.findall(r"^  --(\w+)(?:(?!\n  --).)*?default:\s+(\d+)", text, re.MULTILINE | re.DOTALL))
+    stated = dict(re.findall(r"^  --(\w+)(?:(?!\n  --).)*?default:\s+(-?[\d.]+)", text, re.MULTILINE | re.DOTALL))
     compared = stated.keys() & defaults.keys()
     assert "hang_seconds" in compared
     assert {name: float(stated[name]) for name in compared} == {name: defaults[name] for name in compared}
