@@ -50,7 +50,7 @@ class Sampling:
     ignore_eos: bool = False
     stop_token_ids: Sequence[int] = ()
     logit_bias: Mapping[int, float] = field(default_factory=dict)
-    logprobs: bool = False  # of each chosen token
+    logprobs: bool = False  # of each chosen token: the model's own, before any bias, penalty, grammar or temperature
     top_logprobs: int = 0  # with `logprobs`, also of so many of the likeliest tokens
     prompt_logprobs: bool = False  # with `logprobs`, also for the prompt
     best_of: int = 1  # above 1, the beam width
@@ -72,6 +72,10 @@ class Sampling:
     @property
     def has_penalty(self) -> bool:
         return self.penalises_repetition or self.penalises_reply
+
+    @property
+    def reply_needs_logits(self) -> bool:
+        return bool(self.logit_bias or (self.logprobs and self.top_logprobs))
 
 
 @dataclass(frozen=True)
@@ -102,13 +106,14 @@ class Generate:
 
     def continued(self, written: Sequence[int]) -> "Generate":
         """What is left of this task once it has written these."""
-        done = len(written)
+        done, sampling = len(written), self.sampling
+        scores_prompt = sampling.prompt_logprobs and not done  # those scores came with the first token
         return replace(
             self,
             prompt=[*self.prompt, *written],
             max_tokens=self.max_tokens - done,
             seed=self.seed + done,
-            sampling=replace(self.sampling, min_tokens=max(0, self.sampling.min_tokens - done)),
+            sampling=replace(sampling, min_tokens=max(0, sampling.min_tokens - done), prompt_logprobs=scores_prompt),
         )
 
 

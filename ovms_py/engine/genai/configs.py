@@ -113,5 +113,5 @@ def plugin_properties(properties: Mapping[str, Any]) -> dict[str, Any]:
 def known_to_cpu(properties: Mapping[str, Any]) -> dict[str, Any]:
     """For properties that were meant for a GPU: a plugin refuses those of another."""
     own = openvino.Core().get_property("CPU", "SUPPORTED_PROPERTIES").keys() - {"DEVICE_ID"}
-    known = {*own, *_CORE_PROPERTIES, *_PIPELINE_PROPERTIES, "prompt_lookup"}
+    known = {*own, *_CORE_PROPERTIES, *_PIPELINE_PROPERTIES, "prompt_lookup", "logits_hook"}
     return {name: value for name, value in properties.items() if name in known}

@@ -13,12 +13,13 @@ from typing import Any
 import openvino_genai
 
 from ovms_py.engine.genai import compile_cache, configs, devices, kv_cache
+from ovms_py.engine.genai.batching.negative_ids import SALTED_TOKENS
 from ovms_py.engine.genai.guards import at_admission, at_load
 from ovms_py.engine.genai.guards.at_load import BatchingSetup, Decision
 from ovms_py.engine.genai.kv_cache import KvCache
 from ovms_py.engine.genai.npu import NpuPlan, plan_npu
 from ovms_py.engine.genai.restrictions import restricted
-from ovms_py.engine.genai.rewrites import int8_activations
+from ovms_py.engine.genai.rewrites import int8_activations, logits_hook
 from ovms_py.engine.genai.rewrites.store import Rewrite, RewriteStore
 from ovms_py.engine.genai.speculation.proposer import LONGEST_DRAFT
 from ovms_py.engine.genai.vision import graphs as vision_graphs
@@ -42,6 +43,7 @@ class Findings:
 
     batching_fault: str | None = None
     misreads_negative_ids: bool = False
+    hook_fault: str | None = None
 
 
 @dataclass(frozen=True)
@@ -64,6 +66,7 @@ class BatchingPlan:
     max_decode_tokens: int  # in decoding tokens
     proposes_drafts: bool  # whether the server's own speculative decoding is on
     uses_negative_ids: bool  # for salts, and to hide draft tokens
+    has_hook: bool = False  # on the logits
 
 
 @dataclass(frozen=True)
@@ -79,9 +82,9 @@ class LoadPlan:
     batching: BatchingPlan | None = None
     npu: NpuPlan | None = None
 
-    def graph_folder(self) -> Path:
+    def graph_folder(self, *further: Rewrite) -> Path:
         """What the engine is to load: the model, or its rewritten copy, which this makes if need be."""
-        return _rewrite_store(self.load, self.device).provide(self.rewrites)
+        return _rewrite_store(self.load, self.device).provide([*self.rewrites, *further])
 
     def key(self) -> str:
         """Changes with all that could change what is compiled or computed: weights, settings, engine and driver."""
@@ -136,6 +139,17 @@ def _rewrite_store(load: Load, device: str) -> RewriteStore:
     return RewriteStore(load.folder, load.settings.properties_for(device).get("CACHE_DIR"))
 
 
+def _why_no_prompt_scores(plan: BatchingPlan) -> str | None:
+    scheduler = plan.setup.scheduler
+    if plan.setup.takes_images:
+        return "that needs --text_only"
+    if scheduler.enable_prefix_caching and not plan.uses_negative_ids:
+        return "its prefix cache cannot be bypassed. Serve it with --enable_prefix_caching false"
+    if scheduler.enable_prefix_caching and scheduler.max_num_batched_tokens < SALTED_TOKENS:
+        return f"--max_num_batched_tokens is below {SALTED_TOKENS}"
+    return None
+
+
 class _Planner:
     def __init__(self, load: Load, findings: Findings) -> None:
         self._load, self._settings, self._folder, self._findings = load, load.settings, load.folder, findings
@@ -153,6 +167,7 @@ class _Planner:
 
     def language_model(self) -> LoadPlan:
         lookup = self._properties.pop("prompt_lookup", None)
+        wants_hook = str(self._properties.pop("logits_hook", True)).lower() != "false"
         setup = self._setup("draft" if self._settings.draft else "lookup" if str(lookup).lower() == "true" else None)
         if not is_npu(self._device):
             for npu_property in ("MAX_PROMPT_LEN", "MIN_RESPONSE_LEN"):
@@ -164,6 +179,8 @@ class _Planner:
         prompt_form, rewrites = self._choose_graph(batches)
         self._choose_arithmetic(rewrites)
         batching = self._batching(setup, prompt_form, is_overridden=lookup is not None) if batches else None
+        why_no_hook = self._choose_hook(batching, is_wanted=wants_hook)
+        batching = batching and replace(batching, has_hook=not why_no_hook)
         npu = self._npu(setup.speculation) if is_npu(self._device) and not batches else None
         limits = replace(
             self._batching_limits(batching) if batching else self._stateful_limits(npu, setup.speculation),
@@ -181,6 +198,8 @@ class _Planner:
                 self._draft_settings,
                 caches_prefixes=setup.scheduler.enable_prefix_caching if batching else self._stateful_caches_prefixes(),
                 has_negative_ids=bool(batching and batching.uses_negative_ids),
+                why_no_hook=why_no_hook,
+                why_no_prompt_scores=batching and _why_no_prompt_scores(batching),
             ),
             tuple(self._decisions),
             prompt_form,
@@ -336,6 +355,35 @@ class _Planner:
             "sparse attention would take them for a prompt": scheduler.sparse_attention_config is not None,
         }
         return next((why for why, applies in obstacles.items() if applies), None)
+
+    def _choose_hook(self, batching: BatchingPlan | None, *, is_wanted: bool) -> str | None:
+        """Gives the reason if there is none."""
+        obstacle = self._why_no_hook(batching) if is_wanted else "--plugin_config sets logits_hook to false"
+        self._choose(
+            "Logits",
+            f"{'without' if obstacle else 'with'} top_logprobs, logit_bias and a prompt's logprobs",
+            obstacle or "an idle hook on the logits costs next to nothing",
+            overrules_user=bool(obstacle) and obstacle == self._findings.hook_fault,
+        )
+        return obstacle
+
+    def _why_no_hook(self, batching: BatchingPlan | None) -> str | None:
+        if self._device != "CPU":
+            return "only --target_device CPU shows them"
+        if not batching:
+            return "it runs stateful, without continuous batching"
+        scheduler = batching.setup.scheduler
+        obstacles = {
+            "it is a GGUF file, whose graph the engine builds itself": self._folder.is_gguf,
+            "a draft model or prompt_lookup is set": batching.setup.speculation,
+            "cache eviction hides each token's position": scheduler.cache_eviction_config is not None,
+            "sparse attention hides each token's position": scheduler.sparse_attention_config is not None,
+        }
+        if obstacle := next((why for why, applies in obstacles.items() if applies), self._findings.hook_fault):
+            return obstacle
+        if not logits_hook.runs_in_callers_thread(self._properties):
+            return "--plugin_config asks for more than one stream"
+        return None
 
     def _draft(self, batching: BatchingPlan | None) -> Draft:
         given, folder = self._draft_settings, self._load.draft

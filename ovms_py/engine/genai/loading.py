@@ -82,6 +82,8 @@ def _try_batching(plan: LoadPlan, findings: Findings) -> Batching | Findings:
     if not check.fault:
         try:
             backend = Batching(plan)
+            if plan.batching.has_hook and not backend.hook_works():
+                return replace(findings, hook_fault="the hook on its logits failed its trial")
             if plan.batching.uses_negative_ids and not backend.reads_negative_ids():
                 findings = replace(findings, misreads_negative_ids=True)
                 if plan.limits.speculation:
@@ -90,6 +92,8 @@ def _try_batching(plan: LoadPlan, findings: Findings) -> Batching | Findings:
                 backend.limits = replace(backend.limits, conflicts=plan_load(plan.load, findings).limits.conflicts)
             check.compare(backend.complete)
         except RuntimeError as error:
+            if plan.batching.has_hook:
+                return replace(findings, hook_fault=f"the hook on its logits failed: {cause(error)}")
             return replace(findings, batching_fault=f"batching failed for it: {cause(error)}")
         if not check.fault:
             return backend

@@ -17,6 +17,7 @@ import openvino
 from numpy.typing import NDArray
 
 from ovms_py.engine.genai import configs
+from ovms_py.engine.genai.batching.logits import log_softmax
 from ovms_py.engine.genai.grammars import load_tokenizer
 from ovms_py.engine.genai.load_plan import PULL_AGAIN, LoadPlan
 from ovms_py.engine.genai.vision import graphs
@@ -72,9 +73,7 @@ class ReferenceModel:
         }
         inputs = {name: values[name] for port in self._model.inputs for name in port.names & values.keys()}
         logits = self._request.infer(inputs, share_outputs=True)["logits"][0, -last:].astype(numpy.float32)
-        logits -= logits.max(-1, keepdims=True)
-        logprobs: NDArray[numpy.float32] = logits - numpy.log(numpy.exp(logits).sum(-1, keepdims=True))
-        return logprobs
+        return log_softmax(logits)
 
 
 @dataclass(frozen=True)

@@ -11,6 +11,8 @@ _OR_NO_CACHING = "or serve the model with --enable_prefix_caching false"
 _ALWAYS: dict[tuple[str, ...], str] = {
     ("best_of", "stream"): "a beam search cannot be streamed",
     ("best_of", "penalty"): "a beam search cannot apply a frequency, presence or repetition penalty",
+    ("best_of", "top_logprobs"): "a beam search does not list the likeliest tokens",
+    ("best_of", "logit_bias", "logprobs"): "a beam search with logit_bias gives no logprobs",
     ("assistant_confidence_threshold", "num_assistant_tokens"): "cannot be set together with num_assistant_tokens",
     # The engine would go on past the grammar's end with the first two, and pass over it with the third.
     ("ignore_eos", "grammar"): _UNGUIDABLE,
@@ -20,9 +22,20 @@ _ALWAYS: dict[tuple[str, ...], str] = {
 
 
 def restricted(
-    limits: Limits, draft: DraftSettings | None, *, caches_prefixes: bool = False, has_negative_ids: bool = False
+    limits: Limits,
+    draft: DraftSettings | None,
+    *,
+    caches_prefixes: bool = False,
+    has_negative_ids: bool = False,
+    why_no_hook: str | None = None,
+    why_no_prompt_scores: str | None = None,
 ) -> Limits:
     conflicts = _ALWAYS.copy()
+    if why := why_no_hook or why_no_prompt_scores:
+        conflicts["prompt_logprobs",] = f"this model gives no logprobs for a prompt, because {why}"
+    if why_no_hook:
+        why = f"needs the model's logits, which the server cannot reach, because {why_no_hook}"
+        conflicts |= {("top_logprobs",): why, ("logit_bias",): why}
     if limits.backend == "stateful":
         conflicts |= {("logprobs",): _UNBATCHED, ("best_of",): _UNBATCHED}
     elif limits.speculation:

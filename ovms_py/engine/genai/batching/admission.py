@@ -7,11 +7,14 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from ovms_py.engine.genai import configs
-from ovms_py.engine.genai.batching.negative_ids import NegativeIds
+from ovms_py.engine.genai.batching.logits import PromptScores
+from ovms_py.engine.genai.batching.negative_ids import SALTED_TOKENS, NegativeIds
 from ovms_py.engine.genai.batching.prefix_index import HybridPrefixIndex, NoPrefixIndex, PrefixIndex
 from ovms_py.engine.genai.batching.sequence import Sequence
 from ovms_py.engine.genai.load_plan import BatchingPlan
-from ovms_py.engine.protocol import Generate
+from ovms_py.engine.protocol import Generate, Sampling
+
+_ECHOED_LOGITS = 2**25  # in one step, at four bytes each
 
 
 class Admission:
@@ -24,6 +27,33 @@ class Admission:
     def add(self, job: int, request: Generate) -> None:
         width = configs.step_width(request, self._plan.setup.speculation)
         self.waiting[job] = Sequence(job, request, self._prepared(request), width)
+
+    def new_scores(self, request: Generate) -> PromptScores:
+        """The engine computes no logits for a cached token, so the prompt is given in a form that the cache lacks."""
+        if not self._plan.setup.scheduler.enable_prefix_caching:  # then only the engine can split it
+            return PromptScores(request, request.prompt, len(request.prompt))
+        block = self.index.largest_block
+        blocks = max(1, _ECHOED_LOGITS // self._negative_ids.vocabulary_size // block)
+        return PromptScores(request, self._negative_ids.uncached(request.prompt), blocks * block)
+
+    def add_scoring(self, job: int, scores: PromptScores, missing: int) -> None:
+        """The next chunk. A position that a chunk passed over, as cached, gets a prefill that ends there."""
+        start, echoes = scores.prefilled, missing >= scores.prefilled
+        end = start + scores.chunk_tokens if echoes else missing + 1
+        scores.prefilled = max(start, end)
+        task = Generate(scores.ids[:end], 1, 0, Sampling())
+        width = 1 if self._plan.setup.is_hybrid else SALTED_TOKENS  # a hybrid's prefill is never split
+        self.waiting[job] = Sequence(
+            job, None, task, width, prefilled=start if echoes else 0, prompt_scores=scores, echoes=echoes
+        )
+
+    def add_scored(self, job: int, scores: PromptScores) -> None:
+        """The reply goes on from the blocks of those prefills, if it can take their negative ids."""
+        request, length = scores.request, len(scores.request.prompt)
+        goes_on = length >= SALTED_TOKENS and not (request.sampling.penalises_repetition or self._plan.setup.is_hybrid)
+        task = replace(request, prompt=scores.ids) if goes_on else self._prepared(request)
+        width = configs.step_width(request, self._plan.setup.speculation)
+        self.waiting[job] = Sequence(job, request, task, width, cached=0, prompt_logprobs=scores.in_order)
 
     def add_again(self, sequence: Sequence, rest: Generate) -> None:
         sequence.restart(self._prepared(rest))
@@ -38,7 +68,7 @@ class Admission:
         for guard in self.guards:
             queue = guard.admit(queue, running, starting)
         for sequence in queue:
-            if sequence.request:
+            if self.waiting[sequence.job] is sequence:  # and not a guard's prefill
                 del self.waiting[sequence.job]
             self.record_start(sequence)
             starting.append(sequence)
@@ -65,6 +95,8 @@ class Admission:
         for sequence in list(self.waiting.values()):
             taken = sum(other.width for other in (*running, *starting))
             if taken and taken + sequence.width > self._plan.max_decode_tokens:
+                return
+            if sequence.echoes and starting:  # only the first prefill is sure of its width; see NegativeIds.uncached
                 return
             yield sequence
 

@@ -6,15 +6,19 @@ import warnings
 from collections.abc import Iterable
 from dataclasses import replace
 from statistics import fmean
+from typing import Any
 
 from openvino_genai import ContinuousBatchingPipeline
 
 from ovms_py.engine.genai import configs
 from ovms_py.engine.genai.batching.admission import Admission
+from ovms_py.engine.genai.batching.logits import PromptScores
 from ovms_py.engine.genai.batching.negative_ids import NegativeIds
+from ovms_py.engine.genai.batching.rows import step_with_logits
 from ovms_py.engine.genai.batching.sequence import Sequence
 from ovms_py.engine.genai.grammars import CompiledGrammars
 from ovms_py.engine.genai.load_plan import LoadPlan
+from ovms_py.engine.genai.rewrites import logits_hook
 from ovms_py.engine.genai.speculation.verify import Speculator, can_verify
 from ovms_py.engine.link import Link, cause
 from ovms_py.engine.protocol import Failure, Generate, Sampling, Tokens
@@ -24,6 +28,7 @@ _TRIAL_PROMPTS = [(token, token + 1, token + 2) for token in range(101, 125, 3)]
 # Between log-probabilities, which a wrong vocab_size moves by 0.3 or more. Rounding moves them too: a GPU changes
 # kernels for a shape that it has seen, and an embedding carries its sign in its last bit.
 _TOLERANCE = 0.05
+_LISTS = ("ids", "logprobs", "top_logprobs", "prompt_logprobs")  # the fields of Tokens that grow with a reply
 
 
 class Batching:
@@ -31,7 +36,9 @@ class Batching:
         assert plan.batching
         self._plan = plan.batching
         scheduler = configs.scheduler_config(self._plan.engine_scheduler, self._plan.kv_cache)
-        self.pipeline = ContinuousBatchingPipeline(plan.graph_folder(), scheduler, plan.device, plan.pipeline_options())
+        folder = plan.graph_folder(logits_hook.REWRITE) if self._plan.has_hook else plan.graph_folder()
+        options = plan.pipeline_options() | (logits_hook.pipeline_options() if self._plan.has_hook else {})
+        self.pipeline = ContinuousBatchingPipeline(folder, scheduler, plan.device, options)
 
         tokenizer = self.pipeline.get_tokenizer()
         self._negative_ids = NegativeIds(plan.limits.vocabulary_size or max(tokenizer.get_vocab().values()) + 1)
@@ -40,7 +47,7 @@ class Batching:
         self._grammars = CompiledGrammars(tokenizer)
         self._encoding: dict[int, Generate] = {}  # jobs whose images are not yet encoded
         self._running: list[Sequence] = []
-        self._refused: list[tuple[int, Failure]] = []
+        self._ended: list[tuple[int, Tokens | Failure]] = []  # of jobs that no sequence reports for
         self._request_ids = itertools.count()
         self._speculator: Speculator | None = None
 
@@ -67,13 +74,15 @@ class Batching:
 
     @property
     def has_jobs(self) -> bool:
-        return bool(self._running or self._admission.waiting or self._encoding)
+        return bool(self._running or self._admission.waiting or self._encoding or self._ended)
 
     def start(self, job: int, task: Generate) -> None:
-        if self._input.is_ready(task):
-            self._admission.add(job, task)
-        else:
+        if not self._input.is_ready(task):
             self._encoding[job] = task
+        elif task.sampling.prompt_logprobs:
+            self._go_on_scoring(job, self._admission.new_scores(task))
+        else:
+            self._admission.add(job, task)
 
     def cancel(self, job: int) -> None:
         self._encoding.pop(job, None)
@@ -92,7 +101,7 @@ class Batching:
             speculator.step()
         elif self.pipeline.has_non_finished_requests():
             started = time.perf_counter()
-            self.pipeline.step()
+            self._step_engine()
             for guard in self._admission.guards:
                 guard.after_step(time.perf_counter() - started)
         for sequence in self._running:
@@ -100,16 +109,21 @@ class Batching:
 
     def report(self) -> list[tuple[int, Tokens | Failure]]:
         """What each job has got since the last call. Sequences that have ended leave."""
-        outputs: list[tuple[int, Tokens | Failure]] = [*self._refused]
-        self._refused.clear()
+        outputs: list[tuple[int, Tokens | Failure]] = []
         for sequence in self._running.copy():
-            outputs += [(sequence.job, output) for output in sequence.report() if not sequence.is_cancelled]
+            reported = [output for output in sequence.report() if not sequence.is_cancelled]
+            outputs += [(sequence.job, output) for output in reported]
             if sequence.is_running:
                 self._admission.record_prefill(sequence)
                 continue
             self._remove(sequence)
-            if not sequence.is_cancelled and (rest := sequence.rest):
+            if sequence.is_cancelled or any(isinstance(output, Failure) for output in reported):
+                continue
+            if rest := sequence.rest:
                 self._admission.add_again(sequence, rest)
+            elif sequence.prompt_scores and sequence.job not in self._admission.waiting:
+                self._go_on_scoring(sequence.job, sequence.prompt_scores)
+        outputs, self._ended = [*outputs, *self._ended], []
         for job, output in outputs:
             if isinstance(output, Failure):
                 self.cancel(job)
@@ -126,8 +140,10 @@ class Batching:
             for job, output in self.report():
                 if isinstance(output, Failure):
                     raise RuntimeError(output.message)
-                ids, logprobs = [*replies[job].ids, *output.ids], [*replies[job].logprobs, *output.logprobs]
-                replies[job] = replace(output, ids=ids, logprobs=logprobs)
+                joined: dict[str, Any] = {
+                    name: [*getattr(replies[job], name), *getattr(output, name)] for name in _LISTS
+                }
+                replies[job] = replace(output, **joined)
         return replies
 
     def reads_negative_ids(self) -> bool:
@@ -140,6 +156,32 @@ class Batching:
         ours, plain = (self.complete(replace(task, prompt=ids) for ids in each) for each in (negative, _TRIAL_PROMPTS))
         errors = [abs(one.logprobs[0] - other.logprobs[0]) for one, other in zip(ours, plain, strict=True)]
         return fmean(errors) <= _TOLERANCE
+
+    def hook_works(self) -> bool:
+        """Whether the hook is called, with the very logits that the sampler then reads."""
+        sampling = Sampling(logit_bias={(token := _TRIAL_PROMPTS[0][0]): 1000}, logprobs=True)
+        try:
+            [reply] = self.complete([Generate(_TRIAL_PROMPTS[-1], 1, 0, sampling)])
+        except RuntimeError:
+            return False
+        return reply.ids == [token]
+
+    def _go_on_scoring(self, job: int, scores: PromptScores) -> None:
+        if (missing := scores.first_missing) is not None:
+            self._admission.add_scoring(job, scores, missing)
+        elif scores.request.max_tokens:
+            self._admission.add_scored(job, scores)
+        else:
+            for choice in range(scores.request.choices):
+                self._ended.append((job, Tokens((), finish="length", choice=choice, prompt_logprobs=scores.in_order)))
+
+    def _step_engine(self) -> None:
+        # A beam search shows its progress only to the hook, which must know it once another sequence needs its rows.
+        if self._plan.has_hook and any(one.needs_logits or one.is_beam_search for one in self._running):
+            alone = not self._plan.engine_scheduler.dynamic_split_fuse
+            step_with_logits(self.pipeline.step, self._running, prefills_alone=alone)
+        else:
+            self.pipeline.step()
 
     @property
     def _cache_use(self) -> float:
@@ -156,7 +198,7 @@ class Batching:
             self.step()
 
     def _is_only_decoding(self) -> bool:
-        is_changing = self._admission.waiting or self._refused or not self._running
+        is_changing = self._admission.waiting or self._ended or not self._running
         return not is_changing and all(sequence.is_decoding for sequence in self._running)
 
     def _lone_speculator(self) -> Speculator | None:
@@ -186,7 +228,7 @@ class Batching:
             try:
                 self._submit(sequence)
             except RuntimeError as error:
-                self._refused.append((sequence.job, Failure(f"The engine refused this request: {cause(error)}")))
+                self._ended.append((sequence.job, Failure(f"The engine refused this request: {cause(error)}")))
             else:
                 self._running.append(sequence)
 
@@ -202,7 +244,7 @@ class Batching:
     def _submit(self, sequence: Sequence, echo: bool = False) -> None:
         self._grammars.make_room(sequence.task.grammar)
         config = configs.generation_config(sequence.task, self._plan.setup.speculation)
-        config.echo = echo
+        config.echo = echo or sequence.echoes
         for guard in self._admission.guards:
             guard.configure(config)
         with warnings.catch_warnings(action="ignore", category=DeprecationWarning):

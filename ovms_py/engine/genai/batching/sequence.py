@@ -8,9 +8,10 @@ from openvino_genai import GenerationStatus
 from openvino_genai.py_openvino_genai import GenerationHandle
 
 from ovms_py.engine.genai import configs
+from ovms_py.engine.genai.batching.logits import PromptScores, ReplyLogits
 from ovms_py.engine.genai.batching.negative_ids import SALTED_TOKENS
 from ovms_py.engine.genai.batching.prefix_index import prefix_hashes, prompt_hashes
-from ovms_py.engine.protocol import Failure, Generate, Sampling, Tokens
+from ovms_py.engine.protocol import Failure, Generate, Sampling, Tokens, TopLogprobs
 
 
 @dataclass(eq=False)
@@ -33,14 +34,27 @@ class Sequence:
     prefilled: int = 0  # tokens of the prompt that its chunks have put in the cache
     prefill_steps: int = 0  # at most so many are left; for a beam search, which shows no token until it ends
 
+    logits: ReplyLogits | None = field(init=False)
+    prompt_scores: PromptScores | None = None  # which this prefill adds to
+    echoes: bool = False  # whether the engine computes logits for each token of its prompt
+    prompt_logprobs: list[tuple[float, TopLogprobs]] = field(default_factory=list)  # until they are reported
+    has_shown_prompt: bool = False  # whether the logits hook has seen its prefill end
+    has_lost_logits: bool = False
+
     handle: GenerationHandle = field(init=False)  # once it runs
     is_cancelled: bool = False
     is_indexed: bool = False  # whether the prefix index has its prompt
     _unreported: int = 0  # tokens at the end of the reply
     _logprobs: list[float] = field(default_factory=list)  # of those
+    _top_logprobs: list[TopLogprobs] = field(default_factory=list)
 
     def __post_init__(self) -> None:
         self.hashes = prompt_hashes(self.task)
+        self.logits = ReplyLogits(self.task.sampling) if self.task.sampling.reply_needs_logits else None
+
+    @property
+    def needs_logits(self) -> bool:
+        return bool(self.logits or self.prompt_scores)
 
     @property
     def is_beam_search(self) -> bool:
@@ -72,9 +86,10 @@ class Sequence:
         return self.request.continued(self.reply) if is_cut else None
 
     def prefill_of(self, prompt: list[int]) -> "Sequence":
-        """A sequence of the same job that only puts `prompt` in the cache."""
+        """A sequence of the same job that only puts `prompt` in the cache, and scores it if this one would."""
         images = [image for image in self.task.images if image.end <= len(prompt)]
-        return Sequence(self.job, None, Generate(prompt, 1, 0, Sampling(), images=images))
+        task = Generate(prompt, 1, 0, Sampling(), images=images)
+        return Sequence(self.job, None, task, prompt_scores=self.prompt_scores, echoes=self.echoes)
 
     def restart(self, task: Generate) -> None:
         """Take a new task. Of its prompt and the present one, one begins with the other."""
@@ -83,10 +98,18 @@ class Sequence:
         self.task, self.written = task, 0
 
     def collect(self) -> None:
-        """Take the tokens that the engine has written since the last call."""
-        while self.handle.can_read():
+        """Take the tokens that the engine has written since the last call. Beams are read when they end."""
+        while not self.is_beam_search and self.handle.can_read():
             for output in self.handle.read().values():
-                self.add_written(output.generated_ids, output.generated_log_probs)
+                first = -1 if self.echoes else 0  # the prompt comes before it
+                ids, logprobs = output.generated_ids[first:], output.generated_log_probs[first:]
+                self.add_written(ids, self._own_logprobs(self.logits, ids, logprobs) if self.logits else logprobs)
+
+    def _own_logprobs(self, logits: ReplyLogits, ids: list[int], engines: list[float]) -> list[float]:
+        scores = list(filter(None, map(logits.score, ids, engines)))
+        self.has_lost_logits |= len(scores) < len(ids)
+        self._top_logprobs += (top for _, top in scores if top)
+        return [logprob for logprob, _ in scores]
 
     def add_written(self, ids: list[int], logprobs: list[float]) -> None:
         self.hashes += prefix_hashes(ids, self.hashes[-1])
@@ -100,22 +123,31 @@ class Sequence:
 
     def report(self) -> Iterator[Tokens | Failure]:
         """What the server has not yet been told."""
+        self.collect()
         if self.handle.get_status() == GenerationStatus.IGNORED:
             yield Failure("The engine ran out of KV cache for this request. Raise --cache_size.")
+        elif self.has_lost_logits or self._left_prompt_unscored:
+            yield Failure("The server could not find this request's logits among those of the engine's step.")
         elif self.is_beam_search:
             yield from () if self.is_running else self._best_beams()
         else:
-            self.collect()
             ids, logprobs = self.reply[len(self.reply) - self._unreported :], self._logprobs
-            self._unreported, self._logprobs = 0, []
+            top, self._unreported, self._logprobs, self._top_logprobs = self._top_logprobs, 0, [], []
             has_ended = not (self.is_running or self.rest)
             if self.request and (ids or has_ended):
                 finish = configs.finish_reason(self.request, self.reply) if has_ended else None
-                yield Tokens(ids, logprobs if self.task.sampling.logprobs else [], finish, cached=self._told_cached)
+                logprobs = logprobs if self.task.sampling.logprobs else []
+                yield Tokens(ids, logprobs, finish, 0, self._told_cached, top, self.prompt_logprobs)
+                self.prompt_logprobs = []
+
+    @property
+    def _left_prompt_unscored(self) -> bool:
+        """A prefill always has a row for its last token, so each one brings the scores nearer to their end."""
+        return bool(self.prompt_scores and self.written and not self.has_shown_prompt)
 
     @property
     def _told_cached(self) -> int:
-        """Fewer than all of the salted tokens may be another salt's: a GPU's first block is, once in 2**15."""
+        """Fewer than all of the salted tokens may be another salt's: a GPU's first block is, once in 2**14."""
         cached = self.cached or 0
         return 0 if self.task.sampling.cache_salt and cached < SALTED_TOKENS else cached
 
@@ -124,4 +156,5 @@ class Sequence:
         for choice, beam in zip(range(self.task.choices), itertools.cycle(beams)):
             ids = beam.generated_ids
             logprobs = beam.generated_log_probs if self.task.sampling.logprobs else ()
-            yield Tokens(ids, logprobs, configs.finish_reason(self.task, ids), choice, self._told_cached)
+            finish = configs.finish_reason(self.task, ids)
+            yield Tokens(ids, logprobs, finish, choice, self._told_cached, prompt_logprobs=self.prompt_logprobs)

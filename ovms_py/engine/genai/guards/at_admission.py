@@ -194,7 +194,9 @@ class EvictStaleState(Guard):
             end, done = self.index.end_at(sequence.hashes), self._used_up.setdefault(sequence, [])
             if end and done.count(end) < self._ROUNDS:
                 done.append(end)
-                yield sequence.prefill_of([*sequence.task.prompt, *self._unused_tail(sequence.hashes)])
+                dummy = sequence.prefill_of([*sequence.task.prompt, *self._unused_tail(sequence.hashes)])
+                dummy.prompt_scores, dummy.echoes = None, False
+                yield dummy
                 return
             yield sequence
 

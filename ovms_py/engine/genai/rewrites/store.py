@@ -32,10 +32,10 @@ class Rewrite:
     name: str
     version: int  # raise it whenever the rewrite changes
     purpose: str  # for people
-    graphs: Callable[[ModelFolder], Mapping[str, openvino.Model]]  # the new ones, by file name
+    graphs: Callable[[ModelFolder], Mapping[str, openvino.Model | bytes]]  # by file name; XML alone keeps the weights
     copies_weights: bool = True
     links_other_graphs: bool = True  # whether the model's other graphs belong to the copy too
-    optional: bool = False  # it only makes the model faster
+    optional: bool = False  # the model can be served without it
 
 
 class RewriteStore:
@@ -52,21 +52,19 @@ class RewriteStore:
         return path_for_genai(self._apply(rewrites))
 
     def _apply(self, rewrites: Sequence[Rewrite]) -> Path:
-        path = self._model.path
-        for copy in self._copies(rewrites):
+        path, origin = self._model.path, self._model.digest
+        for rewrite in rewrites:
+            copy = _Copy(path, origin, rewrite, self._cache_dir)
             try:
-                path = copy.ensure()
+                path, origin = _ensure_somewhere(copy), copy.origin
             except OSError as error:
                 problem = f"could not be made in {copy.path} ({error}). Give --cache_dir a folder with room for it."
-                if copy.rewrite.optional:
-                    logger.warning("%s will run more slowly than it could: its faster copy %s", path, problem)
-                    return path
-                if copy.rewrite.copies_weights:
+                if not rewrite.optional:
                     raise SetupError(f"the engine needs a changed copy of it, which {problem}") from None
-                # So a read-only model works. Without links this copies weights, so it is kept for the next load.
-                with suppress(OSError):
-                    return _Copy(path, self._model.digest, copy.rewrite, str(user_cache() / "rewritten")).ensure()
-                return _Copy(path, self._model.digest, copy.rewrite, _scratch().name).ensure()
+                lack = (
+                    "will run more slowly than it could: its faster" if rewrite.copies_weights else "lacks a hook: its"
+                )
+                logger.warning("%s %s copy %s", path, lack, problem)
         return path
 
     def _copies(self, rewrites: Sequence[Rewrite]) -> Iterator["_Copy"]:
@@ -76,10 +74,22 @@ class RewriteStore:
             source, origin = copy.path, copy.origin
 
 
+def _ensure_somewhere(copy: "_Copy") -> Path:
+    try:
+        return copy.ensure()
+    except OSError:
+        if copy.rewrite.copies_weights:
+            raise
+    # So a read-only model works. Without links this may copy weights, so it is kept for the next load.
+    with suppress(OSError):
+        return copy.under(str(user_cache() / "rewritten")).ensure()
+    return copy.under(_scratch().name).ensure()
+
+
 class _Copy:
     def __init__(self, source: Path, origin: str, rewrite: Rewrite, cache_dir: str | None) -> None:
         """`origin` stands for the content of `source`."""
-        self._source, self.rewrite = source, rewrite
+        self._source, self._source_origin, self.rewrite = source, origin, rewrite
         place = hashlib.sha256(bytes(source.resolve())).hexdigest()[:16]
         self._home = Path(cache_dir, f"{place}.{rewrite.name}") if cache_dir else source / f".{rewrite.name}"
         self._stamp = self._home / "stamp.json"
@@ -88,6 +98,9 @@ class _Copy:
     @property
     def path(self) -> Path:
         return self._folder(max(self._numbers(), default=0))
+
+    def under(self, cache_dir: str) -> "_Copy":
+        return _Copy(self._source, self._source_origin, self.rewrite, cache_dir)
 
     def is_current(self) -> bool:
         """Whether the copy is whole, and was made from the files that the model has now."""
@@ -131,9 +144,14 @@ class _Copy:
         source = ModelFolder(self._source)
         if self.rewrite.copies_weights and shutil.disk_usage(self.path).free < 2 * source.weights_bytes:
             raise OSError("the disk is nearly full")
+        if self.rewrite.optional and not (self.rewrite.copies_weights or self._can_link(source)):
+            raise OSError("no link from there can reach the weights")
         for file in _matches(self._source, _COMPANIONS):
             shutil.copyfile(file, self.path / file.name)
         for name, graph in self.rewrite.graphs(source).items():
+            if isinstance(graph, bytes):
+                (self.path / name).write_bytes(graph)
+                continue
             try:
                 openvino.save_model(graph, self.path / name, compress_to_fp16=False)
             except RuntimeError as error:
@@ -142,6 +160,14 @@ class _Copy:
             if not (link := self.path / file.name).exists():
                 link_or_copy(file, link)
         self._stamp.write_text(self._expected_stamp(), encoding="utf-8")
+
+    def _can_link(self, source: ModelFolder) -> bool:
+        """Tried on a small file, since one that cannot be linked is copied."""
+        assert source.graph_file
+        link_or_copy(source.graph_file, link := self.path / ".link")
+        is_linked = link.samefile(source.graph_file)
+        link.unlink()
+        return is_linked
 
     def _expected_stamp(self) -> str:
         sizes = {file.name: file.stat().st_size for file in self.path.glob("[!.]*")}

@@ -88,10 +88,14 @@ def shortest_draft(context: int) -> int:
 
 
 def can_verify(task: Generate) -> bool:
-    """Grammars, beams and penalties go by more than a token's probability. A seed must draw alike, drafts or none."""
+    """Grammars, beams and penalties go by more than a token's probability. A seed must draw alike, drafts or none.
+
+    A draft token would get no bias and no alternatives, and a prompt that was scored may have negative ids.
+    """
     sampling = task.sampling
     is_predictable = not sampling.temperature or (sampling.temperature <= 1 and sampling.seed is None)
-    return is_predictable and not (task.grammar or sampling.best_of > 1 or sampling.has_penalty)
+    uses_hook = sampling.reply_needs_logits or sampling.prompt_logprobs
+    return is_predictable and not (task.grammar or sampling.best_of > 1 or sampling.has_penalty or uses_hook)
 
 
 def count_accepted(task: Generate, logprobs: list[float]) -> int:

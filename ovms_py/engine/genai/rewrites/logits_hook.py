@@ -1,0 +1,142 @@
+"""A Python operation beside the graph's output, which shows each step's logits before the sampler reads them.
+
+It is a branch of its own that ends in one unused number. So the engine still finds the last product and computes only
+the rows that it samples, and an idle hook adds no tensor as wide as the vocabulary. It is handed the output's own
+memory, and what it writes there is what the sampler reads. OpenVINO does not promise that, so it is tried at load.
+"""
+
+import threading
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from typing import Any, ClassVar
+from xml.etree import ElementTree
+
+import numpy
+import openvino
+import openvino.opset15 as op
+from numpy.typing import NDArray
+
+from ovms_py.engine.genai import configs
+from ovms_py.engine.genai.rewrites.store import Rewrite
+from ovms_py.model_files.folder import ModelFolder
+
+_NAME, _OPSET = "LogitsHook", "ovms_py"
+_LAYOUT = ("past_lens", "subsequence_begins")  # inputs that the engine adds to the graph for paged attention
+_SAME_SHAPE = op.constant(numpy.zeros(1, numpy.float32))
+
+
+@dataclass(frozen=True)
+class Batch:
+    """What one step computed, in the engine's own memory. A subsequence is the tokens of one sequence, or beam."""
+
+    logits: NDArray[numpy.float32]  # a row for each token that is sampled or echoed; in some graphs, for every token
+    starts: NDArray[numpy.int32]  # the position of each subsequence's first token
+    bounds: NDArray[numpy.int32]  # where each subsequence begins among the step's tokens, and then their number
+    ids: NDArray[numpy.int64] | None = None  # of those tokens, unless the graph reads embeddings
+
+
+class LogitsHook(openvino.Op):  # type: ignore[misc]
+    """The engine makes the instances, so the observer belongs to the class. A process steps one pipeline at a time."""
+
+    class_type_info = openvino.DiscreteTypeInfo(_NAME, _OPSET)
+    observer: ClassVar[Callable[[Batch], None] | None] = None
+    thread: ClassVar[int | None] = None  # that ran it last
+
+    def __init__(self, inputs: Sequence[openvino.Output] | None = None) -> None:
+        super().__init__(self)
+        if inputs is not None:
+            self.set_arguments(inputs)
+            self.constructor_validate_and_infer_types()
+
+    def get_type_info(self) -> openvino.DiscreteTypeInfo:
+        return self.class_type_info
+
+    def visit_attributes(self, visitor: Any) -> bool:
+        return True
+
+    def validate_and_infer_types(self) -> None:
+        self.set_output_type(0, openvino.Type.f32, openvino.PartialShape([1]))
+
+    def clone_with_new_inputs(self, inputs: list[openvino.Output]) -> openvino.Node:
+        # At each step the plugin makes a copy only to learn its shape, and an operation in Python is never freed.
+        if not inputs[0].get_node().get_input_size():
+            return _SAME_SHAPE
+        # It copies the whole graph to compile it, which is the first chance to reach the engine's own inputs.
+        if len(inputs) == 1:
+            found = _parameters_before(inputs[0].get_node())
+            names = _LAYOUT if "inputs_embeds" in found else (*_LAYOUT, "input_ids")
+            inputs = [*inputs, *(found[name] for name in names if name in found)]
+        return LogitsHook(inputs)
+
+    def has_evaluate(self) -> bool:
+        return True
+
+    def evaluate(self, outputs: Sequence[openvino.Tensor], inputs: Sequence[openvino.Tensor]) -> bool:
+        LogitsHook.thread = threading.get_ident()
+        if (observer := LogitsHook.observer) and len(inputs) > len(_LAYOUT):
+            logits, *others = (tensor.data for tensor in inputs)
+            observer(Batch(logits.reshape(-1, logits.shape[-1]), *(each.ravel() for each in others)))
+        return True
+
+
+@contextmanager
+def observed_by(observer: Callable[[Batch], None]) -> Iterator[None]:
+    """An exception in `observer` would fail the whole step."""
+    LogitsHook.observer = observer
+    try:
+        yield
+    finally:
+        LogitsHook.observer = None
+
+
+def pipeline_options() -> dict[str, Any]:
+    return {"extensions": [openvino.OpExtension(LogitsHook)]}
+
+
+def runs_in_callers_thread(properties: Mapping[str, Any]) -> bool:
+    """A step holds the GIL, so it would wait for ever on a hook in another thread, as with several streams.
+
+    This tries a graph of the hook alone, through a call that does release the GIL.
+    """
+    own = {**properties, **properties.get("MODEL_PROPERTIES", {}).get("language_model", {}), "CACHE_DIR": ""}
+    given = op.parameter([1], numpy.float32)
+    graph = openvino.Model([op.result(LogitsHook([op.relu(given).output(0)]).output(0))], [given])
+    LogitsHook.thread = None
+    with suppress(RuntimeError):  # the load itself will name a wrong property
+        openvino.Core().compile_model(graph, "CPU", configs.plugin_properties(own))([numpy.zeros(1, numpy.float32)])
+    return LogitsHook.thread == threading.get_ident()
+
+
+def _parameters_before(last: openvino.Node) -> dict[str, openvino.Output]:
+    found, seen, nodes = {}, set(), [last]
+    while nodes:
+        node = nodes.pop()
+        if (identity := node.get_instance_id()) not in seen:
+            seen.add(identity)
+            nodes += (value.get_node() for value in node.input_values())
+            if node.get_type_name() == "Parameter":
+                found |= dict.fromkeys(node.output(0).names, node.output(0))
+    return found
+
+
+def _hooked(folder: ModelFolder) -> dict[str, bytes]:
+    """Edited as XML, since OpenVINO cannot save a graph without writing its weights again."""
+    assert folder.graph_file
+    net = ElementTree.parse(folder.graph_file).getroot()
+    [layers], [edges] = net.findall("layers"), net.findall("edges")
+    result = next(layer for layer in layers if layer.get("type") == "Result")  # the engine takes the first
+    into_result = next(edge for edge in edges if edge.get("to-layer") == result.get("id"))
+    hook, end = (str(max(int(layer.attrib["id"]) for layer in layers) + step) for step in (1, 2))
+    port = f'<port id="{{}}" precision="FP32" names="{_NAME}"><dim>1</dim></port>'
+    layers.append(layer := ElementTree.Element("layer", id=hook, name=_NAME, type=_NAME, version=_OPSET))
+    layer.extend([*result.findall("input"), ElementTree.fromstring(f"<output>{port.format(1)}</output>")])
+    layers.append(layer := ElementTree.Element("layer", id=end, name=f"{_NAME}/end", type="Result", version="opset1"))
+    layer.append(ElementTree.fromstring(f"<input>{port.format(0)}</input>"))
+    ElementTree.SubElement(edges, "edge", into_result.attrib | {"to-layer": hook})
+    ElementTree.SubElement(edges, "edge", {"from-layer": hook, "from-port": "1", "to-layer": end, "to-port": "0"})
+    return {folder.graph_file.name: ElementTree.tostring(net)}
+
+
+_PURPOSE = "top_logprobs, logit_bias and a prompt's logprobs need it"
+REWRITE = Rewrite("logits-hook", 1, _PURPOSE, _hooked, copies_weights=False, optional=True)
