@@ -2,6 +2,8 @@
 
 import math
 
+import anthropic
+import ollama
 import pytest
 
 from scripts.support.launcher import MODEL
@@ -14,6 +16,8 @@ from tests.end_to_end.api.protocols import (
     message,
     refusal,
     response,
+    response_stream,
+    stream,
     unary,
     user,
 )
@@ -167,8 +171,79 @@ def test_completion_logprobs_have_offsets_streamed_or_not(batching_server):
     assert [offset for chunk in chunks if chunk for offset in chunk["text_offset"]] == [0, 1, 2]
 
 
+def test_every_protocol_lists_the_same_alternatives(batching_server):
+    asked, client = {"model": MODEL, "top_logprobs": 20, "temperature": 0}, batching_server.openai
+    chatted = client.chat.completions.create(messages=STORY, logprobs=True, max_tokens=2, **asked)
+    expected = chatted.choices[0].logprobs.content
+    responded = client.responses.create(input=STORY, max_output_tokens=2, **asked).output[0].content[0].logprobs
+    from_ollama = ollama.Client(str(batching_server.http.base_url)).chat(
+        MODEL, STORY, logprobs=True, top_logprobs=20, options={"temperature": 0, "num_predict": 2}
+    )
+    for tokens in (expected, responded, from_ollama.logprobs):
+        assert [token.token for token in tokens] == [token.top_logprobs[0].token for token in expected]
+        for token in tokens:
+            values = [other.logprob for other in token.top_logprobs]
+            assert values == sorted(values, reverse=True) and values[0] == token.logprob
+            assert len({other.token for other in token.top_logprobs}) == 20
+    events = response_stream(batching_server, input=STORY, top_logprobs=3, temperature=0, max_output_tokens=2)
+    streamed = [token for event in events if event["type"].endswith("text.delta") for token in event["logprobs"]]
+    assert [len(token["top_logprobs"]) for token in streamed] == [3, 3]
+
+
+def test_every_protocol_takes_a_bias(batching_server):
+    [comma] = unary(batching_server, "tokenize", text=",")["tokens"]
+    url, bias = str(batching_server.http.base_url), {"logit_bias": {str(comma): 100}}
+    asked = {"model": MODEL, "messages": STORY, "max_tokens": 2}
+    assert batching_server.openai.chat.completions.create(**asked, **bias).choices[0].message.content == ",,"
+    assert text_of(completion(batching_server, prompt="Once", max_tokens=2, **bias)) == ",,"
+    client = anthropic.Anthropic(base_url=url, api_key="unused")
+    assert client.messages.create(**asked, extra_body=bias).content[0].text == ",,"
+    body = {"model": MODEL, "prompt": "Hi", "stream": False, "options": {"num_predict": 2}}
+    assert batching_server.http.post("/api/generate", json=body | bias).json()["response"] == ",,"
+
+
+def test_alternatives_that_a_grammar_rules_out_are_still_numbers(batching_server):
+    schema = {"type": "json_schema", "json_schema": {"schema": {"const": 7}}}
+    reply = chat(batching_server, messages=STORY, response_format=schema, logprobs=True, top_logprobs=20, max_tokens=2)
+    values = [
+        other["logprob"] for token in reply["choices"][0]["logprobs"]["content"] for other in token["top_logprobs"]
+    ]
+    assert values and all(-9999 <= value <= 0 for value in values)
+
+
+@pytest.mark.filterwarnings("ignore:deprecated")  # the SDK's word on this route
+def test_echo_scores_prompts_as_an_evaluation_harness_reads_them(batching_server):
+    """lm-evaluation-harness drops the last token, and calls a token greedy if no alternative is likelier."""
+    prompts = [unary(batching_server, "tokenize", text=f"{COUNTING} {last}")["tokens"] for last in "59"]
+    reply = batching_server.openai.completions.create(
+        model=MODEL, prompt=prompts, echo=True, logprobs=1, max_tokens=1, temperature=0, seed=1234
+    )
+    verdicts = []
+    for choice, ids in zip(reply.choices, prompts, strict=True):
+        scores = choice.logprobs
+        assert (len(scores.tokens), scores.token_logprobs[0], scores.top_logprobs[0]) == (len(ids) + 1, None, None)
+        assert "".join(scores.tokens) == choice.text
+        assert scores.top_logprobs[-2][scores.tokens[-2]] == scores.token_logprobs[-2]
+        verdicts.append(scores.token_logprobs[-2] == max(scores.top_logprobs[-2].values()))
+    assert verdicts == [True, False]
+
+
+@pytest.mark.parametrize("max_tokens", [0, 2])
+def test_echoed_offsets_point_into_the_text_streamed_or_not(batching_server, max_tokens):
+    body = {"prompt": f"🌦 é {COUNTING}", "echo": True, "logprobs": 2, "max_tokens": max_tokens, "temperature": 0}
+    whole = unary(batching_server, "completions", **body)
+    text, scores = text_of(whole), whole["choices"][0]["logprobs"]
+    assert len(scores["tokens"]) == whole["usage"]["total_tokens"] and scores["tokens"][0].startswith("bytes:\\xf0")
+    for token, offset in zip(scores["tokens"], scores["text_offset"], strict=True):
+        assert offset == 0 if token.startswith("bytes:") else text.startswith(token, offset)
+    chunks = [chunk["choices"][0]["logprobs"] for chunk in stream(batching_server, "completions", **body)]
+    for column in ("tokens", "text_offset"):
+        assert [each for chunk in chunks if chunk for each in chunk[column]] == scores[column]
+
+
 def test_a_beam_search_gives_its_n_best(batching_server):
-    reply = completion(batching_server, prompt=COUNTING, best_of=3, n=2, max_tokens=3)
+    reply = completion(batching_server, prompt=COUNTING, best_of=3, n=2, max_tokens=3, logprobs=1)
+    assert reply["choices"][0]["logprobs"]["tokens"] == [" ", "5", ","]
     assert text_of(reply, 0) == " 5," != text_of(reply, 1)
 
 
