@@ -136,7 +136,7 @@ class Compiler:
             self._schema.give_up(constraints.place_of("uniqueItems"), "this keyword is not supported")
 
         def item(index: int) -> Row:
-            paths = [path for part in constraints.parts if (path := _item_path(part, index))]
+            paths = [path for part in constraints.parts if (path := item_path(part, index))]
             return self._row(self._schema.at(paths), notation.inner)
 
         tuples = [items for items in constraints.all("prefixItems") + constraints.all("items") if type(items) is list]
@@ -177,7 +177,7 @@ def _lacks_a_required_key(written: Constraints, other: Constraints) -> bool:
     return is_closed and not written.having(*_UNIONS) and not can_write.issuperset(other.required)
 
 
-def _item_path(part: Part, index: int) -> Path | None:
+def item_path(part: Part, index: int) -> Path | None:
     is_old_tuple = isinstance(part.keywords.get("items"), list)
     first, rest = ("items", "additionalItems") if is_old_tuple else ("prefixItems", "items")
     if index < len(part.keywords.get(first, ())):

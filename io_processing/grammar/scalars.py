@@ -58,7 +58,7 @@ class Scalars:
         return rules.choice(*(quoting.of_length(rules, least, most) for quoting in quotings))
 
     def number(self, constraints: Constraints, notation: Notation, *, whole: bool) -> Row:
-        least, most = _bounds(constraints, whole=whole)
+        least, most = bounds(constraints, whole=whole)
         steps = [Fraction(repr(step)) for step in constraints.all("multipleOf")]
         if steps and all(step.numerator == 1 for step in steps) and (whole or set(steps) == {1}):
             return self.number(constraints.without("multipleOf"), notation, whole=True)
@@ -90,8 +90,8 @@ def choices(constraints: Constraints) -> list[object] | None:
     lists = [*constraints.all("enum"), *([value] for value in constraints.all("const"))]
     if not lists:
         return None
-    common = set.intersection(*({_canonical(value) for value in values} for values in lists))
-    return [value for value in lists[0] if _canonical(value) in common and admits(constraints, value)]
+    common = set.intersection(*({canonical(value) for value in values} for values in lists))
+    return [value for value in lists[0] if canonical(value) in common and admits(constraints, value)]
 
 
 def admits(constraints: Constraints, value: Any) -> bool:
@@ -104,7 +104,7 @@ def admits(constraints: Constraints, value: Any) -> bool:
         return _within(len(value), least, most) and all(matches(source, value) for source in constraints.all("pattern"))
     if kind in ("integer", "number"):
         divides = all(Fraction(repr(value)) % Fraction(repr(step)) == 0 for step in constraints.all("multipleOf"))
-        return divides and _within(value, *_bounds(constraints, whole=kind == "integer"))
+        return divides and _within(value, *bounds(constraints, whole=kind == "integer"))
     return True
 
 
@@ -122,11 +122,11 @@ def unreadable(source: str) -> str:
 
 
 def share_a_value(lists: Sequence[list[object]]) -> bool:
-    sets = [set(map(_canonical, values)) for values in lists]
+    sets = [set(map(canonical, values)) for values in lists]
     return len(set[str]().union(*sets)) < sum(map(len, sets))
 
 
-def _canonical(value: object) -> str:
+def canonical(value: object) -> str:
     """To Python, True is 1. To JSON it is not, but 1.0 is."""
     return json.dumps(int(value) if isinstance(value, float) and value.is_integer() else value, sort_keys=True)
 
@@ -135,7 +135,7 @@ def _within(value: float, least: float | None, most: float | None) -> bool:
     return (least is None or least <= value) and (most is None or value <= most)
 
 
-def _bounds(constraints: Constraints, *, whole: bool) -> tuple[Any, Any]:
+def bounds(constraints: Constraints, *, whole: bool) -> tuple[Any, Any]:
     """Inclusive, and None where there is none."""
 
     def tightest(inclusive: str, exclusive: str, sign: int) -> Any:

@@ -11,7 +11,7 @@ from typing import Any
 import re2
 
 from io_processing.grammar import scalars
-from io_processing.grammar.compiler import _item_path
+from io_processing.grammar.compiler import item_path
 from io_processing.grammar.constraints import Constraints
 from io_processing.json_schema import Path
 from io_processing.validation.level import Clock, Level, Reader, Source
@@ -199,11 +199,11 @@ class Check:
         # What `unevaluatedItems` applies to depends on the other parts and on the branches.
         parts = constraints.without("unevaluatedItems").parts
         for index, item in enumerate(value):
-            paths = tuple(path for part in parts if (path := _item_path(part, index)))
+            paths = tuple(path for part in parts if (path := item_path(part, index)))
             yield from self._faults(item, Source(paths, item_of=level), (*where, index), depth)
             if is_unique:  # jsonschema's way is quadratic
                 self._doubts += isinstance(item, dict | list)  # within which 1 and 1.0 are not seen to be equal
-                if (text := scalars._canonical(item)) in seen and "Infinity" not in text:
+                if (text := scalars.canonical(item)) in seen and "Infinity" not in text:
                     yield Fault((*where, index), "must not repeat an earlier item")
                 seen.add(text)
         for part in constraints.having("contains"):

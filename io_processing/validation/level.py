@@ -136,7 +136,7 @@ def _satisfiable(constraints: Constraints) -> Constraints:
         least, most = constraints.counts(what)
         if most is not None and most < max(least, len(constraints.required) if what == "Properties" else 0):
             constraints = constraints.without(f"min{what}", f"max{what}")
-    low, high = scalars._bounds(constraints, whole="number" not in constraints.types)
+    low, high = scalars.bounds(constraints, whole="number" not in constraints.types)
     if low is not None and high is not None:
         steps = [Fraction(repr(step)) for step in constraints.all("multipleOf")]
         if low > high or any(Fraction(repr(high)) // step * step < Fraction(repr(low)) for step in steps):
