@@ -139,19 +139,17 @@ def bounds(constraints: Constraints, *, whole: bool) -> tuple[Any, Any]:
     """Inclusive, and None where there is none."""
 
     def tightest(inclusive: str, exclusive: str, sign: int) -> Any:
-        bounds = []
+        found = []
         for part in constraints.having(inclusive, exclusive):
             closed, opened = part.keywords.get(inclusive), part.keywords.get(exclusive)
             if isinstance(opened, bool):  # draft 4 marks the other keyword as exclusive
                 opened = closed if opened else None
             if closed is not None:
-                bounds.append(math.ceil(sign * closed) if whole else sign * closed)
+                found.append(math.ceil(sign * closed) if whole else sign * closed)
             if opened is not None:
                 steps_by_one = whole or abs(opened) > 1e300
-                bounds.append(
-                    math.floor(sign * opened) + 1 if steps_by_one else math.nextafter(sign * opened, math.inf)
-                )
-        return sign * max(bounds) if bounds else None
+                found.append(math.floor(sign * opened) + 1 if steps_by_one else math.nextafter(sign * opened, math.inf))
+        return sign * max(found) if found else None
 
     return tightest(*_LOWER, 1), tightest(*_UPPER, -1)
 

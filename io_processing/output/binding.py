@@ -65,7 +65,7 @@ class OutputFormat:
         if channels := self.channels:
             answer = "" if may_call else channels.content_header + channels.message
             return self._encode(f"{channels.end}{channels.start}assistant{answer}")
-        return self._encode(f"\n{self.think_tags.close}") if self.think_tags else []
+        return self._encode(f"\n{self.think_tags.close}\n\n") if self.think_tags else []
 
     def start_of_answer(self, written: Sequence[int]) -> list[int]:
         """The tokens that must follow `written` before the model can address the user."""

@@ -10,7 +10,7 @@ from itertools import cycle
 from io_processing.conversation import Conversation
 from io_processing.prompt import Prompt
 from ovms_py.engine.protocol import PromptImage
-from ovms_py.errors import InvalidRequest
+from ovms_py.errors import InvalidRequest, SetupError
 from ovms_py.images import load_images
 from ovms_py.kinds import TEXT
 from ovms_py.serving.metrics import RequestMeter
@@ -32,6 +32,9 @@ class LanguageModel(Model):
 
     def __init__(self, version: ModelVersion, server: ServerSettings) -> None:
         super().__init__(version, server)
+        for builder in self.processor.builders.values():
+            if reserved := sorted(builder.template.reserved_names.intersection(server.chat_template_kwargs)):
+                raise SetupError(f"--chat_template_kwargs cannot set {reserved[0]!r}, which the server sets itself")
         self._server = server
         self._preflight = Preflight(self.settings.path, version.fingerprint)
         self._guide = Guide(self.settings, self.processor, self._preflight)

@@ -7,6 +7,7 @@ import ollama
 import pytest
 
 from scripts.support import playback
+from scripts.support.command import ScriptError
 from scripts.support.launcher import MODEL, serve_model
 from scripts.support.processes import wait_until
 from tests.end_to_end.api import protocols, script
@@ -118,6 +119,12 @@ def test_the_servers_template_variables_give_way_to_a_requests_and_a_flag_turns_
         lowered = ask(server, play, "good and bad", max_tokens=500)
         assert lowered["usage"]["completion_tokens"] == play.lengths["bad"] + 9
         assert lowered["choices"][0]["finish_reason"] == "length"
+
+
+def test_a_template_variable_that_the_server_sets_is_refused_at_the_start(play):
+    flags = ("--chat_template_kwargs", '{"tools": []}')
+    with pytest.raises(ScriptError, match="cannot set 'tools'"), serve_model(play.folder, *flags):
+        pass
 
 
 def test_a_request_turns_retries_off_and_a_call_in_pieces_has_none(server, play):

@@ -77,7 +77,7 @@ def play(*replies, parsers=("hermes3", "qwen3"), opening="", max_tokens=5000, li
 )
 def test_reasoning_is_closed_at_the_budget_and_the_model_may_then_call(parsers, opening, thought, budget, restart):
     reply, turn, restarts = play(thought, CALL, parsers=parsers, opening=opening, thinking_budget=budget)
-    assert restarts == [restart]
+    assert restarts == [restart + "\n\n"]
     assert reply == Reply(restart.removeprefix("<think>").partition("\n")[0], "", [("stop", "{}")])
     assert turn.end == "stop"
 
