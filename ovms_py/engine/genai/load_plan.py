@@ -199,7 +199,7 @@ class _Planner:
                 caches_prefixes=setup.scheduler.enable_prefix_caching if batching else self._stateful_caches_prefixes(),
                 has_negative_ids=bool(batching and batching.uses_negative_ids),
                 why_no_hook=why_no_hook,
-                why_no_prompt_scores=batching and _why_no_prompt_scores(batching),
+                why_no_prompt_scores=_why_no_prompt_scores(batching) if batching else None,
             ),
             tuple(self._decisions),
             prompt_form,
@@ -381,7 +381,8 @@ class _Planner:
         }
         if obstacle := next((why for why, applies in obstacles.items() if applies), self._findings.hook_fault):
             return obstacle
-        if not logits_hook.runs_in_callers_thread(self._properties):
+        of_model = self._properties.get("MODEL_PROPERTIES", {}).get("language_model", {})
+        if not logits_hook.runs_in_callers_thread(configs.plugin_properties(self._properties | of_model)):
             return "--plugin_config asks for more than one stream"
         return None
 

@@ -17,7 +17,6 @@ import openvino
 import openvino.opset15 as op
 from numpy.typing import NDArray
 
-from ovms_py.engine.genai import configs
 from ovms_py.engine.genai.rewrites.store import Rewrite
 from ovms_py.model_files.folder import ModelFolder
 
@@ -99,17 +98,17 @@ def runs_in_callers_thread(properties: Mapping[str, Any]) -> bool:
 
     This tries a graph of the hook alone, through a call that does release the GIL.
     """
-    own = {**properties, **properties.get("MODEL_PROPERTIES", {}).get("language_model", {}), "CACHE_DIR": ""}
     given = op.parameter([1], numpy.float32)
     graph = openvino.Model([op.result(LogitsHook([op.relu(given).output(0)]).output(0))], [given])
     LogitsHook.thread = None
     with suppress(RuntimeError):  # the load itself will name a wrong property
-        openvino.Core().compile_model(graph, "CPU", configs.plugin_properties(own))([numpy.zeros(1, numpy.float32)])
+        openvino.Core().compile_model(graph, "CPU", {**properties, "CACHE_DIR": ""})([numpy.zeros(1, numpy.float32)])
     return LogitsHook.thread == threading.get_ident()
 
 
 def _parameters_before(last: openvino.Node) -> dict[str, openvino.Output]:
-    found, seen, nodes = {}, set(), [last]
+    found: dict[str, openvino.Output] = {}
+    seen, nodes = set(), [last]
     while nodes:
         node = nodes.pop()
         if (identity := node.get_instance_id()) not in seen:
