@@ -38,7 +38,7 @@ _METADATA = (
 # What the server derives from a model, and makes again.
 _CACHES = (
     *(".batching-checks", ".int8-activations", ".int8-products", ".positions", ".text-only"),
-    *(".from-embeddings", ".from-ids", ".from-ids-stateful"),
+    *(".from-embeddings", ".from-ids", ".from-ids-stateful", ".logits-hook"),
 )
 # The options of a graph that suit only the model that they were chosen for.
 _MODEL_OPTIONS = ("tool_parser", "reasoning_parser", "pooling", "draft_models_path")
