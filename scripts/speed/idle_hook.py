@@ -15,7 +15,7 @@ from ovms_py.engine.genai.batching.loop import Batching
 from ovms_py.engine.genai.load_plan import plan_load
 from ovms_py.engine.protocol import Generate, Load, Sampling
 from ovms_py.processor import Processor, read_processor
-from ovms_py.settings import ModelSettings
+from ovms_py.settings import ModelSettings, SchedulerSettings
 from scripts.speed import agent_script
 from scripts.speed.workloads import CHAT_TOKENS
 from scripts.support.command import ScriptError, argument_parser, positive, run
@@ -28,20 +28,21 @@ _CONTEXT = 2048
 def main(argv: Sequence[str]) -> int:
     parser = argument_parser("benchmark hook", __doc__)
     parser.add_argument("--model", default="default", help="a role in models/tested.toml, a repository or a folder")
-    parser.add_argument("--rounds", type=positive, default=6)
+    parser.add_argument("--rounds", type=positive, default=4, help="for each order of loading")
     parser.add_argument("--all_cores", action="store_true")
     given = parser.parse_args(argv)
-    settings = ModelSettings("model", model_folder(given.model), device="CPU")
-    threads, clock = ({}, time.perf_counter) if given.all_cores else ({"INFERENCE_NUM_THREADS": 1}, time.thread_time)
-    hooked, plain = (
-        Batching(plan_load(Load.alone(replace(settings, plugin_config={**threads, "logits_hook": on}), _CONTEXT)))
-        for on in (True, False)
+    settings = ModelSettings(
+        "model", model_folder(given.model), device="CPU", scheduler=SchedulerSettings(cache_size=1)
     )
-    if ("logit_bias",) in hooked.limits.conflicts or not hooked.hook_works():
-        raise ScriptError("This model gets no hook. --inspect_model says why.")
+    threads, clock = ({}, time.perf_counter) if given.all_cores else ({"INFERENCE_NUM_THREADS": 1}, time.thread_time)
     times: dict[str, list[tuple[float, float]]] = {}
-    for row, task in _tasks(read_processor(settings), given.rounds):
-        times.setdefault(row, []).append(_in_turns(hooked, plain, task, clock))
+    for order in ((True, False), (False, True)):  # two loads of one model can differ by more than the hook costs
+        backends = {on: _load(replace(settings, plugin_config={**threads, "logits_hook": on})) for on in order}
+        if ("logit_bias",) in backends[True].limits.conflicts or not backends[True].hook_works():
+            raise ScriptError("This model gets no hook. --inspect_model says why.")
+        for row, task in _tasks(read_processor(settings), given.rounds):
+            times.setdefault(row, []).append(_in_turns(backends[True], backends[False], task, clock))
+        backends.clear()
     rows = []
     for row, pairs in times.items():
         ratios = [ours / theirs for ours, theirs in pairs]
@@ -49,6 +50,10 @@ def main(argv: Sequence[str]) -> int:
         rows.append([row, f"{seconds:.2f} s", f"{median(ratios):.3f}", f"{min(ratios):.3f} to {max(ratios):.3f}"])
     print(markdown(["Request", "Without the hook", "With it, over that", "Range"], rows))
     return 0
+
+
+def _load(settings: ModelSettings) -> Batching:
+    return Batching(plan_load(Load.alone(settings, _CONTEXT)))
 
 
 def _tasks(processor: Processor, rounds: int) -> Iterator[tuple[str, Generate]]:
