@@ -5,6 +5,7 @@ import logging
 import math
 import re
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
@@ -188,4 +189,8 @@ def _maps_any(pid: int | None, files: Sequence[Path]) -> bool:
         mapped = {Path(region.path) for region in psutil.Process(pid).memory_maps()}
     except (psutil.Error, OSError, AttributeError):  # macOS does not tell
         return True
-    return any(file.resolve() in mapped for file in files)
+    # The worker may have a file through a hard link of the same name, in a rewritten copy of the model.
+    links = ((file, other) for file in files for other in mapped if other.name == file.name)
+    with suppress(OSError):  # one has just been deleted
+        return any(file.resolve() in mapped for file in files) or any(file.samefile(other) for file, other in links)
+    return False

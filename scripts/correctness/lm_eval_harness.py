@@ -113,9 +113,9 @@ def _write_tasks(folder: Path) -> None:
 
 def _evaluate(tasks: Path, backend: str, arguments: str) -> Outcome:
     output = tasks / backend
-    command = [python_in(FOLDER), "-m", "lm_eval", "--model", backend, "--model_args", arguments, "--device", "cpu"]
-    command += ["--tasks", "choices,texts", "--include_path", tasks, "--batch_size", "4"]
-    command += ["--log_samples", "--output_path", output]
+    command = [str(python_in(FOLDER)), "-m", "lm_eval", "--model", backend, "--model_args", arguments]
+    command += ["--tasks", "choices,texts", "--include_path", str(tasks), "--batch_size", "4", "--device", "cpu"]
+    command += ["--log_samples", "--output_path", str(output)]
     done = subprocess.run(command, capture_output=True, text=True, env=clean_environment(), cwd=tasks)
     if done.returncode:
         raise ScriptError(f"The harness stopped on its {backend} back end:\n{done.stderr[-4000:]}")

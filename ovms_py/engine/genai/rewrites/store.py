@@ -171,7 +171,11 @@ class _Copy:
 
     def _expected_stamp(self) -> str:
         sizes = {file.name: file.stat().st_size for file in self.path.glob("[!.]*")}
-        return json.dumps({"origin": self.origin, "sizes": sizes}, sort_keys=True)
+        stamp: dict[str, object] = {"origin": self.origin, "sizes": sizes}
+        if not self.rewrite.copies_weights:  # copying the model's folder can turn a link into a second set of weights
+            originals = (file for file in _matches(self._source, _GRAPHS) if file.name in sizes)
+            stamp["links"] = [file.name for file in originals if file.samefile(self.path / file.name)]
+        return json.dumps(stamp, sort_keys=True)
 
 
 def _matches(folder: Path, patterns: Sequence[str]) -> list[Path]:

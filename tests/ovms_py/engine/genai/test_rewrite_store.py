@@ -2,6 +2,7 @@
 
 import errno
 import os
+import shutil
 from unittest import mock
 
 import openvino
@@ -73,3 +74,11 @@ def test_a_folder_that_cannot_be_written_gets_one_copy_in_the_users_cache(tmp_pa
     (tmp_path / ".first").write_text("a file, where the copy would go")
     copy = provide(tmp_path)
     assert copy.is_relative_to(cache) and (copy / ENCODER).read_text() == "weights" and provide(tmp_path) == copy
+
+
+def test_a_link_that_became_a_file_when_the_model_was_copied_is_made_again(tmp_path):
+    (first := tmp_path / "first").mkdir()
+    (first / ENCODER).write_text("weights")
+    provide(first)
+    second = shutil.copytree(first, tmp_path / "second")
+    assert (provide(second) / ENCODER).samefile(second / ENCODER)
