@@ -13,10 +13,9 @@ from ovms_py.api.http.streaming import EventStream, Framing
 from ovms_py.api.http.wire import Json, JsonResponse
 from ovms_py.api.logprobs import bounded
 from ovms_py.errors import RequestError
-from ovms_py.text.choice import ChoiceEvent
 from ovms_py.text.generation import Generation
 from ovms_py.text.language_model import LanguageModel
-from ovms_py.text.request import Request
+from ovms_py.text.request import ChoiceEvent, Request
 
 
 class Reply(ABC):

@@ -85,6 +85,11 @@ class Scheduler:
         self.waiting.extend(jobs)
         self._admit()
 
+    def switch(self, last: Job, job: Job) -> None:
+        """`job` goes on with the reply of `last`, and so comes before the queue."""
+        self.waiting.appendleft(job)
+        self.cancel(last)
+
     def cancel(self, *jobs: Job) -> None:
         for job in jobs:
             if self.running.pop(job.number, None):

@@ -10,8 +10,7 @@ from ovms_py.errors import RequestError
 from ovms_py.processor import Processor
 from ovms_py.text.grammar.guide import Guide
 from ovms_py.text.outputs import Outputs
-from ovms_py.text.request import ChoiceEvent as ChoiceEvent
-from ovms_py.text.request import Finished, Request, TokenLogprob
+from ovms_py.text.request import ChoiceEvent, Finished, Request, TokenLogprob
 from ovms_py.text.retries import CallReview
 from ovms_py.text.turn import Turn, TurnPlan
 

@@ -1,7 +1,7 @@
 """The engine's outputs for one choice, from whichever job is writing it."""
 
 import asyncio
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import partial
 
 from ovms_py.engine.protocol import Generate, Limits, Tokens
@@ -16,8 +16,8 @@ class Outputs:
 
     def __init__(self, engine: Engine, meter: RequestMeter) -> None:
         self.meter = meter
-        self.cancel: Callable[[], None] = lambda: None
         self._engine = engine
+        self._job: Job | None = None  # the first choice of a beam search has it
         self._queue: asyncio.Queue[Delivery] = asyncio.Queue()
 
     @property
@@ -30,10 +30,9 @@ class Outputs:
         groups = [[cls(engine, meter) for _ in range(task.choices)] for task in tasks]
         jobs = [Job(task, partial(_deliver, group)) for task, group in zip(tasks, groups, strict=True)]
         if tasks[0].max_tokens or tasks[0].sampling.prompt_logprobs:
-            scheduler = engine.available()
-            scheduler.submit(*jobs)
+            engine.available().submit(*jobs)
             for job, group in zip(jobs, groups, strict=True):
-                group[0].cancel = partial(scheduler.cancel, job)
+                group[0]._job = job
         else:
             for job in jobs:
                 for choice in range(tasks[0].choices):
@@ -42,11 +41,14 @@ class Outputs:
 
     def switch(self, task: Generate) -> None:
         """Go on with another task. What the last one wrote and nobody has read is dropped."""
-        scheduler, job = self._engine.available(), Job(task, self.put)
-        self._queue = asyncio.Queue()
-        scheduler.waiting.appendleft(job)  # it takes the place that the last one leaves
-        self.cancel()
-        self.cancel = partial(scheduler.cancel, job)
+        assert self._job
+        scheduler, last = self._engine.available(), self._job
+        self._job, self._queue = Job(task, self.put), asyncio.Queue()
+        scheduler.switch(last, self._job)
+
+    def cancel(self) -> None:
+        if self._job:
+            self._engine.scheduler.cancel(self._job)
 
     def put(self, output: Delivery) -> None:
         if isinstance(output, Tokens):

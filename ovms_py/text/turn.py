@@ -125,9 +125,7 @@ class Turn:
         prompt = replace(self.plan.prompt, handover=read_handover(self._format, task.prompt))
         guide = self._guide.grammar_of_words if self.withheld else self._guide.grammar
         grammar = await guide(request, prompt, self._outputs.limits)
-        sampling = replace(task.sampling, prompt_logprobs=False)
-        max_tokens = task.max_tokens - self._taken_back
-        self._outputs.switch(replace(task, grammar=grammar, sampling=sampling, max_tokens=max_tokens))
+        self._outputs.switch(replace(task, grammar=grammar, max_tokens=task.max_tokens - self._taken_back))
         self._must_restart = False
 
     # The thinking budget

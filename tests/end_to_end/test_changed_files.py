@@ -168,7 +168,7 @@ def test_a_model_that_was_unloaded_comes_back_with_its_new_files_and_their_graph
         shutil.copytree(new.folder, folder, dirs_exist_ok=True)
         (folder / "graph.pbtxt").write_text(SHORT_REPLIES)
         assert says(server, new) == NEW
-        assert post_chat(server, "Hi", max_tokens=21).status_code == 400
+        assert post_chat(server, "Hi", max_tokens=21, **ENDLESS).json()["usage"]["completion_tokens"] == 20
 
 
 def test_a_lone_model_takes_the_graph_of_the_folder_that_replaces_it(old, new, folder, tmp_path):
@@ -181,7 +181,7 @@ def test_a_lone_model_takes_the_graph_of_the_folder_that_replaces_it(old, new, f
         (folder / "graph.pbtxt").write_text(SHORT_REPLIES)
         assert reload(server) == reload(server) == ("AVAILABLE", "OK")
         assert says(server, new) == NEW
-        assert post_chat(server, "Hi", max_tokens=21).status_code == 400
+        assert post_chat(server, "Hi", max_tokens=21, **ENDLESS).json()["usage"]["completion_tokens"] == 20
         assert server.log.count("colour has no effect") == 1
 
 

@@ -69,7 +69,8 @@ def test_reloads_under_load_fail_no_request(repository):
 
             repository.configure("acme/one", "max_tokens_limit: 7")
             wait_until(lambda: not is_running(server.workers("acme/one")[0]))
-            assert post_chat(server, repository.cue, model="acme/one", max_tokens=8).status_code == 400
+            limited = post_chat(server, repository.cue, model="acme/one", max_tokens=8, **ENDLESS)
+            assert limited.json()["usage"]["completion_tokens"] == 7
 
             repository.configure("acme/one", 'device: "GPU.7"')
             status = server.http.post("/v1/config/reload").json()["acme/one"]["model_version_status"][0]

@@ -32,9 +32,8 @@ from ovms_py.api.reply_format import OutputFormatOptions
 from ovms_py.api.replying import Reply, respond
 from ovms_py.api.thinking import Budget, Effort, Mode, ThinkingOptions
 from ovms_py.errors import RequestError, invalid
-from ovms_py.text.choice import ChoiceEvent
 from ovms_py.text.language_model import LanguageModel
-from ovms_py.text.request import NamedTool, Request, ToolChoice, question_among
+from ovms_py.text.request import ChoiceEvent, NamedTool, Request, ToolChoice, question_among
 
 router = json_router()
 

@@ -20,9 +20,8 @@ from ovms_py.api.ollama.options import OllamaGeneration
 from ovms_py.api.replying import Reply
 from ovms_py.errors import InvalidRequest, RequestError
 from ovms_py.serving.model import Model
-from ovms_py.text.choice import ChoiceEvent
 from ovms_py.text.language_model import LanguageModel
-from ovms_py.text.request import Request, TokenLogprob
+from ovms_py.text.request import ChoiceEvent, Request, TokenLogprob
 
 logger = logging.getLogger(__name__)
 

@@ -32,8 +32,7 @@ from ovms_py.api.openai.inspection import Inspection, inspection
 from ovms_py.api.openai.parts import Parts, content_parts, reasoning_in
 from ovms_py.api.replying import respond
 from ovms_py.api.thinking import Effort
-from ovms_py.text.choice import ChoiceEvent
-from ovms_py.text.request import Finished, Request, TokenLogprob, question_among
+from ovms_py.text.request import ChoiceEvent, Finished, Request, TokenLogprob, question_among
 
 router = json_router()
 

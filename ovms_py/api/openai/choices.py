@@ -16,7 +16,7 @@ from ovms_py.api.http.wire import Json, new_id
 from ovms_py.api.openai.errors import error_body
 from ovms_py.api.replying import Reply
 from ovms_py.errors import RequestError
-from ovms_py.text.choice import ChoiceEvent
+from ovms_py.text.request import ChoiceEvent
 
 SSE_UNTIL_DONE = replace(SSE, end=b"data: [DONE]\n\n")
 

@@ -20,10 +20,9 @@ from ovms_py.api.logprobs import finite
 from ovms_py.api.openai.choices import ChoicesReply, CompletionUsage, Head, StreamOptions
 from ovms_py.api.replying import respond
 from ovms_py.errors import InvalidRequest, invalid
-from ovms_py.text.choice import ChoiceEvent
 from ovms_py.text.language_model import LanguageModel
 from ovms_py.text.plan import check_features
-from ovms_py.text.request import Finished, PromptLogprobs, Request, TokenLogprob
+from ovms_py.text.request import ChoiceEvent, Finished, PromptLogprobs, Request, TokenLogprob
 
 router = json_router()
 

@@ -21,8 +21,7 @@ from ovms_py.api.openai.responses.request import ResponsesRequest
 from ovms_py.api.openai.responses.tools import Toolbox
 from ovms_py.api.replying import Reply
 from ovms_py.errors import RequestError
-from ovms_py.text.choice import ChoiceEvent
-from ovms_py.text.request import Finished, TokenLogprob
+from ovms_py.text.request import ChoiceEvent, Finished, TokenLogprob
 
 _BODY = r'(?:[^"\\]|\\.)*+'  # of a JSON string
 _FIRST_STRING = re.compile(rf'\{{?"{_BODY}": "')
