@@ -23,7 +23,7 @@ class Choice:
     def __init__(self, plan: TurnPlan, outputs: Outputs, processor: Processor, guide: Guide, planner: Planner) -> None:
         self.meter = outputs.meter
         self.turns = [Turn(plan, outputs, processor, guide)]  # all but the first are retries
-        self.review = CallReview(plan.prompt.tools)
+        self.review = CallReview(plan.prompt.tools, plan.request.unchecked_tools)
         self._first, self._outputs, self._processor, self._guide = plan, outputs, processor, guide
         self._planner = planner
         self._said: list[Content | Reasoning] = []  # in the last turn
@@ -95,10 +95,11 @@ class Choice:
                         self._outputs.cancel()
                         return
             counts, words = turn.reader.parser.counts, self._text(Content).strip()
-            if turn.end == "length":
+            if turn.end == "length" or turn.reader.stops.found:
                 return
-            if words and counts and not (counts.parsed or counts.broken):
-                self.review.drop_held()
+            for call in self.review.end_retry():
+                yield call
+            if words and counts and not (counts.parsed or counts.broken) and self.review.yields_to(words):
                 yield Content("\n\n" * has_spoken + words)
 
     async def _start_retry(self) -> Turn:

@@ -28,6 +28,7 @@ class Request:
     include_stop: bool = False
     tool_choice: ToolChoice = "auto"
     withheld_tools: Collection[str] = ()  # by name: the client has these too, and forbids the model to call them
+    unchecked_tools: Collection[str] = ()  # by name: the client takes any arguments for these
     parallel_tool_calls: bool = True
     response_format: JsonObject | None = None  # as a chat request writes it
     skip_special_tokens: bool = True  # False also turns the parsers off

@@ -122,7 +122,7 @@ class Turn:
     async def _restart(self) -> None:
         request, task = self.plan.request, self.plan.task.continued(self.tokens)
         # A grammar starts afresh too, so it has to be the one for what is left of the reply.
-        prompt = replace(self.plan.prompt, handover=read_handover(self._format, task.prompt))
+        prompt = replace(self.plan.prompt, prefill=False, handover=read_handover(self._format, task.prompt))
         guide = self._guide.grammar_of_words if self.withheld else self._guide.grammar
         grammar = await guide(request, prompt, self._outputs.limits)
         self._outputs.switch(replace(task, grammar=grammar, max_tokens=task.max_tokens - self._taken_back))

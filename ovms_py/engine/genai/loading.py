@@ -11,6 +11,7 @@ from ovms_py.engine.genai.batching.loop import Batching
 from ovms_py.engine.genai.device_check import DeviceCheck, Runs
 from ovms_py.engine.genai.load_plan import Findings, LoadPlan, plan_load
 from ovms_py.engine.genai.reference import BatchingCheck
+from ovms_py.engine.genai.rewrites import logits_hook
 from ovms_py.engine.genai.scoring.backends import Embedder, Reranker
 from ovms_py.engine.genai.stateful import Stateful
 from ovms_py.engine.link import Link, cause
@@ -77,6 +78,8 @@ def _try(plan: LoadPlan, findings: Findings, check: DeviceCheck) -> Backend | Fi
 def _try_batching(plan: LoadPlan, findings: Findings) -> Batching | Findings:
     """A back end that is turned down is freed on return, so that the weights are in memory once."""
     assert plan.batching
+    if plan.batching.has_hook and plan.graph_folder(logits_hook.REWRITE) == plan.graph_folder():
+        return replace(findings, hook_fault="the copy of its graph with a hook on the logits could not be made")
     check = BatchingCheck(plan)
     check.run_reference()
     if not check.fault:

@@ -138,6 +138,16 @@ def test_a_request_turns_retries_off_and_a_call_in_pieces_has_none(server, play)
     assert json.loads("".join(piece.get("arguments", "") for piece in pieces)) == AS_WRITTEN
 
 
+def test_a_retry_that_meets_a_stop_string_leaves_the_first_call(server, play):
+    assert outcome(ask(server, play, "bad", "mended", stop=["."])) == (None, [AS_WRITTEN], 1)
+
+
+def test_a_custom_tool_takes_its_text_under_any_name(server, play):
+    tools = [{"type": "custom", "name": "get_weather"}]
+    (item,) = protocols.response(server, input=QUESTION, tools=tools, **turns(play, "bad", "question"))["output"]
+    assert (item["type"], item["input"]) == ("custom_tool_call", "Lima")
+
+
 def test_usage_counts_the_clients_prompt_and_all_tries(server, play):
     plain, retried = ask(server, play, "bad", tool_call_retries=0), ask(server, play, "bad", "question")
     assert retried["usage"]["prompt_tokens"] == plain["usage"]["prompt_tokens"]

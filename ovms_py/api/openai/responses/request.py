@@ -1,6 +1,7 @@
 """A request of the Responses API."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Annotated, Literal
 
 from pydantic import Field, field_validator
@@ -105,6 +106,7 @@ class ResponsesRequest(LogprobFields, ConversationRequest):
         request = self.request(
             conversation, max_tokens=limit, logprobs=self.wants_logprobs, top_logprobs=self.top_logprobs
         )
+        request = replace(request, unchecked_tools=toolbox.custom())
         return with_tools(request, tools, choice, withheld | toolbox.short_names(withheld))
 
     def repeated(self) -> Json:

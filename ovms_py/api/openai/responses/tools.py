@@ -131,6 +131,10 @@ class Toolbox:
         own = ((name, tool) for name, (_, tool) in self._by_name.items() if not isinstance(tool, SearchTool))
         return {name for name, tool in own if not is_direct(tool.allowed_callers)}
 
+    def custom(self) -> set[str]:
+        """The tools that take free text, which any arguments can become."""
+        return {name for name, (_, tool) in self._by_name.items() if isinstance(tool, CustomTool)}
+
     def short_names(self, names: Iterable[str]) -> set[str]:
         """Without their namespace, where no other tool is called so. A client may run a call by that name alone."""
         return {self._by_name[name][1].name for name in names} - self._by_name.keys()

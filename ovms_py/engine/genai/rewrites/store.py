@@ -91,7 +91,7 @@ class _Copy:
         """`origin` stands for the content of `source`."""
         self._source, self._source_origin, self.rewrite = source, origin, rewrite
         place = hashlib.sha256(bytes(source.resolve())).hexdigest()[:16]
-        self._home = Path(cache_dir, f"{place}.{rewrite.name}") if cache_dir else source / f".{rewrite.name}"
+        self._home = Path(cache_dir, f".{place}.{rewrite.name}") if cache_dir else source / f".{rewrite.name}"
         self._stamp = self._home / "stamp.json"
         self.origin = f"{origin} {rewrite.name} {rewrite.version} {openvino.__version__}"
 
