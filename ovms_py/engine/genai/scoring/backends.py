@@ -101,7 +101,10 @@ class Embedder(_Scorer):
         try:
             properties = _for_any_length(context_length or _USUAL_FIXED_LENGTH) if on_npu else {}
             self._graph = _Graph(graph, device, properties | dict(plan.properties))
-            width = self._states([[5, 6]])[0].shape[-1]
+            (states,) = self._states([[5, 6]])
+            if on_npu and numpy.isnan(states).any():  # the plugin reads memory that it has not written
+                raise RuntimeError("its states are NaN")
+            width = states.shape[-1]
         except RuntimeError as error:
             if not on_npu:
                 raise
