@@ -95,13 +95,14 @@ def test_a_call_is_withheld_at_the_probability_that_transformers_gives_its_openi
         tokenizer.encode('<tool_call>\n{"name": "'),
     )
     with torch.no_grad():
-        rows = reference(torch.tensor([prompt + opening])).logits[0, len(prompt) - 1 : -1].log_softmax(-1)
+        logits = reference(torch.tensor([prompt + opening]), use_cache=False).logits
+    rows = logits[0, len(prompt) - 1 : -1].log_softmax(-1)
     assert probability == pytest.approx(math.exp(rows[range(len(opening)), opening].sum()), abs=0.05)
     assert probability < 0.9
 
 
 @pytest.mark.parametrize(("fields", "length"), [({}, 1024), ({"ignore_eos": True}, 1100)])
-def test_a_real_loop_is_ended(batching_server, fields, length):
-    asked = {"model": MODEL, "prompt": "one two three " * 30, "temperature": 0, "max_tokens": 1100}
+def test_a_loop_in_the_engine_is_ended(batching_server, fields, length):
+    asked = {"model": MODEL, "prompt": "One,", "logit_bias": {"28": 100}, "max_tokens": 1100}
     reply = batching_server.openai.completions.create(**asked, extra_body=fields)
     assert (reply.usage.completion_tokens, reply.choices[0].finish_reason) == (length, "length")
