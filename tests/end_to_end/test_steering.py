@@ -81,7 +81,7 @@ def test_a_call_is_withheld_at_the_probability_that_transformers_gives_its_openi
 
         def ask(least):
             fields = {"tools": [WEATHER], "min_tool_call_probability": least, "max_tokens": 60, "inspect": True}
-            return post_chat(server, "Is Oslo nice?", **fields).json()
+            return post_chat(server, "What should I eat in Lima?", **fields).json()
 
         reply = ask(1)
         probability = reply["inspection"]["withheld_call"]["probability"]
