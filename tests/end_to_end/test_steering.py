@@ -6,7 +6,7 @@ import math
 import pytest
 
 from scripts.support.launcher import MODEL, serve_model
-from scripts.support.tested_models import TESTED, pulled
+from scripts.support.tested_models import pulled
 from tests.conftest import SAME_ON_ANY_CPU
 from tests.support.chat import post_chat, reply_to
 from tests.support.miniatures import miniature, miniature_source
@@ -71,12 +71,8 @@ def test_a_format_holds_after_the_budget_of_reasoning_that_the_client_began(thin
     assert json.loads(reply_to(thinker, "", **fields))["city"] in ("Oslo", "Lima")
 
 
-def test_a_call_is_withheld_at_the_probability_that_transformers_gives_its_opening():
-    import torch
-    from transformers import AutoModelForCausalLM, AutoTokenizer
-
-    tokenizer = AutoTokenizer.from_pretrained(TESTED["granite"])
-    reference = AutoModelForCausalLM.from_pretrained(TESTED["granite"], dtype=torch.float32)
+def test_a_call_is_withheld_at_the_probability_of_its_opening():
+    """test_logprobs.py holds a scored prompt to transformers. With 8-bit weights, Granite's values are not as close."""
     with serve_model(pulled("granite"), *SAME_ON_ANY_CPU) as server:
 
         def ask(least):
@@ -90,14 +86,10 @@ def test_a_call_is_withheld_at_the_probability_that_transformers_gives_its_openi
         assert ask(probability * 0.9)["choices"][0]["finish_reason"] == "tool_calls"
         assert "withheld=1" in server.log
 
-    prompt, opening = (
-        tokenizer.encode(text_of(reply["inspection"]["prompt"])),
-        tokenizer.encode('<tool_call>\n{"name": "'),
-    )
-    with torch.no_grad():
-        logits = reference(torch.tensor([prompt + opening]), use_cache=False).logits
-    rows = logits[0, len(prompt) - 1 : -1].log_softmax(-1)
-    assert probability == pytest.approx(math.exp(rows[range(len(opening)), opening].sum()), abs=0.05)
+        text = text_of(reply["inspection"]["prompt"]) + '<tool_call>\n{"name": "'
+        scored = server.openai.completions.create(model=MODEL, prompt=text, echo=True, logprobs=0, max_tokens=0)
+    opening = scored.choices[0].logprobs.token_logprobs[reply["usage"]["prompt_tokens"] :]
+    assert probability == pytest.approx(math.exp(sum(opening)), abs=0.01)
     assert probability < 0.9
 
 
