@@ -4,7 +4,7 @@ The engine cannot change a running reply. So the turn goes on as a new task, who
 """
 
 import math
-from collections.abc import AsyncIterator, Iterable, Iterator, Sequence
+from collections.abc import AsyncIterator, Iterable, Iterator
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import accumulate
@@ -102,6 +102,7 @@ class Turn:
         self.tokens.append(token)
         self._logprobs.append(logprob)
         yield from self._if_confident(self.reader.feed(token))
+        self._may_close_reasoning |= not self.reader.parser.is_reasoning
         if self.reader.has_stopped:
             self.end = "stop"
 
@@ -113,7 +114,7 @@ class Turn:
     def _scored(self, token: int, logprob: float, top: TopLogprobs = ()) -> TokenLogprob:
         return TokenLogprob(self._vocabulary.piece(token), logprob, [self._scored(*other) for other in top])
 
-    def _can_restart(self, more: int = 0) -> bool:
+    def _can_restart(self, more: int) -> bool:
         """With `more` tokens after those that it has."""
         task, longest = self.plan.task, self._outputs.limits.max_prompt
         fits = not longest or len(task.prompt) + len(self.tokens) + more <= longest
@@ -132,8 +133,6 @@ class Turn:
 
     def _is_over_budget(self) -> bool:
         budget, parser = self.plan.aids.thinking_budget, self.reader.parser
-        if not parser.is_reasoning:
-            self._may_close_reasoning = True
         return self._may_close_reasoning and parser.is_reasoning and 0 <= budget <= parser.reasoning_tokens
 
     def _close_reasoning(self) -> Iterator[Event | CallProgress]:
@@ -183,12 +182,9 @@ class Turn:
         count = len(self.tokens)
         if count % _LOOP_CHECK_EVERY or count < max(_LOOP_TOKENS, self.plan.task.sampling.min_tokens):
             return False
-        return repeats(self.tokens[-_LOOP_TOKENS:], _LONGEST_PERIOD)
-
-
-def repeats(tokens: Sequence[int], longest_period: int) -> bool:
-    periods = (period for period in range(1, longest_period + 1) if tokens[period] == tokens[0])
-    return any(tokens[period:] == tokens[:-period] for period in periods)
+        last = self.tokens[-_LOOP_TOKENS:]
+        periods = (period for period in range(1, _LONGEST_PERIOD + 1) if last[period] == last[0])
+        return any(last[period:] == last[:-period] for period in periods)
 
 
 def _continues_character(piece: bytes) -> bool:
