@@ -135,6 +135,7 @@ class ServerSettings:
     load_on_demand: bool = False
     idle_unload_seconds: float = 0  # 0 never unloads
     max_loaded_models: int = 0  # 0 is no limit; any other needs load_on_demand
+    warm_prompts: Path | None = None  # a file of chat requests, which each model reads once it has loaded
     max_queue_size: int = 256  # requests that may wait, for each model
     hang_seconds: float = 60  # a worker that is silent and idle for this long is restarted
     drain_seconds: float = 30  # what SIGTERM leaves running requests

@@ -207,6 +207,10 @@ _GROUPS: dict[str, dict[str, tuple[dict[str, Any], str]]] = {
             _COUNT | {"type": values.integer(0)},
             "load on demand, and past this many unload the longest idle (default: 0, no limit)",
         ),
+        "warm_prompts": (
+            _PATH,
+            "chat requests, in JSON or JSON lines, whose tools and instructions to read at each load",
+        ),
         "file_system_poll_wait_seconds": (_SECONDS, "between looks for changed files; 0 never looks (default: 1)"),
     },
     "overload and faults": {

@@ -24,6 +24,7 @@ from ovms_py.api.http.connections import Connection, Listener, connection_cap
 from ovms_py.api.http.event_loop import EventLoop
 from ovms_py.api.http.request_log import RequestLog
 from ovms_py.cli.terminal import command_line
+from ovms_py.cli.warm_prompts import read_warm_prompts
 from ovms_py.engine.process import STOP_SIGNALS
 from ovms_py.errors import SetupError
 from ovms_py.scoring.models import EmbeddingModel, RerankModel
@@ -45,6 +46,7 @@ def serve(settings: ServerSettings, read_catalog: Callable[[], Catalog]) -> None
     """Return after SIGTERM or Ctrl-C."""
     if settings.tls_certificate:
         _check_certificate(settings.tls_certificate, settings.tls_key)
+    warm_prompts = read_warm_prompts(settings.warm_prompts) if settings.warm_prompts else ()
     listeners = [_listen(address, settings.port) for address in settings.addresses]
     exposed = [host for host in (s.getsockname()[0] for s in listeners) if not ipaddress.ip_address(host).is_loopback]
     if exposed and not settings.api_key:
@@ -57,7 +59,7 @@ def serve(settings: ServerSettings, read_catalog: Callable[[], Catalog]) -> None
     sys.setswitchinterval(0.001)
     gc.freeze()  # or each full collection would pause them to walk all that was imported
     with asyncio.Runner(loop_factory=EventLoop) as runner:
-        runner.run(_run(settings, Registry(settings, read_catalog, _MODEL_TYPES), listeners))
+        runner.run(_run(settings, Registry(settings, read_catalog, _MODEL_TYPES, warm_prompts), listeners))
 
 
 def _check_certificate(certificate: Path, key: Path | None) -> None:

@@ -4,6 +4,8 @@ Left to compete for the KV cache, jobs are dropped by the engine, even in mid-re
 cache that it can use is reserved. Most requests allow a far longer reply than they get, so a large max_tokens is
 reserved in parts. A reply that fills its KV reservation pauses: it is preempted, and goes on as a new prompt ahead of
 the queue. One that cannot pause, and was given no limit, runs on while its reservation grows.
+
+One background job may run while there is no other. It has no place in the queue, and any other job ends it.
 """
 
 import itertools
@@ -63,6 +65,8 @@ class Scheduler:
         self.limits = limits
         self.waiting: deque[Job] = deque()
         self.running: dict[int, Job] = {}
+        self.background: Job | None = None
+        self.cached_so_far = 0  # tokens that jobs have added to the KV cache, evicted or not
         self._max_waiting = max_waiting
         self._send = send
         self._numbers = itertools.count()
@@ -90,20 +94,35 @@ class Scheduler:
         self.waiting.appendleft(job)
         self.cancel(last)
 
+    def run_in_background(self, job: Job) -> None:
+        """`job` writes one token. It gets Overloaded if there is another job, or as soon as one comes."""
+        if self.running or self.waiting or self.background:
+            job.deliver(self._overloaded())
+            return
+        self.background, job.number = job, next(self._numbers)
+        self._send(Start(job.number, job.task))
+
+    def job(self, number: int) -> Job | None:
+        """The one that the worker runs under this number, unless it has ended or is cancelled."""
+        return self.background if self.background and self.background.number == number else self.running.get(number)
+
     def cancel(self, *jobs: Job) -> None:
         for job in jobs:
-            if self.running.pop(job.number, None):
+            if job is self.background:
+                self._end_background()
+            elif self.running.pop(job.number, None):
                 self._send(Cancel(job.number))
             elif job in self.waiting:
                 self.waiting.remove(job)
         self._admit()
 
     def receive(self, number: int, output: Output) -> None:
-        job = self.running.get(number)
+        job = self.job(number)
         if job is None:  # cancelled while this was on its way
             return
         ended = True
         if isinstance(output, Tokens) and isinstance(job.task, Generate):
+            self.cached_so_far += len(output.ids) + (0 if job.written else len(job.task.prompt) - output.cached)
             job.written += output.ids
             ended = output.finish is not None and output.choice == job.task.choices - 1
             if (
@@ -114,20 +133,25 @@ class Scheduler:
                 output = replace(output, finish=None)
                 self.waiting.appendleft(job)
         job.deliver(RequestError(output.message, code="engine_error") if isinstance(output, Failure) else output)
-        if ended:
+        if job is self.background:
+            self.background = None
+        elif ended:
             del self.running[number]
             self._admit()
         elif grows(job.task, self.limits):
             self._grow(job)
 
     def fail_all(self, error: RequestError) -> None:
-        for job in (*self.running.values(), *self.waiting):
+        for job in (*self.running.values(), *self.waiting, *filter(None, [self.background])):
             job.deliver(error)
+        self.background = None
         self.running.clear()
         self.waiting.clear()
 
     def _admit(self) -> None:
         """In order of arrival, so that small jobs cannot starve a large one."""
+        if self.waiting:
+            self._end_background()
         while self.waiting and len(self.running) < self.limits.max_running:
             job = self.waiting[0]
             task, job.reserved = self._next_reservation(job)
@@ -136,6 +160,12 @@ class Scheduler:
             job.number = next(self._numbers)
             self.running[job.number] = self.waiting.popleft()
             self._send(Start(job.number, task))
+
+    def _end_background(self) -> None:
+        if job := self.background:
+            self.background = None
+            self._send(Cancel(job.number))
+            job.deliver(self._overloaded())
 
     def _unreserved(self) -> int:
         return (self.limits.cache_tokens or 0) - sum(job.reserved for job in self.running.values())

@@ -150,7 +150,7 @@ class Engine:
                     self._unread.pop(job, None)
                     self.scheduler.receive(job, output)
                 # Not when a job is cancelled: the worker hears of that only after the call that it is in.
-                self._unread = {job: size for job, size in self._unread.items() if job in self.scheduler.running}
+                self._unread = {job: size for job, size in self._unread.items() if self.scheduler.job(job)}
         except ChildExited as ending:
             return f"its worker {ending}"
 

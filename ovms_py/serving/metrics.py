@@ -162,6 +162,9 @@ def _engine_metrics(slots: Mapping[str, Slot]) -> list[Metric]:
     running = GaugeMetricFamily("ovms_requests_running", "Choices in the engine", labels=["name"])
     cache = GaugeMetricFamily("ovms_kv_cache_usage_ratio", "KV cache held by running requests", labels=["name"])
     restarts = CounterMetricFamily("ovms_worker_restarts", "Restarts of the worker since loading", labels=["name"])
+    to_warm = GaugeMetricFamily(
+        "ovms_prompts_to_warm", "Known prompts that the worker has yet to read", labels=["name"]
+    )
     for name, slot in slots.items():
         if slot.model is None:
             continue
@@ -170,7 +173,8 @@ def _engine_metrics(slots: Mapping[str, Slot]) -> list[Metric]:
         running.add_metric([name], len(engine.scheduler.running))
         cache.add_metric([name], engine.cache_use)
         restarts.add_metric([name], slot.restarts)
-    return [waiting, running, cache, restarts]
+        to_warm.add_metric([name], len(slot.warmer.pending))
+    return [waiting, running, cache, restarts, to_warm]
 
 
 def _as_ovms_names_it(metric: Metric) -> Metric:

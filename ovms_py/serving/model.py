@@ -2,10 +2,10 @@
 
 import asyncio
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import AsyncGenerator, Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import ClassVar, TypeVar
 
 from ovms_py.engine.protocol import Load
@@ -48,6 +48,16 @@ class ModelVersion:
         return cls(settings, fingerprint, folder, draft, read_processor(settings, folder))
 
 
+@dataclass(frozen=True)
+class KnownPrompt:
+    """A prompt to warm. It is not yet rendered, as the next worker may come with another template or tokenizer."""
+
+    content: object = field(repr=False)  # for `Model.warm`
+    key: bytes  # equal for equal contents
+    size: int  # in characters
+    origin: str = ""  # its place in the operator's file
+
+
 class InFlight:
     """A count of the requests that are using something."""
 
@@ -84,6 +94,7 @@ class Model:
         self.engine = Engine(self.settings.name, server)
         self.in_flight = InFlight()
         self.started = time.monotonic()
+        self.on_prompt: Callable[[KnownPrompt], None] | None = None  # told of each that a request brings
         self._tokenizing = InFlight()
 
     async def start(self, memory: MemoryShare) -> None:
@@ -93,6 +104,15 @@ class Model:
             Load(self.settings, version.folder, version.draft, self.processor.context_length, memory)
         )
         self.started = time.monotonic()
+
+    @property
+    def can_warm(self) -> bool:
+        """Once it has started: whether a prompt that it reads ahead of time stays in a prefix cache."""
+        return False
+
+    def warm(self, prompt: KnownPrompt) -> AsyncGenerator[bool, None]:
+        """Put `prompt` in the prefix cache, in short steps, and yield True between them. Raises RequestError."""
+        raise NotImplementedError
 
     async def tokenizing(self, work: Callable[[], T]) -> T:
         """Run `work`, which renders or encodes a client's text, off the event loop."""

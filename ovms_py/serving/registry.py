@@ -11,9 +11,10 @@ from ovms_py.errors import InvalidRequest, NotFound, SetupError, Unavailable
 from ovms_py.serving.budget import MemoryBudget
 from ovms_py.serving.lru import LoadedModels
 from ovms_py.serving.metrics import current_record
-from ovms_py.serving.model import Model
+from ovms_py.serving.model import KnownPrompt, Model
 from ovms_py.serving.reports import Profile, Profiles, Running, Status, running_of, status_of
 from ovms_py.serving.slot import ModelTypes, Shared, Slot
+from ovms_py.serving.warming import IdleTime
 from ovms_py.settings import Catalog, ModelSettings, ServerSettings
 
 logger = logging.getLogger(__name__)
@@ -24,12 +25,20 @@ _LATEST = ":latest"  # Ollama's apps add it to a name, or leave it off
 
 
 class Registry:
-    def __init__(self, settings: ServerSettings, read_catalog: Callable[[], Catalog], model_types: ModelTypes) -> None:
+    def __init__(
+        self,
+        settings: ServerSettings,
+        read_catalog: Callable[[], Catalog],
+        model_types: ModelTypes,
+        warm_prompts: Sequence[tuple[str, KnownPrompt]] = (),
+    ) -> None:
+        """Each of `warm_prompts` comes with the name of its model."""
         self.slots: dict[str, Slot] = {}
         self.is_closed = False
         self._settings = settings
         self._lru = LoadedModels(settings.max_loaded_models)
-        self._shared = Shared(settings, read_catalog, model_types, self._lru, MemoryBudget(settings))
+        self._shared = Shared(settings, read_catalog, model_types, self._lru, MemoryBudget(settings), IdleTime())
+        self._warm_prompts = warm_prompts
         self._catalog = Catalog(())
         self._main_names: dict[str, str] = {}  # from each name that is served to that of its slot
         self._profiles = Profiles()
@@ -151,7 +160,23 @@ class Registry:
             task = asyncio.create_task(self.slots.pop(name).drain())
             self._draining.add(task)
             task.add_done_callback(self._draining.discard)
+        self._assign_warm_prompts()
         return models
+
+    def _assign_warm_prompts(self) -> None:
+        """A config.json may list a model later. Without one, a name that is not served is a mistake."""
+        named: dict[Slot, list[KnownPrompt]] = {slot: [] for slot in self.slots.values()}
+        for name, prompt in self._warm_prompts:
+            try:
+                named[self._slot(name)].append(prompt)
+            except NotFound as error:
+                if self._has_started:
+                    continue
+                if not self._settings.config_path:
+                    raise SetupError(f"{prompt.origin}: {error.message}") from None
+                logger.warning("%s: %s", prompt.origin, error.message)
+        for slot, prompts in named.items():
+            slot.warmer.named = prompts
 
     def _asked_for(self, name: str) -> Slot:
         record = current_record()

@@ -16,6 +16,7 @@ from ovms_py.serving.budget import MemoryBudget
 from ovms_py.serving.lru import IdleTimer, LoadedModels
 from ovms_py.serving.model import FilesChanged, InFlight, Model, ModelVersion
 from ovms_py.serving.states import TRANSITIONS, Backoff, Event, State
+from ovms_py.serving.warming import IdleTime, Warmer
 from ovms_py.settings import Catalog, ModelSettings, ServerSettings
 
 logger = logging.getLogger(__name__)
@@ -35,6 +36,7 @@ class Shared:
     model_types: ModelTypes
     loaded: LoadedModels
     budget: MemoryBudget
+    idle_time: IdleTime
 
 
 class Slot:
@@ -47,6 +49,7 @@ class Slot:
         self.restarts = 0
         self.in_flight = InFlight()
         self.idle = IdleTimer(shared.server.idle_unload_seconds, self._unload)
+        self.warmer = Warmer(shared.idle_time)
         self._shared = shared
         self._fingerprint: Fingerprint | None = None  # of the last version that loaded
         self._seen: tuple[ModelSettings, Stamps] | None = None  # at the last refresh
@@ -75,7 +78,7 @@ class Slot:
         if keep_alive is not None:
             self.idle.keep_alive = keep_alive
         try:
-            with self.in_flight.one_more():
+            with self.in_flight.one_more(), self._shared.idle_time.interrupted():
                 if self.model is None:
                     await self._load_for_request()
                 if (model := self.model) is None:
@@ -158,6 +161,7 @@ class Slot:
         for model in self._closing.values():
             model.in_flight.stop_waiting()
         await self._wait_for_closing()
+        self.warmer.forget()
 
     # The events
 
@@ -198,6 +202,7 @@ class Slot:
     def _crashed(self, model: Model) -> None:
         if model is self.model and Event.CRASH in TRANSITIONS[self.state]:
             self._on(Event.CRASH)
+            self.warmer.follow(None)
             if time.monotonic() - model.started > Backoff.HEALTHY_SECONDS:
                 self._backoff.failures = 0
             if not self.state.is_loading:
@@ -272,7 +277,8 @@ class Slot:
             await asyncio.sleep(_RELEASE_POLL_SECONDS)
         started = time.monotonic()
         try:
-            model = await self._start_model(settings, may_keep_version)
+            with self._shared.idle_time.interrupted():
+                model = await self._start_model(settings, may_keep_version)
         except Exception as error:  # whatever one model's files do, the other models go on
             self._load_failed(settings, error)
         else:
@@ -332,6 +338,7 @@ class Slot:
 
     def _replace_model(self, model: Model | None) -> None:
         old, self.model = self.model, model
+        self.warmer.follow(model)
         if old:
             task = asyncio.create_task(self._retire(old))
             self._closing[task] = old

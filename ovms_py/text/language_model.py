@@ -1,7 +1,7 @@
 """A loaded model that writes text."""
 
 import asyncio
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncGenerator, AsyncIterator, Sequence
 from contextlib import ExitStack, asynccontextmanager, closing
 from dataclasses import replace
 from functools import partial
@@ -9,14 +9,14 @@ from itertools import cycle
 
 from io_processing.conversation import Conversation
 from io_processing.prompt import Prompt
-from ovms_py.engine.protocol import PromptImage
+from ovms_py.engine.protocol import Generate, PromptImage
 from ovms_py.errors import InvalidRequest, SetupError
 from ovms_py.images import load_images
 from ovms_py.kinds import TEXT
 from ovms_py.serving.metrics import RequestMeter
-from ovms_py.serving.model import Model, ModelVersion
+from ovms_py.serving.model import KnownPrompt, Model, ModelVersion
 from ovms_py.settings import ServerSettings
-from ovms_py.text import prompt_images
+from ovms_py.text import preamble, prompt_images
 from ovms_py.text.choice import Choice
 from ovms_py.text.generation import Generation
 from ovms_py.text.grammar.guide import Guide
@@ -62,7 +62,26 @@ class LanguageModel(Model):
                 ]
                 generation.add(plans[0].prompt, choices)
                 meter.accept(len(plans[0].prompt.ids))
+                if self.on_prompt and (known := preamble.remembered(request)):
+                    self.on_prompt(known)
             yield generation
+
+    @property
+    def can_warm(self) -> bool:
+        """Not on an NPU, whose cache holds one salt at a time, and whose prefill cannot give way to a request."""
+        scheduler, draft = self.settings.scheduler, self.settings.draft
+        is_ruled_out = scheduler.cache_eviction_config is not None or bool(draft and draft.eagle3_mode)
+        return (
+            self.engine.scheduler.limits.backend == "batching" and scheduler.enable_prefix_caching and not is_ruled_out
+        )
+
+    def warm(self, prompt: KnownPrompt) -> AsyncGenerator[bool, None]:
+        async def task_for(request: Request) -> Generate:
+            [turn] = await self._plan(request)
+            return turn.task
+
+        assert isinstance(prompt.content, Request)
+        return preamble.read(prompt.content, task_for, self.engine)
 
     async def _plan(self, request: Request) -> list[TurnPlan]:
         prompt, images = await self.prompt(request)

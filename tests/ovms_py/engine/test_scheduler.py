@@ -89,6 +89,18 @@ def test_the_longest_guided_reply_ends_when_nothing_else_can_make_room():
     assert other in scheduler.running.values()
 
 
+def test_a_background_job_has_no_place_and_gives_way_to_any_other():
+    sent, outputs = [], []
+    scheduler = Scheduler(replace(LIMITS, max_running=1), 0, sent.append)
+    scheduler.run_in_background(background := job(1000, 1, outputs=outputs))
+    assert not (scheduler.running or scheduler.waiting)
+    scheduler.submit(request := job(500))
+    assert sent[1:] == [Cancel(background.number), Start(request.number, request.task)]
+    scheduler.receive(background.number, Tokens([1], finish="length"))  # it was on its way
+    scheduler.run_in_background(job(outputs=outputs))
+    assert [type(output) for output in outputs] == [Overloaded, Overloaded] and len(sent) == 3
+
+
 def test_a_failure_ends_its_own_job_alone():
     outputs, scheduler = [], Scheduler(LIMITS, 8, lambda message: None)
     failing, other = job(outputs=outputs), job()
