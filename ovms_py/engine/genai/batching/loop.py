@@ -19,7 +19,9 @@ from ovms_py.engine.genai.batching.sequence import Sequence
 from ovms_py.engine.genai.grammars import CompiledGrammars
 from ovms_py.engine.genai.load_plan import LoadPlan
 from ovms_py.engine.genai.rewrites import logits_hook
-from ovms_py.engine.genai.speculation.verify import Speculator, can_verify
+from ovms_py.engine.genai.rewrites.draft_hook import StepChange
+from ovms_py.engine.genai.speculation.restarting import Restarter
+from ovms_py.engine.genai.speculation.widening import Widener, step_with
 from ovms_py.engine.link import Link, cause
 from ovms_py.engine.protocol import Failure, Generate, Sampling, Tokens
 
@@ -37,8 +39,10 @@ class Batching:
         self._plan = plan.batching
         scheduler = configs.scheduler_config(self._plan.engine_scheduler, self._plan.kv_cache)
         folder = plan.graph_folder(logits_hook.REWRITE) if self._plan.has_hook else plan.graph_folder()
-        options = plan.pipeline_options() | (logits_hook.pipeline_options() if self._plan.has_hook else {})
-        self.pipeline = ContinuousBatchingPipeline(folder, scheduler, plan.device, options)
+        may_widen = self._plan.has_hook and self._plan.proposes_drafts
+        with logits_hook.compiling(with_draft_hook=may_widen) as hooks:
+            options = plan.pipeline_options() | (hooks if self._plan.has_hook else {})
+            self.pipeline = ContinuousBatchingPipeline(folder, scheduler, plan.device, options)
 
         tokenizer = self.pipeline.get_tokenizer()
         self._negative_ids = NegativeIds(plan.limits.vocabulary_size or max(tokenizer.get_vocab().values()) + 1)
@@ -49,8 +53,10 @@ class Batching:
         self._running: list[Sequence] = []
         self._ended: list[tuple[int, Tokens | Failure]] = []  # of jobs that no sequence reports for
         self._request_ids = itertools.count()
-        self._speculator: Speculator | None = None
+        self._speculator: Widener | Restarter | None = None
 
+        self._widens = False  # during its own trial
+        self._widens = may_widen and self._widening_works()
         self.complete([configs.WARMUP])
         # Given a size in gigabytes, the engine tells only the share of it in use: see what the trial's one block was.
         blocks = scheduler.num_kv_blocks or round(100 / float(self.pipeline.get_metrics().max_cache_usage))
@@ -100,10 +106,9 @@ class Batching:
         if speculator := self._lone_speculator():
             speculator.step()
         elif self.pipeline.has_non_finished_requests():
-            started = time.perf_counter()
+            if self._speculator:
+                self._speculator.interrupt()
             self._step_engine()
-            for guard in self._admission.guards:
-                guard.after_step(time.perf_counter() - started)
         for sequence in self._running:
             sequence.prefill_steps -= 1
 
@@ -166,6 +171,22 @@ class Batching:
             return False
         return reply.ids == [token]
 
+    def _widening_works(self) -> bool:
+        """Whether a step that is replayed gives what the model does. Not every graph can take a step of no tokens."""
+        *prompt, token = ids = _TRIAL_PROMPTS[-2]
+        task = Generate(ids, 1, 0, Sampling(logit_bias={token: 1000}, logprobs=True))
+        try:
+            [expected] = self.complete([task])
+            self.start(0, replace(task, prompt=prompt, max_tokens=2))
+            [row] = step_with(StepChange(len(prompt) - 1, [token]), self.step)
+            step_with(StepChange(len(prompt), replayed=row), self.step)
+            [(_, reply)] = self.report()
+        except (RuntimeError, ValueError):
+            self.cancel(0)
+            self.complete([])
+            return False
+        return isinstance(reply, Tokens) and abs(reply.logprobs[-1] - expected.logprobs[0]) <= _TOLERANCE
+
     def _go_on_scoring(self, job: int, scores: PromptScores) -> None:
         if (missing := scores.first_missing) is not None:
             self._admission.add_scoring(job, scores, missing)
@@ -176,12 +197,15 @@ class Batching:
                 self._ended.append((job, Tokens((), finish="length", choice=choice, prompt_logprobs=scores.in_order)))
 
     def _step_engine(self) -> None:
+        started = time.perf_counter()
         # A beam search shows its progress only to the hook, which must know it once another sequence needs its rows.
         if self._plan.has_hook and any(one.needs_logits or one.is_beam_search for one in self._running):
             alone = not self._plan.engine_scheduler.dynamic_split_fuse
             step_with_logits(self.pipeline.step, self._running, prefills_alone=alone)
         else:
             self.pipeline.step()
+        for guard in self._admission.guards:
+            guard.after_step(time.perf_counter() - started)
 
     @property
     def _cache_use(self) -> float:
@@ -201,15 +225,19 @@ class Batching:
         is_changing = self._admission.waiting or self._ended or not self._running
         return not is_changing and all(sequence.is_decoding for sequence in self._running)
 
-    def _lone_speculator(self) -> Speculator | None:
-        """Only a lone sequence speculates: others would pay for the wider step, and spoil its echoed logits."""
+    def _lone_speculator(self) -> Widener | Restarter | None:
+        """Only a lone sequence speculates: others would pay for the wider step."""
         if not (self._plan.proposes_drafts and len(self._running) == 1) or self._admission.waiting:
             return None
-        (sequence,) = self._running
-        if not (sequence.is_decoding and can_verify(sequence.task)):
+        (sequence,), block = self._running, self._plan.kv_cache.block_tokens
+        if not (Widener if self._widens else Restarter).suits(sequence):
             return None
-        if not self._speculator or self._speculator.sequence is not sequence:
-            self._speculator = Speculator(sequence, self.pipeline, self._plan.kv_cache.block_tokens, self._resubmit)
+        if self._speculator and self._speculator.sequence is sequence:
+            return self._speculator
+        if self._widens:
+            self._speculator = Widener(sequence, block, self._step_engine)
+        else:
+            self._speculator = Restarter(sequence, self.pipeline, block, self._resubmit)
         return self._speculator
 
     def _drop_cancelled(self) -> bool:

@@ -17,6 +17,7 @@ import openvino
 import openvino.opset15 as op
 from numpy.typing import NDArray
 
+from ovms_py.engine.genai.rewrites import draft_hook
 from ovms_py.engine.genai.rewrites.store import Rewrite
 from ovms_py.model_files.folder import ModelFolder
 
@@ -30,16 +31,18 @@ class Batch:
     """What one step computed, in the engine's own memory. A subsequence is the tokens of one sequence, or beam."""
 
     logits: NDArray[numpy.float32]  # a row for each token that is sampled or echoed; in some graphs, for every token
+    draft_logits: NDArray[numpy.float32]  # a row for each draft token of a widened step
     starts: NDArray[numpy.int32]  # the position of each subsequence's first token
     bounds: NDArray[numpy.int32]  # where each subsequence begins among the step's tokens, and then their number
     ids: NDArray[numpy.int64] | None = None  # of those tokens, unless the graph reads embeddings
 
 
 class LogitsHook(openvino.Op):  # type: ignore[misc]
-    """The engine makes the instances, so the observer belongs to the class. A process steps one pipeline at a time."""
+    """The engine makes the instances, so the observers belong to the class. A process steps one pipeline at a time."""
 
     class_type_info = openvino.DiscreteTypeInfo(_NAME, _OPSET)
-    observer: ClassVar[Callable[[Batch], None] | None] = None
+    observers: ClassVar[list[Callable[[Batch], None]]] = []
+    adds_draft_hook: ClassVar[bool] = False  # to the graph that is being compiled
     thread: ClassVar[int | None] = None  # that ran it last
 
     def __init__(self, inputs: Sequence[openvino.Output] | None = None) -> None:
@@ -56,6 +59,11 @@ class LogitsHook(openvino.Op):  # type: ignore[misc]
 
     def validate_and_infer_types(self) -> None:
         self.set_output_type(0, openvino.Type.f32, openvino.PartialShape([1]))
+        if LogitsHook.adds_draft_hook and self.get_input_size() == 1:
+            # Behind the graph's result it is copied last, and so can still change what that result is.
+            readers = (reader.get_node() for reader in self.input_value(0).get_target_inputs())
+            if result := next((node for node in readers if node.get_type_name() == "Result"), None):
+                self.set_arguments([result.output(0)])
 
     def clone_with_new_inputs(self, inputs: list[openvino.Output]) -> openvino.Node:
         # At each step the plugin makes a copy only to learn its shape, and an operation in Python is never freed.
@@ -63,7 +71,10 @@ class LogitsHook(openvino.Op):  # type: ignore[misc]
             return _SAME_SHAPE
         # It copies the whole graph to compile it, which is the first chance to reach the engine's own inputs.
         if len(inputs) == 1:
-            found = _parameters_before(inputs[0].get_node())
+            found = _parameters_before(last := inputs[0].get_node())
+            if last.get_type_name() == "Result":
+                draft_hook.splice(found, last)
+                inputs = [last.input_value(0)]
             names = _LAYOUT if "inputs_embeds" in found else (*_LAYOUT, "input_ids")
             inputs = [*inputs, *(found[name] for name in names if name in found)]
         return LogitsHook(inputs)
@@ -73,24 +84,34 @@ class LogitsHook(openvino.Op):  # type: ignore[misc]
 
     def evaluate(self, outputs: Sequence[openvino.Tensor], inputs: Sequence[openvino.Tensor]) -> bool:
         LogitsHook.thread = threading.get_ident()
-        if (observer := LogitsHook.observer) and len(inputs) > len(_LAYOUT):
+        if LogitsHook.observers and len(inputs) > len(_LAYOUT):
             logits, *others = (tensor.data for tensor in inputs)
-            observer(Batch(logits.reshape(-1, logits.shape[-1]), *(each.ravel() for each in others)))
+            rows = logits.reshape(-1, logits.shape[-1])
+            own = len(rows) - draft_hook.added_rows()
+            batch = Batch(rows[:own], rows[own:], *(each.ravel() for each in others))
+            for observer in LogitsHook.observers:
+                observer(batch)
         return True
 
 
 @contextmanager
 def observed_by(observer: Callable[[Batch], None]) -> Iterator[None]:
     """An exception in `observer` would fail the whole step."""
-    LogitsHook.observer = observer
+    LogitsHook.observers.append(observer)
     try:
         yield
     finally:
-        LogitsHook.observer = None
+        LogitsHook.observers.pop()
 
 
-def pipeline_options() -> dict[str, Any]:
-    return {"extensions": [openvino.OpExtension(LogitsHook)]}
+@contextmanager
+def compiling(*, with_draft_hook: bool) -> Iterator[dict[str, Any]]:
+    """Gives the options for the pipeline that is made inside it."""
+    LogitsHook.adds_draft_hook = with_draft_hook
+    try:
+        yield {"extensions": [openvino.OpExtension(LogitsHook), openvino.OpExtension(draft_hook.DraftHook)]}
+    finally:
+        LogitsHook.adds_draft_hook = False
 
 
 def runs_in_callers_thread(properties: Mapping[str, Any]) -> bool:

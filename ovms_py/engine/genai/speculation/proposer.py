@@ -1,101 +1,137 @@
-"""Draft tokens, where the reply is nearly certain: a call's fixed syntax, a value, or more of a text that it copies.
+"""Draft tokens, each with its chance: a call's fixed syntax, a value, or more of a text that the reply copies.
 
-A rejected draft wastes a whole step, so a draft stops where the model has a choice. Tokens are held as characters,
-which makes each search among them one call of `str.find`.
+Tokens are held as characters, which makes each search among them one call of `str.find`.
 """
 
+from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
+from copy import copy
 from os.path import commonprefix
+from typing import NamedTuple
 
-from ovms_py.engine.protocol import Outline
+from ovms_py.engine.protocol import Generate, Outline
 
 LONGEST_DRAFT = 32  # tokens; also the longest match that is looked for
-_SHORTEST_COPY = 4  # tokens that must match, until drafts are rejected
 _VALUE, _NEXT_OUTLINE = "\U0010fffe", "\U0010ffff"  # past every vocabulary
+
+# How often each source is right, until the reply shows otherwise. A copy's source is the length of its match.
+_Source = str | int
+_HIT_RATES: dict[_Source, float] = {"opening": 0.7, "syntax": 0.98, "value": 0.85}
+_HIT_RATES |= {1: 0.2, 2: 0.4, 3: 0.55, 4: 0.7, 8: 0.9}
+_PRIOR_GUESSES = 6  # that those rates count as
+_CONTEXT_PER_STEP, _DEAREST_ATTENTION = 1000, 7
+
+
+class _Guess(NamedTuple):
+    chance: float
+    token: str
+    source: _Source
 
 
 class Proposer:
-    def __init__(self, prompt: Sequence[int], outlines: Sequence[Outline], values: Sequence[Sequence[int]]) -> None:
-        self._text, self._call, self._values = _as_text(prompt), _CallTracker(outlines), list(map(_as_text, values))
-        self._shortest_copy = _SHORTEST_COPY
-        self._misleading: set[str] = set()  # clues whose drafts were rejected whole
-        self._clue: str | None = None  # what the last draft followed in a call; None if it was a copy
+    def __init__(self, request: Generate) -> None:
+        self._request = request
+        self._text, self._call = _as_text(request.prompt), _CallTracker(request.outlines, request.likely_values)
+        self._match = self._text[-LONGEST_DRAFT:]  # no longer ending of the text occurs earlier in it
+        self._guessed: list[list[_Guess]] = []  # for each of the tokens to come, by every source
+        self._tries: Counter[_Source] = Counter()
+        self._hits: Counter[_Source] = Counter()
 
-    def extend(self, tokens: Iterable[int]) -> None:
+    def propose(self, reply: Sequence[int], longest: int, least_chance: float) -> list[tuple[int, float]]:
+        """Each token with the chance that `reply` goes on with it and all before it. The last token is never drafted."""
+        self._extend(reply[len(self._text) - len(self._request.prompt) :])
+        longest = min(longest, LONGEST_DRAFT, self._request.max_tokens - len(reply) - 1)
+        earlier, call, chance = self._text[:-1], copy(self._call), 1.0
+        self._match = match = _longest_ending(self._match, earlier)
+        draft: list[tuple[int, float]] = []
+        self._guessed = []
+        while len(draft) < longest and (guesses := self._guesses(call, match, earlier)):
+            self._guessed.append(guesses)
+            token, chance = guesses[0].token, chance * _combined(guesses)
+            if chance < least_chance or ord(token) in self._request.sampling.stop_token_ids:
+                break
+            draft.append((ord(token), chance))
+            call.follow(token)
+            match = _longest_ending((match + token)[-LONGEST_DRAFT:], earlier)
+        return draft
+
+    def _extend(self, tokens: Iterable[int]) -> None:
         for token in (text := _as_text(tokens)):
+            self._learn(token)
             self._call.follow(token)
         self._text += text
+        self._match = (self._match + text)[-LONGEST_DRAFT:]
 
-    def propose(self) -> list[int]:
-        return list(map(ord, self._draft()[:LONGEST_DRAFT]))
+    def _guesses(self, call: "_CallTracker", match: str, earlier: str) -> list[_Guess]:
+        """The likeliest first. A copy is what followed the latest earlier text like the reply's end."""
+        guesses = []
+        source, candidates = call.next_tokens()
+        for token, count in Counter(candidates).most_common(1):
+            guesses.append(_Guess(self._hit_rate(source) * count / len(candidates), token, source))
+        if match:
+            length = 8 if len(match) >= 8 else min(len(match), 4)
+            guesses.append(_Guess(self._hit_rate(length), self._text[earlier.rfind(match) + len(match)], length))
+        return sorted(guesses, key=lambda guess: -guess.chance)
 
-    def learn(self, accepted: int, proposed: int) -> None:
-        if self._clue:
-            self._misleading |= set() if accepted else {self._clue}
-        elif accepted == proposed:
-            self._shortest_copy = max(_SHORTEST_COPY, self._shortest_copy // 2)
-        elif accepted < _SHORTEST_COPY:
-            self._shortest_copy = min(LONGEST_DRAFT, self._shortest_copy * 2)
+    def _hit_rate(self, source: _Source) -> float:
+        return (_HIT_RATES[source] * _PRIOR_GUESSES + self._hits[source]) / (_PRIOR_GUESSES + self._tries[source])
 
-    def _draft(self) -> str:
-        call = self._call
-        self._clue = call.match or call.value
-        if self._clue and self._clue not in self._misleading:
-            if call.match:
-                return call.rest()
-            if draft := self._rest_of_value(call.value):
-                return draft
-        self._clue = None
-        return self._copied()
+    def _learn(self, token: str) -> None:
+        guesses = self._guessed.pop(0) if self._guessed else []
+        self._tries.update(guess.source for guess in guesses)
+        self._hits.update(guess.source for guess in guesses if guess.token == token)
+        if guesses and guesses[0].token != token:
+            self._guessed = []
 
-    def _rest_of_value(self, written: str) -> str:
-        """With the syntax that follows it."""
-        rests = [value[len(written) :] for value in self._values if value.startswith(written)]
-        syntax = self._call.after_value()
-        return _shared_start(rest + syntax for rest in rests)
 
-    def _copied(self) -> str:
-        """What followed the latest earlier text like the reply's end. The longer the match, the longer the draft."""
-        earlier = self._text[:-1]
-        match = _longest_ending(self._text[-LONGEST_DRAFT:], earlier, self._shortest_copy)
-        start = earlier.rfind(match) + len(match)
-        return self._text[start : start + len(match)]
+def attention_cost(context: int) -> float:
+    """What a draft of any length adds, in decoding steps: with several tokens, attention is far slower."""
+    return min(_DEAREST_ATTENTION, context / _CONTEXT_PER_STEP)
+
+
+def _combined(guesses: list[_Guess]) -> float:
+    best, *others = guesses
+    for other in others:
+        if other.token == best.token:
+            return 1 - (1 - best.chance) * (1 - other.chance)
+    return best.chance
 
 
 class _CallTracker:
     """Where a reply stands in the outlines of its tools' calls."""
 
-    def __init__(self, outlines: Sequence[Outline]) -> None:
+    def __init__(self, outlines: Sequence[Outline], values: Sequence[Sequence[int]]) -> None:
         texts = [_VALUE.join(["", *map(_as_text, outline), ""]) for outline in outlines]
-        self._opening = _VALUE + _shared_start(texts)[1:].partition(_VALUE)[0]  # of any call
+        self._opening = _VALUE + commonprefix(texts)[1:].partition(_VALUE)[0]  # noqa: RUF071 (of any call)
         self._outlines = _NEXT_OUTLINE.join(["", *texts, ""])
+        self._values = list(map(_as_text, values))
         self._places: list[int] = []  # one in each outline that is still possible
         self._ending = ""  # the longest of the reply that any outline has
         self._unmatched = ""  # the reply since it reached those places
-        self.match = ""  # what led there, if the reply has not gone on since
 
-    @property
-    def value(self) -> str:
-        """As much as the reply has written of one."""
-        is_in_value = self._places and all(self._outlines[place] == _VALUE for place in self._places)
-        return self._unmatched if is_in_value else ""
-
-    def rest(self) -> str:
-        """Up to the next value, or to where the outlines that are still possible differ."""
-        return _shared_start(map(self._run_from, self._places))
-
-    def after_value(self) -> str:
-        starts = (place + 1 for place in self._places)
-        return _shared_start(self._run_from(start) for start in starts if self._outlines[start] != _NEXT_OUTLINE)
+    def next_tokens(self) -> tuple[str, list[str]]:
+        """One for each way in which the call may go on."""
+        outlines, written = self._outlines, self._unmatched
+        if not self._places:
+            return "opening", [] if written else list(self._opening[1:2])
+        if not written:
+            return "syntax", [outlines[place] for place in self._places if outlines[place] != _VALUE]
+        after = [outlines[place + 1] for place in self._places if outlines[place] == _VALUE]
+        if not (after := [token for token in after if token != _NEXT_OUTLINE]):
+            return "value", []
+        rests = [value[len(written) :] for value in self._values if value.startswith(written)]
+        if not rests:
+            return "value", []
+        return "value", [token for rest in rests for token in (rest[0] * len(after) if rest else after)]
 
     def follow(self, token: str) -> None:
         self._ending = _longest_ending((self._ending + token)[-LONGEST_DRAFT:], self._outlines)
         # One token says something only where a run begins.
         match = _VALUE + token if len(self._ending) == 1 else self._ending
         if match and (places := self._find(match)):
-            self._places, self.match, self._unmatched = places, match, ""
+            self._places, self._unmatched = places, ""
         else:
-            self.match, self._unmatched = "", (self._unmatched + token)[-LONGEST_DRAFT:]
+            self._unmatched = (self._unmatched + token)[-LONGEST_DRAFT:]
 
     def _find(self, match: str) -> list[int]:
         """The call goes on, or another one opens."""
@@ -109,25 +145,13 @@ class _CallTracker:
         opened = self._opening[: self._opening.index(match) + len(match)]
         return list(_ends_of(_NEXT_OUTLINE + opened, outlines))
 
-    def _run_from(self, at: int) -> str:
-        return self._outlines[at : self._outlines.index(_VALUE, at)]
-
 
 def _as_text(tokens: Iterable[int]) -> str:
     return "".join(map(chr, tokens))
 
 
-def _shared_start(texts: Iterable[str]) -> str:
-    return commonprefix(list(texts))  # noqa: RUF071
-
-
-def _longest_ending(text: str, within: str, shortest: int = 1) -> str:
-    found = ""
-    for length in range(shortest, len(text) + 1):
-        if text[-length:] not in within:
-            break
-        found = text[-length:]
-    return found
+def _longest_ending(text: str, within: str) -> str:
+    return next((text[at:] for at in range(len(text)) if text[at:] in within), "")
 
 
 def _ends_of(part: str, text: str) -> Iterator[int]:

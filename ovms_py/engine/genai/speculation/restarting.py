@@ -1,4 +1,4 @@
-"""Verifying draft tokens with an engine that shows no logits.
+"""Verifying draft tokens with an engine that shows no logits, as on a GPU.
 
 The sequence starts again, with its reply so far and the draft as its prompt. The prefix cache holds all but the draft,
 and the engine echoes the probability of each draft token. One is accepted only if the sampler had to pick it.
@@ -6,22 +6,21 @@ and the engine echoes the probability of each draft token. One is accepted only 
 
 import math
 from collections.abc import Callable
-from itertools import takewhile
 
 import numpy
 from openvino_genai import ContinuousBatchingPipeline
 
 from ovms_py.engine.genai.batching.negative_ids import SALTED_TOKENS
 from ovms_py.engine.genai.batching.sequence import Sequence
-from ovms_py.engine.genai.speculation.proposer import Proposer
+from ovms_py.engine.genai.speculation.proposer import LONGEST_DRAFT, Proposer, attention_cost
 from ovms_py.engine.protocol import Generate
 
 _MOST_RECOMPUTED = 8  # tokens; recomputing more costs as much as a decoding step
-_CONTEXT_PER_STEP, _DEAREST_VERIFICATION = 1000, 8
+_LEAST_CHANCE = 0.65  # of a draft token; one that is rejected wastes a whole step
 _MARGIN = 1e-4  # for the rounding of the softmax, which the engine sums in 32 bits even if the logits have 16
 
 
-class Speculator:
+class Restarter:
     """Steps one sequence that has the engine to itself. `resubmit` gives it a task, and says whether to echo."""
 
     def __init__(
@@ -34,25 +33,37 @@ class Speculator:
         assert sequence.request
         self.sequence, self._pipeline, self._resubmit = sequence, pipeline, resubmit
         self._block_tokens = block_tokens
-        self._proposer = Proposer(sequence.request.prompt, sequence.request.outlines, sequence.request.likely_values)
-        self._proposer_has = 0  # tokens of the reply
+        self._proposer = Proposer(sequence.request)
         self._recomputed = 0  # at each restart, as the engine lists a partial block anew only in a plain step
+
+    @staticmethod
+    def suits(sequence: Sequence) -> bool:
+        """Grammars, beams and penalties go by more than a token's probability. A seed must draw alike, drafts or none.
+
+        A draft token would get no bias and no alternatives, and a prompt that was scored may have negative ids.
+        """
+        task, sampling = sequence.task, sequence.task.sampling
+        is_predictable = not sampling.temperature or (sampling.temperature <= 1 and sampling.seed is None)
+        has_state = task.grammar or sampling.best_of > 1 or sampling.has_penalty
+        uses_hook = sampling.reply_needs_logits or sampling.prompt_logprobs
+        return sequence.is_decoding and is_predictable and not (has_state or uses_hook)
 
     def step(self) -> None:
         sequence, task = self.sequence, self.sequence.task
         sequence.collect()
-        self._proposer.extend(sequence.reply[self._proposer_has :])
-        self._proposer_has = len(sequence.reply)
-        proposed = self._proposer.propose()[: task.max_tokens - sequence.written - 1]
-        draft = list(takewhile(lambda token: token not in task.sampling.stop_token_ids, proposed))
+        draft = [token for token, _ in self._proposer.propose(sequence.reply, LONGEST_DRAFT, _LEAST_CHANCE)]
         # To echo a negative id, the engine would read from before the start of its logits.
         may_echo_salt = task.sampling.cache_salt and sequence.computed <= SALTED_TOKENS
-        is_worth_it = len(draft) >= shortest_draft(sequence.computed) and self._recomputed <= _MOST_RECOMPUTED
+        is_worth_it = len(draft) > attention_cost(sequence.computed) and self._recomputed <= _MOST_RECOMPUTED
         if is_worth_it and not may_echo_salt:
             self._verify(draft)
         else:
             self._pipeline.step()
             self._recomputed = 0
+
+    def interrupt(self) -> None:
+        """Call it for a step that is made without it."""
+        self._recomputed = 0
 
     def _verify(self, draft: list[int]) -> None:
         sequence = self.sequence
@@ -62,8 +73,6 @@ class Speculator:
         is_echoed = len(logprobs) > len(draft)
         echoed = logprobs[-len(draft) - 1 : -1] if is_echoed else []
         accepted = count_accepted(rest, echoed)
-        if is_echoed:
-            self._proposer.learn(accepted, len(draft))
         if accepted < len(draft):
             ids, logprobs = self._first_token(rest.continued(draft[:accepted]), echo=False)
         sequence.add_to_reply(draft[:accepted], echoed[:accepted])
@@ -80,22 +89,6 @@ class Speculator:
             self._pipeline.step()
         outputs = list(sequence.handle.read().values()) if sequence.handle.can_read() else []
         return (outputs[0].generated_ids, outputs[0].generated_log_probs) if outputs else ([], [])
-
-
-def shortest_draft(context: int) -> int:
-    """What a verification costs, in decoding steps. With several tokens, attention to a long context is far slower."""
-    return min(_DEAREST_VERIFICATION, 1 + context // _CONTEXT_PER_STEP)
-
-
-def can_verify(task: Generate) -> bool:
-    """Grammars, beams and penalties go by more than a token's probability. A seed must draw alike, drafts or none.
-
-    A draft token would get no bias and no alternatives, and a prompt that was scored may have negative ids.
-    """
-    sampling = task.sampling
-    is_predictable = not sampling.temperature or (sampling.temperature <= 1 and sampling.seed is None)
-    uses_hook = sampling.reply_needs_logits or sampling.prompt_logprobs
-    return is_predictable and not (task.grammar or sampling.best_of > 1 or sampling.has_penalty or uses_hook)
 
 
 def count_accepted(task: Generate, logprobs: list[float]) -> int:
