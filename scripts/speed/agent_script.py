@@ -1,4 +1,4 @@
-"""An office assistant's tools, and three conversations with it."""
+"""An office assistant's tools, three conversations with it, and requests that each need one call."""
 
 from typing import Any
 
@@ -26,6 +26,22 @@ TOOLS = [
     _tool("track_parcel", "Find where a parcel is.", code=("string", "Its tracking code.")),
     _tool("refund_order", "Refund part of an order.", order=_ORDER, amount=("number", "The sum, in euros.")),
     _tool("send_email", "Send an email.", to=("string", "The address."), text=("string", "The message.")),
+]
+
+# Each gives every value that its tool needs.
+REQUESTS = [
+    ("find_trains", "Which trains go from Hamburg to Copenhagen on 2031-09-17?"),
+    ("send_email", "Email ana@example.com and say that the meeting has moved to Thursday."),
+    ("get_weather", "What will the weather be in Porto on 2031-03-22?"),
+    ("move_file", "Move the file notes/june.txt to archive/2030/june.txt."),
+    ("refund_order", "Refund 24.5 euros of order 80417."),
+    ("find_hotels", "Find a hotel in Ljubljana for 2031-11-08."),
+    ("find_trains", "I need a train from Vienna to Trieste. The date is 2032-01-30."),
+    ("send_email", "Tell sam@example.org by email that the invoice is paid."),
+    ("get_weather", "Will it rain in Tallinn on 2031-07-12?"),
+    ("move_file", "Rename photos/img_0042.png to photos/harbour.png."),
+    ("refund_order", "Order 1963 arrived broken, so give back 112 euros."),
+    ("find_hotels", "Where can I stay in Ghent on 2032-02-14?"),
 ]
 
 # Each step: what the user asks, the call that answers it, and that call's result.

@@ -1,4 +1,7 @@
-"""Bare openvino-genai: the pipeline that the server would build, stepped in a plain loop with nothing around it.
+"""Bare openvino-genai, stepped in a plain loop with nothing around it.
+
+It gets the server's arithmetic and cache, so that both do the same work. It gets neither the hook on the logits nor the
+server's choice of a partitioner, so that what those cost shows in the ratio.
 
 This runs as a process of its own, and imports as little as it can, because its memory is measured.
 """
@@ -9,6 +12,7 @@ import pickle
 import sys
 import time
 from collections.abc import Sequence
+from dataclasses import replace
 
 from ovms_py.engine.genai import configs
 from ovms_py.engine.genai.batching.loop import Batching
@@ -22,7 +26,10 @@ _request_ids = itertools.count(2**32)  # clear of the back end's own
 def main() -> None:
     """Reads the settings and then batches of tasks, pickled, and answers each with a line of JSON."""
     settings, context_length = pickle.load(sys.stdin.buffer)
-    backend = Batching(plan_load(Load.alone(settings, context_length)))
+    given = settings.plugin_config
+    plan = plan_load(Load.alone(replace(settings, plugin_config={**given, "logits_hook": False}), context_length))
+    properties = {name: it for name, it in plan.properties.items() if name != "TBB_PARTITIONER" or name in given}
+    backend = Batching(replace(plan, properties=properties))
     while True:
         print(json.dumps(_run(backend, pickle.load(sys.stdin.buffer))), flush=True)
 

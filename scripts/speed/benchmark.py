@@ -1,7 +1,9 @@
 """Time this server and llama.cpp, or bare openvino-genai, on the same model and the same prompts.
 
   scripts/benchmark --llama-server PATH/llama-server
-  scripts/benchmark --llama-server PATH/llama-server --bits 4
+  scripts/benchmark --llama-server PATH/llama-server --bits 4 --laptop
+  scripts/benchmark --llama-server PATH/llama-server --workloads start
+  scripts/benchmark --workloads constraints reload --rounds 6
   scripts/benchmark --model granite --workloads first-prompt --llama-server PATH/llama-server --gguf FILE
   scripts/benchmark --model small --bare --workloads chat --rounds 20     the server's own cost
   scripts/benchmark --model vision --workloads images
@@ -19,21 +21,24 @@ scripts/benchmark hook times the idle hook on the logits.
 import argparse
 import json
 import math
+import shutil
 import sys
+import tempfile
 import threading
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing, contextmanager, suppress
 from dataclasses import asdict
+from functools import partial
 from pathlib import Path
 
 import psutil
 
 from ovms_py.errors import SetupError
 from ovms_py.settings import ModelSettings
-from scripts.speed import chart, llama
+from scripts.speed import chart, kernels, llama
 from scripts.speed.engines import Bare, Engine, LlamaCpp, OvmsPy, Prompts
-from scripts.speed.timings import BARE, LLAMA, SERVER, Measurements, report
-from scripts.speed.workloads import WORKLOADS, Batch, Options
+from scripts.speed.timings import BARE, LLAMA, SERVER, Measurements, Timing, report
+from scripts.speed.workloads import WORKLOADS, Batch, Load, Options
 from scripts.support.checkout import ROOT
 from scripts.support.command import ScriptError, argument_parser, json_object, positive, run
 from scripts.support.launcher import MODEL, serve_model
@@ -45,10 +50,16 @@ def parse_arguments(argv: Sequence[str]) -> argparse.Namespace:
     add = parser.add_argument
     add("--model", default="default", help="a folder, a Hugging Face repository or a role in models/tested.toml")
     add("--bits", type=int, choices=(8, 4), default=8, help="of the weights that are pulled, for all engines (8)")
+    add("--laptop", action="store_true", help="hold all engines to a Core Ultra's instructions: AVX2 and AVX-VNNI")
     add("--bare", action="store_true", help="time the bare pipeline too")
     add("--device", default="CPU", help="for the server and the bare pipeline (%(default)s)")
     add("--plugin-config", type=json_object, default={}, metavar="JSON", help="for the server and the bare pipeline")
-    add("--llama-server", type=Path, metavar="PATH", help="built for this CPU; without it, llama.cpp is left out")
+    add(
+        "--llama-server",
+        type=Path,
+        metavar="PATH",
+        help="built for this CPU or for --laptop; else llama.cpp is left out",
+    )
     add("--gguf", type=Path, help="the same model for llama.cpp; SmolLM2 is converted if this is left out")
     add(
         "--llama-flags",
@@ -68,6 +79,11 @@ def parse_arguments(argv: Sequence[str]) -> argparse.Namespace:
 def main(argv: Sequence[str]) -> int:
     arguments = parse_arguments(argv)
     arguments.out.mkdir(parents=True, exist_ok=True)
+    program = arguments.llama_server
+    peer_features = llama.features(program) if program else []
+    cap = kernels.hold_to_laptop() if arguments.laptop else None
+    if cap and program:
+        kernels.check_peer(peer_features, cap)
     folder = model_folder(arguments.model, arguments.bits)
     settings = ModelSettings(MODEL, folder, device=arguments.device, plugin_config=arguments.plugin_config)
     try:
@@ -77,20 +93,23 @@ def main(argv: Sequence[str]) -> int:
     batches = list(_batches(arguments, prompts))
     with ExitStack() as stack:
         flags = ["--target_device", arguments.device, "--plugin_config", json.dumps(arguments.plugin_config)]
-        engines: dict[str, Engine] = {
-            SERVER: OvmsPy(stack.enter_context(serve_model(folder, *flags, seconds=math.inf)))
-        }
+        template = None
+        if any(batch.after is Load.RELOAD for batch in batches):
+            template = stack.enter_context(_copy_of_template(folder))
+            flags += ["--chat_template", str(template), "--metrics_enable"]
+        server = OvmsPy(partial(serve_model, folder, *flags), template)
+        engines: dict[str, Engine] = {SERVER: stack.enter_context(closing(server))}
         if arguments.bare:
             engines[BARE] = stack.enter_context(closing(Bare(settings, prompts)))
             engines[BARE].run([])  # waits until it has loaded
-        if program := arguments.llama_server:
+        if program:
             gguf = arguments.gguf or llama.gguf(arguments.model, arguments.bits, program)
             for more in arguments.llama_flags or [""]:
-                peer = stack.enter_context(llama.start(program, gguf, more, batches, prompts))
-                engines[f"{LLAMA} {more}".strip()] = LlamaCpp(peer, prompts)
+                peer = LlamaCpp(llama.launch(program, gguf, more, batches, prompts), prompts)
+                engines[f"{LLAMA} {more}".strip()] = stack.enter_context(closing(peer))
         measured = measure(engines, batches)
 
-    tables = report(measured)
+    tables = f"{kernels.describe(cap, peer_features)}\n\n{report(measured)}"
     files = {
         "report.md": tables + "\n",
         "chart.svg": chart.draw(measured.with_fastest_peer()),
@@ -109,6 +128,9 @@ def measure(engines: Mapping[str, Engine], batches: Sequence[Batch]) -> Measurem
         first = index % len(names)  # no engine always goes first
         timings = {}
         for name in names[first:] + names[:first]:
+            if batch.after:
+                seconds = engines[name].load(batch.after)
+                measured.add(batch.after.value, name, [Timing(seconds, seconds, 0, 0)])
             with _watch_memory(engines[name].pid, name, measured.peak_bytes):
                 timings[name] = engines[name].run(batch.asks)
         lengths = {name: [timing.prompt_tokens for timing in timings[name]] for name in names}
@@ -132,6 +154,15 @@ def _batches(arguments: argparse.Namespace, prompts: Prompts) -> Iterable[Batch]
         if not workload.suits_peers and (arguments.bare or arguments.llama_server):
             raise ScriptError(f"{name} times this server alone: leave out --bare and --llama-server.")
         yield from workload.batches(options)
+
+
+@contextmanager
+def _copy_of_template(folder: Path) -> Iterator[Path]:
+    """An edit to it reloads the model, and leaves the model's own files alone."""
+    if not (template := folder / "chat_template.jinja").is_file():
+        raise ScriptError(f"To be reloaded, the model needs a {template.name}, which {folder} lacks.")
+    with tempfile.TemporaryDirectory() as scratch:
+        yield Path(shutil.copyfile(template, Path(scratch, template.name)))
 
 
 @contextmanager

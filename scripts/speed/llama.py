@@ -1,17 +1,19 @@
 """Starts llama.cpp, the peer, with the same weights and room for the work at hand."""
 
 import math
+import re
 import shlex
 import subprocess
 import tempfile
 from collections.abc import Sequence
-from contextlib import AbstractContextManager
+from functools import partial
 from pathlib import Path
 
-from scripts.speed.engines import Prompts
+from scripts.speed.engines import Launch, Prompts
 from scripts.speed.workloads import Batch
 from scripts.support.command import ScriptError
-from scripts.support.launcher import Server, serve
+from scripts.support.launcher import serve
+from scripts.support.processes import free_port
 from scripts.support.tested_models import REPOSITORY, TESTED
 
 # The weights are read in, lest they be paged out during the others' turns.
@@ -20,16 +22,28 @@ FLAGS = "--no-kv-unified --load-mode none --cache-ram 0"
 _SLOT_STEP = 1024  # tokens
 
 
-def start(
-    program: Path, weights: Path, more_flags: str, batches: Sequence[Batch], prompts: Prompts
-) -> AbstractContextManager[Server]:
+def launch(program: Path, weights: Path, more_flags: str, batches: Sequence[Batch], prompts: Prompts) -> Launch:
     """With a slot for each conversation and no more, since all of its cache counts as its memory."""
     asks = [ask for batch in batches for ask in batch.asks]
     slots = 1 + max(ask.conversation for ask in asks)
     tokens = _SLOT_STEP * math.ceil(max(prompts.length(ask) + ask.max_tokens + 1 for ask in asks) / _SLOT_STEP)
     flags = ["--model", weights, "--host", "127.0.0.1", "--parallel", slots, "--ctx-size", slots * tokens]
     flags += shlex.split(f"{FLAGS} {more_flags}")
-    return serve(*flags, command=[program], port_flag="--port", ready="/health", seconds=math.inf)
+    return partial(serve, *flags, command=[program], port_flag="--port", ready="/health")
+
+
+def features(program: Path) -> list[str]:
+    """What its CPU kernels were built with, such as AVX2. It logs them before it finds that it has no model."""
+    with tempfile.TemporaryDirectory() as empty:
+        flags = ["--verbose", "--model", str(Path(empty, "none.gguf")), "--host", "127.0.0.1", "--port"]
+        try:
+            done = subprocess.run([program, *flags, str(free_port())], capture_output=True, timeout=60)
+        except (OSError, subprocess.TimeoutExpired) as error:
+            raise ScriptError(f"Cannot run {program}: {error}") from error
+    log = (done.stdout + done.stderr).decode(errors="replace")
+    if not (line := re.search(r"system_info:.* CPU : (.*)", log)):
+        raise ScriptError(f"{program} did not print its system_info, as llama-server does:\n{log[-2000:]}")
+    return re.findall(r"(\w+) = 1\b", line[1])
 
 
 def gguf(model: str, bits: int, program: Path) -> Path:

@@ -10,6 +10,7 @@ from scripts.support.tables import markdown
 Value = TypeVar("Value")
 
 SERVER, BARE, LLAMA = "ovms_py", "openvino-genai", "llama.cpp"
+_PEERS = LLAMA, BARE
 
 
 @dataclass(frozen=True)
@@ -20,6 +21,7 @@ class Timing:
     last: float
     prompt_tokens: int
     reply_tokens: int
+    cached_tokens: int | None = None  # of the prompt, if the engine tells
     longest_gap: float = 0  # between two events of its stream, after the first output
 
 
@@ -31,6 +33,10 @@ class Series:
 
     def mean(self, measure: str) -> float:
         return fmean(getattr(timing, measure) for batch in self.batches for timing in batch)
+
+    @property
+    def cached_tokens(self) -> float | None:
+        return None if self.batches[0][0].cached_tokens is None else self.mean("cached_tokens")
 
     @property
     def durations(self) -> list[float]:
@@ -63,12 +69,14 @@ def _best_peer(by_engine: Mapping[str, Value], cost: Callable[[Value], float]) -
 
 
 def report(measured: Measurements) -> str:
-    header = ["Workload", "Engine", "Batches", "Tokens in", "Tokens out", "First output, s", "Finished, s", "Tokens/s"]
-    header += ["Longest gap, s"]
+    header = ["Workload", "Engine", "Batches", "Tokens in", "Cached", "Tokens out"]
+    header += ["First output, s", "Finished, s", "Tokens/s", "Longest gap, s"]
     times = [
         [
             *(row, engine, len(series.batches)),
-            *(f"{series.mean(tokens):.0f}" for tokens in ("prompt_tokens", "reply_tokens")),
+            f"{series.mean('prompt_tokens'):.0f}",
+            "" if series.cached_tokens is None else f"{series.cached_tokens:.0f}",
+            f"{series.mean('reply_tokens'):.0f}",
             *(f"{series.mean(seconds):.2f}" for seconds in ("first", "last")),
             f"{series.tokens_per_second:.1f}",
             f"{max(timing.longest_gap for batch in series.batches for timing in batch):.2f}",
@@ -76,17 +84,19 @@ def report(measured: Measurements) -> str:
         for row, engines in measured.rows.items()
         for engine, series in engines.items()
     ]
+    best = measured.with_fastest_peer()
     ratios = [
-        [row, *(time_ratio(engines[SERVER], engines[peer]) if peer in engines else "" for peer in (LLAMA, BARE))]
-        for row, engines in measured.with_fastest_peer().rows.items()
-        if len(engines) > 1
+        [row, *(time_ratio(engines[SERVER], engines[peer]) if peer in engines else "" for peer in _PEERS)]
+        for row, engines in best.rows.items()
     ]
+    peaks = best.peak_bytes
+    ratios.append(["Peak memory", *(f"{peaks[SERVER] / peaks[peer]:.3f}" if peer in peaks else "" for peer in _PEERS)])
     versus = [f"{SERVER}'s time (quartiles of the batches)", f"over {LLAMA}'s", f"over {BARE}'s"]
     memory = [[engine, f"{peak / 1e6:.0f}"] for engine, peak in measured.peak_bytes.items()]
     return "\n\n".join(
         [
             markdown(header, times),
-            *([markdown(versus, ratios)] if ratios else []),
+            *([markdown(versus, ratios)] if len(peaks) > 1 else []),
             markdown(["Engine", "Peak resident memory, MB"], memory),
             *_over_baselines(measured),
         ]
@@ -94,9 +104,9 @@ def report(measured: Measurements) -> str:
 
 
 def time_ratio(ours: Series, theirs: Series) -> str:
-    """The ratio of the total times, and the middle half of the batch-by-batch ratios, which shows the noise."""
-    total = f"{sum(ours.durations) / sum(theirs.durations):.3f}"
-    if len(ours.batches) < 2:
+    """The ratio of the mean times, and the middle half of the batch-by-batch ratios, which shows the noise."""
+    total = f"{fmean(ours.durations) / fmean(theirs.durations):.3f}"
+    if not 1 < len(ours.batches) == len(theirs.batches):
         return total
     low, _, high = quantiles((a / b for a, b in zip(ours.durations, theirs.durations, strict=True)), method="inclusive")
     return f"{total} ({low:.2f} to {high:.2f})"

@@ -1,4 +1,4 @@
-"""What the benchmark asks. Every engine gets the same requests, and no request twice."""
+"""What the benchmark asks. Every engine gets the same requests, and none that is timed finds itself in the cache."""
 
 import base64
 import io
@@ -7,6 +7,7 @@ import json
 import random
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
+from enum import Enum
 from typing import Any
 
 import PIL.Image
@@ -20,6 +21,7 @@ Json = dict[str, Any]
 CHAT_TOKENS = 64
 CONVERSATION_TOKENS = 1000
 FIRST_PROMPT_TOKENS = 10_000
+SYSTEM_PROMPT_TOKENS = 4000
 _CALL_TOKENS = 512
 _SUBJECTS = ["tides", "bread", "bridges", "vaccines", "glaciers", "violins", "bees", "maps", "batteries", "railways"]
 
@@ -35,6 +37,14 @@ class Ask:
     delay: float = 0  # seconds after the start of its batch
 
 
+class Load(Enum):
+    """A way to load the model anew, and the row of the report that has its time."""
+
+    START = "From the start to ready"
+    RELOAD = "A reload, until it has settled"
+    PRELOAD = "A preload, until it has settled"
+
+
 @dataclass(frozen=True)
 class Batch:
     """Requests that are sent at once. One without a `row` of the report only prepares the engine."""
@@ -42,6 +52,7 @@ class Batch:
     row: str | None
     asks: Sequence[Ask]
     baseline: str | None = None  # another row, which this one is compared with
+    after: Load | None = None  # the requests follow it at once
 
 
 @dataclass(frozen=True)
@@ -129,11 +140,65 @@ def guidance(options: Options) -> Iterator[Batch]:
     }
     numbers, free = itertools.count(500), "Free text"
     for index in range(options.rounds + 1):
-        # With a penalty it gets no draft tokens, as a guided reply gets none.
-        ask = Ask([_essay(next(numbers))], CHAT_TOKENS, ignore_eos=True, fields={"presence_penalty": 1e-6})
-        yield Batch(free if index else None, [ask])
+        yield Batch(free if index else None, [Ask([_essay(next(numbers))], CHAT_TOKENS, ignore_eos=True)])
         for row, fields in guided.items():
             yield Batch(row if index else None, [Ask([_essay(next(numbers))], CHAT_TOKENS, fields=fields)], free)
+
+
+def constraints(options: Options) -> Iterator[Batch]:
+    """The same calls, plain and with each field that restricts or changes the choice of a token.
+
+    Each row has a salt of its own, so that it finds no other's question in the cache, and drafts from no other's reply.
+    The penalty, which cannot have a salt, is alone in having none. Before each call, an untimed greeting leaves the
+    tools in the cache and the grammar compiled.
+    """
+    names, plain = {name for name, _ in agent_script.REQUESTS}, "Plain call"
+    tools = [tool for tool in agent_script.TOOLS if tool["function"]["name"] in names]
+    strict = [tool | {"function": tool["function"] | {"strict": True}} for tool in tools]
+    for index, (name, request) in enumerate(agent_script.REQUESTS[: options.rounds]):
+        rows: list[tuple[str, Sequence[Json], Json]] = [
+            (plain, tools, {}),
+            ("Call with strict", strict, {}),
+            ("Call with required", tools, {"tool_choice": "required"}),
+            ("Call to a named tool", tools, {"tool_choice": {"type": "function", "function": {"name": name}}}),
+            ("Call with a repetition penalty", tools, {"repetition_penalty": 1.05, "cache_salt": None}),
+            ("Call at temperature 0.7, with a seed", tools, {"temperature": 0.7, "seed": index}),
+        ]
+        first = index % len(rows)  # no row always goes first
+        for row, listed, own in rows[first:] + rows[:first]:
+            fields = {"cache_salt": row, "repetition_penalty": 1} | own
+            yield Batch(None, [Ask([_user("Hello.")], 1, listed, fields=fields)])
+            yield Batch(
+                row, [Ask([_user(request)], 2 * CHAT_TOKENS, listed, fields=fields)], None if row == plain else plain
+            )
+
+
+def start(options: Options) -> Iterator[Batch]:
+    """The model has loaded once before. A short chat follows each start, to show any work that was put off."""
+    for index in range(options.rounds):
+        ask = Ask([_essay(200 + index)], 8, ignore_eos=True)
+        yield Batch("The first request after a start", [ask], after=Load.START)
+
+
+def reload(options: Options) -> Iterator[Batch]:
+    """Calls of one length to the same tools. They are cold only once, since the server then knows them."""
+    requests = (f"Book {2 + number % 7} seats on train T{4100 + 37 * number}." for number in itertools.count())
+    asks, warm = (Ask([_user(request)], CHAT_TOKENS, agent_script.TOOLS) for request in requests), "Known tools, warm"
+    yield Batch(None, [Ask([_essay(300)], 2)])
+    yield Batch("New tools, cold", [next(asks)], warm)
+    for _ in range(options.rounds):
+        yield Batch(warm, [next(asks)])
+        yield Batch("Known tools, after a reload", [next(asks)], warm, after=Load.RELOAD)
+        yield Batch("Known tools, after a preload", [next(asks)], warm, after=Load.PRELOAD)
+
+
+def shared_prompt(options: Options) -> Iterator[Batch]:
+    """To the first token of four conversations that share only a long system prompt. Each round has another."""
+    rows = [f"{place} conversation with a system prompt" for place in ("First", "Second", "Third", "Fourth")]
+    for index in range(options.rounds + 1):
+        system = _long_system_prompt(f"Project {index}.\n", SYSTEM_PROMPT_TOKENS, options.count_tokens)
+        for row, (_, request) in zip(rows, agent_script.REQUESTS, strict=False):
+            yield Batch(row if index else None, [Ask([system, _user(request)], 1)], None if row == rows[0] else rows[0])
 
 
 def images(options: Options) -> Iterator[Batch]:
@@ -169,9 +234,23 @@ WORKLOADS = {
     "resume": Workload(resume, is_usual=True),
     "first-prompt": Workload(first_prompt, context=FIRST_PROMPT_TOKENS),
     "guidance": Workload(guidance, suits_peers=False),
+    "constraints": Workload(constraints, suits_peers=False),
+    "start": Workload(start),
+    "reload": Workload(reload, suits_peers=False),
+    "shared-prompt": Workload(shared_prompt, context=SYSTEM_PROMPT_TOKENS),
     "images": Workload(images, suits_peers=False),
     "stall": Workload(stall, suits_peers=False),
 }
+
+
+def _user(text: str) -> Json:
+    return {"role": "user", "content": text}
+
+
+def _long_system_prompt(opening: str, tokens: int, count_tokens: Callable[[Ask], int]) -> Json:
+    texts = itertools.islice(itertools.accumulate(coding.house_rules(), initial=opening), 0, None, 5)
+    systems = ({"role": "system", "content": text} for text in texts)
+    return next(system for system in systems if count_tokens(Ask([system, _user("Hello.")], 1)) >= tokens)
 
 
 def _formatted(schema: Json) -> Json:

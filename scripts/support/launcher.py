@@ -56,6 +56,7 @@ def serve(
     *flags: object,
     ready: str = READY,
     seconds: float = 600,
+    pause: float = 0.05,
     env: Mapping[str, str] | None = None,
     command: Sequence[str | Path] = COMMAND,
     port_flag: str = "--rest_port",
@@ -72,7 +73,7 @@ def serve(
                 raise ScriptError(f"Cannot start {command[0]}: {error.strerror}") from error
         server = Server(port, process, log_path)
         try:
-            wait_until(lambda: process.poll() is not None or server.answers(ready), seconds)
+            wait_until(lambda: process.poll() is not None or server.answers(ready), seconds, pause)
             if process.poll() is not None:
                 raise ScriptError(f"The server stopped as it started:\n{server.log[-8000:]}")
             yield server

@@ -24,13 +24,13 @@ def free_port() -> int:
         return int(probe.getsockname()[1])
 
 
-def wait_until(condition: Callable[[], T], seconds: float = 120) -> T:
+def wait_until(condition: Callable[[], T], seconds: float = 120, pause: float = 0.05) -> T:
     """The first true value of `condition`. The deadline only keeps a failing run from hanging."""
     deadline = time.monotonic() + seconds
     while not (value := condition()):
         if time.monotonic() > deadline:
             raise ScriptError(f"Still waiting after {seconds} s.")
-        time.sleep(0.05)
+        time.sleep(pause)
     return value
 
 
