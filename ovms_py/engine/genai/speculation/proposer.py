@@ -14,18 +14,19 @@ from ovms_py.engine.protocol import Generate, Outline
 LONGEST_DRAFT = 32  # tokens; also the longest match that is looked for
 _VALUE, _NEXT_OUTLINE = "\U0010fffe", "\U0010ffff"  # past every vocabulary
 
-# How often each source is right, until the reply shows otherwise. A copy's source is the length of its match.
-_Source = str | int
-_HIT_RATES: dict[_Source, float] = {"opening": 0.7, "syntax": 0.98, "value": 0.85}
-_HIT_RATES |= {1: 0.2, 2: 0.4, 3: 0.55, 4: 0.7, 8: 0.9}
+# How often each source of guesses is right, until the reply shows otherwise. From BFCL's tuning pool.
+_COPY_HIT_RATES = (0.25, 0.5, 0.55, 0.65, 0.7, 0.75, 0.8, 0.9)  # after a match of 1, 2... tokens
+_HIT_RATES = {"opening": 0.75, "syntax": 0.98, "value": 0.85}
+_HIT_RATES |= {f"copy {length}": rate for length, rate in enumerate(_COPY_HIT_RATES, 1)}
 _PRIOR_GUESSES = 6  # that those rates count as
+_SHORTEST_KEY = 3  # tokens, with the syntax before it
 _CONTEXT_PER_STEP, _DEAREST_ATTENTION = 1000, 7
 
 
 class _Guess(NamedTuple):
     chance: float
     token: str
-    source: _Source
+    source: str
 
 
 class Proposer:
@@ -34,13 +35,13 @@ class Proposer:
         self._text, self._call = _as_text(request.prompt), _CallTracker(request.outlines, request.likely_values)
         self._match = self._text[-LONGEST_DRAFT:]  # no longer ending of the text occurs earlier in it
         self._guessed: list[list[_Guess]] = []  # for each of the tokens to come, by every source
-        self._tries: Counter[_Source] = Counter()
-        self._hits: Counter[_Source] = Counter()
+        self._tries: Counter[str] = Counter()
+        self._hits: Counter[str] = Counter()
 
     def propose(self, reply: Sequence[int], longest: int, least_chance: float) -> list[tuple[int, float]]:
-        """Each token with the chance that `reply` goes on with it and all before it. The last token is never drafted."""
+        """Each token with the chance that `reply` goes on with it and all before it."""
         self._extend(reply[len(self._text) - len(self._request.prompt) :])
-        longest = min(longest, LONGEST_DRAFT, self._request.max_tokens - len(reply) - 1)
+        longest = min(longest, LONGEST_DRAFT, self._request.max_tokens - len(reply) - 1)  # the step adds one
         earlier, call, chance = self._text[:-1], copy(self._call), 1.0
         self._match = match = _longest_ending(self._match, earlier)
         draft: list[tuple[int, float]] = []
@@ -68,12 +69,14 @@ class Proposer:
         source, candidates = call.next_tokens()
         for token, count in Counter(candidates).most_common(1):
             guesses.append(_Guess(self._hit_rate(source) * count / len(candidates), token, source))
-        if match:
-            length = 8 if len(match) >= 8 else min(len(match), 4)
-            guesses.append(_Guess(self._hit_rate(length), self._text[earlier.rfind(match) + len(match)], length))
+        # The syntax before a value matches any earlier call, and says little of the value.
+        length = min(len(match), len(_COPY_HIT_RATES), LONGEST_DRAFT if call.value is None else len(call.value))
+        if length and not (source == "syntax" and len(set(candidates)) == 1):
+            source, token = f"copy {length}", self._text[earlier.rfind(match) + len(match)]
+            guesses.append(_Guess(self._hit_rate(source), token, source))
         return sorted(guesses, key=lambda guess: -guess.chance)
 
-    def _hit_rate(self, source: _Source) -> float:
+    def _hit_rate(self, source: str) -> float:
         return (_HIT_RATES[source] * _PRIOR_GUESSES + self._hits[source]) / (_PRIOR_GUESSES + self._tries[source])
 
     def _learn(self, token: str) -> None:
@@ -109,20 +112,25 @@ class _CallTracker:
         self._ending = ""  # the longest of the reply that any outline has
         self._unmatched = ""  # the reply since it reached those places
 
+    @property
+    def value(self) -> str | None:
+        """As much as the reply has written of one."""
+        return self._unmatched if self._after_value() else None
+
     def next_tokens(self) -> tuple[str, list[str]]:
-        """One for each way in which the call may go on."""
+        """The source of the guesses, and one for each way in which the call may go on."""
         outlines, written = self._outlines, self._unmatched
         if not self._places:
             return "opening", [] if written else list(self._opening[1:2])
         if not written:
             return "syntax", [outlines[place] for place in self._places if outlines[place] != _VALUE]
-        after = [outlines[place + 1] for place in self._places if outlines[place] == _VALUE]
-        if not (after := [token for token in after if token != _NEXT_OUTLINE]):
-            return "value", []
-        rests = [value[len(written) :] for value in self._values if value.startswith(written)]
-        if not rests:
-            return "value", []
+        after = self._after_value()
+        rests = (value[len(written) :] for value in self._values if value.startswith(written))
         return "value", [token for rest in rests for token in (rest[0] * len(after) if rest else after)]
+
+    def _after_value(self) -> list[str]:
+        starts = (self._outlines[place : place + 2] for place in self._places)
+        return [token for value, token in starts if value == _VALUE and token != _NEXT_OUTLINE]
 
     def follow(self, token: str) -> None:
         self._ending = _longest_ending((self._ending + token)[-LONGEST_DRAFT:], self._outlines)
@@ -138,12 +146,18 @@ class _CallTracker:
         outlines = self._outlines
         if not self._places:
             return list(_ends_of(match, outlines))
-        spans = ((max(0, place + 1 - len(match)), outlines.index(_NEXT_OUTLINE, place)) for place in self._places)
-        ahead = {start + len(match) for span in spans if (start := outlines.find(match, *span)) >= 0}
-        if ahead or match not in self._opening:
-            return sorted(ahead)
+        if ahead := self._first_after(match, (max(0, place + 1 - len(match)) for place in self._places)):
+            return ahead
+        if match not in self._opening:  # the parameters may be in another order
+            starts = (outlines.rindex(_NEXT_OUTLINE, 0, place) for place in self._places)
+            return self._first_after(match, starts) if len(match) >= _SHORTEST_KEY else []
         opened = self._opening[: self._opening.index(match) + len(match)]
         return list(_ends_of(_NEXT_OUTLINE + opened, outlines))
+
+    def _first_after(self, match: str, starts: Iterable[int]) -> list[int]:
+        """Where `match` ends in each outline that is still possible, looked for from its start."""
+        spans = zip(starts, (self._outlines.index(_NEXT_OUTLINE, place) for place in self._places), strict=True)
+        return sorted({at + len(match) for span in spans if (at := self._outlines.find(match, *span)) >= 0})
 
 
 def _as_text(tokens: Iterable[int]) -> str:

@@ -17,7 +17,7 @@ from ovms_py.engine.genai.rewrites.draft_hook import StepChange, changed_by
 from ovms_py.engine.genai.rewrites.logits_hook import Batch, observed_by
 from ovms_py.engine.genai.speculation.proposer import Proposer, attention_cost
 
-_LEAST_CHANCE = 0.35  # of a draft token that repays its share of the step
+_LEAST_CHANCE = 0.3  # of a draft token that repays its share of the step
 
 
 class Widener:

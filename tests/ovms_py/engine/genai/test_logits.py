@@ -146,7 +146,7 @@ def test_a_bias_steers_sampling_beams_and_a_grammar():
     assert [reply.ids for reply in replies] == [[seven] * 4] * 4
 
 
-def test_draft_tokens_stand_aside_for_a_lone_reply_that_needs_its_rows():
+def test_a_reply_with_draft_tokens_gets_its_rows():
     trial = trial_of("default")
     prompt = [7, 8, 9] * 8
     trial.check(ask(prompt, 12, logit_bias={7: 100}, top_logprobs=2))

@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import pytest
 
 from io_processing import Vocabulary
@@ -6,6 +8,7 @@ from io_processing.formats import FAMILIES, find_family
 from io_processing.prompt.likely_values import likely_values
 from io_processing.prompt.outline import Outlines
 from ovms_py.engine.genai.speculation.proposer import Proposer
+from ovms_py.engine.protocol import Generate, Sampling
 
 BYTES = Vocabulary.of_bytes(["<tool_call>", "</tool_call>"])
 
@@ -21,75 +24,77 @@ TOOLS = [tool("get_time", city="string", hour="integer", exact="boolean"), tool(
 OPENING = '<tool_call>\n{"name": "get_time", "arguments": {"city": "'
 
 
-def proposer(prompt="", tools=()):
-    outlines = Outlines(find_family("hermes3").syntax, BYTES).of(tools)
-    values = likely_values(Conversation([Message("user", prompt)], tools), BYTES)
-    return Proposer(BYTES.encode(prompt), outlines, values)
+class Reply:
+    def __init__(self, prompt="", tools=(), max_tokens=1000, **sampling):
+        outlines = Outlines(find_family("hermes3").syntax, BYTES).of(tools)
+        values = likely_values(Conversation([Message("user", prompt)], tools), BYTES)
+        task = Generate(BYTES.encode(prompt), max_tokens, 0, Sampling(**sampling))
+        self._proposer, self._tokens = Proposer(replace(task, outlines=outlines, likely_values=values)), []
 
-
-def after(proposer, text):
-    """Each token is shown as it is written, as in a reply."""
-    for token in BYTES.encode(text):
-        proposer.extend([token])
-        draft = proposer.propose()
-    return BYTES.text(*draft)
+    def after(self, text, least_chance=0.52):
+        """Each token is shown as it is written, as in a reply."""
+        for token in BYTES.encode(text):
+            self._proposer.propose(self._tokens, 32, least_chance)
+            self._tokens.append(token)
+        return BYTES.text(*(token for token, _ in self._proposer.propose(self._tokens, 32, least_chance)))
 
 
 def test_a_call_is_proposed_up_to_each_choice():
-    call = proposer(tools=TOOLS)
-    assert after(call, "Let me look.") == ""
-    assert after(call, "<tool_call>") == '\n{"name": "get_ti'
-    assert after(call, '\n{"name": "get_tim') == 'e", "arguments": {"city": "'
-    assert after(call, 'e", "arguments": {"city": "Osl') == ""
-    assert after(call, 'o"') == ', "hour": '
-    assert after(call, ', "hour": 7,') == ' "exact": '
-    assert after(call, ' "exact": false}') == "}\n</tool_call>"
-    assert after(call, "}\n</tool_call>\n<tool_call>") == '\n{"name": "get_ti'
+    call = Reply(tools=TOOLS)
+    assert call.after("") == '<tool_call>\n{"name": "get_ti'
+    assert call.after("Now.") == ""
+    assert call.after("<tool_call>") == '\n{"name": "get_ti'
+    assert call.after('\n{"name": "get_tim') == 'e", "arguments": {"city": "'
+    assert call.after('e", "arguments": {"city": "Osl') == ""
+    assert call.after('o"') == ', "hour": '
+    assert call.after(', "hour": 7,') == ' "exact": '
+    assert call.after(' "exact": false}').startswith("}\n</tool_call>")
+    assert call.after("}\n</tool_call>\n<tool_call>").startswith('\n{"name": "get_ti')
 
 
-def test_a_value_that_the_user_named_is_proposed_with_the_frame_after_it():
-    call = proposer("Is it 14 o'clock in Port Moresby, or in Porto?", TOOLS)
-    assert after(call, OPENING) == ""
-    assert after(call, "P") == "ort"
-    assert after(call, "ort ") == 'Moresby", "hour": '
-    assert after(call, 'Moresby", "hour": 1') == '4, "exact": '
+def test_a_choice_is_guessed_where_a_wrong_draft_costs_little():
+    assert Reply(tools=TOOLS).after('<tool_call>\n{"name": "get_t', 0.3).startswith('ime", "arguments"')
+
+
+def test_a_value_that_the_user_named_is_proposed_with_the_syntax_after_it():
+    call = Reply("Is it 14 o'clock in Port Moresby, or in Lima?", TOOLS)
+    assert call.after(OPENING) == ""
+    assert call.after("Port More") == 'sby", "hour": '
+    assert call.after('sby", "hour": 1') == '4, "exact": '
 
 
 def test_a_draft_stops_before_an_optional_parameter():
-    call = proposer("Time in Suva?", [tool("get_time", ["hour"], city="string", hour="integer")])
-    assert after(call, OPENING + "S") == 'uva"'
-    assert after(call, 'uva"}') == "}\n</tool_call>"
+    call = Reply("Time in Suva?", [tool("get_time", ["hour"], city="string", hour="integer")])
+    assert call.after(OPENING + "Su") == 'va"'
+    assert call.after('va"}').startswith("}\n</tool_call>")
 
 
-def test_a_value_that_misled_is_not_tried_again():
-    call = proposer("Time in Suva?", TOOLS)
-    call.learn(0, len(after(call, OPENING + "S")))
-    assert after(call, 'ofia"}}\n</tool_call>\n' + OPENING + "S") != 'uva", "hour": '
-
-
-def test_an_opening_that_misled_is_not_tried_again():
-    call = proposer(tools=TOOLS)
-    call.learn(0, len(after(call, "<tool_call>")))
-    assert after(call, "x<tool_call>") == ""
+def test_parameters_may_come_in_another_order():
+    call = Reply(tools=[tool("go", whence="string", until="string")])
+    assert call.after('<tool_call>\n{"name": "go", "arguments": {"until": "X", "whe') == 'nce": "'
 
 
 def test_a_copy_is_trusted_as_far_as_it_has_matched():
-    copy = proposer("the quick brown fox jumps over a lazy dog|")
-    assert after(copy, "qui") == ""
-    assert after(copy, "ck b") == "rown fo"
+    copy = Reply("the quick brown fox jumps over a lazy dog|")
+    assert copy.after("qu") == ""
+    assert copy.after("ick") == " b"
+    assert copy.after(" brown").startswith(" fox jump")
 
 
 def test_the_latest_of_two_sources_is_copied():
-    assert after(proposer("version one, version two!|"), "version ") == "two!|ver"
+    assert Reply("version one, version two!|").after("version ").startswith("two!|")
 
 
-def test_wrong_copies_ask_for_a_longer_match_until_one_is_right():
-    copy = proposer("abcdefghijklmnopqrstuvwxyz|")
-    copy.learn(0, len(after(copy, "abcdef")))
-    assert after(copy, "-abcdef") == ""
-    draft = after(copy, "ghijkl")
-    copy.learn(len(draft), len(draft))
-    assert after(copy, "+abcdef") == "ghijkl"
+def test_a_source_that_misleads_is_trusted_less():
+    letters = "abcdefghijklmnopqrstuvwxyz|"
+    assert Reply(letters).after("-wxy") == "z"
+    assert Reply(letters).after("abc1def2ghi3jkl4mno5-wxy") == ""
+
+
+def test_a_draft_ends_before_an_end_token_and_before_the_last_token_allowed():
+    text = "a text to be copied, and more|"
+    assert Reply(text, stop_token_ids=BYTES.encode(",")).after("a text to be cop") == "ied"
+    assert Reply(text, max_tokens=19).after("a text to be cop") == "ie"
 
 
 @pytest.mark.parametrize(
