@@ -134,9 +134,9 @@ class _CallTracker:
 
     def follow(self, token: str) -> None:
         self._ending = _longest_ending((self._ending + token)[-LONGEST_DRAFT:], self._outlines)
+        places = self._find(self._ending) if len(self._ending) > 1 else []
         # One token says something only where a run begins.
-        match = _VALUE + token if len(self._ending) == 1 else self._ending
-        if match and (places := self._find(match)):
+        if self._ending and (places := places or self._find(_VALUE + token)):
             self._places, self._unmatched = places, ""
         else:
             self._unmatched = (self._unmatched + token)[-LONGEST_DRAFT:]
