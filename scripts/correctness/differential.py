@@ -1,10 +1,12 @@
 """Seeded random traffic, whose every token is compared with the model's stateful graph, run alone and uncached.
 
 Requests enter just below HTTP, where replies still have their token ids. A vision-language model gets images too.
-The stateful graph cannot read those, so the engine does, alone and without its prefix cache.
+The stateful graph cannot read those, so the engine does, alone and without its prefix cache or draft tokens. So it
+also shows which tokens a greedy reply has under a grammar or a penalty.
 """
 
 import asyncio
+import math
 import os
 import random
 from collections import Counter, deque
@@ -31,7 +33,7 @@ from ovms_py.serving.registry import Registry
 from ovms_py.settings import Catalog, DraftSettings, ModelSettings, SchedulerSettings, ServerSettings
 from ovms_py.text import prompt_images
 from ovms_py.text.language_model import LanguageModel
-from ovms_py.text.request import Finished, Request, TokenLogprob
+from ovms_py.text.request import Finished, NamedTool, Request, TokenLogprob, ToolChoice
 from scripts.support.checkout import ROOT
 from scripts.support.tested_models import EXACT
 
@@ -51,6 +53,7 @@ _PICTURES = 4  # in a drawn prompt, the negative numbers stand for these
 _WORDS = range(300, 20_000)
 _SCHEMA = {"type": "object", "properties": {"n": {"type": "integer"}}, "required": ["n"]}
 _GRAMMAR = {"type": "json_schema", "json_schema": {"name": "number", "schema": _SCHEMA}}
+_PENALTIES: list[dict[str, Any]] = [{"repetition_penalty": 1.05}, {"presence_penalty": 0.4}, {"frequency_penalty": 0.2}]
 _CITIES = ("Oslo", "Lima", "San José", "Ho Chi Minh City", "Bath")
 _QUESTIONS = (
     "What is the weather in {}?",
@@ -68,9 +71,7 @@ class Report:
 
 @dataclass(frozen=True)
 class _Reply:
-    request: Request
-    prompt: Sequence[int]
-    images: Sequence[PromptImage]
+    task: Generate
     tokens: Sequence[int]
     logprobs: Sequence[float]
 
@@ -92,10 +93,13 @@ def compare(
     traffic = kind(_settings(folder, setup, caches, arithmetic), random.Random(seed), report.counts)
     replies = asyncio.run(traffic.run(requests, clients if kind is _Traffic else 1))  # only a lone sequence speculates
     without_cache = Load.alone(_settings(folder, "plain", False, arithmetic), CONTEXT)
-    uncached = Batching(plan_load(without_cache)) if report.counts["images"] else None
-    graph = ReferenceModel(folder, "CPU", EXACT)
+    uncached, graph = Batching(plan_load(without_cache)), ReferenceModel(folder, "CPU", EXACT)
     for reply in replies:
-        error = _error_with_images(uncached, reply) if uncached and reply.images else _error(graph, reply)
+        task = reply.task
+        error = _error_with_images(uncached, reply) if task.images else _error(graph, reply)
+        if _is_steered(task) and _is_greedy(task) and arithmetic is EXACT:
+            report.counts["steered replies compared"] += 1
+            error = error if _is_written_alone(uncached, reply) else math.inf
         report.largest_error = max(report.largest_error, error)
         report.counts["tokens compared"] += len(reply.tokens)
         if not error <= tolerance:
@@ -105,19 +109,41 @@ def compare(
 
 def _error(graph: ReferenceModel, reply: _Reply) -> float:
     graph.reset()
-    rows = graph.read([*reply.prompt, *reply.tokens[:-1]], last=len(reply.tokens))
+    rows = graph.read([*reply.task.prompt, *reply.tokens[:-1]], last=len(reply.tokens))
     expected = rows[numpy.arange(len(rows)), reply.tokens]
     errors = abs(expected - reply.logprobs)
-    sampling = reply.request.sampling
-    is_greedy = not sampling.temperature and sampling.best_of == 1 and not reply.request.response_format
-    return float(numpy.maximum(errors, rows.max(-1) - expected if is_greedy else 0).max())
+    takes_likeliest = _is_greedy(reply.task) and not _is_steered(reply.task)
+    return float(numpy.maximum(errors, rows.max(-1) - expected if takes_likeliest else 0).max())
+
+
+def _is_greedy(task: Generate) -> bool:
+    return not task.sampling.temperature and task.sampling.best_of == 1
+
+
+def _is_steered(task: Generate) -> bool:
+    return bool(task.grammar or task.sampling.has_penalty)
+
+
+def _is_written_alone(uncached: Batching, reply: _Reply) -> bool:
+    """Where two tokens tie, a slight bias decides for the reply's."""
+    task = replace(reply.task, max_tokens=len(reply.tokens))
+    for _ in ("as it is", "with a bias"):
+        (expected,) = uncached.complete([task])
+        if (shared := _shared(reply.tokens, expected.ids)) == len(reply.tokens):
+            return True
+        task = replace(task, sampling=replace(task.sampling, logit_bias={reply.tokens[shared]: TOLERANCE}))
+    return False
+
+
+def _shared(tokens: Sequence[int], others: Sequence[int]) -> int:
+    return len(commonprefix([list(tokens), list(others)]))  # noqa: RUF071 (not paths)
 
 
 def _error_with_images(uncached: Batching, reply: _Reply) -> float:
     """The replies are greedy. Where two tokens tie, they may part."""
-    task = Generate(reply.prompt, len(reply.tokens), 0, Sampling(logprobs=True), images=reply.images)
+    task = Generate(reply.task.prompt, len(reply.tokens), 0, Sampling(logprobs=True), images=reply.task.images)
     (expected,) = uncached.complete([task])
-    shared = len(commonprefix([list(reply.tokens), list(expected.ids)])) + 1  # noqa: RUF071 (not paths)
+    shared = _shared(reply.tokens, expected.ids) + 1
     return float(abs(numpy.subtract(reply.logprobs[:shared], expected.logprobs[:shared])).max())
 
 
@@ -216,15 +242,18 @@ class _Traffic:
             seed=chance.randrange(2**32),
             logprobs=True,
         )
-        kind = chance.choice(("n", "grammars", "stop strings", "beams", "pauses", *["ordinary"] * 5))
+        kind = chance.choice(("n", "grammars", "stop strings", "beams", "pauses", "penalties", *["ordinary"] * 4))
         if min(prompt) < 0:
             self._counts["images"] += 1
-            sampling, kind = replace(sampling, temperature=0), "ordinary" if kind in ("grammars", "beams") else kind
+            sampling = replace(sampling, temperature=0)
+            kind = "ordinary" if kind in ("grammars", "beams", "penalties") else kind
         request = Request(prompt, sampling)
         if kind == "n":
             request = replace(request, n=chance.randint(2, 3))
         elif kind == "grammars":
             request = replace(request, response_format=_GRAMMAR)
+        elif kind == "penalties":
+            request = replace(request, sampling=replace(sampling, **chance.choice(_PENALTIES)))
         elif kind == "stop strings":
             request = replace(request, stop=["e", "a"], sampling=replace(sampling, max_tokens=12))
         elif kind == "beams" and not self._model.engine.available().limits.speculation:
@@ -247,7 +276,7 @@ class _Traffic:
     async def _ask(self, request: Request) -> None:
         self._counts["requests"] += 1
         logprobs: list[list[float]] = [[] for _ in range(request.n)]
-        prompt, images = await self._prompt(request)
+        turn, *_ = await self._model._plan(request)
         calls: list[ToolCall] = []
         async with self._model.generate(request) as generation:
             async for choice, event in generation:
@@ -256,7 +285,7 @@ class _Traffic:
                 elif isinstance(event, ToolCall):
                     calls.append(event)
                 elif isinstance(event, Finished):
-                    self._replies.append(_Reply(request, prompt.ids, images, event.tokens, logprobs[choice]))
+                    self._replies.append(_Reply(turn.task, event.tokens, logprobs[choice]))
                     self._remember(request, event, calls)
 
     def _remember(self, request: Request, end: Finished, calls: list[ToolCall]) -> None:
@@ -290,7 +319,17 @@ class _ToolTraffic(_Traffic):
         self._counts["follow-ups"] += bool(history)
         tools = [_tool("get_weather", "city", "unit"), _tool("get_time", "city")]
         sampling = Sampling(max_tokens=64, temperature=chance.choice((0, 0, 0.7)), logprobs=True)
-        yield Request(Conversation([*history, question], tools), sampling)
+        kind = chance.choice(("ordinary", "strict", "required", "named", "penalties", "seeds"))
+        self._counts[kind] += 1
+        if kind == "penalties":
+            sampling = replace(sampling, **chance.choice(_PENALTIES))
+        elif kind == "seeds":
+            sampling = replace(sampling, temperature=0.7, seed=chance.randrange(2**32))
+        choices: dict[str, ToolChoice] = {"required": "required", "named": NamedTool(tools[0].name)}
+        tools = [replace(tool, strict=kind == "strict") for tool in tools]
+        # Without retries, whose hidden turns have other prompts.
+        conversation, choice = Conversation([*history, question], tools), choices.get(kind, "auto")
+        yield Request(conversation, sampling, tool_choice=choice, tool_call_retries=0)
 
     def _remember(self, request: Request, end: Finished, calls: list[ToolCall]) -> None:
         self._counts["calls"] += len(calls)

@@ -6,7 +6,7 @@ from scripts.correctness.differential import COMPILED, DEVICE, compare
 from scripts.support.tested_models import pulled
 from tests.support.miniatures import miniature
 
-ALWAYS_SEEN = ("forks", "follow-ups", "n", "grammars", "stop strings")
+ALWAYS_SEEN = ("forks", "follow-ups", "n", "grammars", "penalties", "stop strings", "steered replies compared")
 
 
 @pytest.mark.parametrize(("setup", "requests"), [("plain", 25), ("copies", 12)])
