@@ -53,9 +53,14 @@ def _serve(given: Namespace) -> None:
     else:
         raise SetupError("Say what to serve with --source_model, --model_path or --config_path. --help has examples.")
 
-    from ovms_py.cli.server import serve
+    from ovms_py.engine.process import importing
+    from ovms_py.engine.supervisor import spare_worker
 
-    serve(settings, read_catalog)
+    with spare_worker(settings):
+        with importing():
+            from ovms_py.cli.server import serve
+
+        serve(settings, read_catalog)
 
 
 def _with_aliases(read_catalog: Callable[[], Catalog], aliases: Sequence[str]) -> Catalog:

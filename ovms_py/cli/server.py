@@ -2,7 +2,6 @@
 
 import asyncio
 import errno
-import gc
 import ipaddress
 import json
 import logging
@@ -26,6 +25,7 @@ from ovms_py.api.http.request_log import RequestLog
 from ovms_py.cli.terminal import command_line
 from ovms_py.cli.warm_prompts import read_warm_prompts
 from ovms_py.engine.process import STOP_SIGNALS
+from ovms_py.engine.supervisor import stop_spare_worker
 from ovms_py.errors import SetupError
 from ovms_py.scoring.models import EmbeddingModel, RerankModel
 from ovms_py.serving import metrics
@@ -57,7 +57,6 @@ def serve(settings: ServerSettings, read_catalog: Callable[[], Catalog]) -> None
         logger.warning("--allowed_local_media_path %s is not a folder", settings.allowed_local_media_path)
     # Threads render large prompts, and health checks should not wait long for them.
     sys.setswitchinterval(0.001)
-    gc.freeze()  # or each full collection would pause them to walk all that was imported
     with asyncio.Runner(loop_factory=EventLoop) as runner:
         runner.run(_run(settings, Registry(settings, read_catalog, _MODEL_TYPES, warm_prompts), listeners))
 
@@ -154,6 +153,7 @@ async def _run(settings: ServerSettings, registry: Registry, listeners: list[soc
 
 async def _load_and_watch(settings: ServerSettings, registry: Registry, listener: socket.socket) -> None:
     await registry.reload()
+    await stop_spare_worker()
     if registry.is_closed:
         return
     if settings.config_path is None:

@@ -3,6 +3,7 @@
 import asyncio
 import atexit
 import ctypes
+import gc
 import logging.handlers
 import multiprocessing
 import os
@@ -10,10 +11,10 @@ import signal
 import struct
 import sys
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import BrokenExecutor, ProcessPoolExecutor, ThreadPoolExecutor
-from contextlib import suppress
-from functools import cache
+from contextlib import contextmanager, suppress
+from functools import cache, cached_property
 from multiprocessing.connection import Connection
 from multiprocessing.context import SpawnContext
 from typing import Any, TypeVar, cast
@@ -34,7 +35,10 @@ class ChildExited(Exception):
 
 
 class ChildProcess:
-    """Runs `target(connection, *args)`. Create it on the loop's thread: Linux ties a child to its starting thread."""
+    """Runs `target(connection, *args)`. Create it on the loop's thread: Linux ties a child to its starting thread.
+
+    The loop itself need not run yet.
+    """
 
     def __init__(self, target: Callable[..., None], *args: object, title: str = "helper") -> None:
         """`ps` shows the `title`."""
@@ -44,13 +48,10 @@ class ChildProcess:
         self._process.start()
         far_end.close()
         atexit.register(self._process.kill)
-        self._loop = asyncio.get_running_loop()
         self._inbox: asyncio.Queue[Any] = asyncio.Queue()
         # A busy child reads nothing, so a write can block as long as a read.
         self._writer = ThreadPoolExecutor(1)
         self._write_error: Exception | None = None
-        self._reader = threading.Thread(target=self._read, daemon=True)
-        self._reader.start()
 
     @property
     def pid(self) -> int | None:
@@ -62,6 +63,7 @@ class ChildProcess:
             self._writer.submit(self._write, message)
 
     async def receive(self) -> Any:
+        _ = self._reader
         message = await self._inbox.get()
         if isinstance(message, ChildExited):
             self._inbox.put_nowait(message)
@@ -81,6 +83,13 @@ class ChildProcess:
         self._process.kill()
         atexit.unregister(self._process.kill)
         await asyncio.to_thread(self._reader.join)
+
+    @cached_property
+    def _reader(self) -> threading.Thread:
+        self._loop = asyncio.get_running_loop()
+        reader = threading.Thread(target=self._read, daemon=True)
+        reader.start()
+        return reader
 
     def _write(self, message: object) -> None:
         try:
@@ -122,6 +131,21 @@ def run_in_subprocess(function: Callable[[], Result]) -> Result:
             raise ChildProcessError("its process was killed, perhaps for lack of memory") from error
 
 
+@contextmanager
+def importing() -> Iterator[None]:
+    """Modules are never freed, so the garbage collector need not walk them, either meanwhile or in any later pause."""
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.freeze()
+        gc.enable()
+
+
+def set_title(title: str) -> None:
+    setproctitle(f"ovms-py: {title}")
+
+
 def resident_bytes(pid: int | None) -> int:
     try:
         return psutil.Process(pid).memory_info().rss
@@ -159,7 +183,7 @@ def _run(title: str, target: Callable[..., None], connection: Connection, *args:
 
 
 def _become_child(title: str) -> None:
-    setproctitle(f"ovms-py: {title}")
+    set_title(title)
     # Ctrl-C and service managers signal the whole group, but the parent must drain its requests first.
     for stop_signal in STOP_SIGNALS:
         signal.signal(stop_signal, signal.SIG_IGN)

@@ -4,8 +4,8 @@ import asyncio
 import logging
 import math
 import re
-from collections.abc import Sequence
-from contextlib import suppress
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
 
@@ -33,6 +33,35 @@ _DEVICE_ERROR = re.compile(
 )
 
 
+_spare_workers: list[ChildProcess] = []
+
+
+@contextmanager
+def spare_worker(server: ServerSettings) -> Iterator[None]:
+    """Around the event loop. The first load takes this worker, and need not wait for Python and OpenVINO to start."""
+    if not server.load_on_demand:
+        _spare_workers.append(_new_worker(server))
+    try:
+        yield
+    finally:
+        if _spare_workers:
+            asyncio.run(stop_spare_worker())
+
+
+async def stop_spare_worker() -> None:
+    """If no load has taken it."""
+    while _spare_workers:
+        await _spare_workers.pop().kill()
+
+
+def _new_worker(server: ServerSettings) -> ChildProcess:
+    return ChildProcess(worker.main, _period(server) / _HEARTBEATS, title="worker")
+
+
+def _period(server: ServerSettings) -> float:
+    return max(server.hang_seconds, _SHORTEST_PERIOD)
+
+
 class Engine:
     """It is never restarted: `serving/slot.py` puts a new one in its place."""
 
@@ -43,7 +72,7 @@ class Engine:
         self._name, self._server = name, server
         self._heard = asyncio.Event()
         self._overwritten = asyncio.Event()
-        self._period = max(server.hang_seconds, _SHORTEST_PERIOD)
+        self._period = _period(server)
         self._trying: str | None = None  # the GPU that the loading worker has chosen by itself
         self._unread: dict[int, int] = {}  # the prompt tokens of each job that has had no output yet
 
@@ -79,7 +108,7 @@ class Engine:
 
     async def _load(self, load: Load) -> Limits | LoadFailure:
         """In a new worker, which is gone unless it has loaded."""
-        self._worker = ChildProcess(worker.main, self._period / _HEARTBEATS, title=self._name)
+        self._worker = _spare_workers.pop() if _spare_workers else _new_worker(self._server)
         self._worker.send(load)  # as an argument, a large one would block this thread until the child had started
         logger.info("Loading %s in process %s", self._name, self._worker.pid)
         report = self._trying = None

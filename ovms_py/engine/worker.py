@@ -13,6 +13,7 @@ from pathlib import Path
 import psutil
 
 from ovms_py.engine.link import Link, cause
+from ovms_py.engine.process import importing, set_title
 from ovms_py.engine.protocol import Failure, Load, LoadFailure
 
 logger = logging.getLogger(__name__)
@@ -24,11 +25,13 @@ _MAPPED_WEIGHTS = re.compile(rf"^(\w+)-(\w+) r--s .*/{_WEIGHTS}$".encode(), re.M
 
 
 def main(connection: Connection, heartbeat_seconds: float) -> None:
-    load: Load = connection.recv()
     try:
         # Imported here, because the server imports this module and has no use for OpenVINO's memory.
-        from ovms_py.engine.genai.loading import load_backend
+        with importing():
+            from ovms_py.engine.genai.loading import load_backend
 
+        load: Load = connection.recv()  # only now, so that a spare worker imports while the server does
+        set_title(load.settings.name)
         backend = load_backend(load, connection.send)
     except Exception as error:
         connection.send(LoadFailure(cause(error)))

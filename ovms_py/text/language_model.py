@@ -11,7 +11,6 @@ from io_processing.conversation import Conversation
 from io_processing.prompt import Prompt
 from ovms_py.engine.protocol import Generate, PromptImage
 from ovms_py.errors import InvalidRequest, SetupError
-from ovms_py.images import load_images
 from ovms_py.kinds import TEXT
 from ovms_py.serving.metrics import RequestMeter
 from ovms_py.serving.model import KnownPrompt, Model, ModelVersion
@@ -101,7 +100,7 @@ class LanguageModel(Model):
                 _with_callable_tools(conversation, request.tool_choice), self.processor
             )
             salt = request.sampling.cache_salt
-            pictures = await load_images(prompt_images.images_of(conversation), self._server, salt)
+            pictures = await prompt_images.load(conversation, self._server, salt)
             prompt, images = await self.tokenizing(
                 partial(prompt_images.render, conversation, pictures, self.processor)
             )

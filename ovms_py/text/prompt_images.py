@@ -1,21 +1,25 @@
-"""A conversation's images: resized for the model and given placeholder tokens in the prompt, or replaced by words."""
+"""A conversation's images: resized for the model and given placeholder tokens in the prompt, or replaced by words.
+
+The libraries that fetch and decode them are imported at the first image, which most servers never get.
+"""
 
 import hashlib
 from collections.abc import Collection, Sequence
 from dataclasses import replace
-
-import PIL.Image
-import PIL.ImageOps
+from typing import TYPE_CHECKING
 
 from io_processing.conversation import Conversation, Image
 from io_processing.prompt import Prompt
 from io_processing.prompt.images import with_words
 from ovms_py.engine.protocol import PromptImage
 from ovms_py.errors import invalid
-from ovms_py.images import Picture
 from ovms_py.model_files.vision import VisionInput
 from ovms_py.processor import Processor
+from ovms_py.settings import ServerSettings
 from ovms_py.text.request import question_among
+
+if TYPE_CHECKING:
+    from ovms_py.images import Picture
 
 _UNSEEN = "\n[An image is left out here, as the model cannot see it.]\n"
 _RECENT = 48  # older images are left out, so that no conversation grows into a limit on images
@@ -40,8 +44,17 @@ def images_of(conversation: Conversation) -> list[Image]:
     return [image for message in conversation.messages for image in message.images]
 
 
+async def load(conversation: Conversation, server: ServerSettings, salt: str) -> list["Picture"]:
+    if not (images := images_of(conversation)):
+        return []
+
+    from ovms_py.images import load_images
+
+    return await load_images(images, server, salt)
+
+
 def render(
-    conversation: Conversation, pictures: Sequence[Picture], processor: Processor
+    conversation: Conversation, pictures: Sequence["Picture"], processor: Processor
 ) -> tuple[Prompt, list[PromptImage]]:
     """`pictures` are those of `images_of`. Blocks, and raises InvalidRequest."""
     if not pictures or (vision := processor.vision) is None:
@@ -65,8 +78,11 @@ def _with_only_images(conversation: Conversation, fields: Collection[str]) -> Co
     return replace(conversation, messages=messages)
 
 
-def fitted(picture: Picture, images_in_message: int, vision: VisionInput) -> PromptImage:
+def fitted(picture: "Picture", images_in_message: int, vision: VisionInput) -> PromptImage:
     """Resized as transformers would, and as yet at the start of the prompt, without its frame."""
+    import PIL.Image
+    import PIL.ImageOps
+
     original = PIL.Image.frombytes("RGB", (picture.width, picture.height), picture.rgb)
     size, resample = vision.size(original.size, images_in_message), PIL.Image.Resampling(vision.resample)
     seen = PIL.ImageOps.fit(original, size, resample) if vision.crops else original.resize(size, resample)

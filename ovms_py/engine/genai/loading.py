@@ -6,11 +6,11 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Protocol
 
-from ovms_py.engine.genai import compile_cache
+from ovms_py.engine.genai import compile_cache, devices
 from ovms_py.engine.genai.batching.loop import Batching
 from ovms_py.engine.genai.device_check import DeviceCheck, Runs
 from ovms_py.engine.genai.load_plan import Findings, LoadPlan, plan_load
-from ovms_py.engine.genai.reference import BatchingCheck
+from ovms_py.engine.genai.reference import BatchingCheck, ResultFile, Verdict
 from ovms_py.engine.genai.rewrites import logits_hook
 from ovms_py.engine.genai.scoring.backends import Embedder, Reranker
 from ovms_py.engine.genai.stateful import Stateful
@@ -20,6 +20,8 @@ from ovms_py.errors import SetupError
 from ovms_py.kinds import EMBEDDINGS, RERANK, TEXT, Kind
 
 logger = logging.getLogger(__name__)
+
+_TRIALS_VERSION = 1  # raise it whenever a trial of Batching's changes
 
 
 class Backend(Runs, Protocol):
@@ -85,9 +87,9 @@ def _try_batching(plan: LoadPlan, findings: Findings) -> Batching | Findings:
     if not check.fault:
         try:
             backend = Batching(plan)
-            if plan.batching.has_hook and not backend.hook_works():
+            if plan.batching.has_hook and not _passes(plan, f"hook-{logits_hook.REWRITE.version}", backend.hook_works):
                 return replace(findings, hook_fault="the hook on its logits failed its trial")
-            if plan.batching.uses_negative_ids and not backend.reads_negative_ids():
+            if plan.batching.uses_negative_ids and not _passes(plan, "negative-ids", backend.reads_negative_ids):
                 findings = replace(findings, misreads_negative_ids=True)
                 if plan.limits.speculation:
                     return findings
@@ -101,3 +103,14 @@ def _try_batching(plan: LoadPlan, findings: Findings) -> Batching | Findings:
         if not check.fault:
             return backend
     return replace(findings, batching_fault=check.fault)
+
+
+def _passes(plan: LoadPlan, name: str, trial: Callable[[], bool]) -> bool:
+    """A pass is kept for this plan on this CPU, as a folder may move to another. A failure may not last."""
+    file = ResultFile(plan, f"{name}-{_TRIALS_VERSION}")
+    passed = Verdict(True, f"{devices.full_name('CPU')}, {devices.cpu_integers().name}")
+    if passed in file.read(Verdict):
+        return True
+    if has_passed := trial():
+        file.write(passed)
+    return has_passed

@@ -3,9 +3,10 @@ import json
 import pkgutil
 from functools import partial
 
+import psutil
 import pytest
 
-from ovms_py.engine import worker
+from ovms_py.engine import supervisor, worker
 from ovms_py.engine.protocol import Embed, Generate, Sampling, Scores, Tokens
 from ovms_py.engine.scheduler import Job
 from ovms_py.errors import Unavailable
@@ -46,6 +47,13 @@ def test_an_exception_on_either_side_of_the_pipe_fails_the_jobs_and_replaces_the
             await registry.aclose()
 
     asyncio.run(asyncio.wait_for(scenario(), 300))
+
+
+def test_a_spare_worker_that_no_load_took_does_not_stay():
+    with pytest.raises(OSError, match="in use"), supervisor.spare_worker(ServerSettings()):
+        spare = psutil.Process(supervisor._spare_workers[0].pid)
+        raise OSError("the port is in use")
+    assert not spare.is_running()
 
 
 # As OpenVINO's plugins word them.

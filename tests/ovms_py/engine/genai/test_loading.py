@@ -1,9 +1,12 @@
 import shutil
+from dataclasses import replace
 
 import pytest
 
-from ovms_py.engine.genai import reference
+from ovms_py.engine.genai import devices, reference
+from ovms_py.engine.genai.batching.loop import Batching
 from ovms_py.engine.genai.loading import load_backend
+from ovms_py.engine.genai.rewrites import logits_hook
 from ovms_py.engine.protocol import Load
 from ovms_py.errors import SetupError
 from ovms_py.model_files.folder import ModelFolder
@@ -33,6 +36,25 @@ def test_weights_that_are_longer_than_their_graph_needs_are_another_models(folde
         weights.write(bytes(4))
     with pytest.raises(SetupError, match=r"openvino_model.bin does not belong to openvino_model.xml"):
         ModelFolder(folder).check(needs_detokenizer=True)
+
+
+@pytest.mark.slow
+def test_a_trial_that_has_passed_is_repeated_only_for_another_hook_or_cpu(folder, monkeypatch):
+    def trials(*failing, **settings):
+        tried = []
+        for name in ("hook_works", "reads_negative_ids"):
+            monkeypatch.setattr(Batching, name, lambda _, name=name: tried.append(name) or name not in failing)
+        load_backend(Load.alone(ModelSettings("m", folder, device="CPU", **settings), 512))
+        return tried
+
+    both = ["hook_works", "reads_negative_ids"]
+    assert trials(repeats_checks=True) == both
+    assert trials() == []
+    monkeypatch.setattr(logits_hook, "REWRITE", replace(logits_hook.REWRITE, version=0))
+    assert trials() == ["hook_works"]
+    monkeypatch.setattr(devices, "full_name", lambda device: "Another")
+    assert trials("reads_negative_ids") == both
+    assert trials() == ["reads_negative_ids"]
 
 
 def test_batching_that_cannot_be_checked_is_not_used(tmp_path, monkeypatch, caplog):
