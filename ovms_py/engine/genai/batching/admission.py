@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from ovms_py.engine.genai import configs
+from ovms_py.engine.genai.batching.checkpoints import Checkpoints
 from ovms_py.engine.genai.batching.logits import PromptScores
 from ovms_py.engine.genai.batching.negative_ids import SALTED_TOKENS, NegativeIds
 from ovms_py.engine.genai.batching.prefix_index import HybridPrefixIndex, NoPrefixIndex, PrefixIndex
@@ -23,6 +24,10 @@ class Admission:
         self.index = _new_index(plan)
         self.guards = [guard(plan.setup, self.index, negative_ids) for guard in plan.guards]
         self._plan, self._negative_ids = plan, negative_ids
+        # A fork's token is forced through the hook on the logits.
+        self._checkpoints = (
+            Checkpoints(self.index) if isinstance(self.index, HybridPrefixIndex) and plan.has_hook else None
+        )
 
     def add(self, job: int, request: Generate) -> None:
         width = configs.step_width(request, self._plan.setup.speculation)
@@ -42,7 +47,7 @@ class Admission:
         end = start + scores.chunk_tokens if echoes else missing + 1
         scores.prefilled = max(start, end)
         task = Generate(scores.ids[:end], 1, 0, Sampling())
-        width = 1 if self._plan.setup.is_hybrid else SALTED_TOKENS  # a hybrid's prefill is never split
+        width = 1 if self._plan.setup.is_hybrid else SALTED_TOKENS  # the engine splits no hybrid's prefill
         self.waiting[job] = Sequence(
             job, None, task, width, prefilled=start if echoes else 0, prompt_scores=scores, echoes=echoes
         )
@@ -63,15 +68,24 @@ class Admission:
         """The sequences to give the engine before the next step, oldest job first."""
         if not self.waiting:
             return
+        if self._checkpoints and (holder := self._checkpoints.holder(running)):
+            self.index.record_running(len(running) + 1)
+            yield holder
+            return
         starting: list[Sequence] = []
         queue = self._with_room(running, starting)
+        if self._checkpoints:
+            queue = self._checkpoints.with_forks(queue, running, starting)
         for guard in self.guards:
             queue = guard.admit(queue, running, starting)
         for sequence in queue:
-            if self.waiting[sequence.job] is sequence:  # and not a guard's prefill
-                del self.waiting[sequence.job]
             self.record_start(sequence)
+            if (waiting := self.waiting[sequence.job]) is sequence:
+                del self.waiting[sequence.job]
+            elif waiting.cached is None and len(sequence.hashes) < len(waiting.hashes):
+                waiting.cached = sequence.cached  # its own chunks do not count
             starting.append(sequence)
+            self.index.record_running(len(running) + len(starting))
             yield sequence
 
     def may_cancel(self, sequence: Sequence) -> bool:
@@ -79,8 +93,9 @@ class Admission:
 
     def record_start(self, sequence: Sequence) -> None:
         sequence.inherited_ends = self.index.ends_along(sequence.hashes)
+        reused = min(self.index.reuse(sequence.hashes), len(sequence.hashes) - 1)
         if sequence.cached is None:
-            sequence.cached = min(self.index.reuse(sequence.hashes), len(sequence.hashes) - 1)
+            sequence.cached = reused
 
     def record_prefill(self, sequence: Sequence) -> None:
         if not (sequence.is_indexed or sequence.is_prefilling):
@@ -88,6 +103,8 @@ class Admission:
             sequence.is_indexed = True
 
     def record_exit(self, sequence: Sequence) -> None:
+        if self._checkpoints and self._checkpoints.record_exit(sequence):
+            return
         computed = sequence.hashes[: sequence.computed]
         self.index.record_exit(computed, is_reply=bool(sequence.request), is_beam_search=sequence.is_beam_search)
 

@@ -279,3 +279,5 @@ class Batching:
             self.pipeline.finish_chat()  # or a vision-language pipeline keeps the ids of every prompt
         prompt = self._input.arguments(sequence.task)
         sequence.handle = self.pipeline.add_request(next(self._request_ids), *prompt, config)
+        if sequence.is_cancelled:  # a checkpoint's holder
+            sequence.handle.cancel()

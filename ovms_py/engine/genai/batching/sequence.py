@@ -22,7 +22,7 @@ class Sequence:
     """
 
     job: int
-    request: Generate | None  # as the server sent it; None for a prefill, whose one token is thrown away
+    request: Generate | None  # as the server sent it; None for a prefill, whose tokens are thrown away
     task: Generate  # what the engine is asked now
     width: int = 1  # the most tokens that it adds to a decoding step
     cached: int | None = None  # tokens of the prompt that the cache held when the job began

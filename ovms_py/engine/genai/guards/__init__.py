@@ -9,7 +9,8 @@ every listed block whose hash is that of one of its own prefixes, and computes o
 block*, the part-filled one in which an earlier sequence ended, which the new sequence goes on filling.
 
 A hybrid model (Mamba or linear attention beside ordinary attention) also has a *recurrent state* for each sequence,
-listed in the same way. Unlike a block, a state changes with every token and cannot go back.
+listed in the same way. Unlike a block, a state changes with every token and cannot go back. The engine's own
+checkpoints of it are turned off, and `batching/checkpoints.py` makes ours.
 
 All of this is right as long as a listed block holds what its hash says, and has one writer. Each fault below breaks
 one of the two, and the reply then continues another text, which may be another client's. The engine tells nothing of
@@ -19,7 +20,7 @@ The faults, and their guards
 ----------------------------
 
 A guard in `at_load.py` narrows the settings once, for the load plan. A guard in `at_admission.py` decides, before each
-step, what the engine is given. No guard calls another, but the two that keep a prefill unsplit leave it to
+step, what the engine is given. No guard calls another, but the three that keep a prefill unsplit leave it to
 PrefillInOneStep to cut a long prompt into chunks.
 
     Fault                                                          Guard
@@ -31,7 +32,7 @@ PrefillInOneStep to cut a long prompt into chunks.
     A prompt that ends on a listed state has a token read twice    EvictStaleState
     A recurrent state cannot take back a rejected token            no_speculation_with_states
     Without prefix caching, a state is lost between two steps      always_cache_states
-    A state's checkpoints are mixed up                             one_state_per_sequence
+    A state's checkpoint is listed under a shorter prefix's hash   one_state_per_sequence
     Eviction leaves blocks listed that have lost their tokens      no_caching_with_eviction
     A model and its draft get out of sync in a split prefill       unsplit_prefill_with_draft
     An image is split, though its tokens attend to each other      unsplit_prefill_with_images

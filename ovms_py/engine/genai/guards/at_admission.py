@@ -78,30 +78,30 @@ def _hashes_of_last_block(sequence: Sequence) -> set[int]:
 class PrefillInOneStep(Guard):
     """The engine gets only as much of a prompt as one step computes, and nothing starts or is cancelled meanwhile.
 
-    A longer prompt is prefilled in chunks that end on a block's edge, and the cache carries it from one to the next.
-    Its second job is to keep the chunks short enough not to stall other replies.
+    A longer prompt is prefilled in chunks, and the cache carries it from one to the next. Its second job is to keep the
+    chunks short enough not to stall other replies. A hybrid's replies sit a prefill out, and so get the step after it.
     """
 
     _tokens_without_stall = math.inf  # what a step prefills in _STALL_SECONDS, going by the last one
     _admitted_tokens = 0
+    _has_stalled_replies = False
 
     def admit(self, queue: Iterator[Sequence], running: list[Sequence], starting: list[Sequence]) -> Iterator[Sequence]:
-        if any(sequence.is_prefilling for sequence in running):
+        if any(sequence.is_prefilling or self._has_stalled_replies for sequence in running):
             return
         budget = self.setup.scheduler.max_num_batched_tokens - sum(sequence.width for sequence in running)
         budget = int(min(budget, self._tokens_without_stall)) if running else budget
         for sequence in queue:
-            length = len(sequence.hashes)
-            # A hybrid's prompt is taken whole, since a recurrent state left at a chunk's end could be misread.
-            cached = 0 if self.setup.is_hybrid else max(sequence.prefilled, self.index.cached_tokens(sequence.hashes))
+            length, cached = len(sequence.hashes), self.index.cached_tokens(sequence.hashes)
+            if not self.setup.is_hybrid:  # another sequence may take the state that a chunk has left
+                cached = max(cached, sequence.prefilled)
             uncached = max(1, length - cached)
-            can_chunk = not self.setup.is_hybrid and budget >= self.index.largest_block
-            if starting and (sequence.is_beam_search or (uncached > budget and not can_chunk)):
+            if starting and (sequence.is_beam_search or (uncached > budget and budget < self.index.largest_block)):
                 return
-            end = _chunk_end(sequence.task, cached, budget, self.index.largest_block)
-            if uncached > budget and end < length and not self.setup.is_hybrid:
+            if uncached > budget and (end := self._chunk_end(sequence, cached, budget)):
                 self._admitted_tokens += end - cached
-                yield self._chunk(sequence, cached, end)
+                sequence.prefilled = end
+                yield sequence.prefill_of(list(sequence.task.prompt[:end]))
                 return
             sequence.prefill_steps = 1 if self.setup.is_hybrid else math.ceil(length / max(1, budget))
             yield sequence
@@ -114,18 +114,23 @@ class PrefillInOneStep(Guard):
         return not sequence.is_prefilling
 
     def after_step(self, seconds: float) -> None:
-        if self._admitted_tokens >= self.index.largest_block and not self.setup.is_hybrid:
+        has_prefilled = self._admitted_tokens >= self.index.largest_block
+        self._has_stalled_replies = has_prefilled and self.setup.is_hybrid
+        if has_prefilled:
             self._tokens_without_stall = max(self.index.largest_block, self._admitted_tokens * _STALL_SECONDS / seconds)
         self._admitted_tokens = 0
 
-    def _chunk(self, sequence: Sequence, cached: int, end: int) -> Sequence:
-        if sequence.cached is None:  # its own chunks do not count
-            sequence.cached = cached
-        sequence.prefilled = end
-        return sequence.prefill_of(list(sequence.task.prompt[:end]))
+    def _chunk_end(self, sequence: Sequence, cached: int, budget: int) -> int | None:
+        """None if the rest is to be taken whole."""
+        task, hashes = sequence.task, sequence.hashes
+        if self.setup.is_hybrid and self.index.end_at(hashes):  # EvictStaleState's rounds must follow one another
+            return None
+        lengths = range(_chunk_edge(task, cached, budget, self.index.largest_block), len(hashes))
+        ends = self.index.free_ends(hashes, lengths)
+        return next((end for end in ends if not any(image.start < end < image.end for image in task.images)), None)
 
 
-def _chunk_end(task: Generate, start: int, budget: int, block: int) -> int:
+def _chunk_edge(task: Generate, start: int, budget: int, block: int) -> int:
     """On the edge of a block, and never inside an image."""
     start -= start % block
     end = start + max(1, budget // block) * block

@@ -70,10 +70,15 @@ def always_cache_states(setup: BatchingSetup) -> BatchingSetup:
 
 
 def one_state_per_sequence(setup: BatchingSetup) -> BatchingSetup:
-    """So a prompt is prefilled in one step, and only a conversation's own continuation resumes from the cache."""
+    """The engine keeps one list of a sequence's hashes for its blocks and its checkpoints, whose intervals differ.
+
+    So the nth checkpoint gets the hash of the nth block, and goes to any prompt that shares that much. Equal intervals
+    would take a whole state for each block. Split-fuse is off because its prefill advances a state under its old hash.
+    """
     if not setup.is_hybrid:
         return setup
-    decision = Decision("Prefill", "in one step", "the engine mixes up the checkpoints of a recurrent state")
+    reason = "the engine mixes up its own checkpoints of a recurrent state"
+    decision = Decision("Prefill", "in chunks that the server cuts", reason)
     return setup.with_engine_override(
         decision, max_num_batched_tokens=_UNBOUNDED, dynamic_split_fuse=False, cache_interval_multiplier=_UNBOUNDED
     )

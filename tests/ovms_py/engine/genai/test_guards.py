@@ -270,6 +270,34 @@ def test_a_cached_conversation_resumes_in_one_step():
     assert trial.steps_to_finish() == 1
 
 
+@pytest.mark.slow
+def test_a_hybrids_conversations_start_together_from_one_checkpoint():
+    trial = trial_of("granite-4-h", None)
+    system = trial.text(400)
+    tasks = [ask(system + trial.text(length), seed=length) for length in (20, 1, 33, 90, 20, 5)]
+    trial.check(*tasks)
+    pasts = trial.check(*tasks)
+    replies = trial.batch.complete([ask(system + trial.text(9)) for _ in range(3)])
+    assert DEVICE != "CPU" or min(reply.cached for reply in replies) > 300
+    trial.check(*(ask(past + trial.text(3)) for past in pasts))
+
+
+@pytest.mark.parametrize("name", ["llama", "granite-4-h"])
+def test_a_reply_goes_on_while_a_long_prompt_is_read(name):
+    trial = trial_of(name, None)
+    trial.batch.start(0, ask(trial.text(5), 100))
+    trial.batch.step()
+    trial.batch.report()
+    trial.batch.start(1, ask(trial.text(10 * STEP_TOKENS), 1))
+    reported = []
+    while 1 not in reported:
+        trial.batch.step()
+        reported += [job for job, _ in trial.batch.report()]
+    trial.batch.cancel(0)
+    trial.steps_to_finish()
+    assert reported.count(0) >= 10
+
+
 def test_without_the_cache_a_draft_takes_one_job_at_a_time():
     trial = Trial("llama", "draft", enable_prefix_caching=False)
     assert (trial.batch.limits.max_running, trial.overruled) == (1, ["one request at a time"])
