@@ -20,7 +20,7 @@ _HIT_RATES = {"opening": 0.75, "syntax": 0.98, "value": 0.85}
 _HIT_RATES |= {f"copy {length}": rate for length, rate in enumerate(_COPY_HIT_RATES, 1)}
 _PRIOR_GUESSES = 6  # that those rates count as
 _SHORTEST_KEY = 3  # tokens, with the syntax before it
-_CONTEXT_PER_STEP, _DEAREST_ATTENTION = 1000, 7
+_CONTEXT_PER_STEP, _DEAREST_ATTENTION = 1600, 7
 
 
 class _Guess(NamedTuple):

@@ -17,7 +17,8 @@ from ovms_py.engine.genai.rewrites.draft_hook import StepChange, changed_by
 from ovms_py.engine.genai.rewrites.logits_hook import Batch, observed_by
 from ovms_py.engine.genai.speculation.proposer import Proposer, attention_cost
 
-_LEAST_CHANCE = 0.3  # of a draft token that repays its share of the step
+_TOKEN_COST = 0.16  # what one more token adds to a step
+_LEAST_CHANCE = 0.3  # of a draft token; above its cost, as a later draft could have it too
 
 
 class Widener:
@@ -53,7 +54,7 @@ class Widener:
         room = self._block_tokens - 1 - position % self._block_tokens
         proposed = self._proposer.propose(self.sequence.reply, room, _LEAST_CHANCE)
         cost = attention_cost(position) if self.sequence.written else 0  # a prefill pays it anyway
-        return [token for token, _ in proposed] if sum(chance for _, chance in proposed) > cost else []
+        return [token for token, _ in proposed] if sum(chance - _TOKEN_COST for _, chance in proposed) > cost else []
 
 
 def step_with(change: StepChange, step_engine: Callable[[], None]) -> list[Floats]:
