@@ -1,5 +1,7 @@
 """The memory that this process may use, and how the server divides it among its models' KV caches."""
 
+import ctypes
+import sys
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
@@ -31,6 +33,12 @@ def host_memory() -> Memory:
     machine = psutil.virtual_memory()
     bounds = [Memory(machine.total, machine.available), *_cgroup_limits()]
     return Memory(min(bound.total for bound in bounds), max(0, min(bound.free for bound in bounds)))
+
+
+def release_freed_memory() -> None:
+    """glibc keeps freed blocks of up to 32 MB for reuse. Windows returns large ones itself."""
+    if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
+        trim(0)
 
 
 def _cgroup_limits() -> Iterator[Memory]:

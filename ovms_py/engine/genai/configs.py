@@ -52,6 +52,11 @@ def generation_config(task: Generate, speculation: Speculation) -> genai.Generat
     return genai.GenerationConfig(**{name: value for name, value in values.items() if value is not None})
 
 
+def reserving_config(blocks: int) -> genai.GenerationConfig:
+    """For a prompt of one token. A cache without a size grows by a block for each choice, and none is written."""
+    return genai.GenerationConfig(max_new_tokens=0, echo=True, do_sample=True, num_return_sequences=blocks)
+
+
 def step_width(task: Generate, speculation: Speculation) -> int:
     """The most tokens that `task` adds to a step once it writes."""
     speculated = (task.sampling.num_assistant_tokens or ASSISTANT_TOKENS) if speculation else 0
@@ -69,7 +74,7 @@ def scheduler_config(settings: SchedulerSettings, cache: KvCache | None) -> gena
     config.max_num_seqs = settings.max_num_seqs
     config.max_num_batched_tokens = settings.max_num_batched_tokens
     # The engine knows its own layout best, but takes only whole gigabytes, and does not budget for recurrent states.
-    if cache and (cache.states or not settings.cache_size or settings.cache_size % 1):
+    if cache and not cache.grows and (cache.states or not settings.cache_size or settings.cache_size % 1):
         config.num_kv_blocks, config.num_linear_attention_blocks = cache.blocks, cache.states or 0
     else:
         config.cache_size = int(settings.cache_size)

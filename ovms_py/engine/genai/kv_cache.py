@@ -1,4 +1,4 @@
-"""The size of the KV cache. One that grows on demand forgets a conversation as soon as another one runs."""
+"""The size of the KV cache: the most that it may take. `batching/growth.py` decides how much of that it takes now."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -31,6 +31,8 @@ class KvCache:
     states: int | None  # a hybrid model keeps a recurrent state for each sequence too
     total_bytes: int
     bound: str  # why it is no larger
+    has_narrow_values: bool  # of less than a byte
+    grows: bool = False
 
 
 def size_for(load: Load, scheduler: SchedulerSettings, device: str, *, with_draft: bool) -> KvCache:
@@ -61,7 +63,8 @@ def size_for(load: Load, scheduler: SchedulerSettings, device: str, *, with_draf
         bounds[f"{gpu} allows no larger allocation"] = devices.largest_allocation(gpu) / max(tensors, default=1)
     bound = min(bounds, key=bounds.__getitem__)
     blocks = max(_FEWEST_TOKENS // layout.block, int(bounds[bound]))
-    return KvCache(blocks, layout.block, states, blocks * sum(tensors) + (states or 0) * state_bytes, bound)
+    total_bytes = blocks * sum(tensors) + (states or 0) * state_bytes
+    return KvCache(blocks, layout.block, states, total_bytes, bound, min(layout.key_bits, layout.value_bits) < 8)
 
 
 def _gpus(load: Load, device: str) -> list[str]:

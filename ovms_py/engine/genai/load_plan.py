@@ -318,6 +318,10 @@ class _Planner:
             self._properties = devices.without_fallback(self._device) | self._properties
         cache = kv_cache.size_for(self._load, scheduler, self._device, with_draft=bool(draft))
         self._choose("KV cache", f"{cache.blocks * cache.block_tokens} tokens", cache.bound)
+        obstacle = self._why_no_growth(setup, cache, prompt_form)
+        cache = replace(cache, grows=not obstacle)
+        growth = "all of the KV cache, once it is full" if obstacle else "only as much of the KV cache as is reused"
+        self._choose("Memory", growth, obstacle or "it is the default")
         guards = tuple(guard for guard in at_admission.ADMISSION_GUARDS if guard.applies(setup))
         if guards:
             self._choose("Guards", ", ".join(guard.__name__ for guard in guards), "the engine has known faults")
@@ -341,6 +345,18 @@ class _Planner:
             and prompt_form != "digits"
             and not self._findings.misreads_negative_ids,
         )
+
+    def _why_no_growth(self, setup: BatchingSetup, cache: KvCache, prompt_form: str) -> str | None:
+        obstacles = {
+            "--cache_size is set": setup.scheduler.cache_size,
+            "only a CPU's cache grows": self._device != "CPU",
+            "the engine cannot grow the recurrent states apart from it": setup.is_hybrid,
+            "a draft model or prompt_lookup is set": setup.speculation,
+            "growing it needs --text_only": prompt_form != "ids",
+            "cache eviction needs a fixed size": setup.scheduler.cache_eviction_config is not None,
+            "the engine miscounts the bytes when it grows a cache of under 8 bits": cache.has_narrow_values,
+        }
+        return next((why for why, applies in obstacles.items() if applies), None)
 
     def _why_no_proposals(self, setup: BatchingSetup, cache: KvCache, is_overridden: bool) -> str | None:
         scheduler, wanted = setup.scheduler, self._settings.enable_draft_tokens

@@ -8,6 +8,7 @@ from dataclasses import replace
 
 from ovms_py.engine.genai import configs
 from ovms_py.engine.genai.batching.checkpoints import Checkpoints
+from ovms_py.engine.genai.batching.growth import Growth
 from ovms_py.engine.genai.batching.logits import PromptScores
 from ovms_py.engine.genai.batching.negative_ids import SALTED_TOKENS, NegativeIds
 from ovms_py.engine.genai.batching.prefix_index import HybridPrefixIndex, NoPrefixIndex, PrefixIndex
@@ -24,6 +25,7 @@ class Admission:
         self.index = _new_index(plan)
         self.guards = [guard(plan.setup, self.index, negative_ids) for guard in plan.guards]
         self._plan, self._negative_ids = plan, negative_ids
+        self.growth: Growth | None = None  # once the engine has shown the size of a block
         # A fork's token is forced through the hook on the logits.
         self._checkpoints = (
             Checkpoints(self.index) if isinstance(self.index, HybridPrefixIndex) and plan.has_hook else None
@@ -32,6 +34,8 @@ class Admission:
     def add(self, job: int, request: Generate) -> None:
         width = configs.step_width(request, self._plan.setup.speculation)
         self.waiting[job] = Sequence(job, request, self._prepared(request), width)
+        if self.growth:
+            self.growth.record_arrival(self.waiting[job])
 
     def new_scores(self, request: Generate) -> PromptScores:
         """The engine computes no logits for a cached token, so the prompt is given in a form that the cache lacks."""
@@ -66,27 +70,15 @@ class Admission:
 
     def admit(self, running: list[Sequence]) -> Iterator[Sequence]:
         """The sequences to give the engine before the next step, oldest job first."""
-        if not self.waiting:
-            return
+        starting: list[Sequence] = []
         if self._checkpoints and (holder := self._checkpoints.holder(running)):
             self.index.record_running(len(running) + 1)
             yield holder
-            return
-        starting: list[Sequence] = []
-        queue = self._with_room(running, starting)
-        if self._checkpoints:
-            queue = self._checkpoints.with_forks(queue, running, starting)
-        for guard in self.guards:
-            queue = guard.admit(queue, running, starting)
-        for sequence in queue:
-            self.record_start(sequence)
-            if (waiting := self.waiting[sequence.job]) is sequence:
-                del self.waiting[sequence.job]
-            elif waiting.cached is None and len(sequence.hashes) < len(waiting.hashes):
-                waiting.cached = sequence.cached  # its own chunks do not count
-            starting.append(sequence)
-            self.index.record_running(len(running) + len(starting))
-            yield sequence
+        elif self.waiting:
+            yield from self._start_waiting(running, starting)
+        in_engine, waiting = [*running, *starting], list(self.waiting.values())
+        if self.growth and (grower := self.growth.grower(self.index.capacity, in_engine, waiting)):
+            yield grower
 
     def may_cancel(self, sequence: Sequence) -> bool:
         return all(guard.may_cancel(sequence) for guard in self.guards)
@@ -105,8 +97,26 @@ class Admission:
     def record_exit(self, sequence: Sequence) -> None:
         if self._checkpoints and self._checkpoints.record_exit(sequence):
             return
+        if self.growth:
+            self.growth.record_exit(sequence)
         computed = sequence.hashes[: sequence.computed]
         self.index.record_exit(computed, is_reply=bool(sequence.request), is_beam_search=sequence.is_beam_search)
+
+    def _start_waiting(self, running: list[Sequence], starting: list[Sequence]) -> Iterator[Sequence]:
+        queue = self._with_room(running, starting)
+        if self._checkpoints:
+            queue = self._checkpoints.with_forks(queue, running, starting)
+        for guard in self.guards:
+            queue = guard.admit(queue, running, starting)
+        for sequence in queue:
+            self.record_start(sequence)
+            if (waiting := self.waiting[sequence.job]) is sequence:
+                del self.waiting[sequence.job]
+            elif waiting.cached is None and len(sequence.hashes) < len(waiting.hashes):
+                waiting.cached = sequence.cached  # its own chunks do not count
+            starting.append(sequence)
+            self.index.record_running(len(running) + len(starting))
+            yield sequence
 
     def _with_room(self, running: list[Sequence], starting: list[Sequence]) -> Iterator[Sequence]:
         for sequence in list(self.waiting.values()):

@@ -12,6 +12,7 @@ from openvino_genai import ContinuousBatchingPipeline
 
 from ovms_py.engine.genai import configs
 from ovms_py.engine.genai.batching.admission import Admission
+from ovms_py.engine.genai.batching.growth import Growth
 from ovms_py.engine.genai.batching.logits import PromptScores
 from ovms_py.engine.genai.batching.negative_ids import NegativeIds
 from ovms_py.engine.genai.batching.rows import step_with_logits
@@ -24,6 +25,7 @@ from ovms_py.engine.genai.speculation.restarting import Restarter
 from ovms_py.engine.genai.speculation.widening import Widener, step_with
 from ovms_py.engine.link import Link, cause
 from ovms_py.engine.protocol import Failure, Generate, Sampling, Tokens
+from ovms_py.memory import release_freed_memory
 
 _REPORT_SECONDS = 0.1
 _TRIAL_PROMPTS = [(token, token + 1, token + 2) for token in range(101, 125, 3)]
@@ -58,9 +60,14 @@ class Batching:
         self._widens = False  # during its own trial
         self._widens = may_widen and self._widening_works()
         self.complete([configs.WARMUP])
-        # Given a size in gigabytes, the engine tells only the share of it in use: see what the trial's one block was.
-        blocks = scheduler.num_kv_blocks or round(100 / float(self.pipeline.get_metrics().max_cache_usage))
-        self._admission.index.capacity = blocks
+        # Given gigabytes or no size, the engine tells only the share in use: see what the trial's one block was.
+        metrics = self.pipeline.get_metrics()
+        cache = self._plan.kv_cache
+        one_block = float(metrics.cache_usage if cache.grows else metrics.max_cache_usage)
+        self._admission.index.capacity = blocks = scheduler.num_kv_blocks or round(100 / one_block)
+        if cache.grows:
+            self._block_bytes, blocks = metrics.cache_size_in_bytes // blocks, cache.blocks
+            self._admission.growth = Growth(cache, caches_prefixes=scheduler.enable_prefix_caching)
         self.limits = replace(plan.limits, cache_tokens=blocks * self._plan.kv_cache.block_tokens)
 
     def serve(self, link: Link) -> None:
@@ -206,10 +213,22 @@ class Batching:
             self.pipeline.step()
         for guard in self._admission.guards:
             guard.after_step(time.perf_counter() - started)
+        if self._admission.growth:
+            self._note_growth()
+
+    def _note_growth(self) -> None:
+        for grower in (one for one in self._running if one.reserves and one.is_running):  # the step had no room for it
+            grower.handle.cancel()
+        blocks = self.pipeline.get_metrics().cache_size_in_bytes // self._block_bytes
+        if blocks != self._admission.index.capacity:
+            self._admission.index.capacity = blocks
+            release_freed_memory()  # of the cache before it was copied
 
     @property
     def _cache_use(self) -> float:
-        return float(self.pipeline.get_metrics().cache_usage) / 100 if self.has_jobs else 0.0
+        """Of the size that the cache may reach."""
+        used = float(self.pipeline.get_metrics().cache_usage) / 100 * self._admission.index.capacity
+        return min(1.0, used * self.limits.block_tokens / (self.limits.cache_tokens or 1)) if self.has_jobs else 0.0
 
     def _step_until_report(self, link: Link) -> None:
         """Quick steps share a report, because waking the server and its clients takes a core from the engine.
@@ -275,6 +294,8 @@ class Batching:
         config.echo = echo or sequence.echoes
         for guard in self._admission.guards:
             guard.configure(config)
+        if sequence.reserves:
+            config = configs.reserving_config(sequence.reserves)
         with warnings.catch_warnings(action="ignore", category=DeprecationWarning):
             self.pipeline.finish_chat()  # or a vision-language pipeline keeps the ids of every prompt
         prompt = self._input.arguments(sequence.task)

@@ -48,8 +48,11 @@ class PrefixIndex:
         return self.tokens_in_blocks(hashes)
 
     def reuse(self, hashes: Sequence[int]) -> int:
-        """The same, for one that does start."""
-        return self.cached_tokens(hashes)
+        """The same, for one that does start. It goes on filling the partial block that follows."""
+        cached = self.cached_tokens(hashes)
+        for each in hashes[cached : cached + self.block - 1]:
+            self._blocks.pop(each, None)
+        return cached
 
     def ends_along(self, hashes: Sequence[int]) -> set[int]:
         return self._ends.keys() & hashes
@@ -67,12 +70,13 @@ class PrefixIndex:
         """Each has a recurrent state, if the model has any."""
 
     def record_blocks(self, computed: Sequence[int]) -> None:
-        for each in (*computed[self.block - 1 :: self.block], computed[-1]):
+        for each in computed[self.block - 1 :: self.block]:
             _refresh(self._blocks, each, None, self.capacity)
 
     def record_exit(self, computed: Sequence[int], *, is_reply: bool, is_beam_search: bool) -> None:
         """A prefill chunk ends on a block's edge. A beam search leaves ends that we never see, after its prompt."""
         self.record_blocks(computed)
+        _refresh(self._blocks, computed[-1], None, self.capacity)
         if not is_reply:
             return
         # A partial block that was handed on and not filled may still be listed under its earlier end.
@@ -103,6 +107,8 @@ class HybridPrefixIndex(PrefixIndex):
     def reuse(self, hashes: Sequence[int]) -> int:
         if length := self.cached_tokens(hashes):
             del self._states[hashes[length - 1]]
+        if length % self.block:
+            self._blocks.pop(hashes[length - 1], None)
         self._new_states += not length
         return length
 

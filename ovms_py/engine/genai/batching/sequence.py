@@ -33,6 +33,7 @@ class Sequence:
     inherited_ends: set[int] = field(default_factory=set)  # of earlier sequences, whose partial block it may hold
     prefilled: int = 0  # tokens of the prompt that its chunks have put in the cache
     prefill_steps: int = 0  # at most so many are left; for a beam search, which shows no token until it ends
+    reserves: int = 0  # blocks by which the engine is to grow its cache, if that is all that this sequence is for
 
     logits: ReplyLogits | None = field(init=False)
     prompt_scores: PromptScores | None = None  # which this prefill adds to

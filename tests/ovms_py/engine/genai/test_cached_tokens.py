@@ -111,6 +111,16 @@ def test_the_count_does_not_show_that_two_salts_begin_alike(tmp_path, monkeypatc
     assert (reply.cached, reply.ids) == (0, [2])
 
 
+def test_the_count_holds_while_the_cache_grows_for_conversations_that_come_back(tmp_path, counts_of):
+    batch = counting("llama", tmp_path / "model")
+    talks, counts = [[token] * 100 for token in range(300, 306)], []
+    for talk in talks * 4:
+        stated, real, reply = counts_of(batch, talk)
+        counts.append((stated, real))
+        talk += [*reply, *[7] * 20]
+    assert [(stated, real) for stated, real in counts[12:] if not 0 <= real - stated < BLOCK < stated] == []
+
+
 def test_what_a_full_cache_has_dropped_is_not_counted(tmp_path):
     batch = counting("llama", tmp_path / "model")
     first, *others = ([token] * 400 for token in range(300, 308))
