@@ -80,7 +80,7 @@ class LanguageModel(Model):
             return turn.task
 
         assert isinstance(prompt.content, Request)
-        return preamble.read(prompt.content, task_for, self.engine)
+        return preamble.read(prompt.content, task_for, self.engine, self.version.folder)
 
     async def _plan(self, request: Request) -> list[TurnPlan]:
         prompt, images = await self.prompt(request)

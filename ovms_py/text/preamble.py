@@ -12,12 +12,15 @@ from ovms_py.engine.protocol import Generate, Sampling, Tokens
 from ovms_py.engine.scheduler import Delivery, Job
 from ovms_py.engine.supervisor import Engine
 from ovms_py.errors import Overloaded, RequestError
+from ovms_py.model_files.folder import ModelFolder
 from ovms_py.serving.model import KnownPrompt
 from ovms_py.text.request import Request
 
 _QUESTIONS = ("Hello", "1?")  # the prompts for these part where the user's words begin
 _CHUNK_SECONDS = 0.3  # for which a request that arrives may have to wait, since a step cannot be interrupted
 _MOST_BLOCKS = 8  # in a chunk
+# A hybrid's state at the end of a chunk serves one request. Only in a long chunk does the worker keep a checkpoint.
+_LAST_HYBRID_CHUNK = 96  # tokens, at least
 
 
 def remembered(request: Request) -> KnownPrompt | None:
@@ -55,7 +58,7 @@ def _known(request: Request, messages: Sequence[Message], origin: str = "") -> K
 
 
 async def read(
-    preamble: Request, plan: Callable[[Request], Awaitable[Generate]], engine: Engine
+    preamble: Request, plan: Callable[[Request], Awaitable[Generate]], engine: Engine, folder: ModelFolder
 ) -> AsyncGenerator[bool, None]:
     """Prefill it in short chunks, and yield before each. The prefix cache carries it from one to the next."""
     conversation = preamble.prompt
@@ -63,15 +66,17 @@ async def read(
     asked = (replace(conversation, messages=[*conversation.messages, Message("user", text)]) for text in _QUESTIONS)
     task, other = [await plan(replace(preamble, prompt=each)) for each in asked]
     length = sum(1 for _ in takewhile(lambda pair: pair[0] == pair[1], zip(task.prompt, other.prompt, strict=False)))
+    last_chunk = _LAST_HYBRID_CHUNK if await asyncio.to_thread(lambda: folder.graph.is_hybrid) else 1
     scheduler = engine.scheduler
     done, blocks, block = 0, 1, scheduler.limits.block_tokens
     while done < length:
         yield True
-        # The first half of the cache is for warming, so that what requests have put there is never evicted for it.
+        # It takes only room that was never filled, so it evicts nothing, and leaves half of the cache to requests.
         room, filled = scheduler.limits.cache_tokens or 0, scheduler.cached_so_far
         if filled + length - done > room or (not done and filled > room // 2):
             raise Overloaded("The KV cache has no room to spare.", code="no_room_in_cache")
-        end, started = min(length, done + blocks * block), time.monotonic()
+        end, started = done + blocks * block, time.monotonic()
+        end = end if end + last_chunk <= length else length
         # The last chunk also has the worker compile the grammar.
         chunk = Generate(task.prompt[:end], 1, 0, task.sampling, task.grammar if end == length else None)
         if output := await _in_background(chunk, engine):

@@ -9,6 +9,7 @@ import pytest
 from scripts.support.launcher import MODEL, serve_model
 from scripts.support.processes import wait_until
 from tests.conftest import SAME_ON_ANY_CPU
+from tests.support.miniatures import miniature
 
 pytestmark = pytest.mark.slow
 
@@ -94,3 +95,14 @@ def test_after_a_preload_requests_go_first_and_warming_goes_on(server):
     settle(server)
     assert is_warm(ask(server, long))
     assert "Confidential" not in server.log
+
+
+def test_a_hybrid_model_is_warm_for_more_than_one_conversation(tmp_path):
+    request = body("moths, " * 100)
+    (named := tmp_path / "warm.json").write_text(json.dumps(request))
+    with serve_model(miniature("granite-4-h"), "--warm_prompts", named, "--metrics_enable") as server:
+        settle(server)
+        for question in ("Why?", "Since when?", "And then?"):
+            request["messages"][-1]["content"] = question
+            usage = ask(server, request)["usage"]
+            assert usage["prompt_tokens_details"]["cached_tokens"] > 0.75 * usage["prompt_tokens"]

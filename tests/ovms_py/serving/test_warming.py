@@ -76,7 +76,7 @@ class Stand(Model):
                 list("".join(it.content for it in request.prompt.messages).encode()), 1, 0, request.sampling
             )
 
-        return preamble.read(prompt.content, plan, self.engine)
+        return preamble.read(prompt.content, plan, self.engine, self.version.folder)
 
     def _run(self, message):
         if not isinstance(message, Start):
