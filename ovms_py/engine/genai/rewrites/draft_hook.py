@@ -100,10 +100,10 @@ def splice(parameters: Mapping[str, openvino.Output], result: openvino.Node) -> 
     for output, its_readers in zip(outputs, readers, strict=True):
         for reader in its_readers:
             reader.replace_source_output(output)
-    # Given no tokens, attention does not run, and its output keeps the last step's length.
-    length = op.shape_of(outputs[0])
+    # Given no tokens, attention does not run, and its output keeps the last step's length. A Slice would be slower.
+    tokens = op.range(numpy.int64(0), op.squeeze(op.shape_of(outputs[0]), 0), numpy.int64(1), "i32")
     for attention in (node.output(0) for node in attentions if node.get_type_name() == "PagedAttentionExtension"):
-        its_readers, cut = list(attention.get_target_inputs()), op.slice(attention, [0], length, [1], [0])
+        its_readers, cut = list(attention.get_target_inputs()), op.gather(attention, tokens, 0)
         for reader in its_readers:
             reader.replace_source_output(cut.output(0))
     row = op.reshape(replayed, [-1, 1, logits.partial_shape[-1].get_length()], False)

@@ -188,7 +188,7 @@ def test_a_reply_that_others_join_and_leave_stays_right():
 @pytest.mark.slow
 @pytest.mark.skipif(DEVICE != "CPU", reason="only a CPU widens a step")
 def test_a_graph_that_fails_on_a_replayed_step_gets_its_drafts_by_restarts(monkeypatch):
-    monkeypatch.setattr(draft_hook.op, "slice", lambda attention, *_: attention.get_node())
+    monkeypatch.setattr(draft_hook.op, "gather", lambda attention, *_: attention.get_node())
     engine = Engine(pulled("small"))
     assert engine.run(engine.copying("bees"))[1] < 12
     assert engine.run(engine.copying("cats", 8, presence_penalty=0.1))[1] == 8
