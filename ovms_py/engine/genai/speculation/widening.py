@@ -39,7 +39,9 @@ class Widener:
         sequence.collect()
         position = len(sequence.task.prompt) + sequence.written - 1
         if self._verified and self._verified[0][0] == sequence.reply[-1]:
-            step_with(StepChange(position, replayed=self._verified.popleft()[1]), self._step_engine)
+            step_with(change := StepChange(position, replayed=self._verified.popleft()[1]), self._step_engine)
+            if not change.is_applied:  # the engine has preempted the sequence
+                self.interrupt()
         elif draft := self._draft(position):
             self._verified = deque(zip(draft, step_with(StepChange(position, draft), self._step_engine), strict=False))
         else:
