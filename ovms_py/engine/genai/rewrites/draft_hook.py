@@ -18,6 +18,8 @@ import openvino
 import openvino.opset15 as op
 from numpy.typing import NDArray
 
+from ovms_py.engine.genai.rewrites.python_op import OPSET, PythonOp
+
 _INPUTS = ("input_ids", "position_ids", "subsequence_begins", "max_context_len")
 _ROWS = "sampled_tokens_indices"  # a graph without this input computes logits for every token
 _NO_ROW = numpy.empty(0, numpy.float32)
@@ -33,23 +35,11 @@ class StepChange:
     is_applied: bool = False
 
 
-class DraftHook(openvino.Op):  # type: ignore[misc]
+class DraftHook(PythonOp):
     """It has an output for each input, and then the replayed row."""
 
-    class_type_info = openvino.DiscreteTypeInfo("DraftHook", "ovms_py")
+    class_type_info = openvino.DiscreteTypeInfo("DraftHook", OPSET)
     change: ClassVar[StepChange | None] = None
-
-    def __init__(self, inputs: Sequence[openvino.Output] | None = None) -> None:
-        super().__init__(self)
-        if inputs is not None:
-            self.set_arguments(inputs)
-            self.constructor_validate_and_infer_types()
-
-    def get_type_info(self) -> openvino.DiscreteTypeInfo:
-        return self.class_type_info
-
-    def visit_attributes(self, visitor: Any) -> bool:
-        return True
 
     def validate_and_infer_types(self) -> None:
         count = self.get_input_size()
@@ -60,11 +50,7 @@ class DraftHook(openvino.Op):  # type: ignore[misc]
         self.set_output_type(count, openvino.Type.f32, openvino.PartialShape([-1]))
 
     def clone_with_new_inputs(self, inputs: list[openvino.Output]) -> openvino.Node:
-        # At each step the plugin makes a copy only to learn its shapes, and an operation in Python is never freed.
-        return DraftHook(inputs) if inputs[0].names else _unconnected(len(inputs))
-
-    def has_evaluate(self) -> bool:
-        return True
+        return DraftHook(inputs) if inputs[0].names else _unconnected(len(inputs))  # to learn its shapes
 
     def evaluate(self, outputs: Sequence[openvino.Tensor], inputs: Sequence[openvino.Tensor]) -> bool:
         for output, value in zip(outputs, _changed(DraftHook.change, *(each.data for each in inputs)), strict=True):

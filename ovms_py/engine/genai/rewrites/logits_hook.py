@@ -18,10 +18,11 @@ import openvino.opset15 as op
 from numpy.typing import NDArray
 
 from ovms_py.engine.genai.rewrites import draft_hook
+from ovms_py.engine.genai.rewrites.python_op import OPSET, PythonOp
 from ovms_py.engine.genai.rewrites.store import Rewrite
 from ovms_py.model_files.folder import ModelFolder
 
-_NAME, _OPSET = "LogitsHook", "ovms_py"
+_NAME = "LogitsHook"
 _LAYOUT = ("past_lens", "subsequence_begins")  # inputs that the engine adds to the graph for paged attention
 _SAME_SHAPE = op.constant(numpy.zeros(1, numpy.float32))
 
@@ -37,25 +38,11 @@ class Batch:
     ids: NDArray[numpy.int64] | None = None  # of those tokens, unless the graph reads embeddings
 
 
-class LogitsHook(openvino.Op):  # type: ignore[misc]
-    """The engine makes the instances, so the observers belong to the class. A process steps one pipeline at a time."""
-
-    class_type_info = openvino.DiscreteTypeInfo(_NAME, _OPSET)
+class LogitsHook(PythonOp):
+    class_type_info = openvino.DiscreteTypeInfo(_NAME, OPSET)
     observers: ClassVar[list[Callable[[Batch], None]]] = []
     adds_draft_hook: ClassVar[bool] = False  # to the graph that is being compiled
     thread: ClassVar[int | None] = None  # that ran it last
-
-    def __init__(self, inputs: Sequence[openvino.Output] | None = None) -> None:
-        super().__init__(self)
-        if inputs is not None:
-            self.set_arguments(inputs)
-            self.constructor_validate_and_infer_types()
-
-    def get_type_info(self) -> openvino.DiscreteTypeInfo:
-        return self.class_type_info
-
-    def visit_attributes(self, visitor: Any) -> bool:
-        return True
 
     def validate_and_infer_types(self) -> None:
         self.set_output_type(0, openvino.Type.f32, openvino.PartialShape([1]))
@@ -66,10 +53,9 @@ class LogitsHook(openvino.Op):  # type: ignore[misc]
                 self.set_arguments([result.output(0)])
 
     def clone_with_new_inputs(self, inputs: list[openvino.Output]) -> openvino.Node:
-        # At each step the plugin makes a copy only to learn its shape, and an operation in Python is never freed.
-        if not inputs[0].get_node().get_input_size():
+        if not inputs[0].get_node().get_input_size():  # to learn its shape
             return _SAME_SHAPE
-        # It copies the whole graph to compile it, which is the first chance to reach the engine's own inputs.
+        # The plugin copies the whole graph to compile it, the first chance to reach the engine's own inputs.
         if len(inputs) == 1:
             found = _parameters_before(last := inputs[0].get_node())
             if last.get_type_name() == "Result":
@@ -78,9 +64,6 @@ class LogitsHook(openvino.Op):  # type: ignore[misc]
             names = _LAYOUT if "inputs_embeds" in found else (*_LAYOUT, "input_ids")
             inputs = [*inputs, *(found[name] for name in names if name in found)]
         return LogitsHook(inputs)
-
-    def has_evaluate(self) -> bool:
-        return True
 
     def evaluate(self, outputs: Sequence[openvino.Tensor], inputs: Sequence[openvino.Tensor]) -> bool:
         LogitsHook.thread = threading.get_ident()
@@ -149,7 +132,7 @@ def _hooked(folder: ModelFolder) -> dict[str, bytes]:
     into_result = next(edge for edge in edges if edge.get("to-layer") == result.get("id"))
     hook, end = (str(max(int(layer.attrib["id"]) for layer in layers) + step) for step in (1, 2))
     port = f'<port id="{{}}" precision="FP32" names="{_NAME}"><dim>1</dim></port>'
-    layers.append(layer := ElementTree.Element("layer", id=hook, name=_NAME, type=_NAME, version=_OPSET))
+    layers.append(layer := ElementTree.Element("layer", id=hook, name=_NAME, type=_NAME, version=OPSET))
     layer.extend([*result.findall("input"), ElementTree.fromstring(f"<output>{port.format(1)}</output>")])
     layers.append(layer := ElementTree.Element("layer", id=end, name=f"{_NAME}/end", type="Result", version="opset1"))
     layer.append(ElementTree.fromstring(f"<input>{port.format(0)}</input>"))

@@ -129,8 +129,8 @@ class _CallTracker:
         return "value", [token for rest in rests for token in (rest[0] * len(after) if rest else after)]
 
     def _after_value(self) -> list[str]:
-        starts = (self._outlines[place : place + 2] for place in self._places)
-        return [token for value, token in starts if value == _VALUE and token != _NEXT_OUTLINE]
+        after = (self._outlines[place + 1] for place in self._places if self._outlines[place] == _VALUE)
+        return [token for token in after if token != _NEXT_OUTLINE]
 
     def follow(self, token: str) -> None:
         self._ending = _longest_ending((self._ending + token)[-LONGEST_DRAFT:], self._outlines)

@@ -18,6 +18,7 @@ from numpy.typing import NDArray
 
 from ovms_py.engine.genai.configs import plugin_properties
 from ovms_py.engine.genai.rewrites.logits_hook import runs_in_callers_thread
+from ovms_py.engine.genai.rewrites.python_op import OPSET, PythonOp
 from ovms_py.engine.genai.rewrites.store import Rewrite
 from ovms_py.engine.genai.vision.token_ids import DigitInput
 from ovms_py.engine.protocol import Generate
@@ -31,33 +32,15 @@ _MASK = "attention_mask"
 _ANY_SHAPE = op.parameter([-1, -1, -1], numpy.float32)
 
 
-class EncoderHook(openvino.Op):  # type: ignore[misc]
-    """The engine makes the instances, so it is the class that knows whose prompt is being added."""
-
-    class_type_info = openvino.DiscreteTypeInfo("EncoderHook", "ovms_py")
+class EncoderHook(PythonOp):
+    class_type_info = openvino.DiscreteTypeInfo("EncoderHook", OPSET)
     owner: ClassVar["weakref.ref[KeptImagesInput]"]  # weak, so that the encoder goes when its back end does
-
-    def __init__(self, inputs: Sequence[openvino.Output] | None = None) -> None:
-        super().__init__(self)
-        if inputs is not None:
-            self.set_arguments(inputs)
-            self.constructor_validate_and_infer_types()
-
-    def get_type_info(self) -> openvino.DiscreteTypeInfo:
-        return self.class_type_info
-
-    def visit_attributes(self, visitor: Any) -> bool:
-        return True
 
     def validate_and_infer_types(self) -> None:
         self.set_output_type(0, openvino.Type.f32, _ANY_SHAPE.partial_shape)
 
     def clone_with_new_inputs(self, inputs: list[openvino.Output]) -> openvino.Node:
-        # At each run the plugin makes a copy only to learn its shape, and an operation in Python is never freed.
-        return _ANY_SHAPE if inputs[0].partial_shape.is_static else EncoderHook(inputs)
-
-    def has_evaluate(self) -> bool:
-        return True
+        return _ANY_SHAPE if inputs[0].partial_shape.is_static else EncoderHook(inputs)  # static to learn its shape
 
     def evaluate(self, outputs: Sequence[openvino.Tensor], inputs: Sequence[openvino.Tensor]) -> bool:
         owner = EncoderHook.owner()
