@@ -3,5 +3,6 @@
 import os
 
 # Importing openvino starts an analytics sender unless this is set first. Child processes inherit it.
-os.environ["OPENVINO_TELEMETRY_OPTOUT"] = "1"
-os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
+for _name in ("OPENVINO_TELEMETRY_OPTOUT", "HF_HUB_DISABLE_TELEMETRY"):
+    if os.environ.get(_name) != "1":  # setproctitle does nothing once the first variable has been written again
+        os.environ[_name] = "1"
