@@ -34,7 +34,7 @@ class GraphFacts:
     group_sizes: frozenset[int] = frozenset()  # how many integer weights share a scale, unless a whole row does
     weights_bytes: int = 0  # the size that the .bin file beside the XML must have
     runtime_options: Mapping[str, str] = field(default_factory=dict)  # properties that apply unless the user sets them
-    ignores_positions: bool = False  # it has rotary positions and takes `position_ids`, but works them out for itself
+    ignores_positions: bool = False  # it has rotary positions, and does not take them from `position_ids`
 
     @property
     def is_hybrid(self) -> bool:
@@ -63,7 +63,7 @@ def of_xml(file: Path) -> GraphFacts:
         group_sizes=frozenset(groups),
         weights_bytes=max((int(constant["offset"]) + int(constant["size"]) for constant in constants), default=0),
         runtime_options={option.tag: option.get("value", "") for option in graph.iterfind("rt_info/runtime_options/*")},
-        ignores_positions=_ignores_positions(graph),
+        ignores_positions=_ignores_positions(graph, is_hybrid=state_values > 0),
     )
 
 
@@ -101,8 +101,10 @@ def _cached_values(graph: ElementTree.Element) -> tuple[list[Heads], int]:
     return heads, state_values
 
 
-def _ignores_positions(graph: ElementTree.Element) -> bool:
-    positions = graph.find("layers/layer[@type='Parameter'][@name='position_ids']")
-    if positions is None or graph.find("layers/layer[@type='Sin']") is None:
+def _ignores_positions(graph: ElementTree.Element, *, is_hybrid: bool) -> bool:
+    if graph.find("layers/layer[@type='Sin']") is None:
         return False
+    positions = graph.find("layers/layer[@type='Parameter'][@name='position_ids']")
+    if positions is None:  # the engine adds that input to the older architectures that lack it
+        return is_hybrid
     return graph.find(f"edges/edge[@from-layer='{int(positions.attrib['id'])}']") is None

@@ -5,7 +5,15 @@ Importing them needs no PyTorch, so the pull can judge a model by its config alo
 
 from collections.abc import Iterator
 
-from ovms_py.repository.export.architectures import dense_granite, fp8, glm, mistral, nemotron, qwen3_5, smolvlm
+from ovms_py.repository.export.architectures import (
+    dense_granite,
+    fp8,
+    glm,
+    hybrid_positions,
+    mistral,
+    nemotron,
+    smolvlm,
+)
 from ovms_py.repository.export.architectures.adapter import Adapter, Config
 
 # In order: each gets the config that those before it have made.
@@ -16,7 +24,7 @@ ADAPTERS = [
     mistral.LANGUAGE_MODEL,
     mistral.INTEGER_POSITIONS,
     nemotron.ADAPTER,
-    qwen3_5.ADAPTER,
+    hybrid_positions.ADAPTER,
     smolvlm.ADAPTER,
 ]
 
