@@ -191,7 +191,9 @@ class Limits:
     vocabulary_size: int | None = None  # of the weights, which can be below the tokenizer's
     cache_tokens: int | None = None  # shared by all running jobs
     cache_bytes: int = 0
+    cache_grows: bool = False  # up to that size, as jobs need it
     block_tokens: int = 32  # of the KV cache, which each sequence takes in whole blocks
+    caches_prefixes: bool = False  # and keeps those of several prompts at once
     on_discrete_gpu: bool = False
     agreement: str | None = None  # of a GPU or an NPU with the CPU, as the check at load measured it
     max_kv_per_reply: int | None = None  # with cache eviction, the most that one reply adds to the cache

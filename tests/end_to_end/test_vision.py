@@ -4,12 +4,14 @@ import json
 import shutil
 from dataclasses import replace
 
+import openvino
 import PIL.Image
 import pytest
 from PIL import ImageDraw, ImageFont
 
 from io_processing.conversation import Conversation, Image, Message
 from ovms_py.engine.genai.guards import at_admission
+from ovms_py.engine.genai.vision import encoder_hook
 from ovms_py.engine.protocol import Generate, Sampling
 from ovms_py.images.picture import decode
 from ovms_py.processor import read_processor
@@ -66,6 +68,42 @@ def test_replies_are_those_of_transformers(model, expected, setup):
     report = vision.compare(model, setup, CASES, expected)
     assert report.replies
     assert report.mismatches == []
+
+
+def test_qwens_images_are_encoded_one_by_one_as_transformers_encodes_them_together():
+    asked = cases(MINIATURES["qwen3_vl"].sizes)
+    expected = replies_of_transformers(vision_source("qwen3_vl"), asked)
+    assert vision.compare(vision_miniature("qwen3_vl"), "batching", asked, expected).mismatches == []
+
+
+@pytest.mark.parametrize(("name", "image_bytes"), [("gemma3", 64 * 64 * 4), ("qwen3_vl", 2 * 9 * 64 * 4)])
+def test_an_image_is_encoded_once_for_each_salt_until_others_displace_it(name, image_bytes, monkeypatch):
+    monkeypatch.setattr(encoder_hook, "_KEPT_BYTES", 3 * image_bytes)
+    scheduler = SchedulerSettings(enable_prefix_caching=False)  # or a salt is refused
+    settings = ModelSettings("model", vision_miniature(name), device="CPU", scheduler=scheduler)
+    backend, processor = batching(settings, 512), read_processor(settings)
+    runs, run = [], openvino.InferRequest.start_async
+    monkeypatch.setattr(openvino.InferRequest, "start_async", lambda *given, **named: runs.append(run(*given, **named)))
+
+    def encoded(*angles, salt=""):
+        pictures = [decode(saved(quarters(96, 96).rotate(angle))) for angle in angles]
+        turns = [Message("user", "Look.", images=[Image("", str(angle), 0)]) for angle in angles]
+        prompt, placed = prompt_images.render(Conversation(turns), pictures, processor)
+        runs.clear()
+        backend.complete([Generate(prompt.ids, 1, 0, Sampling(cache_salt=salt), images=placed)])
+        return len(runs)
+
+    assert [encoded(0), encoded(0), encoded(0, 90), encoded(90, 0)] == [1, 0, 1, 0]
+    assert [encoded(0, salt="other"), encoded(0, salt="other")] == [1, 0]
+    assert [encoded(180, 270), encoded(90)] == [2, 1]
+
+
+def test_with_several_streams_the_engine_keeps_its_own_encoder(model):
+    """The hook would wait for ever for the GIL."""
+    for config in ({"NUM_STREAMS": 2}, {"MODEL_PROPERTIES": {"vision_embeddings": {"NUM_STREAMS": 2}}}):
+        assert (
+            encoder_hook.REWRITE not in plan_of(ModelSettings("m", model, device="CPU", plugin_config=config)).rewrites
+        )
 
 
 def test_the_cache_changes_no_reply_in_random_traffic_with_images(model):

@@ -5,7 +5,7 @@ Some things show only when they are tried. `loading.py` then asks for a new plan
 
 import hashlib
 import json
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -22,6 +22,7 @@ from ovms_py.engine.genai.restrictions import restricted
 from ovms_py.engine.genai.rewrites import int8_activations, logits_hook
 from ovms_py.engine.genai.rewrites.store import Rewrite, RewriteStore
 from ovms_py.engine.genai.speculation.proposer import LONGEST_DRAFT
+from ovms_py.engine.genai.vision import encoder_hook
 from ovms_py.engine.genai.vision import graphs as vision_graphs
 from ovms_py.engine.genai.vision.inputs import IdInput
 from ovms_py.engine.genai.vision.llava import EmbeddingInput
@@ -35,6 +36,7 @@ PULL_AGAIN = "A new export may mend that: pull it again with --overwrite_models"
 _ARITHMETIC = {"INFERENCE_PRECISION_HINT", "DYNAMIC_QUANTIZATION_GROUP_SIZE", "EXECUTION_MODE_HINT"}
 _ACTIVATION_GROUPS = (128, 64, 32)  # of activations that share a scale: wider is faster, and rounds more
 _FEWEST_GROUPS = 16  # in a token's activations, since a narrow model suffers more from rounding
+_LEAST_SHARED_BYTES = 500_000_000  # of weights; a smaller model's threads lose more by sharing out work than they gain
 
 
 @dataclass(frozen=True)
@@ -101,16 +103,21 @@ class LoadPlan:
     def prompt_input(self) -> IdInput:
         if self.prompt_form == "embeddings":
             return EmbeddingInput(self.load.folder, self.device, self.properties)
+        if encoder_hook.REWRITE in self.rewrites:
+            return encoder_hook.KeptImagesInput(self.load.folder, self.properties)
         return DigitInput(self.load.folder) if self.prompt_form == "digits" else IdInput()
 
-    def pipeline_options(self) -> dict[str, Any]:
-        """The properties, and with them the engine's own speculative decoding."""
+    def pipeline_options(self, extensions: Sequence[object] = ()) -> dict[str, Any]:
+        """The properties, and with them the graphs' Python operations and the engine's own speculative decoding."""
+        if encoder_hook.REWRITE in self.rewrites:
+            extensions = [*extensions, encoder_hook.extension()]
+        options = {**self.properties, **({"extensions": list(extensions)} if extensions else {})}
         if draft := self.draft:
             model = configs.draft_model(
                 draft.folder.path, draft.device, draft.scheduler, draft.kv_cache, draft.is_eagle3
             )
-            return {**self.properties, "draft_model": model}
-        return {**self.properties, **({"prompt_lookup": True} if self.limits.speculation else {})}
+            return options | {"draft_model": model}
+        return options | ({"prompt_lookup": True} if self.limits.speculation else {})
 
 
 def plan_load(load: Load, findings: Findings | None = None) -> LoadPlan:
@@ -280,7 +287,13 @@ class _Planner:
             return "ids", []
         form, rewrite = vision_graphs.choose(self._folder, takes_images=self._takes_images, batches=batches)
         self._choose("Graph", f"a copy, {rewrite.name}", rewrite.purpose)
-        return form, [rewrite]
+        if form != "digits":
+            return form, [rewrite]
+        if obstacle := encoder_hook.obstacle(self._folder, self._device, self._properties):
+            self._choose("Images", "encoded again at each turn", obstacle)
+            return form, [rewrite]
+        self._choose("Images", f"a copy, {encoder_hook.REWRITE.name}", encoder_hook.REWRITE.purpose)
+        return form, [rewrite, encoder_hook.REWRITE]
 
     def _choose_arithmetic(self, rewrites: list[Rewrite]) -> None:
         if self._device != "CPU":
@@ -292,7 +305,8 @@ class _Planner:
                 reason = "with VNNI and no AMX that is fastest, and OpenVINO has it only in f32"
                 self._choose("Arithmetic", f"8-bit activations, in groups of {group}", reason)
             # A draft model gets the same properties, and only the CPU knows this one.
-            if "TBB_PARTITIONER" not in self._properties and (not draft or draft.device in (None, "CPU")):
+            suits = self._folder.weights_bytes >= _LEAST_SHARED_BYTES and (not draft or draft.device in (None, "CPU"))
+            if suits and "TBB_PARTITIONER" not in self._properties:
                 self._properties["TBB_PARTITIONER"] = "AUTO"
                 self._choose("Threads", "TBB_PARTITIONER AUTO", "otherwise all threads wait for the slowest")
         # An EAGLE3 draft finds its inputs by the shape of the graph.
@@ -426,7 +440,9 @@ class _Planner:
             max_beams=plan.max_decode_tokens,
             cache_tokens=cache.blocks * cache.block_tokens,
             cache_bytes=cache.total_bytes,
+            cache_grows=cache.grows,
             block_tokens=cache.block_tokens,
+            caches_prefixes=scheduler.enable_prefix_caching,
             max_kv_per_reply=(scheduler.cache_eviction_config or {}).get("max_cache_size"),
             max_prompt=self._settings.longest_prompt(self._device, batches=True),
             max_prompt_flag="--max_num_batched_tokens",

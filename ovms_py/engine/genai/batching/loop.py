@@ -42,8 +42,8 @@ class Batching:
         scheduler = configs.scheduler_config(self._plan.engine_scheduler, self._plan.kv_cache)
         folder = plan.graph_folder(logits_hook.REWRITE) if self._plan.has_hook else plan.graph_folder()
         may_widen = self._plan.has_hook and self._plan.proposes_drafts
-        with logits_hook.compiling(with_draft_hook=may_widen) as hooks:
-            options = plan.pipeline_options() | (hooks if self._plan.has_hook else {})
+        with logits_hook.compiling(with_draft_hook=may_widen) as extensions:
+            options = plan.pipeline_options(extensions if self._plan.has_hook else ())
             self.pipeline = ContinuousBatchingPipeline(folder, scheduler, plan.device, options)
 
         tokenizer = self.pipeline.get_tokenizer()
@@ -57,7 +57,7 @@ class Batching:
         self._request_ids = itertools.count()
         self._speculator: Widener | Restarter | None = None
 
-        self._widens = False  # during its own trial
+        self._widens = False  # the trial makes its own changes to its steps
         self._widens = may_widen and self._widening_works()
         self.complete([configs.WARMUP])
         # Given gigabytes or no size, the engine tells only the share in use: see what the trial's one block was.
@@ -204,17 +204,27 @@ class Batching:
                 self._ended.append((job, Tokens((), finish="length", choice=choice, prompt_logprobs=scores.in_order)))
 
     def _step_engine(self) -> None:
-        started = time.perf_counter()
-        # A beam search shows its progress only to the hook, which must know it once another sequence needs its rows.
-        if self._plan.has_hook and any(one.needs_logits or one.is_beam_search for one in self._running):
+        started, runs = time.perf_counter(), logits_hook.LogitsHook.runs
+        if self._plan.has_hook and any(map(self._needs_hook, self._running)):
             alone = not self._plan.engine_scheduler.dynamic_split_fuse
             step_with_logits(self.pipeline.step, self._running, prefills_alone=alone)
         else:
             self.pipeline.step()
+        missed_hook = self._plan.has_hook and runs == logits_hook.LogitsHook.runs
+        if missed_hook and self.pipeline.get_metrics().scheduled_requests:
+            raise RuntimeError("A step failed inside the model's graph, and left the last step's logits.")
         for guard in self._admission.guards:
             guard.after_step(time.perf_counter() - started)
         if self._admission.growth:
             self._note_growth()
+
+    def _needs_hook(self, sequence: Sequence) -> bool:
+        """A beam search shows its progress only to the hook, which must know it once another sequence needs its rows.
+
+        A cache that grows overwrites prefixes often, and only the hook shows how much of a prompt was still there.
+        """
+        counts_cached = bool(self._admission.growth and sequence.cached and sequence.is_prefilling)
+        return sequence.needs_logits or sequence.is_beam_search or counts_cached
 
     def _note_growth(self) -> None:
         for grower in (one for one in self._running if one.reserves and one.is_running):  # the step had no room for it

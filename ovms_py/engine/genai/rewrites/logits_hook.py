@@ -43,6 +43,7 @@ class LogitsHook(PythonOp):
     observers: ClassVar[list[Callable[[Batch], None]]] = []
     adds_draft_hook: ClassVar[bool] = False  # to the graph that is being compiled
     thread: ClassVar[int | None] = None  # that ran it last
+    runs: ClassVar[int] = 0  # it comes last in its graph, so a step that does not add to these has failed
 
     def validate_and_infer_types(self) -> None:
         self.set_output_type(0, openvino.Type.f32, openvino.PartialShape([1]))
@@ -67,6 +68,7 @@ class LogitsHook(PythonOp):
 
     def evaluate(self, outputs: Sequence[openvino.Tensor], inputs: Sequence[openvino.Tensor]) -> bool:
         LogitsHook.thread = threading.get_ident()
+        LogitsHook.runs += 1
         if LogitsHook.observers and len(inputs) > len(_LAYOUT):
             logits, *others = (tensor.data for tensor in inputs)
             rows = logits.reshape(-1, logits.shape[-1])
@@ -88,11 +90,11 @@ def observed_by(observer: Callable[[Batch], None]) -> Iterator[None]:
 
 
 @contextmanager
-def compiling(*, with_draft_hook: bool) -> Iterator[dict[str, Any]]:
-    """Gives the options for the pipeline that is made inside it."""
+def compiling(*, with_draft_hook: bool) -> Iterator[list[object]]:
+    """Gives the extensions for the pipeline that is made inside it."""
     LogitsHook.adds_draft_hook = with_draft_hook
     try:
-        yield {"extensions": [openvino.OpExtension(LogitsHook), openvino.OpExtension(draft_hook.DraftHook)]}
+        yield [openvino.OpExtension(LogitsHook), openvino.OpExtension(draft_hook.DraftHook)]
     finally:
         LogitsHook.adds_draft_hook = False
 

@@ -6,6 +6,8 @@ CPU plugin can run such an operation.
 """
 
 import hashlib
+import logging
+import os
 import weakref
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, ClassVar
@@ -23,6 +25,8 @@ from ovms_py.engine.genai.rewrites.store import Rewrite
 from ovms_py.engine.genai.vision.token_ids import DigitInput
 from ovms_py.engine.protocol import Generate
 from ovms_py.model_files.folder import ModelFolder
+
+logger = logging.getLogger(__name__)
 
 _Inputs = dict[str, NDArray[Any]]
 _Encoded = NDArray[numpy.float32]  # layers, tokens, width. The layers after the first are Qwen3-VL's deep features
@@ -45,7 +49,11 @@ class EncoderHook(PythonOp):
     def evaluate(self, outputs: Sequence[openvino.Tensor], inputs: Sequence[openvino.Tensor]) -> bool:
         owner = EncoderHook.owner()
         assert owner
-        encoded = owner.encode([tensor.data for tensor in inputs])
+        try:
+            encoded = owner.encode([tensor.data for tensor in inputs])
+        except Exception:  # the plugin would hide it, and the prompt would get the last image, which may be another's
+            logger.exception("An image could not be encoded")
+            os._exit(1)
         outputs[0].shape = openvino.Shape(encoded.shape)
         outputs[0].data[:] = encoded
         return True
