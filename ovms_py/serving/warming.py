@@ -96,6 +96,7 @@ class Warmer:
             except Exception as error:  # no request is waiting for this, so it must harm none
                 if model.engine.fault:
                     self._fatal.add(prompt.key)
+                    logger.warning("%s failed while warming a prompt, which is not tried again", model.settings.name)
                     return
                 pending.pop(prompt.key, None)
                 _report(model, prompt, error)

@@ -68,11 +68,7 @@ class LanguageModel(Model):
     @property
     def can_warm(self) -> bool:
         """Not on an NPU, whose cache holds one salt at a time, and whose prefill cannot give way to a request."""
-        scheduler, draft = self.settings.scheduler, self.settings.draft
-        is_ruled_out = scheduler.cache_eviction_config is not None or bool(draft and draft.eagle3_mode)
-        return (
-            self.engine.scheduler.limits.backend == "batching" and scheduler.enable_prefix_caching and not is_ruled_out
-        )
+        return self.engine.scheduler.limits.caches_prefixes
 
     def warm(self, prompt: KnownPrompt) -> AsyncGenerator[bool, None]:
         async def task_for(request: Request) -> Generate:

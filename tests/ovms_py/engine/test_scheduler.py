@@ -27,6 +27,16 @@ def test_a_job_waits_for_cache_and_small_ones_do_not_overtake_it():
     assert [type(message) for message in sent] == [Start, Cancel, Start, Start]
 
 
+def test_a_cache_that_grows_counts_the_prompt_once_for_each_beam():
+    growing = replace(LIMITS, cache_grows=True)
+    assert [longest_reply(limits, 400, 4) > 0 for limits in (LIMITS, growing)] == [True, False]
+    assert longest_reply(growing, 50, 4) == longest_reply(LIMITS, 50, 4)
+    for limits, running in ((LIMITS, 2), (growing, 1)):
+        scheduler = Scheduler(limits, 8, lambda message: None)
+        scheduler.submit(*(Job(Generate([1] * 150, 5, 0, Sampling(5, best_of=4)), print) for _ in range(2)))
+        assert len(scheduler.running) == running
+
+
 @pytest.mark.parametrize("max_waiting", [0, 1, 3])
 def test_the_queue_is_bounded(max_waiting):
     scheduler = Scheduler(LIMITS, max_waiting, lambda message: None)

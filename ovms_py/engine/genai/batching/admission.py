@@ -99,8 +99,11 @@ class Admission:
             return
         if self.growth:
             self.growth.record_exit(sequence)
+            if (waiting := self.waiting.get(sequence.job)) and waiting.cached:  # its chunk has shown the true count
+                waiting.cached = min(waiting.cached, sequence.cached or 0)
         computed = sequence.hashes[: sequence.computed]
-        self.index.record_exit(computed, is_reply=bool(sequence.request), is_beam_search=sequence.is_beam_search)
+        ends_in_block = bool(sequence.request or sequence.reserves)
+        self.index.record_exit(computed, is_reply=ends_in_block, is_beam_search=sequence.is_beam_search)
 
     def _start_waiting(self, running: list[Sequence], starting: list[Sequence]) -> Iterator[Sequence]:
         queue = self._with_room(running, starting)

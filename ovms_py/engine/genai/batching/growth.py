@@ -10,7 +10,7 @@ import itertools
 import math
 from collections import deque
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from ovms_py.engine.genai import configs
 from ovms_py.engine.genai.batching.sequence import Sequence
@@ -20,7 +20,9 @@ _FEWEST_KEPT, _REMEMBERED = 3, 1024  # conversations
 _WORTHWHILE = 0.25  # of what a prompt has to read, if an older conversation would have saved it
 _LOOSE_BLOCKS = 2  # of a conversation, beside its full ones: a partial block, and one to write on in
 _LEAST_GROWTH = 1.125  # since the engine copies the whole cache to grow it, a layer at a time
-_NO_JOB = -1
+_GROWING_JOB = -1
+# It passes no guard, so its prompt is one that others do not begin with: the vocabulary's last token, by a negative id.
+_GROWING_TASK = replace(configs.WARMUP, prompt=[-1])
 
 
 @dataclass(frozen=True)
@@ -38,7 +40,7 @@ class Growth:
         self._cache = cache
         self._past: deque[_Conversation] = deque(maxlen=_REMEMBERED if caches_prefixes else 0)  # latest first
         self._kept = _FEWEST_KEPT
-        self._held_blocks: int | None = None  # by those and by the prompts of all jobs, until either changes
+        self._held_blocks: int | None = None  # by the kept conversations and all jobs' prompts; None if stale
         self._asked_for = 0
 
     def record_arrival(self, sequence: Sequence) -> None:
@@ -49,7 +51,7 @@ class Growth:
         worthwhile = cached + math.ceil(_WORTHWHILE * (len(blocks) - cached))
         older = itertools.islice(enumerate(self._past, 1), len(kept), None)
         if cached < worthwhile and (age := next((age for age, one in older if one.has(blocks, worthwhile)), None)):
-            # Turns are not taken in a fixed order, but one late retry should not take all the memory.
+            # With a margin, as conversations return in any order. At most double, as this may be one late retry.
             self._kept = min(2 * self._kept, age + age // 2)
 
     def record_exit(self, sequence: Sequence) -> None:
@@ -74,13 +76,13 @@ class Growth:
             held += (self._full_blocks(one.hashes[: len(one.task.prompt)]) for one in jobs)
             self._held_blocks = len(set[int]().union(*held)) + _LOOSE_BLOCKS * len(held)
         needed = self._held_blocks + sum(one.written // self._cache.block_tokens for one in jobs)
-        # In one go, and not again when the waiting ones start.
+        # The engine would grow to this anyway as the waiting jobs start, and copy the cache a second time.
         reserved = sum(map(self._reserved_by_engine, jobs)) if waiting else 0
         if max(needed, reserved) <= blocks:
             return None
         self._asked_for = min(self._cache.blocks, max(needed, reserved, math.ceil(blocks * _LEAST_GROWTH)))
         further = self._asked_for - sum(map(self._reserved_by_engine, running))
-        return Sequence(_NO_JOB, None, configs.WARMUP, echoes=True, reserves=max(1, further))
+        return Sequence(_GROWING_JOB, None, _GROWING_TASK, echoes=True, reserves=max(1, further))
 
     def _kept_conversations(self) -> Iterator[_Conversation]:
         left = self._kept

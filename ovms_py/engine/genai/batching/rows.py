@@ -55,6 +55,7 @@ def _hand_out(batch: Batch, owners: list[tuple[Sequence, _Subsequence]]) -> None
     done = 0
     for (owner, part), count in zip(owners, counts, strict=True):
         rows = batch.logits[done : (done := done + count)]
+        owner.cached = owner.cached and min(owner.cached, part.start)  # which was an estimate
         if owner.prompt_scores:
             owner.prompt_scores.record(rows, part.end)
         if part.end >= len(owner.task.prompt):

@@ -29,8 +29,8 @@ def counting(name, folder, step_tokens=1024, **scheduler):
     logits = result.input_value(0)
     if name == "llava":
         count = op.reduce_prod(op.shape_of(graph.input("position_ids")), 0)
-    else:  # a sequence that grows the cache shares the step, and reads token 0
-        count = op.reduce_sum(op.convert(op.not_equal(graph.input("input_ids"), numpy.int64(0)), "i64"), [0, 1])
+    else:  # a sequence that grows the cache shares the step, and reads token -1
+        count = op.reduce_sum(op.convert(op.not_equal(graph.input("input_ids"), numpy.int64(-1)), "i64"), [0, 1])
     is_count = op.equal(numpy.arange(logits.partial_shape[2].get_length()), count)
     answer = op.add(logits, op.multiply(op.convert(is_count, "f32"), numpy.float32(1000))).output(0)
     result.input(0).replace_source_output(answer)
@@ -72,8 +72,7 @@ def turns(batch, count, counts_of):
 
 @pytest.mark.parametrize("name", ["llama", "granite-4-h"])
 def test_the_count_is_the_work_that_was_saved_to_within_a_block(name, tmp_path, counts_of):
-    """In a cache with room for all. The count can be wrong for the one conversation that is being overwritten."""
-    counts = list(turns(counting(name, tmp_path / name, cache_size=0.05), 25, counts_of))
+    counts = list(turns(counting(name, tmp_path / name), 25, counts_of))
     assert sum(stated for stated, _ in counts) > 10 * BLOCK
     assert [(stated, real) for stated, real in counts if not 0 <= real - stated < BLOCK] == []
 
