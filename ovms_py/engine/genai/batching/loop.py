@@ -38,7 +38,7 @@ _LISTS = ("ids", "logprobs", "top_logprobs", "prompt_logprobs")  # the fields of
 class Batching:
     def __init__(self, plan: LoadPlan) -> None:
         assert plan.batching
-        self._plan = plan.batching
+        self._plan, self._weights_bytes = plan.batching, plan.load.folder.weights_bytes
         scheduler = configs.scheduler_config(self._plan.engine_scheduler, self._plan.kv_cache)
         folder = plan.graph_folder(logits_hook.REWRITE) if self._plan.has_hook else plan.graph_folder()
         may_widen = self._plan.has_hook and self._plan.proposes_drafts
@@ -264,7 +264,7 @@ class Batching:
         if self._speculator and self._speculator.sequence is sequence:
             return self._speculator
         if self._widens:
-            self._speculator = Widener(sequence, block, self._step_engine)
+            self._speculator = Widener(sequence, block, self._weights_bytes, self._step_engine)
         else:
             self._speculator = Restarter(sequence, self.pipeline, block, self._resubmit)
         return self._speculator

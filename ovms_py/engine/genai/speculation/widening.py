@@ -19,15 +19,19 @@ from ovms_py.engine.genai.speculation.proposer import Proposer, attention_cost
 
 _TOKEN_COST = 0.16  # what one more token adds to a step
 _LEAST_CHANCE = 0.3  # of a draft token; above its cost, as a later draft could have it too
+_RESHAPE_BYTES = 150_000_000  # a change of the step's width takes as long as a step through so many weights
 
 
 class Widener:
     """Steps one sequence that has the engine to itself."""
 
-    def __init__(self, sequence: Sequence, block_tokens: int, step_engine: Callable[[], None]) -> None:
+    def __init__(
+        self, sequence: Sequence, block_tokens: int, weights_bytes: int, step_engine: Callable[[], None]
+    ) -> None:
         assert sequence.request
         self.sequence, self._block_tokens, self._step_engine = sequence, block_tokens, step_engine
         self._proposer = Proposer(sequence.request)
+        self._reshape_cost = min(1.0, _RESHAPE_BYTES / max(1, weights_bytes))
         self._verified: deque[tuple[int, Floats]] = deque()  # each draft token, with the logits that follow it
 
     @staticmethod
@@ -55,7 +59,7 @@ class Widener:
     def _draft(self, position: int) -> list[int]:
         room = self._block_tokens - 1 - position % self._block_tokens
         proposed = self._proposer.propose(self.sequence.reply, room, _LEAST_CHANCE)
-        cost = attention_cost(position) if self.sequence.written else 0  # a prefill pays it anyway
+        cost = self._reshape_cost + attention_cost(position) if self.sequence.written else 0  # a prefill pays both
         return [token for token, _ in proposed] if sum(chance - _TOKEN_COST for _, chance in proposed) > cost else []
 
 
