@@ -14,8 +14,6 @@ These two check that time and memory grow no faster than the input:
 
   scripts/benchmark limits       large requests
   scripts/benchmark parser       the output parser
-
-scripts/benchmark hook times the idle hook on the logits.
 """
 
 import argparse

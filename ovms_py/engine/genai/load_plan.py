@@ -392,7 +392,7 @@ class _Planner:
         self._choose(
             "Logits",
             f"{'without' if obstacle else 'with'} top_logprobs, logit_bias and a prompt's logprobs",
-            obstacle or "an idle hook on the logits costs next to nothing",
+            obstacle or "the hook on the logits can run here",
             overrules_user=bool(obstacle) and obstacle == self._findings.hook_fault,
         )
         return obstacle
