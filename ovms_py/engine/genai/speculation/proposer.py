@@ -19,6 +19,7 @@ _COPY_HIT_RATES = (0.25, 0.5, 0.55, 0.65, 0.7, 0.75, 0.8, 0.9)  # after a match 
 _HIT_RATES = {"opening": 0.75, "syntax": 0.98, "value": 0.85}
 _HIT_RATES |= {f"copy {length}": rate for length, rate in enumerate(_COPY_HIT_RATES, 1)}
 _PRIOR_GUESSES = 6  # that those rates count as
+_CHANCE_MATCH = 2  # tokens of a match that say nothing in a chat without tools, where short phrases recur
 _SHORTEST_KEY = 3  # tokens, with the syntax before it
 _CONTEXT_PER_STEP, _DEAREST_ATTENTION = 1600, 7
 
@@ -70,8 +71,9 @@ class Proposer:
         for token, count in Counter(candidates).most_common(1):
             guesses.append(_Guess(self._hit_rate(source) * count / len(candidates), token, source))
         # The syntax before a value matches any earlier call, and says little of the value.
-        length = min(len(match), len(_COPY_HIT_RATES), LONGEST_DRAFT if call.value is None else len(call.value))
-        if length and not (source == "syntax" and len(set(candidates)) == 1):
+        length = len(match) if call.value is None else min(len(match), len(call.value))
+        length = min(length - (0 if self._request.outlines else _CHANCE_MATCH), len(_COPY_HIT_RATES))
+        if length > 0 and not (source == "syntax" and len(set(candidates)) == 1):
             source, token = f"copy {length}", self._text[earlier.rfind(match) + len(match)]
             guesses.append(_Guess(self._hit_rate(source), token, source))
         return sorted(guesses, key=lambda guess: -guess.chance)

@@ -76,19 +76,19 @@ def test_parameters_may_come_in_another_order():
 
 def test_a_copy_is_trusted_as_far_as_it_has_matched():
     copy = Reply("the quick brown fox jumps over a lazy dog|")
-    assert copy.after("qu") == ""
-    assert copy.after("ick") == " b"
-    assert copy.after(" brown").startswith(" fox jump")
+    assert copy.after("quic") == ""
+    assert copy.after("k b") == "ro"
+    assert copy.after("rown").startswith(" fox")
 
 
 def test_the_latest_of_two_sources_is_copied():
-    assert Reply("version one, version two!|").after("version ").startswith("two!|")
+    assert Reply("version one, version two!|").after("version ").startswith("two")
 
 
 def test_a_source_that_misleads_is_trusted_less():
     letters = "abcdefghijklmnopqrstuvwxyz|"
-    assert Reply(letters).after("-wxy") == "z"
-    assert Reply(letters).after("abc1def2ghi3jkl4mno5-wxy") == ""
+    assert Reply(letters).after("-uvwxy") == "z"
+    assert Reply(letters).after("abcde1fghij2klmno3pqrst4-uvwxy") == ""
 
 
 def test_a_draft_ends_before_an_end_token_and_before_the_last_token_allowed():
