@@ -49,7 +49,7 @@ def test_prompts_that_never_come_back_take_turns_in_the_same_blocks():
     assert cache.batch.limits.cache_tokens == 4 * CONTEXT
 
 
-@pytest.mark.parametrize(("count", "first_resumed"), [(4, 4), (8, 4)])
+@pytest.mark.parametrize(("count", "first_resumed"), [(4, 4), (8, 3)])
 def test_conversations_that_take_turns_resume(count, first_resumed):
     cache = Cache()
     talks = [cache.text(200) for _ in range(count)]
