@@ -100,7 +100,7 @@ def test_after_a_preload_requests_go_first_and_warming_goes_on(server):
 def test_a_hybrid_model_is_warm_for_more_than_one_conversation(tmp_path):
     request = body("moths, " * 100)
     (named := tmp_path / "warm.json").write_text(json.dumps(request))
-    with serve_model(miniature("granite-4-h"), "--warm_prompts", named, "--metrics_enable") as server:
+    with serve_model(miniature("granite-4-h"), "--warm_prompts", named, "--metrics_enable", *SAME_ON_ANY_CPU) as server:
         settle(server)
         for question in ("Why?", "Since when?", "And then?"):
             request["messages"][-1]["content"] = question
