@@ -62,7 +62,10 @@ class OneWriterPerBlock(Guard):
         twins_may_share = not (self.setup.is_hybrid or self.setup.speculation)
         for sequence in queue:
             hashes, ends = sequence.hashes, self.index.ends_along(sequence.hashes)
-            rivals = (other for other in starting if not (twins_may_share and other.hashes == hashes))
+            # Or unless the engine splits one, as it may if less is cached than we think: that clears the block's rest.
+            most = sum(one.width for one in running) + sum(len(one.hashes) for one in (*starting, sequence))
+            may_share = twins_may_share and most <= self.setup.scheduler.max_num_batched_tokens
+            rivals = (other for other in starting if not (may_share and other.hashes == hashes))
             is_free = in_use.isdisjoint(hashes) and all(ends.isdisjoint(other.inherited_ends) for other in rivals)
             if is_free and held_back.isdisjoint({hashes[-1], *ends}):
                 yield sequence

@@ -9,6 +9,7 @@ import pytest
 
 from io_processing.conversation import Conversation, Image, Message
 from ovms_py.engine import protocol
+from ovms_py.engine.genai.batching.prefix_index import prefix_hashes
 from ovms_py.engine.genai.guards import at_admission, at_load
 from ovms_py.engine.genai.reference import ReferenceModel
 from ovms_py.engine.protocol import Generate, Sampling
@@ -325,3 +326,17 @@ def test_a_hybrid_models_states_are_budgeted(monkeypatch):
     exact = ModelSettings("model", folder, device="CPU", plugin_config={"KV_CACHE_PRECISION": "f32"})
     given = plan_of(replace(exact, scheduler=SchedulerSettings(cache_size=1)), 2048).batching.kv_cache
     assert given.blocks * given.block_tokens * token_bytes + given.states * state_bytes == 2**30
+
+
+def test_equal_prompts_stay_right_when_less_is_cached_than_the_index_says():
+    """The engine then splits the second one's prefill, inside a block that the first is reading."""
+    scheduler = SchedulerSettings(max_num_batched_tokens=72)
+    settings = ModelSettings("m", miniature("llama"), device="CPU", plugin_config=EXACT, scheduler=scheduler)
+    batch, task = batching(settings, 384), Generate(list(range(300, 360)), 4, 0, Sampling(logprobs=True))
+    batch.complete([replace(task, prompt=task.prompt[:3], max_tokens=1)])  # whose partial block both are handed
+    batch._admission.index.record_blocks(prefix_hashes(task.prompt))
+    graph = ReferenceModel(miniature("llama"), "CPU", EXACT)
+    for reply in batch.complete([task, task]):
+        graph.reset()
+        rows = graph.read([*task.prompt, *reply.ids[:-1]], last=len(reply.ids))
+        assert reply.logprobs == pytest.approx(rows[range(len(reply.ids)), reply.ids], abs=TOLERANCE)
