@@ -18,7 +18,7 @@ from ovms_py.api import admin, page
 from ovms_py.api.anthropic import messages
 from ovms_py.api.anthropic.errors import ANTHROPIC_ERRORS
 from ovms_py.api.http.failures import ErrorFormat, error_format, handle_errors
-from ovms_py.api.http.guards import KEY_HEADERS, KeyGuard, OriginGuard, RebindingGuard
+from ovms_py.api.http.guards import DESKTOP_ORIGINS, KEY_HEADERS, KeyGuard, OriginGuard, RebindingGuard
 from ovms_py.api.http.request_log import LoggedPaths
 from ovms_py.api.http.wire import Json, JsonResponse, encode
 from ovms_py.api.ollama import chat as ollama_chat
@@ -86,16 +86,16 @@ def _add_guards(app: FastAPI, settings: ServerSettings) -> None:
     origins = [origin.strip().lower().removesuffix("/") for origin in settings.allowed_origins]
     if settings.api_key:
         app.add_middleware(KeyGuard, settings.api_key, _NEEDS_NO_KEY)
-    if origins:
-        app.add_middleware(
-            CORSMiddleware,
-            allow_origins=origins,
-            allow_methods=[method.upper() for method in settings.allowed_methods],
-            allow_headers=settings.allowed_headers,
-            allow_credentials=settings.allow_credentials,
-            allow_private_network=True,
-            expose_headers=["Retry-After"],
-        )
+    app.add_middleware(
+        CORSMiddleware,
+        allow_origins=origins,
+        allow_origin_regex=DESKTOP_ORIGINS.pattern,
+        allow_methods=[method.upper() for method in settings.allowed_methods],
+        allow_headers=settings.allowed_headers,
+        allow_credentials=settings.allow_credentials,
+        allow_private_network=True,
+        expose_headers=["Retry-After"],
+    )
     if "*" not in origins:
         if not settings.api_key:  # a key keeps a rebound page out by itself
             app.add_middleware(RebindingGuard, origins)

@@ -15,6 +15,8 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 from ovms_py.api.http.failures import Refused, error_response
 
 KEY_HEADERS = ("x-api-key", "api-key")  # besides `Authorization: Bearer`
+# The origins of desktop apps, which no page on the web can have. The last is Tauri's on Windows.
+DESKTOP_ORIGINS = re.compile(r"(app|tauri|vscode-file|vscode-webview)://[^/\s]*|https?://tauri\.localhost")
 # Nobody on the internet can point such a name at this machine.
 _PRIVATE_NAME = re.compile(r"[^.]+|.+\.(localhost|local|lan|internal|home\.arpa|test)")
 # PowerShell, monitors and crawlers begin their user agent as browsers do.
@@ -63,7 +65,7 @@ class OriginGuard(_Guard):
 
     def refusal(self, scope: Scope, headers: Headers) -> Refused | None:
         origin = headers.get("origin")
-        if origin is None or origin in self._allowed or headers.get("sec-fetch-site") == "same-origin":
+        if origin is None or _is_allowed(origin, self._allowed) or headers.get("sec-fetch-site") == "same-origin":
             return None
         # A foreign page cannot set X-Forwarded-Host without a preflight, and that ends here.
         hosts = (headers.get("host", ""), headers.get("x-forwarded-host", "").partition(",")[0])
@@ -86,7 +88,7 @@ class RebindingGuard(_Guard):
 
     def refusal(self, scope: Scope, headers: Headers) -> Refused | None:
         for origin in _page_origins(scope["method"], headers):
-            if origin not in self._allowed and not self._is_safe(_split(origin).hostname or ""):
+            if not _is_allowed(origin, self._allowed) and not self._is_safe(_split(origin).hostname or ""):
                 message = (
                     f"A browser may not use this server as {origin}, since a foreign page could give it that name. "
                     "Name that origin in --allowed_origins, or set an API key."
@@ -97,6 +99,10 @@ class RebindingGuard(_Guard):
     def _is_safe(self, name: str) -> bool:
         name = name.removesuffix(".")
         return not name or name in self._known_names or bool(_PRIVATE_NAME.fullmatch(name)) or _is_address(name)
+
+
+def _is_allowed(origin: str, allowed: Sequence[str]) -> bool:
+    return origin in allowed or bool(DESKTOP_ORIGINS.fullmatch(origin))
 
 
 def _page_origins(method: str, headers: Headers) -> list[str]:

@@ -106,10 +106,26 @@ def test_an_allowed_origin_passes_the_preflight_and_can_read_replies_and_errors(
 
 
 @pytest.mark.parametrize(
+    "origin",
+    ["app://notes.example", "app://.", "tauri://localhost", "http://tauri.localhost", "vscode-webview://0a1b2c"],
+)
+def test_a_desktop_app_needs_no_flag_but_still_the_key(server, guarded, origin):
+    for each, status in ((server, 200), (guarded, 401)):
+        preflight = each.http.options("/api/chat", headers={"Origin": origin, **PREFLIGHT})
+        assert (preflight.status_code, preflight.headers["access-control-allow-origin"]) == (200, origin)
+        response = ask(each, {"Origin": origin, "Sec-Fetch-Site": "cross-site", **BROWSER})
+        assert (response.status_code, response.headers["access-control-allow-origin"]) == (status, origin)
+
+
+@pytest.mark.parametrize(
     "headers",
     [
         {"Origin": "https://foreign.example", "Content-Type": "text/plain"},
         {"Origin": "null"},
+        {"Origin": "file://"},
+        {"Origin": "https://app.example/app://"},
+        {"Origin": "http://tauri.localhost.foreign.example"},
+        {"Origin": "http://tauri.localhost:8080"},
         {"Origin": "http://[bad"},
         {"Origin": "http://127.0.0.1:1"},
         {"Origin": "http://localhost:1", "Host": "localhost:PORT", "Sec-Fetch-Site": "same-site"},
