@@ -13,6 +13,7 @@ from pathlib import Path, PureWindowsPath
 
 from ovms_py.errors import SetupError
 from ovms_py.model_files.filesystem import move, rename
+from ovms_py.progress import TICK_SECONDS, Phase, Progress, report
 
 logger = logging.getLogger(__name__)
 
@@ -55,7 +56,10 @@ def locked(folder: Path, holder: str = "pull into") -> Iterator[None]:
         lock.acquire(timeout=0)
     except Timeout:
         logger.info("Waiting for another %s %s", holder, folder)
-        lock.acquire()
+    while not lock.is_locked:
+        report(Progress(Phase.PREPARE, "waiting for another pull"))
+        with suppress(Timeout):
+            lock.acquire(timeout=TICK_SECONDS)
     try:
         yield
     finally:

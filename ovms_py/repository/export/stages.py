@@ -8,8 +8,8 @@ import pickle
 import subprocess
 import sys
 import tempfile
-import time
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import replace
 from functools import cache
 from pathlib import Path
@@ -19,6 +19,7 @@ from ovms_py.errors import SetupError
 from ovms_py.model_files.filesystem import discard, move
 from ovms_py.model_files.layout import LANGUAGE_GRAPHS, TEXT_GRAPH, language_graph
 from ovms_py.model_files.provenance import Check
+from ovms_py.progress import TICK_SECONDS, Phase, Progress, report
 from ovms_py.repository import export as package
 from ovms_py.repository.export.conversion import CALIBRATION, Conversion, Exporters, Stage
 
@@ -28,15 +29,15 @@ logger = logging.getLogger(__name__)
 INPUT_FILE, RESULT_FILE = "input.pickle", "result.pickle"
 
 _TOKENIZER = "openvino_tokenizer.xml"
-_PROGRESS_SECONDS = 15
 _ACTIVITIES = {
-    Stage.LIST_EXPORTERS: "asking optimum-intel what it exports",
-    Stage.MERGE: "merging the adapter",
-    Stage.CONVERT: "reading and tracing the model",
-    Stage.CALIBRATE: "calibrating the 4-bit weights",
-    Stage.REFERENCE: "comparing the result with its source",
-    Stage.COMPARE: "comparing the result with its source",
+    Stage.LIST_EXPORTERS: Progress(Phase.PREPARE, "asking optimum-intel what it exports"),
+    Stage.MERGE: Progress(Phase.CONVERT, "merging the adapter"),
+    Stage.CONVERT: Progress(Phase.CONVERT, "reading and tracing the model"),
+    Stage.CALIBRATE: Progress(Phase.CONVERT, "calibrating the 4-bit weights"),
+    Stage.REFERENCE: Progress(Phase.CHECK, "running the source model"),
+    Stage.COMPARE: Progress(Phase.CHECK, "comparing the result with its source"),
 }
+_COMPRESSING = Progress(Phase.CONVERT, "compressing the weights")
 
 
 class NoExporter(SetupError):
@@ -131,7 +132,7 @@ def _run_process(name: str, stage: Stage, conversion: Conversion | None, scratch
     with log.open("wb") as sink:
         process = subprocess.Popen(command, stdin=subprocess.DEVNULL, stdout=sink, stderr=sink, env=environment)
     try:
-        _show_progress(process, stage, scratch)
+        _wait_for(process, stage, scratch)
     finally:
         process.kill()
         process.wait()
@@ -148,16 +149,19 @@ def _run_process(name: str, stage: Stage, conversion: Conversion | None, scratch
     return result
 
 
-def _show_progress(process: subprocess.Popen[bytes], stage: Stage, scratch: Path) -> None:
-    started, traced = time.monotonic(), False
-    while True:
-        try:
-            process.wait(_PROGRESS_SECONDS)
-            return
-        except subprocess.TimeoutExpired:
-            traced = traced or any(set(LANGUAGE_GRAPHS) & set(files) for _, _, files in os.walk(scratch))
-            activity = "compressing the weights" if traced and stage is Stage.CONVERT else _ACTIVITIES[stage]
-            logger.info("Converting: %s (%.0f s)", activity, time.monotonic() - started)
+def _wait_for(process: subprocess.Popen[bytes], stage: Stage, scratch: Path) -> None:
+    progress = _ACTIVITIES[stage]
+    while process.returncode is None:
+        if progress == _ACTIVITIES[Stage.CONVERT] and _is_traced(scratch):
+            progress = _COMPRESSING
+        report(progress)
+        with suppress(subprocess.TimeoutExpired):
+            process.wait(TICK_SECONDS)
+
+
+def _is_traced(scratch: Path) -> bool:
+    """optimum writes the uncompressed graph into a temporary folder."""
+    return any(set(LANGUAGE_GRAPHS) & set(files) for _, _, files in os.walk(scratch))
 
 
 def explain_failure(name: str, status: int, output: str) -> Exception:

@@ -3,7 +3,7 @@
     source = sources.find_source("ORG/NAME", repository)
     pull(source, repository / source.name)
 
-These calls block, log their progress, and raise SetupError. They know nothing of the command line, and take a lock on
+These calls block, report to `progress`, and raise SetupError. They know nothing of the command line, and take a lock on
 the model's folder, so any thread or process may make them. A pull has four steps:
 
 1. `sources` or `hub` lists the source's files.
@@ -24,6 +24,7 @@ from ovms_py.model_files.filesystem import is_in_use, remove_tree
 from ovms_py.model_files.folder import ModelFolder
 from ovms_py.model_files.layout import TEXT_GRAPH, language_graph
 from ovms_py.model_files.provenance import Provenance, Quantisation, read_provenance, record_path, write_provenance
+from ovms_py.progress import Phase, Progress, report
 from ovms_py.repository.config.catalog import list_models
 from ovms_py.repository.config.graph import GRAPH_FILE, read_graph
 from ovms_py.repository.config.model_settings import model_settings
@@ -128,6 +129,7 @@ def _pull(source: Source, staging: Staging, destination: Path, overwrite: bool) 
     asked, source = source, _inherit_pin_and_task(source, record, destination)
     if not asked.revision and source.revision:
         logger.info("%s is pinned to %s. %s@%s lifts the pin.", source.name, source.revision, source.name, NEWEST)
+    report(Progress(Phase.PREPARE, "listing the model's files"))
     files, pinned = list_files(source), None if source.revision == NEWEST else source.revision
     stamp = files.stamp if isinstance(files, FolderFiles) else None
     if is_there and not overwrite and record and _is_up_to_date(record, stored, source, files):
@@ -144,6 +146,7 @@ def _pull(source: Source, staging: Staging, destination: Path, overwrite: bool) 
             logger.info("An earlier pull finished this model, so it only has to be installed.")
         else:
             made = build_model(source, files, staging)
+            report(Progress(Phase.INSTALL, "storing the model"))
             digests = digests_of(staging.model, "*.gguf" if source.gguf_filename else "*")
             write_provenance(weights, made := replace(made, pinned=pinned, files=digests, stamp=stamp))
             staging.finish(recipe)

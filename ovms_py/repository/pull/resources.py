@@ -8,11 +8,11 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import psutil
-from pydantic import ByteSize
 
 from ovms_py.errors import SetupError
 from ovms_py.memory import host_memory
 from ovms_py.model_files.folder import ModelFolder
+from ovms_py.progress import human_size
 from ovms_py.repository.export.architectures import has_experts, has_own_exporter
 
 logger = logging.getLogger(__name__)
@@ -77,10 +77,6 @@ def check_fit(name: str, needs: Needs, folder: Path) -> None:
 def require_disk(size: int, folder: Path) -> None:
     if size > (free := shutil.disk_usage(folder).free):
         raise NoRoom(errno.ENOSPC, f"{human_size(size)} are needed and {human_size(free)} are free")
-
-
-def human_size(size: float) -> str:
-    return ByteSize(size).human_readable(decimal=True, separator=" ")
 
 
 def _embedding_weights(source: ModelFolder) -> int:
