@@ -131,7 +131,9 @@ class ServerSettings:
     thinking_budget_tokens: int = -1  # -1 is no budget
     chat_template_kwargs: Mapping[str, Any] = field(default_factory=dict)
     config_path: Path | None = None
-    poll_seconds: float = 1  # between looks at config_path; 0 never looks
+    # Under `ovms-py serve`, the folder whose models are all served. They take turns in memory if they do not all fit.
+    repository: Path | None = None
+    poll_seconds: float = 1  # between looks at config_path or the repository; 0 never looks
     load_on_demand: bool = False
     idle_unload_seconds: float = 0  # 0 never unloads
     max_loaded_models: int = 0  # 0 is no limit; any other needs load_on_demand
@@ -139,6 +141,11 @@ class ServerSettings:
     max_queue_size: int = 256  # requests that may wait, for each model
     hang_seconds: float = 60  # a worker that is silent and idle for this long is restarted
     drain_seconds: float = 30  # what SIGTERM leaves running requests
+
+    @property
+    def has_one_model(self) -> bool:
+        """Then the server has no use without it. With a list of models, one that fails does not stop the others."""
+        return not (self.config_path or self.repository)
 
     def url(self, address: str, port: int) -> str:
         """Where this machine reaches a server that listens on `address`."""

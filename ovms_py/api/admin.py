@@ -1,5 +1,7 @@
 """Routes for probes and operators: health, the state of the models, metrics."""
 
+import asyncio
+from contextlib import suppress
 from importlib.metadata import version
 from typing import Literal
 
@@ -14,7 +16,8 @@ from ovms_py.api.http.routing import HttpRequest, json_router, registry_of, sett
 from ovms_py.api.http.wire import JsonResponse
 from ovms_py.errors import NotFound, SetupError, Unavailable
 from ovms_py.serving import metrics
-from ovms_py.serving.reports import Status
+from ovms_py.serving.registry import Registry
+from ovms_py.serving.reports import Running, Status
 
 router = json_router()
 
@@ -60,6 +63,19 @@ class LoadedModel(BaseModel):
 
 class ServerStatus(BaseModel):
     models: list[LoadedModel]
+
+
+class StoredModel(BaseModel):
+    name: str
+    kind: str | None = Field(None, description="Null if it cannot be served.")
+    size_bytes: int | None = Field(None, description="On disk.")
+    precision: str | None = None
+    error: str | None = Field(description="Why it cannot be served, or did not load.")
+    loaded: LoadedModel | None = None
+
+
+class StoredModels(BaseModel):
+    models: list[StoredModel]
 
 
 class UnloadRequest(RequestModel):
@@ -128,8 +144,14 @@ async def reload(http: HttpRequest) -> dict[str, ModelStatus]:
 @router.get("/v1/status")
 async def server_status(http: HttpRequest) -> ServerStatus:
     """What is loaded, on which device, in how much memory, and its queue."""
-    models = [vars(model) | {"kind": model.kind.name} for model in registry_of(http).running()]
-    return ServerStatus.model_validate({"models": models})
+    return ServerStatus(models=[_loaded(model) for model in registry_of(http).running()])
+
+
+@router.get("/v1/stored")
+async def stored_models(http: HttpRequest) -> StoredModels:
+    """Every model, whether it is loaded or not, with its size on disk."""
+    registry = registry_of(http)
+    return StoredModels(models=[await _stored(registry, name, status) for name, status in registry.statuses().items()])
 
 
 @router.post("/v1/unload", response_model=Unloading)
@@ -145,6 +167,21 @@ async def scrape(http: HttpRequest) -> Response:
         raise NotFound("Metrics are off. Start the server with --metrics_enable.")
     exposition = metrics.exposition(registry_of(http).slots, settings.metrics_list)
     return Response(exposition, media_type="text/plain; version=0.0.4")
+
+
+def _loaded(model: Running) -> LoadedModel:
+    return LoadedModel.model_validate(vars(model) | {"kind": model.kind.name})
+
+
+async def _stored(registry: Registry, name: str, status: Status) -> StoredModel:
+    model = StoredModel(name=name, error=status.error)
+    if name in registry.names():
+        with suppress(NotFound):  # a reload has just removed it
+            profile = await registry.describe(name)
+            files = await asyncio.to_thread(lambda: profile.folder.summary)
+            model.kind, model.size_bytes, model.precision = profile.kind.name, files.size, files.precision
+    model.loaded = next((_loaded(it) for it in registry.running() if name in (it.name, *it.aliases)), None)
+    return model
 
 
 def _as_ovms_reports(status: Status) -> ModelStatus:

@@ -12,11 +12,15 @@ def main(arguments: Sequence[str] | None = None) -> None:
     _prepare_streams()
     try:
         # Imported here because each spawned worker imports this module again, and needs none of them.
-        from ovms_py.cli import flags, logs, modes
+        from ovms_py.cli import flags, logs, modes, verbs
 
-        given = flags.parse(sys.argv[1:] if arguments is None else arguments)
-        logs.configure(given.log_level, given.log_path)
-        modes.run(given)
+        arguments = sys.argv[1:] if arguments is None else arguments
+        if verbs.are_meant(arguments):
+            verbs.run(arguments)
+        else:
+            given = flags.parse(arguments)
+            logs.configure(given.log_level, given.log_path)
+            modes.run(given)
     except (SetupError, OSError) as error:
         sys.exit(f"ovms-py: {error}")
     except KeyboardInterrupt:

@@ -13,7 +13,8 @@ from ovms_py.kinds import KINDS
 from ovms_py.repository.export.conversion import WEIGHT_FORMATS
 from ovms_py.settings import ServerSettings
 
-_USAGE = "ovms-py [MODE] (--source_model ORG/NAME | --model_path DIR | --config_path FILE) [FLAGS]"
+_USAGE = """ovms-py (run | serve | pull | ls | ps | stop | rm) ...    (`ovms-py help` explains these)
+       ovms-py [MODE] (--source_model ORG/NAME | --model_path DIR | --config_path FILE) [FLAGS]"""
 _DESCRIPTION = "Serves language models on OpenVINO, with reliable tool calls. A mode does something else instead."
 _EXAMPLES = """\
 examples:
@@ -76,7 +77,7 @@ WITHOUT_EFFECT = {
 }
 
 # OVMS takes a value after some switches and none after others. Here every switch takes either.
-_SWITCH: dict[str, Any] = {"type": values.boolean, "nargs": "?", "const": True, "metavar": "BOOL"}
+SWITCH: dict[str, Any] = {"type": values.boolean, "nargs": "?", "const": True, "metavar": "BOOL"}
 _PATH: dict[str, Any] = {"type": values.path, "metavar": "PATH"}
 _LIST: dict[str, Any] = {"type": values.comma_list, "metavar": "LIST"}
 _NAME: dict[str, Any] = {"type": values.name, "metavar": "NAME"}
@@ -89,7 +90,7 @@ def _choice(*choices: str) -> dict[str, Any]:
 
 
 _TASKS = _choice(*reversed(KINDS), "image_generation", "text2speech", "speech2text")
-_GROUPS: dict[str, dict[str, tuple[dict[str, Any], str]]] = {
+GROUPS: dict[str, dict[str, tuple[dict[str, Any], str]]] = {
     "what to serve": {
         "source_model": (
             _NAME | {"metavar": "ORG/NAME"},
@@ -114,9 +115,9 @@ _GROUPS: dict[str, dict[str, tuple[dict[str, Any], str]]] = {
         ),
         "gguf_filename": (_NAME | {"metavar": "FILE"}, "the GGUF file to pull; of a split one, the first part"),
         "draft_source_model": (_NAME | {"metavar": "ORG/NAME"}, "a small model for speculative decoding"),
-        "overwrite_models": (_SWITCH, "pull again; your settings and files stay"),
-        "trust_remote_code": (_SWITCH, "let the model's own code run during conversion"),
-        "details": (_SWITCH, "have --list_models show kind, architecture, precision, size and revision"),
+        "overwrite_models": (SWITCH, "pull again; your settings and files stay"),
+        "trust_remote_code": (SWITCH, "let the model's own code run during conversion"),
+        "details": (SWITCH, "have --list_models show kind, architecture, precision, size and revision"),
     },
     "model": {
         "task": (_TASKS, f"{', '.join(reversed(KINDS))} (default: inferred)"),
@@ -127,14 +128,14 @@ _GROUPS: dict[str, dict[str, tuple[dict[str, Any], str]]] = {
         "max_context": (_COUNT | {"type": values.integer(0)}, "a cap on the context, in tokens (default: 0, none)"),
         "plugin_config": ({"type": values.properties, "metavar": "JSON"}, "OpenVINO properties"),
         "cache_dir": (_PATH, "for compiled models (default: /opt/cache if it exists, else your cache folder)"),
-        "enable_device_check": (_SWITCH, "compare a GPU or an NPU with the CPU at its first load (default: true)"),
+        "enable_device_check": (SWITCH, "compare a GPU or an NPU with the CPU at its first load (default: true)"),
     },
     "text generation": {
         "tool_parser": (_NAME, "how the model writes tool calls, or none (default: detected)"),
         "reasoning_parser": (_NAME, "how the model writes reasoning, or none (default: detected)"),
-        "enable_tool_guided_generation": (_SWITCH, "hold tool calls to their schemas"),
+        "enable_tool_guided_generation": (SWITCH, "hold tool calls to their schemas"),
         "chat_template": (_PATH, "a Jinja template to use in place of the model's"),
-        "text_only": (_SWITCH, "leave out a vision-language model's image encoder, to save memory"),
+        "text_only": (SWITCH, "leave out a vision-language model's image encoder, to save memory"),
         "max_tokens_limit": (_COUNT, "the longest reply; a larger max_tokens is lowered to it (default: none)"),
     },
     "tool calls, reasoning and runaway replies, for all models": {
@@ -154,7 +155,7 @@ _GROUPS: dict[str, dict[str, tuple[dict[str, Any], str]]] = {
             {"type": values.variables, "metavar": "JSON"},
             """default variables for the chat template, such as '{"enable_thinking": false}'""",
         ),
-        "enable_loop_guard": (_SWITCH, "end a reply that only repeats itself (default: true)"),
+        "enable_loop_guard": (SWITCH, "end a reply that only repeats itself (default: true)"),
     },
     "memory and speed": {
         "cache_size": ({"type": values.gigabytes, "metavar": "GB"}, "KV cache (default: 0, sized from free memory)"),
@@ -164,9 +165,9 @@ _GROUPS: dict[str, dict[str, tuple[dict[str, Any], str]]] = {
         ),
         "max_num_seqs": (_COUNT, "sequences that run together (default: 256)"),
         "max_num_batched_tokens": (_COUNT, "tokens in one step (default: 256)"),
-        "enable_prefix_caching": (_SWITCH, "reuse the start that prompts share (default: true)"),
-        "enable_draft_tokens": (_SWITCH, "speculate with tokens from the request (default: true only on a CPU)"),
-        "dynamic_split_fuse": (_SWITCH, "spread a long prompt over several steps (default: true)"),
+        "enable_prefix_caching": (SWITCH, "reuse the start that prompts share (default: true)"),
+        "enable_draft_tokens": (SWITCH, "speculate with tokens from the request (default: true only on a CPU)"),
+        "dynamic_split_fuse": (SWITCH, "spread a long prompt over several steps (default: true)"),
         "cache_interval_multiplier": (_COUNT, "OVMS's; it has no effect here"),
         "kv_cache_precision": (_NAME, "such as u8"),
         "max_prompt_len": (_COUNT, "the longest prompt on an NPU (default: 4096)"),
@@ -177,8 +178,8 @@ _GROUPS: dict[str, dict[str, tuple[dict[str, Any], str]]] = {
     },
     "embeddings and rerank": {
         "pooling": (_choice("CLS", "LAST", "MEAN"), "CLS, LAST or MEAN (default: what the model was trained with)"),
-        "normalize": (_SWITCH, "scale each embedding to length 1 (default: true)"),
-        "truncate": (_SWITCH, "cut an input that is too long, in place of refusing it"),
+        "normalize": (SWITCH, "scale each embedding to length 1 (default: true)"),
+        "truncate": (SWITCH, "cut an input that is too long, in place of refusing it"),
         "num_streams": (_COUNT, "OpenVINO's NUM_STREAMS"),
     },
     "network and access": {
@@ -190,7 +191,7 @@ _GROUPS: dict[str, dict[str, tuple[dict[str, Any], str]]] = {
         "allowed_origins": (_LIST, "web origins that may call the server (default: none)"),
         "allowed_methods": (_LIST, "methods that they may use (default: *)"),
         "allowed_headers": (_LIST, "headers that they may send (default: *)"),
-        "allow_credentials": (_SWITCH, "let them send credentials"),
+        "allow_credentials": (SWITCH, "let them send credentials"),
         "allowed_media_domains": (
             _LIST | {"type": values.hosts, "nargs": "?"},
             "hosts from which a request's images may be fetched, or all (default: none)",
@@ -201,7 +202,7 @@ _GROUPS: dict[str, dict[str, tuple[dict[str, Any], str]]] = {
         ),
     },
     "loading and unloading": {
-        "load_on_demand": (_SWITCH, "load each model at its first request"),
+        "load_on_demand": (SWITCH, "load each model at its first request"),
         "idle_unload_seconds": (_SECONDS, "unload a model that was idle this long (default: 0, never)"),
         "max_loaded_models": (
             _COUNT | {"type": values.integer(0)},
@@ -223,12 +224,12 @@ _GROUPS: dict[str, dict[str, tuple[dict[str, Any], str]]] = {
     },
     "logs, metrics and replies": {
         "log_level": (_choice(*LEVELS) | {"default": "INFO"}, "TRACE, DEBUG, INFO (default), WARNING or ERROR"),
-        "json": (_SWITCH, "have check print JSON for a bug report, with no user name or path in it"),
+        "json": (SWITCH, "have check print JSON for a bug report, with no user name or path in it"),
         "log_path": (_PATH, "a file that gets the log too"),
-        "metrics_enable": (_SWITCH, "serve Prometheus metrics at /metrics"),
+        "metrics_enable": (SWITCH, "serve Prometheus metrics at /metrics"),
         "metrics_list": (_LIST, "only these metrics"),
-        "verbose_response": (_SWITCH, "add the rendered prompt and the raw output to replies"),
-        "stream_tool_arguments": (_SWITCH, "stream a call's name first and its arguments in pieces, not in one delta"),
+        "verbose_response": (SWITCH, "add the rendered prompt and the raw output to replies"),
+        "stream_tool_arguments": (SWITCH, "stream a call's name first and its arguments in pieces, not in one delta"),
     },
 }
 
@@ -236,7 +237,7 @@ _GROUPS: dict[str, dict[str, tuple[dict[str, Any], str]]] = {
 _ELSEWHERE = {
     "rest_bind_address": "host hostname bind listen address",
     "rest_port": "http_port",
-    "source_model or --model_path": "m model serve run",
+    "source_model or --model_path": "m model",
     "source_model": "hf_repo hf_model model_id",
     "gguf_filename": "hf_file",
     "model_name": "a alias served_model_name",
@@ -286,7 +287,7 @@ _HINTS = {word: f"Did you mean --{flag}?" for flag, words in _ELSEWHERE.items() 
 }
 
 
-class _Parser(argparse.ArgumentParser):
+class Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
         self.exit(2, f"ovms-py: {message.removeprefix('argument ')}\n")
 
@@ -295,14 +296,10 @@ def parse(arguments: Sequence[str]) -> argparse.Namespace:
     """A flag that is repeated takes its last value."""
     parser = _parser()
     arguments = ["--check" if (place, word) == (0, "check") else word for place, word in enumerate(arguments)]
-    # Its value looks like a flag, which argparse accepts only after an equals sign.
-    while "--extra_quantization_params" in arguments[:-1]:
-        index = arguments.index("--extra_quantization_params")
-        arguments[index : index + 2] = ["=".join(arguments[index : index + 2])]
-    given, unknown = parser.parse_known_args(arguments)
+    given, unknown = parser.parse_known_args(with_values_attached(arguments))
     if unknown:
         word = unknown[0].partition("=")[0]
-        parser.error(f"{word} is not a flag. {_hint(word)}")
+        parser.error(f"{word} is not a flag. {hint(word)}")
     given.mode, *others = dict.fromkeys(given.modes or [None])
     if others:
         parser.error(f"--{others[0]}: not allowed with --{given.mode}")
@@ -310,18 +307,27 @@ def parse(arguments: Sequence[str]) -> argparse.Namespace:
     return given
 
 
-def _hint(word: str) -> str:
+def with_values_attached(arguments: Sequence[str]) -> list[str]:
+    """The value of one flag looks like a flag, which argparse accepts only after an equals sign."""
+    arguments = list(arguments)
+    while "--extra_quantization_params" in arguments[:-1]:
+        index = arguments.index("--extra_quantization_params")
+        arguments[index : index + 2] = ["=".join(arguments[index : index + 2])]
+    return arguments
+
+
+def hint(word: str) -> str:
     name = word.lstrip("-").replace("-", "_").lower()
     if name in _HINTS:
         return _HINTS[name]
-    known = list(itertools.chain(*_MODES.values(), *_GROUPS.values()))
+    known = list(itertools.chain(*_MODES.values(), *GROUPS.values()))
     close = difflib.get_close_matches(name, known, n=1, cutoff=0.75)
     close = close or [flag for flag in known if len(name) > 3 and name in flag]
     return f"Did you mean --{close[0]}?" if close else "--help lists the flags."
 
 
 def _parser() -> argparse.ArgumentParser:
-    parser = _Parser(
+    parser = Parser(
         prog="ovms-py",
         usage=_USAGE,
         description=_DESCRIPTION,
@@ -333,7 +339,7 @@ def _parser() -> argparse.ArgumentParser:
         group = parser.add_argument_group(title)
         for mode, text in modes.items():
             group.add_argument(f"--{mode}", dest="modes", action="append_const", const=mode, help=text)
-    for title, flags in _GROUPS.items():
+    for title, flags in GROUPS.items():
         group = parser.add_argument_group(title)
         for name, (kind, text) in flags.items():
             group.add_argument(f"--{name}", help=text, **kind)

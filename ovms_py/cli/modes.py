@@ -24,7 +24,7 @@ from ovms_py.repository.config.model_settings import default_graph
 from ovms_py.repository.paths import locate, stays_inside
 from ovms_py.repository.pull.resources import human_size
 from ovms_py.repository.pull.sources import Source, is_stored_name, on_hub
-from ovms_py.settings import Catalog
+from ovms_py.settings import Catalog, ServerSettings
 
 logger = logging.getLogger(__name__)
 
@@ -52,15 +52,18 @@ def _serve(given: Namespace) -> None:
         settings, read_catalog = translate.server_settings(given, path), CatalogReader(path, translate.cache_dir(given))
     else:
         raise SetupError("Say what to serve with --source_model, --model_path or --config_path. --help has examples.")
+    serve(settings, read_catalog)
 
+
+def serve(settings: ServerSettings, read_catalog: Callable[[], Catalog]) -> None:
     from ovms_py.engine.process import importing
     from ovms_py.engine.supervisor import spare_worker
 
     with spare_worker(settings):
         with importing():
-            from ovms_py.cli.server import serve
+            from ovms_py.cli import server
 
-        serve(settings, read_catalog)
+        server.serve(settings, read_catalog)
 
 
 def _with_aliases(read_catalog: Callable[[], Catalog], aliases: Sequence[str]) -> Catalog:

@@ -6,14 +6,17 @@ import os
 import shutil
 from argparse import Namespace
 from collections.abc import Callable
+from contextlib import suppress
 from functools import cache, partial
 from pathlib import Path
 
 from io_processing import formats
 from ovms_py.cli import translate
+from ovms_py.cli.terminal import command_line
 from ovms_py.errors import SetupError
 from ovms_py.kinds import KINDS, TEXT
 from ovms_py.model_files.layout import TEXT_GRAPH
+from ovms_py.repository.config.catalog import stored_names
 from ovms_py.repository.config.graph import GRAPH_FILE, Graph, applies, stored_graph, write_graph
 from ovms_py.repository.config.model_settings import default_graph, model_settings
 from ovms_py.repository.paths import backup_path
@@ -21,6 +24,7 @@ from ovms_py.repository.pull import pull
 from ovms_py.repository.pull.sources import Source, find_source
 from ovms_py.repository.recognition import NotServed, refuse_other_pipelines
 from ovms_py.settings import Catalog, ModelSettings
+from ovms_py.user_cache import user_models
 
 logger = logging.getLogger(__name__)
 
@@ -72,11 +76,11 @@ def _settings(given: Namespace, local: LocalModel, warn: Callable[[str], None]) 
     return dataclasses.replace(model, chat_template=given.chat_template and given.chat_template.absolute())
 
 
-def store_flags(given: Namespace) -> tuple[LocalModel, bool]:
+def store_flags(given: Namespace, *, update: bool = False) -> tuple[LocalModel, bool]:
     """Sets the flags in the model's graph, and keeps what else it says. Tells whether that changed the graph."""
     if given.chat_template:
         raise SetupError("A graph cannot name a template. Save yours as chat_template.jinja in the model's folder.")
-    local = _pull_if_needed(given)
+    local = _pull_if_needed(given, update)
     folder, path = local.folder, local.folder / GRAPH_FILE
     stored = stored_graph(folder)
     graph = _with_flags(given, local, stored, logger.warning)
@@ -116,14 +120,16 @@ def _weights_of(graph: Graph) -> str:
     return str(graph.options["models_path"]).removeprefix("./")
 
 
-def _pull_if_needed(given: Namespace) -> LocalModel:
-    _check_flags(given)
+def _pull_if_needed(given: Namespace, update: bool = False) -> LocalModel:
+    check_flags(given)
     repository, overwrite, fetched = translate.repository(given), bool(given.overwrite_models), False
     draft = find_source(given.draft_source_model, repository) if given.draft_source_model else None
     if given.source_model:
         main = source(given)
         name, folder, weights = main.name, repository / main.name, main.gguf_filename
-        fetched = pull(main, folder, overwrite=overwrite)
+        if not folder.exists():
+            _mention_other_copy(main.name)
+        fetched = pull(main, folder, overwrite=overwrite, update=update)
     else:
         if not draft and (flags := translate.flags_given(given, *translate.PULL_FLAGS)):
             logger.warning("Ignoring %s: nothing is pulled for --model_path.", flags)
@@ -145,7 +151,16 @@ def _pull_if_needed(given: Namespace) -> LocalModel:
     return LocalModel(name, folder, weights, inside, fetched)
 
 
-def _check_flags(given: Namespace) -> None:
+def _mention_other_copy(name: str) -> None:
+    """By default the verbs and the flags keep their models in different places."""
+    for other in (user_models(), translate.FLAGS_REPOSITORY.absolute()):
+        with suppress(SetupError, OSError):
+            if (other / name).is_dir() and name in stored_names(other):
+                flag = command_line(["--model_repository_path", str(other)])
+                logger.warning("%s is already in %s. To use that copy, press Ctrl-C and add %s", name, other, flag)
+
+
+def check_flags(given: Namespace) -> None:
     """Refuses wrong flags before a pull, which may take an hour."""
     if given.model_path and given.source_model:
         raise SetupError("Give either --model_path or --source_model, not both.")

@@ -10,8 +10,10 @@ import signal
 import socket
 import ssl
 import sys
-from collections.abc import Callable
-from contextlib import suppress
+import threading
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from types import FrameType
 from typing import NoReturn
@@ -59,6 +61,39 @@ def serve(settings: ServerSettings, read_catalog: Callable[[], Catalog]) -> None
     sys.setswitchinterval(0.001)
     with asyncio.Runner(loop_factory=EventLoop) as runner:
         runner.run(_run(settings, Registry(settings, read_catalog, _MODEL_TYPES, warm_prompts), listeners))
+
+
+@contextmanager
+def in_background(settings: ServerSettings, read_catalog: Callable[[], Catalog]) -> Iterator[int]:
+    """A server for this process's own use, in a thread, which leaves Ctrl-C to the caller. Gives its port."""
+    listener, stopper = _listen(settings.addresses[0], settings.port), Future[Callable[[], object]]()
+
+    async def run() -> None:
+        registry, stopped = Registry(settings, read_catalog, _MODEL_TYPES), asyncio.Event()
+        server, loop = _DrainingServer(settings, registry), asyncio.get_running_loop()
+        await registry.reload()
+        serving = asyncio.create_task(server.serve([listener]))
+        watching = asyncio.create_task(registry.watch())
+        stopper.set_result(lambda: loop.call_soon_threadsafe(stopped.set))
+        await stopped.wait()
+        watching.cancel()
+        server.handle_exit(signal.SIGTERM, None)
+        await serving
+
+    def run_loop() -> None:
+        try:
+            with asyncio.Runner(loop_factory=EventLoop) as runner:
+                runner.run(run())
+        except Exception as error:
+            stopper.set_exception(error)
+
+    (thread := threading.Thread(target=run_loop, daemon=True)).start()
+    stop = stopper.result()
+    try:
+        yield listener.getsockname()[1]
+    finally:
+        stop()
+        thread.join()
 
 
 def _check_certificate(certificate: Path, key: Path | None) -> None:
@@ -156,26 +191,30 @@ async def _load_and_watch(settings: ServerSettings, registry: Registry, listener
     await stop_spare_worker()
     if registry.is_closed:
         return
-    if settings.config_path is None:
+    if settings.has_one_model:
         for name, status in registry.statuses().items():
             if status.state == "failed":
                 raise SetupError(f"{name} did not load: {status.error}")
-    print(_banner(registry, settings.url(*listener.getsockname()[:2]), has_key=bool(settings.api_key)), flush=True)
+    print(_banner(registry, settings, settings.url(*listener.getsockname()[:2])), flush=True)
     if settings.poll_seconds:
         await registry.watch()
 
 
-def _banner(registry: Registry, url: str, *, has_key: bool) -> str:
+def _banner(registry: Registry, settings: ServerSettings, url: str) -> str:
     loaded = registry.loaded()
     aliases = {alias: f"another name for {name}" for name in registry.names() for alias in registry.aliases(name)}
     lines = [f"{'Ready' if registry.is_ready else 'Listening'} at {url}/v1 (try it in a browser at {url})"]
+    if settings.repository and registry.statuses():
+        lines.append(f"The models in {settings.repository}:")
+    elif settings.repository:
+        lines.append(f"{settings.repository} holds no model yet. Get one on that page, or with `ovms-py pull`.")
     for name, status in registry.statuses().items():
         state = _describe(loaded[name]) if name in loaded else status.error or "loads on its first request"
         lines.append(f"  {name}: {aliases.get(name, state)}")
     if model := next(iter(loaded.values()), None):
         route, body = model.kind.route, dict(model.kind.example)
         data = command_line([json.dumps({"model": model.settings.name} | body)])
-        key = ' -H "Authorization: Bearer YOUR_KEY"' * has_key
+        key = ' -H "Authorization: Bearer YOUR_KEY"' * bool(settings.api_key)
         lines += ["", f"curl {url}/v1/{route}{key} -d {data}"]
     return "\n".join(["", *lines, ""])
 

@@ -14,6 +14,7 @@ from ovms_py.repository.export.conversion import ExportSettings
 from ovms_py.settings import ServerSettings, is_npu
 
 REPOSITORY_VARIABLE = "OVMS_MODEL_REPOSITORY_PATH"
+FLAGS_REPOSITORY = Path("models")  # OVMS's default. That of the verbs is `user_models()`
 
 
 def _same(names: str) -> dict[str, str]:
@@ -46,7 +47,7 @@ def flags_given(given: Namespace, *names: str) -> str:
 
 
 def repository(given: Namespace) -> Path:
-    return Path(given.model_repository_path or os.environ.get(REPOSITORY_VARIABLE) or "models").absolute()
+    return Path(given.model_repository_path or os.environ.get(REPOSITORY_VARIABLE) or FLAGS_REPOSITORY).absolute()
 
 
 def config_path(given: Namespace) -> Path | None:

@@ -194,7 +194,7 @@ class Limits:
     cache_grows: bool = False  # up to that size, as jobs need it
     block_tokens: int = 32  # of the KV cache, which each sequence takes in whole blocks
     caches_prefixes: bool = False  # and keeps those of several prompts at once
-    on_discrete_gpu: bool = False
+    gpu_bytes: int = 0  # all the memory of the discrete GPU that it runs on, if it does
     agreement: str | None = None  # of a GPU or an NPU with the CPU, as the check at load measured it
     max_kv_per_reply: int | None = None  # with cache eviction, the most that one reply adds to the cache
     max_prompt: int | None = None

@@ -1,8 +1,8 @@
-"""When a model leaves memory: after an idle time, or as the least recently used under --max_loaded_models."""
+"""When a model leaves memory: after an idle time, or as the least recently used when another needs its place."""
 
 import asyncio
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import Protocol
 
 logger = logging.getLogger(__name__)
@@ -59,9 +59,9 @@ class Evictable(Protocol):
 
 
 class LoadedModels:
-    def __init__(self, limit: int) -> None:
-        """A limit of 0 is none."""
-        self._limit = limit
+    def __init__(self, limit: int, in_the_way: Callable[[str, Collection[str]], Collection[str]]) -> None:
+        """A limit of 0 is none. `in_the_way` names those of the loaded models that hold memory which another needs."""
+        self._limit, self._in_the_way = limit, in_the_way
         self._loaded: set[Evictable] = set()
         self._turn = asyncio.Lock()  # models that wait for a place get it in order of arrival
         self._evicting: Evictable | None = None
@@ -69,7 +69,7 @@ class LoadedModels:
 
     def has_place_for(self, model: Evictable) -> bool:
         """Whether it can be added at once, with no other evicted."""
-        return not self._limit or model in self._loaded or (len(self._loaded) < self._limit and not self._turn.locked())
+        return model in self._loaded or not (self._turn.locked() or self._rivals(model))
 
     def is_evicting(self, model: Evictable) -> bool:
         """It must get no new requests, or steady traffic would keep the other model out for ever."""
@@ -93,11 +93,18 @@ class LoadedModels:
     async def changed(self) -> None:
         await self._changed.wait()
 
+    def _rivals(self, wanted: Evictable) -> list[Evictable]:
+        """The models of which one must go. Empty if there is a place."""
+        if self._limit and len(self._loaded) >= self._limit:
+            return list(self._loaded)
+        names = self._in_the_way(wanted.name, [model.name for model in self._loaded])
+        return [model for model in self._loaded if model.name in names]
+
     async def _evict_for(self, wanted: Evictable) -> None:
         try:
-            while len(self._loaded) >= self._limit:
+            while rivals := self._rivals(wanted):
                 # Of busy ones, the one that was chosen first stays the choice, or none would ever finish its requests.
-                model = min(self._loaded, key=lambda it: (not it.is_idle, not self.is_evicting(it), it.idle.last_used))
+                model = min(rivals, key=lambda it: (not it.is_idle, not self.is_evicting(it), it.idle.last_used))
                 if not self.is_evicting(model):
                     logger.info("%s makes room for %s", model.name, wanted.name)
                     self._evicting = model

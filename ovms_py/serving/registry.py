@@ -36,8 +36,9 @@ class Registry:
         self.slots: dict[str, Slot] = {}
         self.is_closed = False
         self._settings = settings
-        self._lru = LoadedModels(settings.max_loaded_models)
-        self._shared = Shared(settings, read_catalog, model_types, self._lru, MemoryBudget(settings), IdleTime())
+        budget = MemoryBudget(settings)
+        self._lru = LoadedModels(settings.max_loaded_models, budget.in_the_way)
+        self._shared = Shared(settings, read_catalog, model_types, self._lru, budget, IdleTime())
         self._warm_prompts = warm_prompts
         self._catalog = Catalog(())
         self._main_names: dict[str, str] = {}  # from each name that is served to that of its slot
@@ -57,6 +58,7 @@ class Registry:
 
     async def describe(self, name: str) -> Profile:
         """Loads no weights."""
+        await self._look_for(name)
         return await self._profiles.of(self._slot(name))
 
     def running(self) -> list[Running]:
@@ -84,6 +86,7 @@ class Registry:
         It then stays for `keep_alive` idle seconds, which may be infinite. Never nest two of these blocks: the inner
         one could wait for the outer one's model to make room.
         """
+        await self._look_for(name)
         slot = self._asked_for(name)
         while self._lru.is_evicting(slot):
             await self._lru.changed()
@@ -110,7 +113,7 @@ class Registry:
             # One after another, since a load takes more memory than the model then keeps.
             for model in self._apply(catalog):
                 error = await self.slots[model.name].refresh(model, is_forced=is_forced)
-                if error and (self._has_started or self._settings.config_path):  # else the command reports it
+                if error and (self._has_started or not self._settings.has_one_model):  # else the command reports it
                     logger.error("%s did not load: %s", model.name, error)
             self._has_started = True
 
@@ -164,7 +167,7 @@ class Registry:
         return models
 
     def _assign_warm_prompts(self) -> None:
-        """A config.json may list a model later. Without one, a name that is not served is a mistake."""
+        """A list may get a model later. Without one, a name that is not served is a mistake."""
         named: dict[Slot, list[KnownPrompt]] = {slot: [] for slot in self.slots.values()}
         for name, prompt in self._warm_prompts:
             try:
@@ -172,21 +175,31 @@ class Registry:
             except NotFound as error:
                 if self._has_started:
                     continue
-                if not self._settings.config_path:
+                if self._settings.has_one_model:
                     raise SetupError(f"{prompt.origin}: {error.message}") from None
                 logger.warning("%s: %s", prompt.origin, error.message)
         for slot, prompts in named.items():
             slot.warmer.named = prompts
+
+    async def _look_for(self, name: str) -> None:
+        """A model that was pulled a moment ago need not wait for the next poll."""
+        if self._settings.repository and self._settings.poll_seconds and not self._find(name):
+            await self.reload(is_forced=False)
 
     def _asked_for(self, name: str) -> Slot:
         record = current_record()
         record.model, record.is_served = name, name in self._main_names
         return self._slot(name)
 
-    def _slot(self, name: str) -> Slot:
+    def _find(self, name: str) -> Slot | None:
         for spelling in (name, name.removesuffix(_LATEST), name + _LATEST):
             if spelling in self._main_names:
                 return self.slots[self._main_names[spelling]]
+        return None
+
+    def _slot(self, name: str) -> Slot:
+        if slot := self._find(name):
+            return slot
         if name in self._catalog.refused:
             message = f"The model {name} is not served: {self._catalog.refused[name]}"
         else:

@@ -272,6 +272,7 @@ class Slot:
     async def _run_load(self, settings: ModelSettings, may_keep_version: bool) -> None:
         if self.model is None:
             await self._wait_for_closing()
+        await self._shared.budget.estimate(settings)
         await self._shared.loaded.add(self)
         while self.model is None and await asyncio.to_thread(is_release_requested, settings):
             await asyncio.sleep(_RELEASE_POLL_SECONDS)

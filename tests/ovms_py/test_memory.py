@@ -54,7 +54,7 @@ class Machine:
         """The size of its cache, in GB."""
         model, worker = ModelSettings(name, Path(name), scheduler=SchedulerSettings(**scheduler)), object()
         size = self.budget.reserve(worker, model).cache_bytes(self.WEIGHTS, gpu)
-        self.budget.record_size(worker, Limits("", "batching", cache_bytes=int(size), on_discrete_gpu=bool(gpu)))
+        self.budget.record_size(worker, Limits("", "batching", cache_bytes=int(size), gpu_bytes=gpu or 0))
         return round(size / GB, 2)
 
 

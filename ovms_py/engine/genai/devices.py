@@ -141,6 +141,11 @@ def is_on_discrete_gpu(device: str) -> bool:
     return (first := first_choice(device)).startswith("GPU") and is_discrete(first)
 
 
+def discrete_memory(device: str) -> int:
+    """In bytes. It is 0 for a device that draws on the machine's memory."""
+    return gpu_memory(first_choice(device)) if is_on_discrete_gpu(device) else 0
+
+
 def gpu_memory(gpu: str) -> int:
     """In bytes. The plugin cannot tell how much of it other processes are using."""
     return int(openvino.Core().get_property(gpu, "GPU_DEVICE_TOTAL_MEM_SIZE"))

@@ -169,7 +169,7 @@ class _Planner:
         self._takes_images = not load.settings.text_only and load.folder.vision is not None
 
     def scorer(self) -> LoadPlan:
-        limits = Limits(self._device, "scoring", on_discrete_gpu=devices.is_on_discrete_gpu(self._device))
+        limits = Limits(self._device, "scoring", gpu_bytes=devices.discrete_memory(self._device))
         return LoadPlan(self._load, self._device, self._properties, limits, tuple(self._decisions))
 
     def language_model(self) -> LoadPlan:
@@ -192,7 +192,7 @@ class _Planner:
         limits = replace(
             self._batching_limits(batching) if batching else self._stateful_limits(npu, setup.speculation),
             vocabulary_size=self._folder.text_config.get("vocab_size"),
-            on_discrete_gpu=devices.is_on_discrete_gpu(self._device),
+            gpu_bytes=devices.discrete_memory(self._device),
             speculation=setup.speculation,
         )
         draft = self._draft(batching) if self._draft_settings else None

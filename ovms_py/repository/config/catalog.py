@@ -2,27 +2,40 @@
 
 import logging
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from ovms_py.errors import SetupError
 from ovms_py.kinds import TEXT
 from ovms_py.model_files.layout import language_graph
 from ovms_py.repository.config.config_json import Entry, read_config
-from ovms_py.repository.config.graph import GRAPH_FILE, read_graph
+from ovms_py.repository.config.graph import GRAPH_FILE, Graph, read_graph, stored_graph
 from ovms_py.repository.config.model_settings import default_graph, model_settings
-from ovms_py.repository.paths import locate, stays_inside
+from ovms_py.repository.paths import is_plain_text, locate, stays_inside
 from ovms_py.settings import Catalog, ModelSettings
 
 logger = logging.getLogger(__name__)
 
 
+class _Warnings:
+    """Gives each once while its cause lasts."""
+
+    def __init__(self) -> None:
+        self._given: set[str] = set()
+
+    def give(self, warnings: list[str]) -> None:
+        for warning in warnings:
+            if warning not in self._given:
+                logger.warning("%s", warning)
+        self._given = set(warnings)
+
+
 class CatalogReader:
-    """Reads config.json and its graphs at every call, and gives each warning once while its cause lasts."""
+    """Reads config.json and its graphs at every call."""
 
     def __init__(self, config_path: Path, cache_dir: Path | None = None) -> None:
         self._config_path, self._cache_dir = config_path, cache_dir
-        self._warned: set[str] = set()
+        self._warnings = _Warnings()
 
     def __call__(self) -> Catalog:
         models: list[ModelSettings] = []
@@ -39,10 +52,7 @@ class CatalogReader:
                 models.append(self._read(entry, warnings))
             except (SetupError, OSError) as error:
                 refused[entry.name] = " ".join([*entry.warnings, str(error)])  # a mistyped key may be the cause
-        for warning in warnings:
-            if warning not in self._warned:
-                logger.warning("%s", warning)
-        self._warned = set(warnings)
+        self._warnings.give(warnings)
         return Catalog(models, refused)
 
     def _read(self, entry: Entry, warnings: list[str]) -> ModelSettings:
@@ -60,6 +70,32 @@ class CatalogReader:
         warnings += graph.warnings
         warnings += [f"{self._config_path}: {warning}" for warning in entry.warnings]
         return settings
+
+
+class RepositoryReader:
+    """Reads every model of a repository at every call. `adjust` lays the operator's flags over each graph."""
+
+    def __init__(self, repository: Path, cache_dir: Path | None, adjust: Callable[[Graph], Graph]) -> None:
+        self._repository, self._cache_dir, self._adjust = repository, cache_dir, adjust
+        self._warnings = _Warnings()
+
+    def __call__(self) -> Catalog:
+        models, refused, warnings = [], {}, list[str]()
+        for name in stored_names(self._repository):
+            folder = self._repository / name
+            try:
+                graph = stored_graph(folder) or default_graph(folder)
+                models.append(model_settings(name, folder, self._adjust(graph), self._cache_dir))
+                warnings += graph.warnings
+            except (SetupError, OSError) as error:
+                refused[name] = str(error)
+        self._warnings.give(warnings)
+        return Catalog(models, refused)
+
+
+def stored_names(repository: Path) -> list[str]:
+    """Those that a client can name. A repository that nothing was pulled into yet is empty."""
+    return list(filter(is_plain_text, list_models(repository))) if repository.exists() else []
 
 
 def list_models(repository: Path) -> list[str]:
