@@ -1,5 +1,6 @@
 """One model on disk: an exported folder, or a GGUF file with the few files beside it."""
 
+import re
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
@@ -48,7 +49,7 @@ class ModelFolder:
 
     @cached_property
     def config(self) -> dict[str, Any]:
-        return {} if self.is_gguf else read_json(self.path / "config.json")
+        return {} if self.is_gguf else self._recorded_in(self.graph_file) | read_json(self.path / "config.json")
 
     @property
     def text_config(self) -> dict[str, Any]:
@@ -58,7 +59,8 @@ class ModelFolder:
 
     @cached_property
     def tokenizer_config(self) -> dict[str, Any]:
-        return read_json(self.path / "special_tokens_map.json") | read_json(self.path / "tokenizer_config.json")
+        files = read_json(self.path / "special_tokens_map.json") | read_json(self.path / "tokenizer_config.json")
+        return self._recorded_in(layout.tokenizer_graph(self.path)) | files
 
     @cached_property
     def generation_config(self) -> dict[str, Any]:
@@ -120,7 +122,7 @@ class ModelFolder:
         size, precision, architecture = 0, None, None
         with suppress(OSError, SetupError):
             files = layout.gguf_parts(self.path) if self.is_gguf else filter(Path.is_file, self.path.iterdir())
-            size = sum(file.stat().st_size for file in files)
+            size = max(sum(file.stat().st_size for file in files), self.weights_bytes)  # which may lie in subfolders
             named = self._gguf_headers[0].metadata.get("general.architecture") if self.is_gguf else None
             architecture = str(named or self.config.get("model_type") or "") or None
             precision = self.graph.precision
@@ -135,6 +137,10 @@ class ModelFolder:
         if self.is_gguf:
             gguf.check_parts(self.path, self._gguf_headers)
             return
+        if self.graph_file and layout.is_split_export(self.path):
+            for graph in (self.graph_file, layout.tokenizer_graph(self.path)):
+                self._check_pair(graph, graph.with_suffix(".bin"))
+            return
         models = ["language_model", "text_embeddings_model"] if self.is_vision_export else ["model"]
         for part in (*models, "tokenizer", *(["detokenizer"] if needs_detokenizer else [])):
             self._check_pair(self.path / f"openvino_{part}.xml", self.path / f"openvino_{part}.bin")
@@ -143,6 +149,15 @@ class ModelFolder:
     def _gguf_headers(self) -> list[gguf.Header]:
         """Without the vocabulary, which takes tens of megabytes."""
         return [gguf.read_header(part).without_vocabulary() for part in layout.gguf_parts(self.path) or [self.path]]
+
+    def _recorded_in(self, graph: Path | None) -> dict[str, Any]:
+        """A split export has the values of its config files inside its graphs, as text."""
+        if not (graph and layout.is_split_export(self.path)):
+            return {}
+        notes = (self.graph if graph == self.graph_file else _read_graph(graph)).model_info
+        plain = {name: text for name, text in notes.items() if not text.startswith("{")}
+        values: dict[str, Any] = {name: int(text) if text.isdecimal() else text for name, text in plain.items()}
+        return values | {"architectures": re.findall(r"\w+", notes.get("architectures", ""))}
 
     def _check_pair(self, graph: Path, weights: Path) -> None:
         for file in (graph, weights):

@@ -34,6 +34,7 @@ class GraphFacts:
     group_sizes: frozenset[int] = frozenset()  # how many integer weights share a scale, unless a whole row does
     weights_bytes: int = 0  # the size that the .bin file beside the XML must have
     runtime_options: Mapping[str, str] = field(default_factory=dict)  # properties that apply unless the user sets them
+    model_info: Mapping[str, str] = field(default_factory=dict)  # a config file, as OVMS's export script records it
     ignores_positions: bool = False  # it has rotary positions, and does not take them from `position_ids`
 
     @property
@@ -63,6 +64,7 @@ def of_xml(file: Path) -> GraphFacts:
         group_sizes=frozenset(groups),
         weights_bytes=max((int(constant["offset"]) + int(constant["size"]) for constant in constants), default=0),
         runtime_options={option.tag: option.get("value", "") for option in graph.iterfind("rt_info/runtime_options/*")},
+        model_info={note.tag: note.attrib["value"] for note in graph.iterfind("rt_info/model_info/*[@value]")},
         ignores_positions=_ignores_positions(graph, is_hybrid=state_values > 0),
     )
 

@@ -9,6 +9,9 @@ from pathlib import Path
 TEXT_GRAPH = "openvino_model.xml"
 VISION_LANGUAGE_GRAPH = "openvino_language_model.xml"  # it reads embeddings, which graphs beside it make
 LANGUAGE_GRAPHS = (TEXT_GRAPH, VISION_LANGUAGE_GRAPH)
+TOKENIZER_GRAPH = "openvino_tokenizer.xml"
+# For its older calculators, OVMS's export script wrote a *split export*: PART/VERSION/model.xml, and no config files.
+_SPLIT_SCORERS, _SPLIT_TOKENIZER = ("embeddings", "rerank"), "tokenizer"
 
 # Neither hidden files nor a compile cache, which a load writes itself, nor graph.pbtxt, which is part of the catalog.
 _TEMPLATES = ("chat_template.jinja", "additional_chat_templates/*.jinja")
@@ -19,7 +22,16 @@ _SPLIT_GGUF = re.compile(r"(?P<stem>.*-)(?P<number>\d+)(?P<total>-of-\d+\.gguf)"
 
 
 def language_graph(folder: Path) -> Path | None:
-    return next((folder / name for name in LANGUAGE_GRAPHS if (folder / name).is_file()), None)
+    return next((folder / name for name in LANGUAGE_GRAPHS if (folder / name).is_file()), None) or _split_graph(folder)
+
+
+def is_split_export(folder: Path) -> bool:
+    return (graph := language_graph(folder)) is not None and graph.parent != folder
+
+
+def tokenizer_graph(folder: Path) -> Path:
+    """It may not exist."""
+    return (is_split_export(folder) and _latest_version(folder / _SPLIT_TOKENIZER)) or folder / TOKENIZER_GRAPH
 
 
 def is_vision_export(folder: Path) -> bool:
@@ -46,14 +58,29 @@ def files_of(model: Path) -> list[Path]:
     """All that a load reads."""
     if model.is_file():
         return [*gguf_parts(model), *_matches(model.parent, *_BESIDE_A_GGUF)]
-    return list(_matches(model, *_IN_A_FOLDER))
+    return [*_matches(model, *_IN_A_FOLDER), *_split_files(model)]
 
 
 def weights_size(model: Path) -> int:
-    files = _matches(model, "openvino_*model.bin") if model.is_dir() else gguf_parts(model)
+    files = [*_matches(model, "openvino_*model.bin"), *_split_files(model)] if model.is_dir() else gguf_parts(model)
     with suppress(OSError):  # a load names what it cannot read
         return sum(file.stat().st_size for file in files)
     return 0
+
+
+def _split_graph(folder: Path) -> Path | None:
+    graphs = (_latest_version(folder / part) for part in _SPLIT_SCORERS)
+    return next(filter(None, graphs), None) if _latest_version(folder / _SPLIT_TOKENIZER) else None
+
+
+def _split_files(folder: Path) -> list[Path]:
+    graphs = (language_graph(folder), tokenizer_graph(folder)) if is_split_export(folder) else ()
+    return [graph.with_suffix(suffix) for graph in graphs if graph for suffix in (".xml", ".bin")]
+
+
+def _latest_version(part: Path) -> Path | None:
+    graphs = (graph for graph in _matches(part, "*/model.xml") if graph.parent.name.isdecimal())
+    return max(graphs, key=lambda graph: int(graph.parent.name), default=None)
 
 
 def _matches(folder: Path, *patterns: str) -> Iterator[Path]:

@@ -8,6 +8,7 @@ import tokenizers
 
 from ovms_py.errors import SetupError
 from ovms_py.model_files.folder import ModelFolder
+from ovms_py.model_files.layout import tokenizer_graph
 from ovms_py.model_files.text import read_json, read_text
 from ovms_py.processor import damage, openvino_tokenizer
 from ovms_py.processor.description import Description, TemplateText
@@ -78,7 +79,7 @@ def _is_count(value: Any) -> bool:
 
 def _rt_info(folder: Path) -> dict[str, str]:
     """What the export recorded in the tokenizer's XML."""
-    if not (path := folder / "openvino_tokenizer.xml").exists():
+    if not (path := tokenizer_graph(folder)).exists():
         return {}
     graph = openvino_tokenizer.TokenizerXml(path)
     names = ("chat_template", "bos_token_id", "eos_token_id", "pad_token_id")

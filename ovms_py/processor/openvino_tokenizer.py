@@ -7,9 +7,8 @@ from xml.etree import ElementTree
 
 from io_processing.vocabulary import Vocabulary, well_formed
 from ovms_py.errors import SetupError
+from ovms_py.model_files.layout import tokenizer_graph
 from ovms_py.processor.tokenizer import Tokenizer, markup_among, sentence_piece, strips_leading_space
-
-_ENCODER, _DECODER = "openvino_tokenizer", "openvino_detokenizer"
 
 
 class TokenizerXml:
@@ -45,9 +44,10 @@ class TokenizerXml:
 
 def load(folder: Path, *, decodes: bool) -> Tokenizer:
     """A model that never `decodes` needs no detokenizer, and without one its vocabulary is empty."""
-    decodes = decodes or (folder / f"{_DECODER}.xml").exists()
-    needed = [f"{part}.{ending}" for part in (_ENCODER, _DECODER)[: 1 + decodes] for ending in ("xml", "bin")]
-    if missing := [name for name in needed if not (folder / name).is_file()]:
+    graphs = tokenizer_graph(folder), folder / "openvino_detokenizer.xml"
+    decodes = decodes or graphs[1].exists()
+    needed = [graph.with_suffix(suffix) for graph in graphs[: 1 + decodes] for suffix in (".xml", ".bin")]
+    if missing := [file.relative_to(folder).as_posix() for file in needed if not file.is_file()]:
         raise SetupError(f"{folder} has no whole tokenizer: it holds neither tokenizer.json nor {', '.join(missing)}")
 
     from ovms_py.engine.genai.grammars import load_tokenizer  # 100 MB that tokenizer.json spares the server
@@ -63,7 +63,7 @@ def load(folder: Path, *, decodes: bool) -> Tokenizer:
 
     if not decodes:
         return Tokenizer(Vocabulary([], encode), encode)
-    encoder, decoder = TokenizerXml(folder / f"{_ENCODER}.xml"), TokenizerXml(folder / f"{_DECODER}.xml")
+    encoder, decoder = map(TokenizerXml, graphs)
     pieces, special = _read_table(decoder)
     texts = [piece.decode(errors="replace") for piece in pieces]
     patterns = [re.compile(pattern.decode()) for pattern in encoder.constants("SpecialTokensSplit")[-1:]]

@@ -10,6 +10,7 @@ import openvino.opset13 as op
 import openvino_genai as genai
 
 from ovms_py.model_files.code_page import path_for_genai
+from ovms_py.model_files.layout import is_split_export, tokenizer_graph
 
 _TRIAL_TOKENS = 16  # Some grammars compile at once, and then take seconds for each token.
 _BEARABLE_SECONDS = 1e-6  # for one token, times the size of the vocabulary
@@ -17,7 +18,11 @@ _BEARABLE_SECONDS = 1e-6  # for one token, times the size of the vocabulary
 
 def load_tokenizer(model: Path) -> genai.Tokenizer:
     """The engine's own, for what runs outside a pipeline. Raises RuntimeError."""
-    return genai.Tokenizer(path_for_genai(model))
+    if not is_split_export(model):
+        return genai.Tokenizer(path_for_genai(model))
+    # GenAI finds a tokenizer only under its usual name. From memory, it takes one only together with a detokenizer.
+    silent = openvino.Model([op.result(op.constant(numpy.array([""])))], [op.parameter([-1, -1], numpy.int64)])
+    return genai.Tokenizer(*_read(tokenizer_graph(model)), *_serialised(silent))
 
 
 class BlankModel:
@@ -25,11 +30,7 @@ class BlankModel:
 
     def __init__(self, tokenizer: genai.Tokenizer, *, padding: int = 0) -> None:
         size = max(tokenizer.get_vocab().values()) + 1 + padding
-        with tempfile.TemporaryDirectory() as folder:
-            file = Path(folder, "blank.xml")
-            openvino.save_model(_graph(size), file, compress_to_fp16=False)
-            xml, weights = file.read_text(encoding="utf-8"), numpy.fromfile(file.with_suffix(".bin"), numpy.uint8)
-        self._weights = openvino.Tensor(weights)
+        xml, self._weights = _serialised(_graph(size))
         options = {"ATTENTION_BACKEND": "SDPA", "INFERENCE_NUM_THREADS": 1}
         self._pipeline = genai.LLMPipeline(xml, self._weights, tokenizer, "CPU", **options)
         self._bearable_seconds = _TRIAL_TOKENS * _BEARABLE_SECONDS * size
@@ -70,6 +71,16 @@ class CompiledGrammars:
             BlankModel(self._tokenizer, padding=1)
             self._hashes.clear()
         self._hashes.add(hash(grammar))
+
+
+def _read(graph: Path) -> tuple[str, openvino.Tensor]:
+    return graph.read_text(encoding="utf-8"), openvino.Tensor(numpy.fromfile(graph.with_suffix(".bin"), numpy.uint8))
+
+
+def _serialised(graph: openvino.Model) -> tuple[str, openvino.Tensor]:
+    with tempfile.TemporaryDirectory() as folder:
+        openvino.save_model(graph, file := Path(folder, "blank.xml"), compress_to_fp16=False)
+        return _read(file)
 
 
 def _graph(size: int) -> openvino.Model:
