@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import ssl
 import subprocess
 import threading
 from collections.abc import Iterator, Sequence
@@ -25,10 +26,14 @@ READY = {
 
 
 class Hub(ThreadingHTTPServer):
-    def __init__(self, scratch: Path) -> None:
+    def __init__(self, scratch: Path, tls: ssl.SSLContext | None = None) -> None:
         super().__init__(("127.0.0.1", 0), _Handler)
+        if tls:
+            self.socket = tls.wrap_socket(self.socket, server_side=True)
         self.models: dict[str, dict[str, bytes]] = {}  # name -> {file name -> bytes}
         self.gated: dict[str, str] = {}  # name -> the token that opens it
+        # A file name, or "" for the listing -> the status, body and headers with which its next requests are answered.
+        self.answers: dict[str, list[tuple[int, bytes, dict[str, str]]]] = {}
         self.claimed_sizes: dict[str, int] = {}  # file name -> the size that the listing gives
         self.downloads: list[str] = []  # file names, in order
         self.requests = 0
@@ -39,7 +44,7 @@ class Hub(ThreadingHTTPServer):
         self.stall_at: str | None = None  # the file whose download stops half way
         self.stalled, self.go_on = threading.Event(), threading.Event()
         inherited = {key: value for key, value in clean_environment().items() if not key.startswith("HF_")}
-        endpoint = f"http://127.0.0.1:{self.server_port}"
+        endpoint = f"{'https' if tls else 'http'}://127.0.0.1:{self.server_port}"
         self.env = inherited | {"HF_ENDPOINT": endpoint, "HF_HOME": str(scratch), "no_proxy": "127.0.0.1"}
 
     def revision(self, name: str) -> str:
@@ -73,8 +78,8 @@ class Hub(ThreadingHTTPServer):
 
 
 @contextmanager
-def running_hub(scratch: Path) -> Iterator[Hub]:
-    with Hub(scratch) as hub:
+def running_hub(scratch: Path, tls: ssl.SSLContext | None = None) -> Iterator[Hub]:
+    with Hub(scratch, tls) as hub:
         threading.Thread(target=hub.serve_forever, args=(0.01,), daemon=True).start()
         try:
             yield hub
@@ -102,6 +107,8 @@ class _Handler(BaseHTTPRequestHandler):
         path = unquote(urlsplit(self.path).path).removeprefix("/api/models")[1:]
         name, _, rest = path.replace("/revision/", "/resolve/").partition("/resolve/")
         revision, _, file = rest.partition("/")
+        if hub.answers.get(file):
+            return self._send(*hub.answers[file].pop(0))
         if (files := hub.models.get(name)) is None:
             return self._send(404, b"", {"X-Error-Code": "RepoNotFound"})
         if revision not in ("", "main", hub.revision(name)) and (files := hub.history.get(revision)) is None:

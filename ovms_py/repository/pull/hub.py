@@ -4,18 +4,18 @@ import hashlib
 import logging
 import re
 import shutil
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Iterable
+from contextlib import AbstractContextManager
 from pathlib import Path
 
 import huggingface_hub
-from huggingface_hub import constants, errors
+from huggingface_hub import constants
 from huggingface_hub.utils.tqdm import disable_progress_bars
 
 from ovms_py.errors import SetupError
 from ovms_py.model_files.filesystem import SCAN_SECONDS, retry
 from ovms_py.repository.paths import stays_inside
-from ovms_py.repository.pull import transfer
+from ovms_py.repository.pull import hub_client, transfer
 from ovms_py.repository.pull.resources import human_size, require_disk
 from ovms_py.repository.pull.sources import WEIGHT_SUFFIXES, SourceFiles
 
@@ -29,11 +29,8 @@ class HubFiles(SourceFiles):
 
     def __init__(self, name: str, revision: str | None = None) -> None:
         self.name, self._requested = name, revision
-        logging.getLogger("huggingface_hub").handlers.clear()  # or each of its warnings would show twice
-        with self._hub_errors():
-            info = huggingface_hub.HfApi().model_info(
-                name, revision=revision, files_metadata=True, timeout=constants.HF_HUB_ETAG_TIMEOUT
-            )
+        with self._asking():
+            info = hub_client.model_info(name, revision)
         self.revision = info.sha or revision
         files = [file for file in info.siblings or () if stays_inside(file.rfilename)]
         self.sizes: dict[str, int | None] = {file.rfilename: file.size for file in files}
@@ -47,7 +44,7 @@ class HubFiles(SourceFiles):
         require_disk(needed, folder)
         with transfer.Progress(needed, shown=needed >= _ANNOUNCED_BYTES) as progress:
             for name in names:
-                with self._hub_errors():
+                with self._asking():
                     self._fetch(name, folder / name, progress)
 
     def size_of(self, names: Iterable[str]) -> int:
@@ -55,8 +52,8 @@ class HubFiles(SourceFiles):
         names = list(names)
         for name in names:
             if self.sizes[name] is None and name.endswith(WEIGHT_SUFFIXES):
-                with self._hub_errors():
-                    about = huggingface_hub.get_hf_file_metadata(self._url(name))
+                with self._asking():
+                    about = huggingface_hub.get_hf_file_metadata(self._url(name), retry_on_errors=True)
                 self.sizes[name] = about.size
                 if about.etag and re.fullmatch("[0-9a-f]{64}", about.etag):
                     self._digests[name] = about.etag
@@ -67,7 +64,7 @@ class HubFiles(SourceFiles):
         return max(self.size_of(absent) - sum(transfer.received(folder / name) for name in absent), 0)
 
     def start_of(self, name: str, size: int) -> bytes:
-        with self._hub_errors():
+        with self._asking():
             return transfer.start_of(self._url(name), size)
 
     def _fetch(self, name: str, path: Path, progress: transfer.Progress) -> None:
@@ -99,36 +96,5 @@ class HubFiles(SourceFiles):
     def _url(self, name: str) -> str:
         return huggingface_hub.hf_hub_url(self.name, name, revision=self.revision)
 
-    @contextmanager
-    def _hub_errors(self) -> Iterator[None]:
-        hub = constants.ENDPOINT
-        try:
-            yield
-        except SetupError:
-            raise
-        except errors.GatedRepoError:
-            raise SetupError(
-                f"{self.name} is gated. Accept its terms at {hub}/{self.name}, then set HF_TOKEN to your access token."
-            ) from None
-        except errors.RevisionNotFoundError:
-            raise SetupError(f"{self.name} has no revision {self._requested}. See {hub}/{self.name}/commits.") from None
-        except errors.HFValidationError as error:
-            raise SetupError(str(error)) from None
-        except errors.OfflineModeIsEnabled:
-            raise SetupError(f"{self.name} would have to be pulled, and HF_HUB_OFFLINE forbids that.") from None
-        except errors.HfHubHTTPError as error:
-            status = error.response.status_code
-            if status in (401, 403, 404):
-                raise SetupError(
-                    f"{hub} does not give out {self.name} (HTTP {status}). "
-                    "Check the spelling; for a private model, set HF_TOKEN."
-                ) from None
-            raise SetupError(f"{hub} answered HTTP {status} for {self.name}. Pull again later to go on.") from None
-        except Exception as error:  # which HTTP library raises it depends on the version of huggingface_hub
-            if isinstance(error, OSError) and error.errno:
-                raise  # the disk's fault, not the hub's
-            cause = str(error.__cause__ or error).partition("\n")[0]
-            raise SetupError(
-                f"Cannot fetch {self.name} from {hub}: {cause}\n"
-                "Check the network, https_proxy and HF_ENDPOINT, then pull again to go on."
-            ) from None
+    def _asking(self) -> AbstractContextManager[None]:
+        return hub_client.asking(self.name, self._requested)

@@ -30,6 +30,10 @@ _SMALL_FILE_FOLDERS = (".", "additional_chat_templates")
 _TOKENIZERS = ("tokenizer.json", "tekken.json", "vocab.json", "vocab.txt", ".model", ".tiktoken")
 
 
+class NoSuchModel(SetupError):
+    """The hub has no model of this name, or keeps it private."""
+
+
 @dataclass(frozen=True)
 class Source:
     """A model on the hub or in a folder on this machine, and how to store it."""

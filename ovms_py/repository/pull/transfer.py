@@ -1,16 +1,20 @@
 """Downloads that resume in mid-file. The hub's own client starts a file again in each new process."""
 
+import itertools
 import logging
+import re
 import sys
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any, Self, cast
 
-from huggingface_hub import constants, errors, get_session
-from huggingface_hub.utils import build_hf_headers, hf_raise_for_status, tqdm  # type: ignore[attr-defined]
+import httpx
+from huggingface_hub import constants
+from huggingface_hub.utils import tqdm  # type: ignore[attr-defined]
 
+from ovms_py.repository.pull import hub_client
 from ovms_py.repository.pull.resources import human_size
 
 logger = logging.getLogger(__name__)
@@ -18,6 +22,7 @@ logger = logging.getLogger(__name__)
 PARTIAL = ".incomplete"
 _PAUSES = (1, 2, 4)  # seconds before each new attempt, until one makes progress
 _REPORT_SECONDS = 30
+_WEB_PAGE = re.compile(rb"(\xef\xbb\xbf)?\s*<(!doctype html|html)", re.IGNORECASE)
 
 
 class Progress:
@@ -69,10 +74,10 @@ def download(url: str, partial: Path, size: int | None, progress: Progress) -> N
     while not (partial.exists() and size is not None and _size(partial) >= size):
         try:
             return _append(url, partial, progress)
-        except Exception as error:
+        except httpx.RequestError as error:
             if _size(partial) > furthest:
                 pauses, furthest = iter(_PAUSES), _size(partial)
-            if not _is_transient(error) or (pause := next(pauses, None)) is None:
+            if hub_client.is_untrusted(error) or (pause := next(pauses, None)) is None:
                 raise
             progress.say(f"The download broke off, and goes on in {pause} s: {error}".partition("\n")[0])
             time.sleep(pause)
@@ -80,38 +85,34 @@ def download(url: str, partial: Path, size: int | None, progress: Progress) -> N
 
 def start_of(url: str, size: int) -> bytes:
     with _response(url, f"0-{size - 1}") as response:
-        return bytes(next(response.iter_bytes(size), b""))
+        return next(_pieces(response, size), b"")
 
 
 def _append(url: str, partial: Path, progress: Progress) -> None:
     had = _size(partial)
     with _response(url, f"{had}-" if had else None) as response:
-        resumes = response.status_code == 206
+        pieces, resumes = _pieces(response), response.status_code == 206
         if not resumes:
             progress.advance(-had)
         with partial.open("ab" if resumes else "wb") as file:
-            for piece in response.iter_bytes():
+            for piece in pieces:
                 file.write(piece)
                 progress.advance(len(piece))
 
 
-@contextmanager
-def _response(url: str, span: str | None) -> Iterator[Any]:
+def _response(url: str, span: str | None) -> AbstractContextManager[httpx.Response]:
     # A range counts the bytes as they are sent, so it must not be compressed.
-    headers = build_hf_headers() | ({"Range": f"bytes={span}", "Accept-Encoding": "identity"} if span else {})
-    with get_session().stream(
-        "GET", url, headers=headers, follow_redirects=True, timeout=constants.HF_HUB_DOWNLOAD_TIMEOUT
-    ) as response:
-        if response.is_error:
-            response.read()
-        hf_raise_for_status(response)
-        yield response
+    headers = {"Range": f"bytes={span}", "Accept-Encoding": "identity"} if span else {}
+    return hub_client.get(url, headers, constants.HF_HUB_DOWNLOAD_TIMEOUT)
 
 
-def _is_transient(error: Exception) -> bool:
-    if isinstance(error, errors.HfHubHTTPError):
-        return error.response.status_code in (408, 429, 500, 502, 503, 504)
-    return not isinstance(error, OSError)  # an OSError comes from the disk, not the network
+def _pieces(response: httpx.Response, size: int | None = None) -> Iterator[bytes]:
+    """Refuses a sign-in page that comes in place of the file, before it can overwrite an earlier attempt."""
+    pieces = response.iter_bytes(size)
+    first = next(pieces, b"")
+    if _WEB_PAGE.match(first) and not response.url.path.endswith((".html", ".htm")):
+        raise hub_client.NotAHub
+    return itertools.chain([first], pieces)
 
 
 def _size(path: Path) -> int:
