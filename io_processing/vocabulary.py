@@ -98,12 +98,13 @@ class Vocabulary:
         ids = self.encode("".join(parts))
         if [token for token in ids if token in self._control_ids] == tokens:
             return ids
-        ids = self._encode_text(parts[0])
+        ids = self.encode_text(parts[0])
         for token, text in zip(tokens, parts[2::2], strict=True):
-            ids += [token, *self._encode_text(text)]
+            ids += [token, *self.encode_text(text)]
         return ids
 
-    def _encode_text(self, text: str) -> list[int]:
+    def encode_text(self, text: str) -> list[int]:
+        """As ordinary tokens that follow others, whatever it spells."""
         ids = self._continue_with(text) if text else []
         if self._control_ids.isdisjoint(ids):
             return ids
@@ -113,7 +114,7 @@ class Vocabulary:
         # Cut through a look-alike. One that only the tokenizer's normalizer brings out is found by halving.
         cuts = [match.start() + 1 for match in self._control_pattern.finditer(text)] or [len(text) // 2]
         cut = min(cuts[len(cuts) // 2], len(text) - 1)
-        return self._encode_text(text[:cut]) + self._encode_text(text[cut:])
+        return self.encode_text(text[:cut]) + self.encode_text(text[cut:])
 
     def _continue_with(self, text: str) -> list[int]:
         """SentencePiece puts a space before the start of a text, so give it another start and take that off again."""

@@ -23,6 +23,7 @@ from ovms_py.api.reply_format import ReplyFormat
 from ovms_py.api.thinking import ThinkingFields
 from ovms_py.engine.protocol import Sampling
 from ovms_py.errors import invalid
+from ovms_py.processor.infill import Infill
 from ovms_py.text.request import NamedTool, Request, ToolChoice
 
 UINT32_MAX = 2**32 - 1
@@ -34,6 +35,9 @@ CacheSalt = Annotated[
     str, Field(max_length=limits.NAME_LENGTH, description="Only requests with the same one share cached prefixes.")
 ]
 Count = Annotated[int, Field(ge=1, le=UINT32_MAX)]
+# Clients of llama.cpp and LM Studio write "no limit" as -1.
+MINUS_ONE_IS_ABSENT = BeforeValidator(lambda given: None if given == -1 else given, json_schema_input_type=int | None)
+TokenLimit = Annotated[Count | None, MINUS_ONE_IS_ABSENT]
 TokenId = Annotated[int, Field(strict=True, ge=0, le=UINT32_MAX)]
 StopString = Annotated[str, Field(max_length=limits.STOP_LENGTH)]
 Stops = Annotated[Items[StopString], Field(max_length=limits.STOP_STRINGS)]
@@ -203,7 +207,7 @@ class GenerationRequest(ConstrainedRequest):
 
     model: Name
     stream: bool = False
-    max_tokens: Count | None = None
+    max_tokens: TokenLimit = Field(None, description="-1 means no limit.")
     min_tokens: int = Field(0, ge=0, le=UINT32_MAX)
     temperature: float | None = Field(None, ge=0, le=2)
     top_p: float | None = Field(None, ge=0, le=1)
@@ -226,7 +230,7 @@ class GenerationRequest(ConstrainedRequest):
     max_ngram_size: int | None = Field(None, ge=1, le=1024)
     cache_salt: CacheSalt = ""
 
-    def request(self, prompt: Conversation | str | Sequence[int], **sampling: Any) -> Request:
+    def request(self, prompt: Conversation | Infill | str | Sequence[int], **sampling: Any) -> Request:
         """`sampling` holds the values that a protocol spells in its own way."""
         if self.n > self.best_of > 1:
             raise invalid("n", f"a beam search of width {self.best_of} (best_of) cannot give {self.n} choices")
@@ -282,6 +286,6 @@ class ConversationRequest(ConversationFields, GenerationRequest):
         None, description="Stream a call's name first, and its arguments in pieces. The default is the server's."
     )
 
-    def request(self, prompt: Conversation | str | Sequence[int], **sampling: Any) -> Request:
+    def request(self, prompt: Conversation | Infill | str | Sequence[int], **sampling: Any) -> Request:
         request = self.with_conversation_fields(super().request(prompt, **sampling))
         return replace(request, stream_arguments=self.stream_tool_arguments)

@@ -4,6 +4,7 @@ import logging
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import cached_property
 
 from io_processing import OutputFormat, TagError, Vocabulary
 from io_processing.conversation import Conversation
@@ -11,12 +12,13 @@ from io_processing.detection import Verdict, detect_reasoning_parser, detect_too
 from io_processing.formats import F, Family, ReasoningFormat, find_family
 from io_processing.prompt import ChatTemplate, Prompt, PromptBuilder, PromptError
 from io_processing.prompt.probe import after_answer
-from ovms_py.errors import InvalidRequest, SetupError
+from ovms_py.errors import InvalidRequest, SetupError, invalid
 from ovms_py.model_files.folder import ModelFolder
 from ovms_py.model_files.vision import VisionInput
 from ovms_py.processor.description import Description
 from ovms_py.processor.from_folder import read_folder
 from ovms_py.processor.from_gguf import read_gguf
+from ovms_py.processor.infill import Infill, InfillFormat
 from ovms_py.processor.templates import compile_templates, template_texts
 from ovms_py.processor.tokenizer import Encoder
 from ovms_py.settings import ModelSettings
@@ -47,6 +49,10 @@ class Processor:
     def takes_images(self) -> bool:
         return self.vision is not None
 
+    @cached_property
+    def infill(self) -> InfillFormat | None:
+        return InfillFormat.find(self.vocabulary)
+
     def render(self, conversation: Conversation) -> Prompt:
         """Thread-safe. Raises InvalidRequest."""
         if not self.builders:
@@ -66,6 +72,20 @@ class Processor:
         """The prompt of a completion, whose author may spell control tokens. Raises InvalidRequest."""
         self._refuse_if_huge(text, "prompt")
         return Prompt(text, self.encode(text, add_special_tokens=True))
+
+    def render_infill(self, infill: Infill) -> Prompt:
+        """Raises InvalidRequest."""
+        if not self.infill:
+            raise invalid(
+                "suffix",
+                "this model cannot write between two texts, as its vocabulary has no fill-in-the-middle tokens. "
+                "Use a code model, such as Qwen2.5-Coder or Granite 4, or leave suffix out.",
+            )
+        self._refuse_if_huge(infill.prefix + infill.suffix, "prompt")
+        # What the tokenizer puts before any text, such as a BOS token.
+        framed = self.encode("a", add_special_tokens=True)
+        ids = framed[: framed.index(self.encode("a")[0])] + self.infill.encode(infill)
+        return Prompt(self.vocabulary.text(*ids), ids)
 
     def is_huge(self, text: str) -> bool:
         """Whether a text is so far past the context that it need not be encoded whole to tell."""

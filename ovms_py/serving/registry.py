@@ -192,10 +192,14 @@ class Registry:
         return self._slot(name)
 
     def _find(self, name: str) -> Slot | None:
+        """As in Ollama, letter case does not count, unless it is all that tells two listed models apart."""
         for spelling in (name, name.removesuffix(_LATEST), name + _LATEST):
             if spelling in self._main_names:
                 return self.slots[self._main_names[spelling]]
-        return None
+        plain = name.lower().removesuffix(_LATEST)
+        listed = [*self._main_names, *self._catalog.refused]
+        found = {self._main_names.get(each) for each in listed if each.lower().removesuffix(_LATEST) == plain}
+        return self.slots[main] if len(found) == 1 and (main := found.pop()) else None
 
     def _slot(self, name: str) -> Slot:
         if slot := self._find(name):

@@ -92,6 +92,7 @@ class Profile:
     tools: bool = False
     reasoning: bool = False
     vision: bool = False
+    infill: bool = False
     template: str = ""  # the one for tools
 
 
@@ -144,5 +145,6 @@ def _profile(settings: ModelSettings, folder: ModelFolder, processor: Processor,
         tools=chats and output.tool_parser is not None,
         reasoning=chats and output.reasoning_parser is not None,
         vision=processor.takes_images,
+        infill=settings.kind.writes_text and processor.infill is not None,
         template=processor.builders["tool_use"].template.source if chats else "",
     )

@@ -12,6 +12,7 @@ from io_processing.prompt import Prompt
 from ovms_py.engine.protocol import Generate, PromptImage
 from ovms_py.errors import InvalidRequest, SetupError
 from ovms_py.kinds import TEXT
+from ovms_py.processor.infill import Infill
 from ovms_py.serving.metrics import RequestMeter
 from ovms_py.serving.model import KnownPrompt, Model, ModelVersion
 from ovms_py.settings import ServerSettings
@@ -80,6 +81,8 @@ class LanguageModel(Model):
 
     async def _plan(self, request: Request) -> list[TurnPlan]:
         prompt, images = await self.prompt(request)
+        if not isinstance(request.prompt, Conversation):
+            request = self._with_stop_tokens(request, prompt)
         limits = self.engine.available().limits
         grammar = await self._guide.grammar(request, prompt, limits)
         aids = choose_aids(request, prompt, self._server, limits)
@@ -108,10 +111,24 @@ class LanguageModel(Model):
             raise InvalidRequest("The prompt has no tokens.", param=request.prompt_field)
         return prompt, images
 
-    def _bare_prompt(self, given: str | Sequence[int]) -> Prompt:
+    def _bare_prompt(self, given: Infill | str | Sequence[int]) -> Prompt:
+        if isinstance(given, Infill):
+            return self.processor.render_infill(given)
         if isinstance(given, str):
             return self.processor.render_text(given)
         return Prompt(self.processor.vocabulary.text(*given), list(given))
+
+    def _with_stop_tokens(self, request: Request, prompt: Prompt) -> Request:
+        """A middle ends at its family's tokens, also where an editor has written the prompt's markers itself.
+
+        Editors name special tokens as stop strings too, which would never match, since the text leaves those out.
+        """
+        vocabulary, infill, sampling = self.processor.vocabulary, self.processor.infill, request.sampling
+        skipped = vocabulary.special if request.skip_special_tokens else frozenset()
+        stops = set(skipped.intersection(map(vocabulary.control_tokens.get, request.stop)))
+        if infill and not sampling.ignore_eos and infill.is_used_in(prompt.ids):
+            stops |= infill.end_tokens
+        return replace(request, sampling=replace(sampling, stop_token_ids=(*sampling.stop_token_ids, *sorted(stops))))
 
 
 def _with_callable_tools(conversation: Conversation, choice: ToolChoice) -> Conversation:

@@ -7,6 +7,7 @@ from typing import Literal
 from io_processing.conversation import SYSTEM_ROLES, Conversation, Event, JsonObject, Role
 from io_processing.output.pieces import CallProgress
 from ovms_py.engine.protocol import Sampling
+from ovms_py.processor.infill import Infill
 
 
 @dataclass(frozen=True)
@@ -21,7 +22,7 @@ ToolChoice = Literal["auto", "none", "required"] | NamedTool
 class Request:
     """A conversation goes through the chat template and the parsers. Text or ids are continued as they are."""
 
-    prompt: Conversation | str | Sequence[int]
+    prompt: Conversation | Infill | str | Sequence[int]
     sampling: Sampling = field(default_factory=Sampling)
     n: int = 1
     stop: Sequence[str] = ()

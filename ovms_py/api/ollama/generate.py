@@ -1,9 +1,10 @@
-"""Ollama's generate: one turn through the chat template, or with `raw` a text to continue."""
+"""Ollama's generate: one turn through the chat template, a text to continue, or the middle of a file."""
 
 import asyncio
 import json
 import struct
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Annotated, Literal
 
 from fastapi import Response
@@ -19,6 +20,8 @@ from ovms_py.api.ollama.options import OllamaGeneration, images_of
 from ovms_py.api.ollama.reply import OllamaReply, texts
 from ovms_py.api.replying import respond
 from ovms_py.errors import invalid
+from ovms_py.processor.infill import Infill
+from ovms_py.text.language_model import LanguageModel
 from ovms_py.text.request import Request
 
 router = json_router()
@@ -29,20 +32,21 @@ _TURNS: TypeAdapter[list[_Turn]] = TypeAdapter(Annotated[Items[_Turn], Field(max
 
 class OllamaGenerate(OllamaGeneration):
     prompt: str = ""
+    suffix: str = Field("", description="The text after the cursor. The model writes what belongs before it.")
     system: str = ""
     images: Items[str] = Field([], description="In base64.")
     raw: bool = Field(False, description="Continue the prompt as it is, without the chat template.")
     context: Items[int] = Field([], description="From the previous reply, to go on with its conversation.")
     tool_choice: NoCalls = "auto"
-    suffix: Annotated[None, refuse("write the model's own infill tokens into a raw prompt")] = None
     template: Annotated[None, refuse("a template is never taken from a request; use raw: true")] = None
 
     def translate(self) -> Request:
-        if self.raw:
+        if self.raw or self.suffix:
+            cause = "a suffix" if self.suffix else "raw: true"
             for field in ("system", "images", "context"):
                 if getattr(self, field):
-                    raise invalid(field, "it needs the chat template, which raw: true leaves out")
-            return self.request(self.prompt)
+                    raise invalid(field, f"it needs the chat template, which {cause} leaves out")
+            return self.request(Infill(self.prompt, self.suffix) if self.suffix else self.prompt)
         messages = _unpacked(self.context)
         if self.system:
             messages = [Message("system", self.system), *(each for each in messages if each.role != "system")]
@@ -51,6 +55,13 @@ class OllamaGenerate(OllamaGeneration):
 
 
 class GenerateReply(OllamaReply):
+    async def prepare(self, model: LanguageModel, requests: Sequence[Request]) -> Sequence[Request]:
+        """A base model has no chat template. It continues a lone prompt, for which editors often omit `raw`."""
+        match requests[0].prompt:
+            case Conversation([Message(content=text, images=[])]) if not model.processor.builders:
+                requests = [replace(requests[0], prompt=text)]
+        return await super().prepare(model, requests)
+
     def fields_of(self, events: Sequence[Event]) -> Json:
         return texts(events, "response")
 
@@ -80,6 +91,6 @@ def _unpacked(context: Sequence[int]) -> list[Message]:
 async def ollama_generate(body: OllamaGenerate, http: HttpRequest) -> Response:
     """The answer to a prompt. Without one, loads the model, or with `keep_alive: 0` unloads it."""
     reply = GenerateReply(body, http)
-    if not body.prompt and not body.images:
+    if not (body.prompt or body.suffix or body.images):
         return await reply.load_or_unload()
     return await respond(http, body.model, [await asyncio.to_thread(body.translate)], reply)

@@ -79,7 +79,12 @@ class _ModelInfo:
     def capabilities(self) -> list[str]:
         profile = self.profile
         can = {"completion": profile.kind.writes_text, "embedding": profile.kind == EMBEDDINGS}
-        can |= {"tools": profile.tools, "thinking": profile.reasoning, "vision": profile.vision}
+        can |= {
+            "tools": profile.tools,
+            "insert": profile.infill,
+            "thinking": profile.reasoning,
+            "vision": profile.vision,
+        }
         return [name for name, is_able in can.items() if is_able]
 
 

@@ -22,6 +22,7 @@ from ovms_py.api.http.body import RequestModel
 from ovms_py.api.http.wire import Json
 from ovms_py.api.logprobs import LogprobFields
 from ovms_py.api.thinking import Effort
+from ovms_py.processor.infill import Infill
 from ovms_py.text.request import Request
 
 _UNITS = {"ns": 1e-9, "us": 1e-6, "µs": 1e-6, "μs": 1e-6, "ms": 1e-3, "s": 1.0, "m": 60.0, "h": 3600.0}
@@ -76,7 +77,7 @@ class OllamaGeneration(OllamaRequest, ConversationFields, LogprobFields, Constra
     truncate: bool = Field(True, description="Leave out the oldest turns of a conversation that does not fit.")
     cache_salt: CacheSalt = ""
 
-    def request(self, prompt: Conversation | str) -> Request:
+    def request(self, prompt: Conversation | Infill | str) -> Request:
         options = self.options
         shared: dict[str, Any] = options.model_dump(include=set(GenerationRequest.model_fields))
         request = GenerationRequest.model_construct(model=self.model, stream=self.stream, **shared).request(

@@ -10,7 +10,7 @@ from datetime import UTC, datetime
 from fastapi import Response
 
 from io_processing import Content, Event, Reasoning, ToolCall
-from io_processing.conversation import Conversation
+from io_processing.conversation import Conversation, Message
 from ovms_py.api.http.routing import HttpRequest, registry_of
 from ovms_py.api.http.streaming import Framing
 from ovms_py.api.http.wire import Json, JsonResponse, encode, encode_with
@@ -130,30 +130,50 @@ def timestamp(seconds: float) -> str:
 
 
 async def _truncated(request: Request, model: LanguageModel, context_length: int | None) -> Request:
-    """Ollama's apps send a conversation of any length, and count on the server to leave out its oldest turns.
+    """Ollama's apps send a conversation of any length, and count on the server to leave out its oldest parts.
 
-    A turn begins with a user's message, so no call is parted from its result. System messages all stay. So does the
-    last turn, which is refused like any other prompt if it does not fit by itself.
+    What cannot be left out is refused like any other prompt if it does not fit.
     """
     whole = request.prompt
     if not isinstance(whole, Conversation) or not context_length:
         return request
-    starts = [0, *[place for place, message in enumerate(whole.messages) if message.role == "user"][1:]]
+    question, cuts = _cuts(whole.messages)
     room = context_length - min(request.sampling.max_tokens or context_length, context_length // _REPLY_SHARE)
 
-    def without(turns: int) -> Request:
-        kept = [each for place, each in enumerate(whole.messages) if place >= starts[turns] or each.role == "system"]
-        return replace(request, prompt=replace(whole, messages=kept))
+    def kept_from(cut: int) -> list[Message]:
+        placed = enumerate(whole.messages)
+        return [each for place, each in placed if place >= cut or place == question or each.role == "system"]
 
-    least, most = 0, len(starts) - 1
+    def asking(messages: Sequence[Message]) -> Request:
+        return replace(request, prompt=replace(whole, messages=messages))
+
+    least, most = 0, len(cuts) - 1
     while least < most:
-        turns = (least + most) // 2 if least else 0  # most conversations fit whole
-        least, most = (least, turns) if await _fits(without(turns), model, room) else (turns + 1, most)
-    if least:
+        tried = (least + most) // 2 if least else 0  # most conversations fit whole
+        fits = await _fits(asking(kept_from(cuts[tried])), model, room)
+        least, most = (least, tried) if fits else (tried + 1, most)
+    kept = kept_from(cuts[least])
+    if left_out := len(whole.messages) - len(kept):
         logger.info(
-            "%s: left out the oldest %d of %d turns, to fit the context", model.settings.name, least, len(starts)
+            "%s: left out the oldest %d of %d messages, to fit the context",
+            *(model.settings.name, left_out, len(whole.messages)),
         )
-    return without(least)
+    return asking(kept)
+
+
+def _cuts(messages: Sequence[Message]) -> tuple[int, list[int]]:
+    """The place of the user's last message, and those from which the rest may be kept, the earliest first.
+
+    Whole turns go first, and then the steps of the last turn's tool loop. So no call is parted from its result.
+    """
+    turns = [place for place, message in enumerate(messages) if message.role == "user"]
+    question = max(turns, default=-1)
+    steps = [
+        place
+        for place in range(question + 2, len(messages))
+        if messages[place].tool_calls and not messages[place - 1].tool_calls
+    ]
+    return question, [0, *turns[1:], *steps]
 
 
 async def _fits(request: Request, model: LanguageModel, room: int) -> bool:

@@ -4,10 +4,10 @@ import asyncio
 import json
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
-from typing import Annotated, Literal, NotRequired
+from typing import Annotated, Any, Literal, NotRequired
 
 from fastapi import Response
-from pydantic import AliasChoices, Field
+from pydantic import AliasChoices, BeforeValidator, Field
 from typing_extensions import TypedDict
 
 from io_processing import ArgumentsPiece, CallStart, Content, Reasoning, ToolCall
@@ -18,8 +18,9 @@ from ovms_py.api.fields import (
     ChatTool,
     ChatToolChoice,
     ConversationRequest,
-    Count,
+    Function,
     Items,
+    TokenLimit,
     refuse,
     with_chat_tools,
 )
@@ -32,16 +33,26 @@ from ovms_py.api.openai.inspection import Inspection, inspection
 from ovms_py.api.openai.parts import Parts, content_parts, reasoning_in
 from ovms_py.api.replying import respond
 from ovms_py.api.thinking import Effort
+from ovms_py.errors import invalid
 from ovms_py.text.request import ChoiceEvent, Finished, Request, TokenLogprob, question_among
 
 router = json_router()
 
-LegacyFunctions = Annotated[None, refuse("use tools, tool_choice and tool_calls")]
+FinishReason = Literal["stop", "length", "tool_calls", "function_call"]
+
+
+def _absent_if_blank(given: Any) -> Any:
+    """Some clients write every field of their types, also those that they have not set."""
+    return given if (any(given.values()) if isinstance(given, dict) else given) else None
 
 
 class CalledFunction(RequestModel):
     name: str
     arguments: str | Json = ""
+
+    def call(self, call_id: str = "") -> ToolCall:
+        text = self.arguments if isinstance(self.arguments, str) else json.dumps(self.arguments, ensure_ascii=False)
+        return ToolCall(self.name, text, call_id)
 
 
 class PastCall(RequestModel):
@@ -49,28 +60,28 @@ class PastCall(RequestModel):
     type: Literal["function"] = "function"
     function: CalledFunction
 
-    def call(self) -> ToolCall:
-        arguments = self.function.arguments
-        text = arguments if isinstance(arguments, str) else json.dumps(arguments, ensure_ascii=False)
-        return ToolCall(self.function.name, text, self.id)
-
 
 class ChatMessage(RequestModel):
-    role: Role
+    role: Literal[Role, "function"]
     content: Parts = ""
     name: str = ""
     reasoning_content: str = Field("", validation_alias=AliasChoices("reasoning_content", "reasoning"))
     tool_calls: Items[PastCall] = Field([])
     tool_call_id: str = ""
-    function_call: LegacyFunctions = None
+    function_call: Annotated[CalledFunction | None, BeforeValidator(_absent_if_blank)] = None
     audio: Annotated[None, refuse("this server takes text and images")] = None
     images: Annotated[None, refuse("send an image as a part of content, of type image_url")] = None
 
+    @property
+    def speaker(self) -> Role:
+        return "tool" if self.role == "function" else self.role
+
     def message(self, field: str, *, is_question: bool) -> Message:
+        calls = [past.function.call(past.id) for past in self.tool_calls]
         return replace(
-            compose(self.role, content_parts(self.content, f"{field}.content"), is_question=is_question),
+            compose(self.speaker, content_parts(self.content, f"{field}.content"), is_question=is_question),
             reasoning=self.reasoning_content or reasoning_in(self.content),
-            tool_calls=[past.call() for past in self.tool_calls],
+            tool_calls=[self.function_call.call()] if self.function_call and not calls else calls,
             tool_call_id=self.tool_call_id,
             name=self.name,
         )
@@ -80,7 +91,13 @@ class ChatRequest(LogprobFields, ConversationRequest):
     messages: Items[ChatMessage] = Field(min_length=1, max_length=limits.MESSAGES)
     tools: Items[ChatTool] = Field([], max_length=limits.TOOLS)
     tool_choice: ChatToolChoice = "auto"
-    max_completion_tokens: Count | None = Field(None, description="Wins over max_tokens.")
+    functions: Items[Function] = Field(
+        [], max_length=limits.TOOLS, description="The older form of tools. The reply's call is then its function_call."
+    )
+    function_call: Annotated[Literal["auto", "none"] | Function | None, BeforeValidator(_absent_if_blank)] = Field(
+        None, description="The older form of tool_choice."
+    )
+    max_completion_tokens: TokenLimit = Field(None, description="Wins over max_tokens.")
     reasoning_effort: Effort | None = None
     stream_options: StreamOptions = StreamOptions()
     continue_final_message: bool = Field(False, description="Continue the last message, an assistant's.")
@@ -90,14 +107,12 @@ class ChatRequest(LogprobFields, ConversationRequest):
     modalities: Items[Literal["text"]] = Field([])
     audio: Annotated[None, refuse("this server gives text only")] = None
     web_search_options: Annotated[None, refuse("this server runs no tools of its own", even_empty=True)] = None
-    functions: LegacyFunctions = None
-    function_call: LegacyFunctions = None
 
     def translate(self) -> Request:
         variables = self.thinking_variables()
         if not self.add_generation_prompt:
             variables["add_generation_prompt"] = False
-        question = question_among([message.role for message in self.messages])
+        question = question_among([message.speaker for message in self.messages])
         messages = [
             message.message(f"messages[{place}]", is_question=place == question)
             for place, message in enumerate(self.messages)
@@ -107,7 +122,25 @@ class ChatRequest(LogprobFields, ConversationRequest):
         request = self.request(
             conversation, max_tokens=limit, logprobs=self.wants_logprobs, top_logprobs=self.top_logprobs
         )
-        return with_chat_tools(request, [tool.function.tool() for tool in self.tools], self.tool_choice)
+        if self.functions:  # a function_call has room for one call, so none may be begun and abandoned
+            request = replace(request, parallel_tool_calls=False, stream_arguments=False)
+        return with_chat_tools(request, [function.tool() for function in self._functions()], self._choice())
+
+    def _functions(self) -> list[Function]:
+        if self.functions and self.tools:
+            raise invalid("functions", "it is the older form of tools; send only one of the two")
+        return self.functions or [tool.function for tool in self.tools]
+
+    def _choice(self) -> ChatToolChoice:
+        if self.function_call in (None, "auto"):
+            return self.tool_choice
+        if self.tool_choice != "auto":
+            raise invalid("function_call", "it is the older form of tool_choice; send only one of the two")
+        if not isinstance(named := self.function_call, Function):
+            return "none"
+        if all(function.name != named.name for function in self._functions()):
+            raise invalid("function_call", f"{named.name!r} is not among the functions")
+        return ChatTool(function=named)
 
 
 class ChatCall(TypedDict):
@@ -121,13 +154,14 @@ class AssistantMessage(TypedDict):
     content: str | None
     reasoning_content: NotRequired[str]
     tool_calls: NotRequired[list[ChatCall]]
+    function_call: NotRequired[dict[Literal["name", "arguments"], str]]
 
 
 class ChatChoice(TypedDict):
     index: int
     message: AssistantMessage
     logprobs: Json | None
-    finish_reason: Literal["stop", "length", "tool_calls"]
+    finish_reason: FinishReason
 
 
 class _Completion(Head):
@@ -144,6 +178,7 @@ class ChatCompletion(_Completion):
 class _Streamed:
     """What one choice has sent so far."""
 
+    as_function: bool  # the request had `functions`, and is answered in that older form
     content: list[str] = field(default_factory=list)
     reasoning: list[str] = field(default_factory=list)
     calls: list[ChatCall] = field(default_factory=list)
@@ -152,6 +187,8 @@ class _Streamed:
         self.calls.append(
             {"id": call.id, "type": "function", "function": {"name": call.name, "arguments": call.arguments}}
         )
+        if self.as_function:
+            return {"delta": {"function_call": self.calls[-1]["function"]}}
         return self.call_delta(self.calls[-1])
 
     def call_delta(self, fields: Mapping[str, object]) -> Json:
@@ -163,9 +200,14 @@ class _Streamed:
         message: AssistantMessage = {"role": "assistant", "content": content}
         if self.reasoning:
             message["reasoning_content"] = "".join(self.reasoning)
-        if self.calls:
+        if self.calls and self.as_function:
+            message["function_call"] = self.calls[0]["function"]
+        elif self.calls:
             message["tool_calls"] = self.calls
         return message
+
+    def finish_reason(self, end: Finished) -> FinishReason:
+        return "function_call" if self.as_function and end.reason == "tool_calls" else end.reason
 
 
 class ChatReply(ChoicesReply):
@@ -175,14 +217,14 @@ class ChatReply(ChoicesReply):
     def __init__(self, body: ChatRequest) -> None:
         super().__init__(body.model, body.stream_options, logprobs=body.wants_logprobs)
         self._streamed: dict[int, _Streamed] = {}
-        self._inspect = body.inspect
+        self._inspect, self._as_function = body.inspect, bool(body.functions)
 
     def verbose(self) -> Json:
         return super().verbose() | ({"inspection": inspection(self.generation)} if self._inspect else {})
 
     def deltas(self, index: int, event: ChoiceEvent) -> Iterator[Json]:
         if index not in self._streamed:  # the role waits for an event, as benchmarks time the first chunk
-            self._streamed[index] = _Streamed()
+            self._streamed[index] = _Streamed(self._as_function)
             yield {"delta": {"role": "assistant", "content": None}}
         streamed = self._streamed[index]
         match event:
@@ -198,8 +240,9 @@ class ChatReply(ChoicesReply):
                 yield streamed.call_delta({"function": {"arguments": text}})
             case ToolCall() if not streamed.calls or streamed.calls[-1]["id"] != event.id:
                 yield streamed.new_call(event)
-            case Finished(reason):
-                yield {"delta": {} if streamed.content or streamed.calls else {"content": ""}, "finish_reason": reason}
+            case Finished():
+                delta = {} if streamed.content or streamed.calls else {"content": ""}
+                yield {"delta": delta, "finish_reason": streamed.finish_reason(event)}
 
     def whole(self) -> Json:
         choices: list[ChatChoice] = [
@@ -207,7 +250,7 @@ class ChatReply(ChoicesReply):
                 "index": index,
                 "message": self._streamed[index].message(),
                 "logprobs": self.all_logprobs(index),
-                "finish_reason": end.reason,
+                "finish_reason": self._streamed[index].finish_reason(end),
             }
             for index, end in sorted(self.generation.finished.items())
         ]

@@ -13,36 +13,38 @@ from typing_extensions import TypedDict
 from io_processing import Content
 from io_processing.vocabulary import TextDecoder, Vocabulary
 from ovms_py.api import limits
-from ovms_py.api.fields import UINT32_MAX, GenerationRequest, Items, NoCalls, TokenId, refuse
+from ovms_py.api.fields import MINUS_ONE_IS_ABSENT, UINT32_MAX, GenerationRequest, Items, NoCalls, TokenId
 from ovms_py.api.http.routing import HttpRequest, json_router, registry_of
 from ovms_py.api.http.wire import Json
 from ovms_py.api.logprobs import finite
 from ovms_py.api.openai.choices import ChoicesReply, CompletionUsage, Head, StreamOptions
 from ovms_py.api.replying import respond
 from ovms_py.errors import InvalidRequest, invalid
+from ovms_py.processor.infill import Infill
 from ovms_py.text.language_model import LanguageModel
 from ovms_py.text.plan import check_features
 from ovms_py.text.request import ChoiceEvent, Finished, PromptLogprobs, Request, TokenLogprob
 
 router = json_router()
 
-PromptText = Annotated[str, Field(min_length=1)]
 PromptIds = Annotated[Items[TokenId], Field(min_length=1)]
-Prompts = Annotated[Items[PromptText | PromptIds], Field(min_length=1, max_length=limits.CHOICES)]
+Prompts = Annotated[Items[str | PromptIds], Field(min_length=1, max_length=limits.CHOICES)]
 _COLUMNS = ("tokens", "token_logprobs", "top_logprobs", "text_offset")
 _OWN_NAMES = {"top_logprobs": "logprobs", "prompt_logprobs": "echo"}  # of Sampling's fields
 
 
 class CompletionRequest(GenerationRequest):
-    prompt: PromptText | PromptIds | Prompts
+    prompt: str | PromptIds | Prompts
+    suffix: str = Field("", description="The text after the cursor. The model writes what belongs before it.")
     echo: bool = Field(False, description="Begin each choice with its prompt.")
-    max_tokens: int | None = Field(None, ge=0, le=UINT32_MAX, description="0 needs echo.")
+    max_tokens: Annotated[Annotated[int, Field(ge=0, le=UINT32_MAX)] | None, MINUS_ONE_IS_ABSENT] = Field(
+        None, description="0 needs echo, and -1 means no limit."
+    )
     logprobs: int | None = Field(
         None, ge=0, le=limits.TOP_LOGPROBS, description="List the chosen token, and so many of the likeliest."
     )
     tool_choice: NoCalls = "auto"
     stream_options: StreamOptions = StreamOptions()
-    suffix: Annotated[None, refuse("write the model's own fill-in-the-middle tokens into the prompt")] = None
 
     @property
     def prompts(self) -> Sequence[str | list[int]]:
@@ -58,7 +60,18 @@ class CompletionRequest(GenerationRequest):
         shared = self.request(
             "", logprobs=scores, top_logprobs=self.logprobs or 0, prompt_logprobs=scores and self.echo
         )
-        return [replace(shared, prompt=each) for each in self.prompts]
+        return [replace(shared, prompt=self._with_suffix(each)) for each in self.prompts]
+
+    def _with_suffix(self, prompt: str | list[int]) -> Infill | str | list[int]:
+        if not self.suffix:
+            if not prompt:
+                raise invalid("prompt", "it may be empty only before a suffix")
+            return prompt
+        if self.echo:
+            raise invalid("suffix", "it cannot go with echo")
+        if not isinstance(prompt, str):
+            raise invalid("suffix", "it needs a prompt of text, not of token ids")
+        return Infill(prompt, self.suffix)
 
 
 class CompletionChoice(TypedDict):
@@ -202,7 +215,7 @@ def _echoes(body: CompletionRequest, vocabulary: Vocabulary) -> list[str]:
 
 @router.post("/completions", response_model=Completion, responses=CompletionReply.framing.responses)
 async def create_completion(body: CompletionRequest, http: HttpRequest) -> Response:
-    """The continuation of a text, or of several. No chat template or parser is involved."""
+    """The continuation of a text, or of several, or what belongs before a suffix. No chat template or parser is involved."""
     requests, echoes = body.translate(), []
     if body.echo:
         async with registry_of(http).use(body.model, LanguageModel) as model:

@@ -11,9 +11,9 @@ from ovms_py.api import limits
 from ovms_py.api.fields import (
     ByType,
     ConversationRequest,
-    Count,
     Items,
     Name,
+    TokenLimit,
     excluded_tools,
     refuse,
     with_tools,
@@ -71,7 +71,7 @@ class ResponsesRequest(LogprobFields, ConversationRequest):
     tools: Items[AnyTool] = Field([], max_length=limits.TOOLS)
     tool_choice: Literal["auto", "none", "required"] | NamedChoice | AllowedChoice = "auto"
     reasoning: ReasoningOptions = ReasoningOptions()
-    max_output_tokens: Count | None = None
+    max_output_tokens: TokenLimit = None
     metadata: dict[str, str] = Field({})
     include: Items[str] = Field([])
     n: Literal[1] = 1
