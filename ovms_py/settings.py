@@ -74,6 +74,7 @@ class ModelSettings:
     pooling: Literal["CLS", "LAST", "MEAN"] | None = None  # in place of the model's own
     normalize: bool = True
     truncate: bool = False
+    max_allowed_chunks: int = 10_000  # in one request to rerank
 
     @property
     def paths(self) -> list[Path]:

@@ -25,7 +25,7 @@ from ovms_py.api.ollama import chat as ollama_chat
 from ovms_py.api.ollama import embed, generate
 from ovms_py.api.ollama import models as ollama_models
 from ovms_py.api.ollama.errors import OLLAMA_ERRORS
-from ovms_py.api.openai import chat, completions, models, retrieval
+from ovms_py.api.openai import chat, completions, models, rerank, retrieval
 from ovms_py.api.openai.errors import OPENAI_ERRORS, RESPONSES_ERRORS
 from ovms_py.api.openai.responses import routes as responses
 from ovms_py.api.openai.responses.store import ResponseStore
@@ -40,10 +40,13 @@ _openapi_router = APIRouter(include_in_schema=False)
 _OPENAPI_BUILDER = ThreadPoolExecutor(1, "openapi")  # one thread, so that requests that overlap share one build
 
 _VERSIONS = ("/v1", "/v3", "/v3/v1")
+# Cohere's clients add their own version to any base URL, and TEI's add none.
+_RERANK_PREFIXES = tuple(dict.fromkeys(base + own for own in ("", "/v1", "/v2") for base in (*_VERSIONS, "")))
 # Prefixes, the routers under each of them, and their errors. The OpenAPI description shows only the first prefix.
 _ROUTES: list[tuple[tuple[str, ...], list[APIRouter], ErrorFormat]] = [
     (("",), [_openapi_router, page.router, admin.router], OPENAI_ERRORS),
     (_VERSIONS, [chat.router, completions.router, models.router, retrieval.router], OPENAI_ERRORS),
+    (_RERANK_PREFIXES, [rerank.router], OPENAI_ERRORS),
     (_VERSIONS, [responses.router], RESPONSES_ERRORS),
     (_VERSIONS, [messages.router], ANTHROPIC_ERRORS),
     (("/api",), [ollama_chat.router, generate.router, embed.router, ollama_models.router], OLLAMA_ERRORS),

@@ -68,7 +68,6 @@ WITHOUT_EFFECT = {
         "port grpc_bind_address grpc_workers grpc_max_threads grpc_memory_quota grpc_channel_arguments"
     ),
     "one event loop serves all connections": "rest_workers",
-    "rerank requests are not split into chunks": "max_allowed_chunks",
     "classic models and custom nodes are not served": (
         "batch_size shape layout mean scale color_format precision model_version_policy nireq stateful cpu_extension "
         "idle_sequence_cleanup low_latency_transformation max_sequence_number sequence_cleaner_poll_wait_minutes "
@@ -179,7 +178,8 @@ GROUPS: dict[str, dict[str, tuple[dict[str, Any], str]]] = {
     "embeddings and rerank": {
         "pooling": (_choice("CLS", "LAST", "MEAN"), "CLS, LAST or MEAN (default: what the model was trained with)"),
         "normalize": (SWITCH, "scale each embedding to length 1 (default: true)"),
-        "truncate": (SWITCH, "cut an input that is too long, in place of refusing it"),
+        "truncate": (SWITCH, "cut a text that is too long to embed, in place of refusing it"),
+        "max_allowed_chunks": (_COUNT, "the most chunks of documents in one request to rerank (default: 10000)"),
         "num_streams": (_COUNT, "OpenVINO's NUM_STREAMS"),
     },
     "network and access": {

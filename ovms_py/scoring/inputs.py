@@ -1,15 +1,18 @@
 """The token ids that an embedder or a reranker reads, as its own tokenizer would frame and cut them."""
 
 import json
+import re
 from array import array
-from collections.abc import Mapping, Sequence
-from pathlib import Path
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from itertools import islice
 from typing import Any
 
 from tokenizers import Tokenizer, models
 
 from ovms_py.engine.protocol import BATCH, Embed, Rerank
 from ovms_py.errors import InvalidRequest, SetupError, invalid
+from ovms_py.model_files.folder import ModelFolder
+from ovms_py.model_files.layout import tokenizer_graph
 from ovms_py.model_files.text import read_json
 from ovms_py.processor import Processor
 from ovms_py.processor.openvino_tokenizer import TokenizerXml
@@ -20,6 +23,9 @@ _Template = Sequence[tuple[int, int]]
 
 # Their positions count on from the id of their padding token.
 _OFFSET_POSITIONS = ("roberta", "xlm-roberta", "xlm-roberta-xl", "camembert", "mpnet", "data2vec-text", "longformer")
+# Up to 8,000 characters. If the text goes on, they end with a word, where no tokenizer would merge across the cut.
+_PIECE = re.compile(r".{1,8000}\Z|.{1,8000}(?<=\S)(?= \S)|.{1,8000}", re.DOTALL)
+_PROMPT_END = 100  # characters
 
 
 class _Inputs:
@@ -90,23 +96,61 @@ class EmbedderInputs(_Inputs):
 
 
 class RerankerInputs(_Inputs):
+    """As in OVMS, the query gets at most half of the context, and a document is split to fit the rest."""
+
     def __init__(self, settings: ModelSettings, processor: Processor) -> None:
         super().__init__(processor)
+        self._max_chunks = settings.max_allowed_chunks
         # A language model reads one prompt, which the client writes around the query and the document.
         self._joins = self._config.get("architectures") == ["Qwen3ForCausalLM"]
-        self._template = _single_template(processor) if self._joins else _pair_template(settings.path)
+        self._template = _single_template(processor) if self._joins else _pair_template(processor.folder)
+        self._special = sum(token >= 0 for token, _ in self._template)
 
-    def tasks(self, query: str, documents: Sequence[str]) -> list[Rerank]:
-        special = sum(token >= 0 for token, _ in self._template)
-        asked = self._whole(query, special, "query")
-        before, first = (query, []) if self._joins else ("", [asked])
-        rows = []
+    def tasks(
+        self, query: str, documents: Sequence[str], most_tokens: int | None = None, most_chunks: int | None = None
+    ) -> tuple[list[Rerank], list[int]]:
+        """Also gives, for each row of the tasks, the index of its document."""
+        asked = list(islice(self._tokens(query), self._limit and self._limit // 2))
+        rows, owners = [], []
         for index, document in enumerate(documents):
-            ids = self._whole(before + document, special + sum(map(len, first)), f"documents[{index}]")
-            rows.append(_fill(self._template, *first, ids))
-            if not rows[-1][0]:
-                raise invalid("documents", f"neither the query nor documents[{index}] has any tokens to score")
-        return [Rerank(*zip(*rows[at : at + BATCH], strict=True)) for at in range(0, len(rows), BATCH)]
+            parts: Iterable[Sequence[Sequence[int]]]
+            if self._joins:  # a part of such a prompt would mean nothing
+                parts = [[self._whole(query + document, self._special, f"documents[{index}]")]]
+            else:
+                chunks = islice(self._chunks(document, len(asked), most_tokens), most_chunks)
+                parts = ((asked, chunk) for chunk in chunks)
+            for texts in parts:
+                rows.append(_fill(self._template, *texts))
+                owners.append(index)
+                if not rows[-1][0]:
+                    raise invalid("documents", f"neither the query nor documents[{index}] has any tokens to score")
+                if len(rows) > self._max_chunks:
+                    raise invalid(
+                        "documents",
+                        f"they make more than {self._max_chunks} chunks. Send fewer or shorter ones, "
+                        "or serve the model with a higher --max_allowed_chunks",
+                    )
+        return [Rerank(*zip(*rows[at : at + BATCH], strict=True)) for at in range(0, len(rows), BATCH)], owners
+
+    def _chunks(self, document: str, beside: int, most_tokens: int | None) -> Iterator[list[int]]:
+        """At least one, even of an empty document."""
+        ending = "" if self._special else self._end_of_prompt(document)
+        end = self._processor.encode(ending) if ending else []
+        room = self._limit and self._limit - self._special - beside - len(end)
+        if room is not None and room < 1:
+            raise invalid("query", f"it leaves no room for a document in a context of {self._limit} tokens")
+        tokens = islice(self._tokens(document.removesuffix(ending)), most_tokens)
+        yield [*islice(tokens, room), *end]
+        while chunk := list(islice(tokens, room)):
+            yield chunk + end
+
+    def _end_of_prompt(self, document: str) -> str:
+        """For a decoder, the client closes a document with the control tokens of a prompt. Each chunk needs them."""
+        return "".join(self._processor.vocabulary.split(document[-_PROMPT_END:])[1:])
+
+    def _tokens(self, text: str) -> Iterator[int]:
+        """Encoding takes some hundred times a text's size in memory, so a long one is read in pieces, as needed."""
+        return (token for piece in _PIECE.finditer(text) for token in self._processor.encode(piece[0]))
 
 
 def _fill(template: _Template, *texts: Sequence[int]) -> tuple[Sequence[int], Sequence[int]]:
@@ -125,19 +169,22 @@ def _single_template(processor: Processor) -> _Template:
     return [(token, 0) for token in (*framed[:start], -1, *framed[start + len(bare) :])]
 
 
-def _pair_template(folder: Path) -> _Template:
+def _pair_template(folder: ModelFolder) -> _Template:
     """OVMS's export script makes an OpenVINO tokenizer that adds no special tokens, but that still records them."""
-    if (path := folder / "tokenizer.json").exists():
+    if (path := folder.path / "tokenizer.json").exists():
         probe = json.loads(Tokenizer(models.WordLevel({"a": 0}, "a")).to_str())
         probe["post_processor"] = read_json(path).get("post_processor")
         pair = Tokenizer.from_str(json.dumps(probe)).encode("a", "a")
         tokens = zip(pair.ids, pair.special_tokens_mask, pair.type_ids, strict=True)
         return [(token if is_special else -1, token_type) for token, is_special, token_type in tokens]
-    note = TokenizerXml(folder / "openvino_tokenizer.xml").note("processed_post_processor_template")
+    note = TokenizerXml(tokenizer_graph(folder.path)).note("processed_post_processor_template")
     if pair := json.loads(note or "{}").get("pair"):
         return list(zip(pair["ids"], pair["type_ids"], strict=True))
+    start, end = folder.config.get("bos_token_id"), folder.config.get("eos_token_id")
+    if "roberta" in str(folder.config.get("model_type")) and type(start) is int and type(end) is int:
+        return [(token, 0) for token in (start, -1, end, end, -1, end)]  # older tokenizers record nothing
     raise SetupError(
-        f"The tokenizer in {folder} does not say how a query and a document are joined. "
+        f"The tokenizer in {folder.path} does not say how a query and a document are joined. "
         "Copy tokenizer.json from the original model into the folder."
     )
 

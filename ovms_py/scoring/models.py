@@ -1,8 +1,11 @@
 """Loaded models that embed or rank texts."""
 
 import asyncio
-from collections.abc import Callable, Sequence
+import math
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
+from itertools import groupby
 
 from ovms_py.engine.protocol import Embed, Rerank, Scores, Task
 from ovms_py.engine.scheduler import Delivery, Job
@@ -20,17 +23,26 @@ class Scored:
     prompt_tokens: int
 
 
+def shortened(vector: Sequence[float], size: int | None, *, normalize: bool = True) -> list[float]:
+    """Its first `size` numbers, scaled to length 1 again."""
+    length = math.hypot(*vector[:size]) if normalize else 1.0
+    return [value / (length or 1.0) for value in vector[:size]]
+
+
 class _ScoringModel(Model):
-    async def _score(self, encode: Callable[[], Sequence[Embed | Rerank]]) -> Scored:
+    @contextmanager
+    def _request(self) -> Iterator[RequestMeter]:
         with RequestMeter(self.settings.name, stream=False) as meter:
             self.engine.available().check_queue()
-            tasks = await self.tokenizing(encode)
-            meter.accept(tokens := sum(len(row) for task in tasks for row in task.ids))
-            rows: list[Sequence[float]] = []
-            # One batch at a time, so that other requests get their turn in between.
-            for task in tasks:
-                rows += await self._run(task, is_first=not rows)
-            return Scored(rows, tokens)
+            yield meter
+
+    async def _score(self, tasks: Sequence[Embed | Rerank], meter: RequestMeter) -> Scored:
+        meter.accept(tokens := sum(len(row) for task in tasks for row in task.ids))
+        rows: list[Sequence[float]] = []
+        # One batch at a time, so that other requests get their turn in between.
+        for task in tasks:
+            rows += await self._run(task, is_first=not rows)
+        return Scored(rows, tokens)
 
     async def _run(self, task: Task, *, is_first: bool) -> Sequence[Sequence[float]]:
         outputs: asyncio.Queue[Delivery] = asyncio.Queue()
@@ -57,7 +69,8 @@ class EmbeddingModel(_ScoringModel):
     async def embed(self, texts: Sequence[str], *, truncate: bool | None = None) -> Scored:
         """`truncate` overrides the model's setting."""
         cuts = self.settings.truncate if truncate is None else truncate
-        return await self._score(lambda: self._inputs.tasks(texts, truncate=cuts))
+        with self._request() as meter:
+            return await self._score(await self.tokenizing(lambda: self._inputs.tasks(texts, truncate=cuts)), meter)
 
 
 class RerankModel(_ScoringModel):
@@ -68,5 +81,14 @@ class RerankModel(_ScoringModel):
         await super().start(memory)
         self._inputs.fixed_length = self.engine.scheduler.limits.max_prompt
 
-    async def rerank(self, query: str, documents: Sequence[str]) -> Scored:
-        return await self._score(lambda: self._inputs.tasks(query, documents))
+    async def rerank(
+        self, query: str, documents: Sequence[str], *, most_tokens: int | None = None, most_chunks: int | None = None
+    ) -> Scored:
+        """Each document gets the score of its best chunk. The two limits are for each document."""
+        with self._request() as meter:
+            tasks, owners = await self.tokenizing(
+                lambda: self._inputs.tasks(query, documents, most_tokens, most_chunks)
+            )
+            scored = await self._score(tasks, meter)
+        by_document = groupby(zip(owners, scored.rows, strict=True), key=lambda pair: pair[0])
+        return Scored([[max(row[0] for _, row in chunks)] for _, chunks in by_document], scored.prompt_tokens)

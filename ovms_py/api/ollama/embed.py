@@ -1,9 +1,7 @@
 """Ollama's embeddings, by its present route and its older one."""
 
 import asyncio
-import math
 import time
-from collections.abc import Sequence
 from typing import Annotated
 
 from fastapi import Response
@@ -14,7 +12,7 @@ from ovms_py.api.fields import Items
 from ovms_py.api.http.routing import HttpRequest, json_router, registry_of
 from ovms_py.api.http.wire import JsonResponse, encode, encode_with
 from ovms_py.api.ollama.options import OllamaRequest
-from ovms_py.scoring.models import EmbeddingModel, Scored
+from ovms_py.scoring.models import EmbeddingModel, Scored, shortened
 
 router = json_router()
 
@@ -39,7 +37,7 @@ async def ollama_embed(body: OllamaEmbed, http: HttpRequest) -> Response:
         scored = await model.embed(texts, truncate=body.truncate) if texts else Scored([], 0)
     # Row by row: encoding them all at once would hold the GIL, and so the event loop, for seconds.
     rows = await asyncio.to_thread(
-        lambda: b",".join(encode(_normalized(row[: body.dimensions or None])) for row in scored.rows)
+        lambda: b",".join(encode(shortened(row, body.dimensions or None)) for row in scored.rows)
     )
     durations = {"total_duration": time.perf_counter_ns() - began, "load_duration": loaded - began}
     fields = {"model": body.model, **durations, "prompt_eval_count": scored.prompt_tokens}
@@ -51,8 +49,3 @@ async def ollama_embed_one(body: OllamaEmbedOne, http: HttpRequest) -> Response:
     """The vector of one text."""
     async with registry_of(http).use(body.model, EmbeddingModel, body.keep_alive) as model:
         return JsonResponse({"embedding": (await model.embed([body.prompt])).rows[0] if body.prompt else []})
-
-
-def _normalized(vector: Sequence[float]) -> list[float]:
-    length = math.hypot(*vector) or 1.0
-    return [value / length for value in vector]

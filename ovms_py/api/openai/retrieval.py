@@ -1,23 +1,23 @@
-"""Embeddings as OpenAI serves them, reranking as Cohere does, and OVMS's tokenize."""
+"""Embeddings as OpenAI serves them, and OVMS's tokenize."""
 
 import asyncio
 import base64
 import struct
-from collections.abc import Sequence
-from typing import Annotated, Any, Literal, NotRequired
+from collections.abc import Iterable, Sequence
+from typing import Annotated, Any, Literal
 
 from fastapi import Response
 from pydantic import Field, field_validator
 from typing_extensions import TypedDict
 
 from ovms_py.api import limits
-from ovms_py.api.fields import Items, Name
+from ovms_py.api.fields import Count, Items, Name
 from ovms_py.api.http.body import RequestModel
 from ovms_py.api.http.routing import HttpRequest, json_router, registry_of
 from ovms_py.api.http.wire import JsonResponse, encode, encode_with
 from ovms_py.errors import invalid
 from ovms_py.processor import Processor
-from ovms_py.scoring.models import EmbeddingModel, RerankModel
+from ovms_py.scoring.models import EmbeddingModel, shortened
 from ovms_py.serving.model import Model
 
 router = json_router()
@@ -29,7 +29,7 @@ class EmbeddingsRequest(RequestModel):
     model: Name
     input: str | Texts
     encoding_format: Literal["float", "base64"] = "float"
-    dimensions: int | None = Field(None, description="Accepted only if it is the model's own size.")
+    dimensions: Count | None = Field(None, description="Keep only the first so many, and normalise them again.")
 
     @field_validator("input", mode="before")
     @classmethod
@@ -37,18 +37,6 @@ class EmbeddingsRequest(RequestModel):
         if isinstance(given, list) and given and isinstance(given[0], int | list):
             raise ValueError("send text, not token ids. In LangChain, set check_embedding_ctx_length=False")
         return given
-
-
-class Document(RequestModel):
-    text: str
-
-
-class RerankRequest(RequestModel):
-    model: Name
-    query: str
-    documents: Items[str | Document] = Field(min_length=1, max_length=limits.TEXTS)
-    top_n: int | None = Field(None, ge=1)
-    return_documents: bool = False
 
 
 class TokenizeRequest(RequestModel):
@@ -76,16 +64,6 @@ class Embeddings(EmbeddingsHead):
     data: list[Embedding]
 
 
-class Ranked(TypedDict):
-    index: int
-    relevance_score: float
-    document: NotRequired[dict[Literal["text"], str]]
-
-
-class Ranking(TypedDict):
-    results: list[Ranked]
-
-
 class Tokenized(TypedDict):
     tokens: list[int] | list[list[int]]
 
@@ -95,29 +73,18 @@ async def embeddings(body: EmbeddingsRequest, http: HttpRequest) -> Response:
     """A vector for each text."""
     async with registry_of(http).use(body.model, EmbeddingModel) as model:
         scored = await model.embed([body.input] if isinstance(body.input, str) else body.input)
-    if body.dimensions not in (None, len(scored.rows[0])):
-        raise invalid("dimensions", f"this model's vectors have {len(scored.rows[0])} and cannot be resized")
+    if (body.dimensions or 0) > (size := len(scored.rows[0])):
+        raise invalid("dimensions", f"this model's vectors have only {size}")
+    rows: Iterable[Sequence[float]] = scored.rows
+    if body.dimensions not in (None, size):
+        rows = (shortened(row, body.dimensions, normalize=model.settings.normalize) for row in scored.rows)
     # Row by row: encoding them all at once would hold the GIL, and so the event loop, for seconds.
     data = await asyncio.to_thread(
-        lambda: b",".join(_embedding(index, row, body.encoding_format) for index, row in enumerate(scored.rows))
+        lambda: b",".join(_embedding(index, row, body.encoding_format) for index, row in enumerate(rows))
     )
     tokens = scored.prompt_tokens
     head = EmbeddingsHead(object="list", model=body.model, usage={"prompt_tokens": tokens, "total_tokens": tokens})
     return JsonResponse(encode_with(head, "data", b"[%b]" % data))
-
-
-@router.post("/rerank", response_model=Ranking)
-async def rerank(body: RerankRequest, http: HttpRequest) -> Response:
-    """The documents, most relevant to the query first."""
-    texts = [document if isinstance(document, str) else document.text for document in body.documents]
-    async with registry_of(http).use(body.model, RerankModel) as model:
-        scored = await model.rerank(body.query, texts)
-    results = [Ranked(index=index, relevance_score=row[0]) for index, row in enumerate(scored.rows)]
-    results = sorted(results, key=lambda result: -result["relevance_score"])[: body.top_n]
-    if body.return_documents:
-        for result in results:
-            result["document"] = {"text": texts[result["index"]]}
-    return JsonResponse(Ranking(results=results))
 
 
 @router.post("/tokenize", response_model=Tokenized)

@@ -75,15 +75,16 @@ _TEXT_GENERATION: OptionTypes = {
 }
 # OVMS refuses a graph that has these as fields.
 OWN_OPTIONS = ("max_context", "text_only", "enable_draft_tokens", "enable_device_check")
-_RERANK: OptionTypes = {
+_SCORING: OptionTypes = {
     "models_path": str,
     "target_device": str,
     "plugin_config": str,
     "max_context": int,
     "enable_device_check": bool,
 }
+_RERANK: OptionTypes = {**_SCORING, "max_allowed_chunks": int, "max_position_embeddings": int}
 _EMBEDDINGS: OptionTypes = {
-    **_RERANK,
+    **_SCORING,
     "pooling": ("CLS", "LAST", "MEAN"),
     "normalize_embeddings": bool,
     "truncate": bool,

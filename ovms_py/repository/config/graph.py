@@ -6,8 +6,10 @@ OVMS refuses a graph with a field that it does not know. So our own options are 
 
 import difflib
 import json
+import logging
 import math
 import re
+import shutil
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import lru_cache
@@ -19,12 +21,16 @@ from google.protobuf.message import Message
 
 from ovms_py.errors import SetupError
 from ovms_py.kinds import KINDS, Kind
+from ovms_py.model_files.layout import is_split_export
 from ovms_py.model_files.sentence_modules import OVMS_POOLING, Mode, read_pooling
 from ovms_py.model_files.text import read_text
 from ovms_py.repository.config.calculators import CALCULATORS, OWN_OPTIONS, options_message
+from ovms_py.repository.config.older_graphs import OLDER_CALCULATORS, implied_options, older_calculator
 from ovms_py.repository.config.textproto import Field, TextError, outline
-from ovms_py.repository.paths import escape_network_paths, locate, write_atomically
+from ovms_py.repository.paths import backup_path, escape_network_paths, locate, write_atomically
 from ovms_py.repository.recognition import NotServed
+
+logger = logging.getLogger(__name__)
 
 GRAPH_FILE = "graph.pbtxt"
 _NOTE = re.compile(r"^[ \t]*#[ \t]*ovms-py[ \t]+(?P<field>(?P<name>\w+)[ \t]*:.*)\n?", re.MULTILINE)
@@ -38,11 +44,14 @@ class Graph:
     kind: Kind
     options: Options
     warnings: Sequence[str] = ()
+    is_older: bool = False  # see older_graphs.py
 
 
 def read_graph(path: Path) -> Graph:
     graph = _parse(path, read_text(path))
     options = graph.options
+    if graph.is_older:
+        return replace(graph, options={**implied_options(path.parent, graph.kind), **options})
     if "pooling" in options and not _is_chosen_pooling(options, locate(options["models_path"], path.parent)):
         return replace(graph, options={name: value for name, value in options.items() if name != "pooling"})
     return graph
@@ -53,9 +62,16 @@ def stored_graph(folder: Path) -> Graph | None:
 
 
 def write_graph(path: Path, kind: Kind, options: Options) -> None:
-    """Sets `options` in the file. Its other fields and its comments stay, unless it was for another kind."""
-    calculator = CALCULATORS[kind]
-    text = read_text(path) if path.exists() and read_graph(path).kind == kind else calculator.graph
+    """Sets `options` in the file. Its other fields and its comments stay, unless it was for another kind.
+
+    A graph of an older calculator has no place for most options, so it is saved and replaced.
+    """
+    calculator, stored = CALCULATORS[kind], read_graph(path) if path.exists() else None
+    text = read_text(path) if stored and stored.kind == kind else calculator.graph
+    if stored and stored.kind == kind and stored.is_older:
+        shutil.copyfile(path, saved := backup_path(path))
+        logger.warning("%s had OVMS's older calculator. It is saved as %s.", path, saved.name)
+        text, options = calculator.graph, {**stored.options, **options}
     for key, value in options.items():
         name = calculator.device_field if key == "device" else key
         text = _set(path, text, name, value, calculator.schema[name])
@@ -85,6 +101,8 @@ def pooling_for_ovms(folder: Path) -> str | None:
 
 def _is_chosen_pooling(options: Options, folder: Path) -> bool:
     """Whether a person chose a graph's pooling. Two tools write one by default, which may not suit the model."""
+    if is_split_export(folder):  # its script wrote none
+        return True
     if len(modes := _trained_pooling(folder)) > 1:  # release 0.1 wrote the first that a graph can name
         return bool(options["pooling"] != next((name for name, mode in OVMS_POOLING.items() if mode in modes), None))
     # OVMS's export script always writes these too, with CLS as its default, and drops the model's pooling files.
@@ -128,7 +146,7 @@ def _append(text: str, block: Field, entry: str) -> str:
 @lru_cache(maxsize=1024)  # every graph is read again at each look at config.json
 def _parse(path: Path, text: str) -> Graph:
     try:
-        kind, block = _find_options(path, text)
+        kind, block = (older := _find_older_options(text)) or _find_options(path, text)
         calculator, warnings = CALCULATORS[kind], []
         message, notes = options_message(kind)(), options_message(kind)()
         noted = {name: option for name, option in calculator.schema.items() if name in OWN_OPTIONS or option is float}
@@ -142,7 +160,8 @@ def _parse(path: Path, text: str) -> Graph:
                     warnings.append(
                         f"{_file_and_line(path, text, field.start)}: {field.name} has no effect here.{hint}"
                     )
-        if missing := message.FindInitializationErrors():  # type: ignore[attr-defined]  # absent from the stubs
+        missing = message.FindInitializationErrors()  # type: ignore[attr-defined]  # absent from the stubs
+        if missing and not older:
             raise TextError(block.start, f"{', '.join(missing)} must be set")
         options = _with_notes(_as_mapping(message), _as_mapping(notes))
         if calculator.device_field in options:
@@ -154,7 +173,7 @@ def _parse(path: Path, text: str) -> Graph:
                 raise TextError(field.start, f"plugin_config is {error}") from None
     except TextError as error:
         raise SetupError(f"{_file_and_line(path, text, error.position)}: {str(error).rstrip('.')}.") from None
-    return Graph(kind, options, warnings)
+    return Graph(kind, options, warnings, is_older=bool(older))
 
 
 def _notes(text: str) -> list[Field]:
@@ -169,18 +188,32 @@ def _with_notes(options: dict[str, Any], notes: Options) -> dict[str, Any]:
 
 def _find_options(path: Path, text: str) -> tuple[Kind, Field]:
     nodes = outline(text).named("node")
-    names = [token.strip("\"'") for node in nodes for field in node.named("calculator") for token in field.tokens]
-    if not names:
+    if not (names := _calculators(nodes)):
         raise TextError(0, "the graph has no node with a calculator")
     for kind in KINDS.values():
         calculator = CALCULATORS[kind]
         if names == [calculator.name] and len(nodes) == 1:
-            for holder in nodes[0].named("node_options") + nodes[0].named("options"):
-                for block in holder.fields:
-                    if calculator.options_type in block.name.split(".") and text[block.end - 1] in "}>":
-                        return kind, block
+            if block := _options_block(text, nodes, calculator.options_type):
+                return kind, block
             raise TextError(nodes[0].start, f"the node has no {calculator.options_type}")
     raise NotServed(f"{path} is a graph of {', '.join(names)}")
+
+
+def _find_older_options(text: str) -> tuple[Kind, Field] | None:
+    nodes = outline(text).named("node")
+    if (name := older_calculator(_calculators(nodes))) is None:
+        return None
+    return OLDER_CALCULATORS[name], _options_block(text, nodes, f"{name}Options") or Field("", 0)
+
+
+def _calculators(nodes: Sequence[Field]) -> list[str]:
+    return [token.strip("\"'") for node in nodes for field in node.named("calculator") for token in field.tokens]
+
+
+def _options_block(text: str, nodes: Sequence[Field], options_type: str) -> Field | None:
+    holders = (holder for node in nodes for holder in node.named("node_options") + node.named("options"))
+    blocks = (block for holder in holders for block in holder.fields if text[block.end - 1] in "}>")
+    return next((block for block in blocks if options_type in block.name.split(".")), None)
 
 
 def _read_field(text: str, field: Field, option: Any, message: Message) -> None:

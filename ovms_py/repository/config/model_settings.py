@@ -15,9 +15,9 @@ from ovms_py.settings import NPU_CACHING, DraftSettings, ModelSettings, Schedule
 _SCHEDULER_FIELDS = [field.name for field in dataclasses.fields(SchedulerSettings)]
 _SAME_NAME = (
     *("enable_tool_guided_generation", "enable_draft_tokens", "enable_device_check"),
-    *("max_tokens_limit", "best_of_limit", "text_only", "truncate"),
+    *("max_tokens_limit", "best_of_limit", "text_only", "truncate", "max_allowed_chunks"),
 )
-_AT_LEAST_ONE = ("max_num_seqs", "max_num_batched_tokens", "max_tokens_limit", "best_of_limit")
+_AT_LEAST_ONE = ("max_num_seqs", "max_num_batched_tokens", "max_tokens_limit", "best_of_limit", "max_allowed_chunks")
 
 
 def default_graph(folder: Path, kind: Kind | None = None, weights: str | None = None) -> Graph:
@@ -64,7 +64,7 @@ def model_settings(name: str, folder: Path, graph: Graph, cache_dir: Path | None
         draft=_draft(folder, options, scheduler),
         tool_parser=options.get("tool_parser") or None,
         reasoning_parser=options.get("reasoning_parser") or None,
-        max_context=options.get("max_context") or None,
+        max_context=options.get("max_context") or options.get("max_position_embeddings") or None,
         pooling=options.get("pooling"),
         normalize=options.get("normalize_embeddings", True),
         **{key: options[key] for key in _SAME_NAME if key in options},

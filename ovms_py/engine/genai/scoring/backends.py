@@ -20,7 +20,6 @@ from ovms_py.engine.genai.scoring.tensor_files import Tensor
 from ovms_py.engine.link import Link, cause
 from ovms_py.engine.protocol import BATCH, Embed, Failure, Limits, Rerank, Scores, Task
 from ovms_py.errors import SetupError
-from ovms_py.model_files.layout import TEXT_GRAPH
 from ovms_py.model_files.sentence_modules import OVMS_POOLING, Mode
 from ovms_py.settings import ModelSettings
 
@@ -93,7 +92,7 @@ class _Scorer(ABC):
 class Embedder(_Scorer):
     def __init__(self, plan: LoadPlan) -> None:
         model, device, context_length = plan.load.settings, plan.device, plan.load.context_length
-        modules, graph = plan.load.folder.sentence_modules, _read(model)
+        modules, graph = plan.load.folder.sentence_modules, _read(plan)
         is_pooled = any(_POOLED in port.names for port in graph.outputs) and not (model.pooling or modules.pooling)
         self._output: str | int = _POOLED if is_pooled else 0
         on_npu, fixed = device == "NPU", None
@@ -111,7 +110,7 @@ class Embedder(_Scorer):
             # The NPU's plugin adapts only the architectures that it knows.
             fixed = _fixed_length(model, context_length)
             logger.info("%s pads each text to %d tokens, since without that: %s", model.name, fixed, cause(error))
-            self._graph = _Graph(_read(model), device, plan.properties, fixed)
+            self._graph = _Graph(_read(plan), device, plan.properties, fixed)
             width = self._states([[5, 6]])[0].shape[-1]
         if model.pooling:
             modes: Sequence[Mode] = [OVMS_POOLING[model.pooling]]
@@ -142,7 +141,7 @@ class Embedder(_Scorer):
 class Reranker(_Scorer):
     def __init__(self, plan: LoadPlan) -> None:
         model, device, context_length = plan.load.settings, plan.device, plan.load.context_length
-        config, graph = plan.load.folder.config, _read(model)
+        config, graph = plan.load.folder.config, _read(plan)
         writes_text = len(graph.output(0).partial_shape) == 3
         self._answers = _no_and_yes(model, config) if writes_text else None
         if not writes_text and (architecture := _headless(config)):
@@ -180,8 +179,8 @@ class Reranker(_Scorer):
         return Scores(scores)
 
 
-def _read(model: ModelSettings) -> openvino.Model:
-    return openvino.Core().read_model(model.path / TEXT_GRAPH, config=dict(model.plugin_config))
+def _read(plan: LoadPlan) -> openvino.Model:
+    return openvino.Core().read_model(plan.load.folder.graph_file, config=dict(plan.load.settings.plugin_config))
 
 
 def _for_any_length(most: int) -> dict[str, Any]:
@@ -205,6 +204,7 @@ def _fixed_length(model: ModelSettings, context_length: int | None) -> int:
 
 def _relevance(logits: Tensor) -> float:
     """The probability of the only label, or of the second of several."""
+    logits = logits.astype(numpy.float64)  # in 32 bits, the best documents would tie at 1
     return float(sigmoid(logits[0]) if len(logits) == 1 else numpy.exp(logits[1] - numpy.logaddexp.reduce(logits)))
 
 

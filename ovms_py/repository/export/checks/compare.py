@@ -125,7 +125,7 @@ def _vectors(conversion: Conversion, reference: Reference) -> tuple[bool, str]:
 
 def _scores(conversion: Conversion, reference: Reference) -> tuple[bool, str]:
     plan, processor = _as_served(conversion)
-    (task,) = RerankerInputs(plan.load.settings, processor).tasks(QUERY, DOCUMENTS)
+    (task,), _ = RerankerInputs(plan.load.settings, processor).tasks(QUERY, DOCUMENTS)
     gap = numpy.abs(numpy.ravel(Reranker(plan).score(task).rows) - reference.values).mean()
     return gap <= _MAX_SCORE_GAP, f"mean difference {gap:.3f}, at most {_MAX_SCORE_GAP}"
 

@@ -44,7 +44,7 @@ def vectors(folder, device="CPU", context=64, **settings):
 def scores(folder, device="CPU"):
     model = settings_of(folder, RERANK, device)
     reranker = Reranker(plan_of(model, 64))
-    (task,) = RerankerInputs(model, read_processor(model)).tasks(QUERY, TEXTS)
+    (task,), _ = RerankerInputs(model, read_processor(model)).tasks(QUERY, TEXTS)
     return numpy.ravel(reranker.score(task).rows)
 
 
