@@ -139,7 +139,7 @@ class UserFiles:
         old, path = self._old / GRAPH_FILE, new / GRAPH_FILE
         before, fresh = readable_graph(self._old), read_graph(path)
         is_for_another = before and not self._is_same_source and any(map(before.options.get, _MODEL_OPTIONS))
-        if not before or before.kind != fresh.kind or is_for_another:
+        if not before or before.is_older or before.kind != fresh.kind or is_for_another:
             self._save(GRAPH_FILE, new)
         elif _has_stale_pooling(before, self._old, fresh):
             self._save(GRAPH_FILE, new)
