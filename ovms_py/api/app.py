@@ -55,7 +55,7 @@ _ROUTES: list[tuple[tuple[str, ...], list[APIRouter], ErrorFormat]] = [
 # Probes carry no key, and the page must load before it can ask for one.
 _NEEDS_NO_KEY = re.compile(r"/health|/v2/health/(live|ready)|/v2/models/.+/ready|/|/page/.*")
 _PROBES = re.compile(r"/health|/v2/health/.*|/v2/models/.+/ready|/metrics|/page/.*")
-_POLLS = re.compile(r"/v[13]/models|/v1/status|/api/(ps|tags|version)")
+_POLLS = re.compile(r"/v[13]/models|/v1/(status|stored)|/api/(ps|tags|version)")
 _BASE_URL_ALONE = re.compile(r"(/v[13]|/api)+/?")
 _LONGEST_EXCESS = 5  # parts of a path, as when a whole route is given as the base URL
 
