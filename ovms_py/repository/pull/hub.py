@@ -14,9 +14,10 @@ from huggingface_hub.utils.tqdm import disable_progress_bars
 
 from ovms_py.errors import SetupError
 from ovms_py.model_files.filesystem import SCAN_SECONDS, retry
+from ovms_py.progress import human_size
 from ovms_py.repository.paths import stays_inside
 from ovms_py.repository.pull import hub_client, transfer
-from ovms_py.repository.pull.resources import human_size, require_disk
+from ovms_py.repository.pull.resources import require_disk
 from ovms_py.repository.pull.sources import WEIGHT_SUFFIXES, SourceFiles
 
 logger = logging.getLogger(__name__)
@@ -42,10 +43,12 @@ class HubFiles(SourceFiles):
         folder.mkdir(parents=True, exist_ok=True)
         needed = self.bytes_to_fetch(names, folder)
         require_disk(needed, folder)
-        with transfer.Progress(needed, shown=needed >= _ANNOUNCED_BYTES) as progress:
-            for name in names:
-                with self._asking():
-                    self._fetch(name, folder / name, progress)
+        meter = transfer.Meter(self.size_of(names) - needed, self.size_of(names))
+        for name in names:
+            meter.file = name
+            meter.advance(0)
+            with self._asking():
+                self._fetch(name, folder / name, meter)
 
     def size_of(self, names: Iterable[str]) -> int:
         """Some mirrors list no sizes, and are asked for those of the weights one by one."""
@@ -67,23 +70,23 @@ class HubFiles(SourceFiles):
         with self._asking():
             return transfer.start_of(self._url(name), size)
 
-    def _fetch(self, name: str, path: Path, progress: transfer.Progress) -> None:
+    def _fetch(self, name: str, path: Path, meter: transfer.Meter) -> None:
         size, partial = self.sizes[name], transfer.partial_path(path)
         path.parent.mkdir(parents=True, exist_ok=True)
         if had := transfer.received(path):
-            progress.say(f"Resuming {name} after {human_size(had)}")
+            logger.info("Resuming %s after %s", name, human_size(had))
         elif (size or 0) >= _ANNOUNCED_BYTES or name.endswith((".safetensors", ".gguf")):
-            progress.say(f"Downloading {name}" + (f" ({human_size(size)})" if size else ""))
+            logger.info("Downloading %s%s", name, f" ({human_size(size)})" if size else "")
         if isinstance(cached := huggingface_hub.try_to_load_from_cache(self.name, name, revision=self.revision), str):
             shutil.copyfile(cached, partial)
-            progress.advance((size or 0) - had)
+            meter.advance((size or 0) - had)
         elif (size or 0) > constants.MAX_HTTP_DOWNLOAD_SIZE:  # the hub serves these only over its own protocol
             disable_progress_bars()
             whole = huggingface_hub.hf_hub_download(self.name, name, revision=self.revision, local_dir=path.parent)
             retry(lambda: Path(whole).replace(partial), SCAN_SECONDS)
-            progress.advance((size or 0) - had)
+            meter.advance((size or 0) - had)
         else:
-            transfer.download(self._url(name), partial, size, progress)
+            transfer.download(self._url(name), partial, size, meter)
         if size not in (None, partial.stat().st_size) or not self._has_digest(name, partial):
             retry(partial.unlink)
             raise SetupError(f"{name} of {self.name} arrived incomplete or damaged. Pull again to go on.")
