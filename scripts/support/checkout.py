@@ -19,8 +19,6 @@ from typing import NoReturn
 
 ROOT = Path(__file__).resolve().parents[2]
 
-_NEEDS_EXPORTER = 75  # an exit status
-
 
 def launch(module: str, *arguments: str, extras: Sequence[str] = ("export", "dev")) -> NoReturn:
     """Run `module` with `arguments` and then the command's own, in place of this process so that signals reach it."""
@@ -31,17 +29,7 @@ def launch(module: str, *arguments: str, extras: Sequence[str] = ("export", "dev
     command = [str(python), "-m", module, *arguments, *sys.argv[1:]]
     if os.name != "nt":
         os.execv(python, command)
-    status = _wait_for(command)  # Windows' exec returns to the shell at once
-    if status == _NEEDS_EXPORTER and "export" not in extras:
-        launch("ovms_py", *arguments, extras=["export"])
-    sys.exit(status)
-
-
-def relaunch_with_exporter() -> NoReturn:
-    """On Windows this process must end first, as pip cannot replace the libraries that it has loaded."""
-    if os.name == "nt":
-        sys.exit(_NEEDS_EXPORTER)
-    launch("ovms_py", extras=["export"])
+    sys.exit(_wait_for(command))  # Windows' exec returns to the shell at once
 
 
 def subcommand(modules: Mapping[str, str]) -> str | None:
@@ -72,12 +60,13 @@ def _prepare(extras: Sequence[str]) -> Path:
     stamps = {stamp.stem: stamp.read_text() for stamp in folder.glob("*.installed")}
     if digest in stamps.values() and all(stamps.get(extra) == digest for extra in extras):
         return python
-    # An exporter that is there is kept in step, since its absence is all that a lean start would notice.
+    # An exporter that is there is kept in step, since a conversion would use it whatever its version.
     extras = sorted({*extras, *({"export"} & stamps.keys())})
     print(f"Installing into {folder}. The first time, this takes a few minutes.", file=sys.stderr, flush=True)
     if not python.with_name("pip" + python.suffix).exists():
         venv.create(folder, with_pip=True, symlinks=os.name != "nt")
-    install = [str(python), "-m", "pip", "install", "--editable", f".[{','.join(extras)}]" if extras else "."]
+    project = f".[{','.join(extras)}]" if extras else "."
+    install = [str(python), "-m", "pip", "install", "--no-compile", "--editable", project]
     if subprocess.run(install, cwd=ROOT, stdout=sys.stderr).returncode:
         sys.exit("The installation failed. pip gives the cause above.")
     # The checkout's path is written in UTF-8. Python 3.11 reads it in Windows' code page, and may then fail to start.

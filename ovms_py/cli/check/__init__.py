@@ -5,7 +5,7 @@ import json
 import logging
 from argparse import Namespace
 from collections.abc import Iterator
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from dataclasses import replace
 
 from ovms_py.cli import one_model
@@ -16,14 +16,14 @@ from ovms_py.engine.genai.load_plan import plan_load
 from ovms_py.engine.protocol import Load
 from ovms_py.errors import SetupError
 from ovms_py.model_files.folder import ModelFolder
-from ovms_py.repository.export.stages import NoExporter
+from ovms_py.repository.export import exporter, installer
 from ovms_py.settings import ModelSettings, is_npu
 from ovms_py.user_cache import user_cache
 
 logger = logging.getLogger(__name__)
 
 DEFAULT_MODEL = "ibm-granite/granite-4.0-350m"
-READY_MADE_MODEL = "OpenVINO/Qwen3-0.6B-int4-ov"  # for an installation that cannot convert
+READY_MADE_MODEL = "OpenVINO/Qwen3-0.6B-int4-ov"  # where the exporter is absent: a check is not worth its gigabytes
 
 
 def check(given: Namespace) -> Report:
@@ -53,8 +53,9 @@ def _default_model(given: Namespace, device: str) -> ModelSettings:
     repository = (given.model_repository_path or user_cache() / "models") / ("for-npu" if is_npu(device) else "")
     flags = vars(given) | {"target_device": device, "model_repository_path": repository}
     try:
-        return one_model.settings(Namespace(**flags | {"source_model": DEFAULT_MODEL}))
-    except NoExporter:
+        with nullcontext() if exporter.is_ready() else installer.forbidden():
+            return one_model.settings(Namespace(**flags | {"source_model": DEFAULT_MODEL}))
+    except installer.NotInstalled:
         return one_model.settings(Namespace(**flags | {"source_model": READY_MADE_MODEL}))
 
 

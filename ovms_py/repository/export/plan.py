@@ -1,6 +1,5 @@
 """Whether a model can be converted, and with which transformers, judged by its config.json alone."""
 
-import importlib.util
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -9,7 +8,7 @@ from packaging.version import Version
 
 from ovms_py.errors import SetupError
 from ovms_py.kinds import Kind
-from ovms_py.repository.export import architectures
+from ovms_py.repository.export import architectures, exporter
 from ovms_py.repository.export.conversion import Bounds, Stage
 from ovms_py.repository.export.stages import NeedsTrust, exporters
 
@@ -41,13 +40,8 @@ def refuse_untrusted_code(name: str, config: dict[str, Any], library: Path | Non
     """If transformers does not know the model. `library` holds the release to use, unless that is the installed one."""
     if not (_has_own_config_class(config) and may_run_code(config)):
         return
-    if library:
-        package = library / "transformers"
-    elif (installed := importlib.util.find_spec("transformers")) and installed.origin:
-        package = Path(installed.origin).parent
-    else:
-        return
-    tables = [path.read_bytes() for path in package.glob("models/auto/*.py")]
+    packages = library or Path(str(exporter.distribution("transformers").locate_file("")))
+    tables = [path.read_bytes() for path in packages.glob("transformers/models/auto/*.py")]
     if tables and not any(f'"{config["model_type"]}"'.encode() in table for table in tables):
         raise NeedsTrust(name)
 

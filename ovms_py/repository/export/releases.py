@@ -1,15 +1,10 @@
 """Installing another release of transformers into a cache folder, which only the exporter's processes import from."""
 
-import importlib.metadata
-import importlib.util
 import logging
 import os
-import re
 import shlex
 import shutil
 import subprocess
-import sys
-import sysconfig
 from pathlib import Path
 
 from packaging.requirements import Requirement
@@ -18,9 +13,9 @@ from packaging.version import Version
 
 from ovms_py.errors import SetupError
 from ovms_py.model_files.filesystem import discard, make_scratch_folder, remove_tree
+from ovms_py.repository.export import exporter, installer
 from ovms_py.repository.export.conversion import Bounds
 from ovms_py.repository.paths import locked
-from ovms_py.user_cache import user_cache
 
 logger = logging.getLogger(__name__)
 
@@ -29,12 +24,13 @@ _METADATA = "transformers-*.dist-info"
 
 def provide(name: str, bounds: Bounds) -> Path | None:
     """The folder to put first on the path of the exporter of `name`, or None if the installed release will do."""
-    installed = importlib.metadata.version("transformers")
+    installed = exporter.distribution("transformers").version
     if _specifier(bounds).contains(installed, prereleases=True):
         return None
     wanted = _supported(bounds)
     if not (folder := _cached(wanted)):
-        folder = _cache() / _folder_name(wanted)
+        installer.require_permission(f"{name} needs transformers{wanted}")
+        folder = installer.cache() / _folder_name(wanted)
         logger.info(
             "%s needs transformers%s, and %s is installed. Setting it up in %s", name, wanted, installed, folder
         )
@@ -42,7 +38,7 @@ def provide(name: str, bounds: Bounds) -> Path | None:
             _set_up(wanted, folder)
         except (OSError, SetupError) as error:
             quote = subprocess.list2cmdline if os.name == "nt" else shlex.join
-            raise SetupError(
+            raise installer.NotInstalled(
                 f"{name} needs transformers{wanted}, which cannot be set up: {str(error).rstrip('.')}. "
                 f"Run this where there is a network, then pull again:\n{quote(_command(wanted, folder))}"
             ) from None
@@ -71,13 +67,8 @@ def _is_beyond_exporter(wanted: SpecifierSet) -> bool:
 
 
 def _required_by_exporter(package: str) -> SpecifierSet:
-    required = map(Requirement, importlib.metadata.requires("optimum-intel") or ())
+    required = map(Requirement, exporter.distribution("optimum-intel").requires or ())
     return next((each.specifier for each in required if each.name == package and not each.marker), SpecifierSet())
-
-
-def _cache() -> Path:
-    """Compiled packages come along, so each kind of Python has its own."""
-    return (user_cache() / f"{sys.implementation.cache_tag}-{sysconfig.get_platform()}").absolute()
 
 
 def _folder_name(wanted: SpecifierSet) -> str:
@@ -88,7 +79,7 @@ def _folder_name(wanted: SpecifierSet) -> str:
 
 
 def _cached(wanted: SpecifierSet) -> Path | None:
-    releases = {_release_in(folder): folder for folder in _cache().glob("transformers-*")}
+    releases = {_release_in(folder): folder for folder in installer.cache().glob("transformers-*")}
     fitting = [release for release in releases if release and release in wanted]
     return releases[max(fitting, key=Version)] if fitting else None
 
@@ -98,8 +89,7 @@ def _release_in(folder: Path) -> str | None:
 
 
 def _set_up(wanted: SpecifierSet, folder: Path) -> None:
-    if os.environ.get("HF_HUB_OFFLINE", "").upper() in ("1", "ON", "YES", "TRUE"):
-        raise SetupError("HF_HUB_OFFLINE is set")
+    installer.require_network()
     with locked(folder.with_name("transformers"), "pull that sets up"):
         if _release_in(folder):
             return
@@ -109,7 +99,7 @@ def _set_up(wanted: SpecifierSet, folder: Path) -> None:
         # A short name: pip adds two folders, transformers 100 characters, and most of Windows allows 260 in all.
         scratch = make_scratch_folder(folder.parent, ".")
         try:
-            _install(_command(wanted, scratch / "packages"), scratch)
+            installer.run(_command(wanted, scratch / "packages"), scratch, f"installing transformers{wanted}")
             _copy_packages(scratch / "packages", folder)
         finally:
             discard(scratch)
@@ -124,23 +114,7 @@ def _copy_packages(installed: Path, folder: Path) -> None:
 
 
 def _command(wanted: SpecifierSet, folder: Path) -> list[str]:
-    if not importlib.util.find_spec("pip") and (uv := shutil.which("uv")):  # uv makes environments without pip
-        installer = [uv, "pip", "install", "--python", sys.executable]
-    else:
-        installer = [sys.executable, "-m", "pip", "install", "--no-user", "--no-compile"]
-    pins = [f"numpy=={importlib.metadata.version('numpy')}"]
+    pins = [f"numpy=={exporter.distribution('numpy').version}"]
     if not _is_beyond_exporter(wanted):
         pins.append(f"huggingface-hub{_required_by_exporter('huggingface-hub')}")
-    return [*installer, "--only-binary", ":all:", "--target", str(folder), f"transformers{wanted}", *pins]
-
-
-def _install(command: list[str], scratch: Path) -> None:
-    environment = os.environ | {"TMPDIR": str(scratch), "PYTHONSAFEPATH": "1"}
-    done = subprocess.run(
-        command, stdin=subprocess.DEVNULL, capture_output=True, text=True, errors="replace", env=environment
-    )
-    logger.debug("The installer said:\n%s%s", done.stdout, done.stderr)
-    if done.returncode:
-        lines = done.stderr.strip().splitlines() or [f"exit status {done.returncode}"]
-        cause = next((line for line in reversed(lines) if re.match("(?i)error", line)), lines[-1])
-        raise SetupError(cause[:300])
+    return installer.command("--target", folder, f"transformers{wanted}", *pins)

@@ -1,7 +1,6 @@
 """Running the stages of a conversion, each in a process of its own. This is the pull's side, and `__main__` theirs."""
 
 import errno
-import importlib.util
 import logging
 import os
 import pickle
@@ -21,6 +20,7 @@ from ovms_py.model_files.layout import LANGUAGE_GRAPHS, TEXT_GRAPH, language_gra
 from ovms_py.model_files.provenance import Check
 from ovms_py.progress import TICK_SECONDS, Phase, Progress, report
 from ovms_py.repository import export as package
+from ovms_py.repository.export import exporter
 from ovms_py.repository.export.conversion import CALIBRATION, Conversion, Exporters, Stage
 
 logger = logging.getLogger(__name__)
@@ -40,21 +40,9 @@ _ACTIVITIES = {
 _COMPRESSING = Progress(Phase.CONVERT, "compressing the weights")
 
 
-class NoExporter(SetupError):
-    """The export extra is not installed."""
-
-
 class NeedsTrust(SetupError):
     def __init__(self, name: str) -> None:
         super().__init__(f"{name} runs code of its own to load. If you trust its authors, add --trust_remote_code.")
-
-
-def require_exporter(name: str) -> None:
-    if not (importlib.util.find_spec("optimum") and importlib.util.find_spec("optimum.intel")):
-        raise NoExporter(
-            f"{name} must be converted to OpenVINO's format, which needs the export extra.\n"
-            'Run `pip install "ovms-py[export]"`, or choose a ready model from https://huggingface.co/OpenVINO.'
-        )
 
 
 @cache
@@ -113,9 +101,10 @@ def judge(name: str, checks: Sequence[Check]) -> None:
 
 
 def environment_with(library: Path | None) -> dict[str, str]:
-    """For a process that imports transformers from `library`, or else the installed one."""
-    path = os.pathsep.join(map(str, filter(None, (library, os.environ.get("PYTHONPATH")))))
-    return os.environ | ({"PYTHONPATH": path} if library else {})
+    """For a process that imports the exporter's packages, but transformers from `library` if there is one."""
+    folders = [str(folder) for folder in (library, exporter.cached_packages()) if folder]
+    path = os.pathsep.join(filter(None, (*folders, os.environ.get("PYTHONPATH"))))
+    return os.environ | ({"PYTHONPATH": path} if folders else {})
 
 
 def _run(name: str, stage: Stage, conversion: Conversion) -> Any:
@@ -127,7 +116,9 @@ def _run_process(name: str, stage: Stage, conversion: Conversion | None, scratch
     (scratch / INPUT_FILE).write_bytes(pickle.dumps(conversion))
     result_file.write_bytes(b"")  # a file that is in use can be emptied, but not deleted
     command = [sys.executable, "-P", "-m", package.__name__, str(os.getpid()), stage, str(scratch)]
-    environment = environment_with(conversion.libraries.get(stage) if conversion else None)
+    library = conversion.libraries.get(stage) if conversion else None
+    # The result is tried with the packages that will serve it.
+    environment = dict(os.environ) if stage is Stage.COMPARE else environment_with(library)
     environment |= {"TMPDIR": str(scratch), "PYTHONUNBUFFERED": "1", "PYTHONUTF8": "1"}
     with log.open("wb") as sink:
         process = subprocess.Popen(command, stdin=subprocess.DEVNULL, stdout=sink, stderr=sink, env=environment)

@@ -20,9 +20,9 @@ from ovms_py.model_files.text import read_json
 from ovms_py.processor.from_gguf import refuse_unknown_tokenizer
 from ovms_py.repository.config.graph import GRAPH_FILE, read_graph, write_graph
 from ovms_py.repository.config.model_settings import default_graph
-from ovms_py.repository.export import architectures, lora, plan, releases
+from ovms_py.repository.export import architectures, exporter, lora, plan, releases
 from ovms_py.repository.export.conversion import Conversion, Stage, optimum_arguments
-from ovms_py.repository.export.stages import export, require_exporter
+from ovms_py.repository.export.stages import export
 from ovms_py.repository.paths import stays_inside
 from ovms_py.repository.pull.resources import Needs, check_fit, conversion_needs
 from ovms_py.repository.pull.sources import FolderFiles, Source, SourceFiles, on_hub
@@ -151,7 +151,7 @@ def _find_base(adapter: Source, described: lora.Lora) -> Source:
 
 
 def _plan_conversion(source: Source, base: Download, adapter: Download | None, output: Path) -> Conversion:
-    """Refuses what cannot be converted here, and sets up the releases of transformers that the stages need."""
+    """Refuses what cannot be converted here, and sets up the packages that the stages need."""
     name, config, kind = source.name, ModelFolder(base.folder).config, _kind(source, base)
     _refuse_unservable(source, base, kind)
     settings = source.export if plan.may_run_code(config) else replace(source.export, trust_remote_code=False)
@@ -160,8 +160,8 @@ def _plan_conversion(source: Source, base: Download, adapter: Download | None, o
     conversion = Conversion(
         kind, base.folder, output, arguments, adapter.folder if adapter else None, calibrates=calibrates
     )
-    require_exporter(name)
     _refuse_incomplete(base, adapter)
+    exporter.provide(name)
     bounds = plan.transformers_bounds(name, kind, config, conversion.trusts_code)
     check_fit(name, _needs(conversion, base, adapter), output.parent)
     folders = {each: releases.provide(name, each) for each in dict.fromkeys(bounds.values())}

@@ -1,0 +1,104 @@
+"""Running pip or uv, to put packages for the exporter into the cache folder. The server's own are never changed."""
+
+import importlib.util
+import logging
+import os
+import re
+import shutil
+import subprocess
+import sys
+import sysconfig
+import tempfile
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from contextvars import ContextVar
+from pathlib import Path
+
+from ovms_py.errors import SetupError
+from ovms_py.progress import TICK_SECONDS, Phase, Progress, report
+from ovms_py.user_cache import user_cache
+
+logger = logging.getLogger(__name__)
+
+_is_forbidden = ContextVar("is_forbidden", default=False)
+
+
+class NotInstalled(SetupError):
+    """A conversion needs packages that are absent, and that could not or may not be installed."""
+
+
+@contextmanager
+def forbidden() -> Iterator[None]:
+    """Nothing is installed for the work of this thread. What was set up before is used."""
+    token = _is_forbidden.set(True)
+    try:
+        yield
+    finally:
+        _is_forbidden.reset(token)
+
+
+def require_permission(need: str) -> None:
+    if _is_forbidden.get():
+        raise NotInstalled(
+            f"{need}, and this request may install nothing.\n"
+            "Run `ovms-py pull` for this model on the server, or choose a ready model such as those of OpenVINO/."
+        )
+
+
+def require_network() -> None:
+    if os.environ.get("HF_HUB_OFFLINE", "").upper() in ("1", "ON", "YES", "TRUE"):
+        raise SetupError("HF_HUB_OFFLINE is set")
+
+
+def cache() -> Path:
+    """Compiled packages come along, so each kind of Python has its own."""
+    return (user_cache() / f"{sys.implementation.cache_tag}-{sysconfig.get_platform()}").absolute()
+
+
+def command(*arguments: str | Path) -> list[str]:
+    """Takes only wheels, so no package's build script runs."""
+    if uv := _uv():
+        installer = [uv, "pip", "install", "--python", sys.executable]
+    else:
+        installer = [sys.executable, "-m", "pip", "install", "--no-user", "--no-compile", "--ignore-installed"]
+    return [*installer, "--only-binary", ":all:", *map(str, arguments)]
+
+
+def versions_offered(package: str, scratch: Path) -> list[str]:
+    """By the user's indexes, for this Python. uv cannot list them."""
+    if _uv():
+        return []
+    listing = [sys.executable, "-m", "pip", "index", "versions", "--only-binary", ":all:", package]
+    with suppress(SetupError):  # the installation will say what is wrong
+        if found := re.search("(?m)^Available versions: (.*)", run(listing, scratch, f"looking for {package}")):
+            return found[1].strip().split(", ")
+    return []
+
+
+def run(arguments: Sequence[str], scratch: Path, activity: str, variables: Mapping[str, str] | None = None) -> str:
+    """Runs a command in `scratch`, and returns its output. Raises SetupError with the line that says why it failed."""
+    environment = os.environ | {"TMPDIR": str(scratch), "PYTHONSAFEPATH": "1", "PYTHONUTF8": "1", **(variables or {})}
+    with tempfile.TemporaryFile(dir=scratch) as log:
+        process = subprocess.Popen(
+            arguments, cwd=scratch, env=environment, stdin=subprocess.DEVNULL, stdout=log, stderr=log
+        )
+        try:
+            while process.returncode is None:
+                report(Progress(Phase.SET_UP, activity))
+                with suppress(subprocess.TimeoutExpired):
+                    process.wait(TICK_SECONDS)
+        finally:
+            process.kill()
+            process.wait()
+        log.seek(0)
+        output = log.read().decode(errors="replace")
+    logger.debug("The installer said:\n%s", output)
+    if process.returncode:
+        lines = output.strip().splitlines() or [f"exit status {process.returncode}"]
+        raise SetupError(next((line for line in reversed(lines) if re.match(r"(?i)\w*error", line)), lines[-1])[:300])
+    return output
+
+
+def _uv() -> str | None:
+    """uv makes environments without pip."""
+    return None if importlib.util.find_spec("pip") else shutil.which("uv")
