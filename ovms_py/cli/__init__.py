@@ -5,6 +5,7 @@ import os
 import sys
 from collections.abc import Sequence
 
+from ovms_py.cli.terminal import printable
 from ovms_py.errors import SetupError
 
 
@@ -22,7 +23,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
             logs.configure(given.log_level, given.log_path)
             modes.run(given)
     except (SetupError, OSError) as error:
-        sys.exit(f"ovms-py: {error}")
+        sys.exit(printable(f"ovms-py: {error}"))
     except KeyboardInterrupt:
         sys.exit(130)
 

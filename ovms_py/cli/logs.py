@@ -5,21 +5,20 @@ import sys
 from contextlib import suppress
 from pathlib import Path
 
+from ovms_py.cli.terminal import printable
 from ovms_py.errors import SetupError
 
 LEVELS = ("TRACE", "DEBUG", "INFO", "WARNING", "ERROR")
 
-# Only a record's first line starts in the first column, so no text inside a record can pass for another.
-_CONTROLS = (*range(0x09), *range(0x0B, 0x20), *range(0x7F, 0xA0), 0x2028, 0x2029)
-_ESCAPES = {code: ascii(chr(code))[1:-1] for code in _CONTROLS} | {ord("\n"): "\n    "}
-
 
 class Formatter(logging.Formatter):
-    def __init__(self) -> None:
-        super().__init__("%(asctime)s %(levelname)-7s %(message)s", "%Y-%m-%d %H:%M:%S")
+    """Only a record's first line starts in the first column, so no text inside a record can pass for another."""
+
+    def __init__(self, *, is_plain: bool = False) -> None:
+        super().__init__("%(message)s" if is_plain else "%(asctime)s %(levelname)-7s %(message)s", "%Y-%m-%d %H:%M:%S")
 
     def format(self, record: logging.LogRecord) -> str:
-        return super().format(record).translate(_ESCAPES)
+        return printable(super().format(record)).replace("\n", "\n    ")
 
 
 class _RotatableFile(logging.handlers.WatchedFileHandler):
@@ -46,8 +45,8 @@ class _RotatableFile(logging.handlers.WatchedFileHandler):
             stream.close()
 
 
-def configure(level: str, path: Path | None) -> None:
-    """TRACE is DEBUG with the libraries' records too."""
+def configure(level: str, path: Path | None, *, is_plain: bool = False) -> None:
+    """TRACE is DEBUG with the libraries' records too. A plain log has no time or level, except in its file."""
     handlers: list[logging.Handler] = [logging.StreamHandler()]
     if path:
         try:
@@ -56,7 +55,7 @@ def configure(level: str, path: Path | None) -> None:
         except OSError as error:
             raise SetupError(f"Cannot write the log to {path}: {error.strerror}. Choose another --log_path.") from None
     for handler in handlers:
-        handler.setFormatter(Formatter())
+        handler.setFormatter(Formatter(is_plain=is_plain and handler is handlers[0]))
     libraries = {"TRACE": "DEBUG", "ERROR": "ERROR"}.get(level, "WARNING")
     logging.basicConfig(level=libraries, handlers=handlers, force=True)
     for package in ("ovms_py", "io_processing"):

@@ -12,6 +12,7 @@ from pathlib import Path
 
 from ovms_py.cli import one_model, translate
 from ovms_py.cli.flags import WITHOUT_EFFECT
+from ovms_py.cli.progress_line import showing_pulls
 from ovms_py.cli.terminal import table, versions
 from ovms_py.errors import SetupError
 from ovms_py.model_files.folder import ModelFolder
@@ -91,6 +92,7 @@ def _configure(given: Namespace) -> None:
     print(f"Wrote {one_model.store_flags(given)[0].folder / GRAPH_FILE}")
 
 
+@showing_pulls()
 def _update_model(given: Namespace) -> None:
     name = _stored_name(given)
     folder = translate.repository(given) / name
@@ -100,7 +102,7 @@ def _update_model(given: Namespace) -> None:
         raise SetupError(f"{translate.repository(given)} holds no model {name}. --list_models shows what it holds.")
     if flags := translate.flags_given(given, *translate.MODEL_FLAGS, "weight_format", "extra_quantization_params"):
         raise SetupError(f"--update_model keeps a model's settings. To change {flags}, use --pull.")
-    weights = folder / given.gguf_filename if given.gguf_filename else _served(folder)[1]
+    weights = folder / given.gguf_filename if given.gguf_filename else served(folder)[1]
     source = one_model.source(given) if given.source_model else _recorded_source(name, weights)
     gguf = weights.relative_to(folder).as_posix() if weights.suffix == ".gguf" and folder in weights.parents else None
     source = replace(source, gguf_filename=source.gguf_filename or gguf, export=translate.export_settings(given))
@@ -112,11 +114,16 @@ def _update_model(given: Namespace) -> None:
 
 
 def _delete_model(given: Namespace) -> None:
-    name, root = _stored_name(given), translate.repository(given)
+    name = _stored_name(given)
     if given.gguf_filename:
         raise SetupError(f"--delete_model deletes all of {name}. To be rid of one GGUF file, delete that file.")
+    delete(given, name)
+    print(f"Deleted {translate.repository(given) / name}")
+
+
+def delete(given: Namespace, name: str) -> None:
+    root = translate.repository(given)
     pull.delete(root, name)
-    print(f"Deleted {root / name}")
     path = translate.config_path(given) or root / config_json.CONFIG_FILE
     with suppress(SetupError):
         for entry in config_json.read_config(path).entries:
@@ -135,14 +142,14 @@ def _list_models(given: Namespace) -> None:
 
 
 def _details(root: Path, name: str) -> tuple[str, ...]:
-    kind, weights = _served(root / name)
+    kind, weights = served(root / name)
     model = ModelFolder(weights).summary
     revision = _pin(model.revision, model.pinned) if model.revision else None
     cells = (name, kind, model.architecture, model.precision, human_size(model.size), revision)
-    return tuple("-" if cell is None else cell if cell.isprintable() else ascii(cell) for cell in cells)
+    return tuple("-" if cell is None else cell for cell in cells)
 
 
-def _served(folder: Path) -> tuple[str | None, Path]:
+def served(folder: Path) -> tuple[str | None, Path]:
     """A folder's kind, if it can be served, and the weights that its graph names."""
     try:
         graph = stored_graph(folder) or default_graph(folder)
@@ -227,10 +234,7 @@ def _inspect_model(given: Namespace) -> None:
 def _status(given: Namespace) -> None:
     from ovms_py.cli import remote
 
-    if rows := remote.status(translate.server_settings(given, None)):
-        print(table([remote.STATUS_HEADINGS, *rows]))
-    else:
-        print("No model is loaded.")
+    print(remote.status_table(remote.Remote(translate.server_settings(given, None)).loaded()))
 
 
 def _unload(given: Namespace) -> None:
@@ -240,7 +244,7 @@ def _unload(given: Namespace) -> None:
     from ovms_py.cli import remote
 
     for name in (first, *given.aliases):
-        print(remote.unload(translate.server_settings(given, None), name))
+        print(remote.Remote(translate.server_settings(given, None)).unload(name))
 
 
 def _check(given: Namespace) -> None:

@@ -12,6 +12,7 @@ from pathlib import Path
 
 from io_processing import formats
 from ovms_py.cli import translate
+from ovms_py.cli.progress_line import showing_pulls
 from ovms_py.cli.terminal import command_line
 from ovms_py.errors import SetupError
 from ovms_py.kinds import KINDS, TEXT
@@ -120,6 +121,7 @@ def _weights_of(graph: Graph) -> str:
     return str(graph.options["models_path"]).removeprefix("./")
 
 
+@showing_pulls()
 def _pull_if_needed(given: Namespace, update: bool = False) -> LocalModel:
     check_flags(given)
     repository, overwrite, fetched = translate.repository(given), bool(given.overwrite_models), False

@@ -1,32 +1,111 @@
-"""Commands for a server that is running. They find it by the flags that it was started with."""
+"""A client of a server that is running. Commands find it by the flags that it was started with."""
 
 import json
 import re
 import ssl
 import time
-import urllib.error
-import urllib.request
-from http.client import HTTPException
+from collections.abc import AsyncIterator, Iterable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+import httpx
+
+from ovms_py.cli.terminal import printable, table
 from ovms_py.errors import SetupError
 from ovms_py.memory import GIGABYTE
 from ovms_py.model_files.text import read_text
 from ovms_py.settings import ServerSettings
 
 _TIMEOUT_SECONDS = 30
-STATUS_HEADINGS = ("NAME", "STATE", "DEVICE", "PROCESS", "MEMORY", "CONTEXT", "RUNNING", "WAITING", "UNLOADS")
+_LOOPBACK_SECONDS = 0.5  # to connect. Windows takes two seconds to report that nothing listens there
+_STATUS_HEADINGS = ("NAME", "STATE", "DEVICE", "PROCESS", "MEMORY", "CONTEXT", "RUNNING", "WAITING", "UNLOADS")
 
 
-def status(server: ServerSettings) -> list[tuple[str, ...]]:
-    """A row under STATUS_HEADINGS for each loaded model."""
-    return [_row(model) for model in _call(server, "/v1/status")["models"]]
+class NoServer(SetupError):
+    """Nothing answers there, or another program does."""
 
 
-def unload(server: ServerSettings, name: str) -> str:
-    is_loaded = _call(server, "/v1/unload", {"model": name})["loaded"]
-    return f"{name} will be unloaded when its requests have ended" if is_loaded else f"{name} is unloaded"
+class Refusal(SetupError):
+    def __init__(self, message: str, status: int) -> None:
+        super().__init__(printable(message))
+        self.status = status
+
+
+class Remote:
+    """Its methods raise NoServer or Refusal."""
+
+    def __init__(self, server: ServerSettings) -> None:
+        self.url = server.url(server.addresses[0], server.port)
+        key = server.api_key and b"Bearer " + server.api_key.encode(errors="surrogateescape")
+        self._connect_seconds = _LOOPBACK_SECONDS if "//127.0.0.1:" in self.url else _TIMEOUT_SECONDS
+        # No proxy, which is meant for the hub and would see the key.
+        self._options: dict[str, Any] = {"trust_env": False, "verify": _tls_context(server)}
+        self._options["headers"] = {"Authorization": key} if key else {}
+
+    def loaded(self) -> list[dict[str, Any]]:
+        with self._errors():
+            return list(self.call("/v1/status")["models"])
+
+    def unload(self, name: str) -> str:
+        with self._errors():
+            is_loaded = self.call("/v1/unload", {"model": name})["loaded"]
+        return f"{name} will be unloaded when its requests have ended" if is_loaded else f"{name} is unloaded"
+
+    def call(self, path: str, body: object = None) -> Any:
+        timeout = httpx.Timeout(_TIMEOUT_SECONDS, connect=self._connect_seconds)
+        with self._errors(), httpx.Client(timeout=timeout, **self._options) as client:
+            response = client.send(self._request(client, path, body))
+            self._check(response)
+            return response.json()
+
+    async def stream(self, path: str, body: object) -> AsyncIterator[Any]:
+        """Lines of JSON. It is asynchronous because Ctrl-C does not end a blocking read on Windows."""
+        with self._errors():
+            async with httpx.AsyncClient(
+                timeout=httpx.Timeout(None, connect=_TIMEOUT_SECONDS), **self._options
+            ) as client:
+                response, rest = await client.send(self._request(client, path, body), stream=True), b""
+                if not response.is_success:
+                    await response.aread()
+                    self._check(response)
+                async for piece in response.aiter_bytes():  # not its lines, which also end at U+2028 inside a string
+                    *lines, rest = (rest + piece).split(b"\n")
+                    for line in lines:
+                        yield json.loads(line)
+
+    def _request(self, client: httpx.Client | httpx.AsyncClient, path: str, body: object) -> httpx.Request:
+        if body is None:
+            return client.build_request("GET", self.url + path)
+        headers = {"Content-Type": "application/json"}
+        return client.build_request("POST", self.url + path, content=json.dumps(body), headers=headers)
+
+    def _check(self, response: httpx.Response) -> None:
+        if response.status_code == 401:
+            remedy = "Give it in --api_key_file or the variable API_KEY."
+            raise Refusal(f"The server at {self.url} needs its API key. {remedy}", 401)
+        if not response.is_success:
+            try:
+                error = response.json()["error"]
+                message = error if isinstance(error, str) else str(error["message"])  # Ollama's form, or OpenAI's
+            except (ValueError, LookupError, TypeError):
+                raise NoServer(f"The server at {self.url} answered {response.status_code}. Is it ovms-py?") from None
+            raise Refusal(message, response.status_code)
+
+    @contextmanager
+    def _errors(self) -> Iterator[None]:
+        try:
+            yield
+        except (httpx.HTTPError, httpx.InvalidURL, ValueError, LookupError, TypeError) as error:
+            raise NoServer(
+                f"No ovms-py answers at {self.url}: {printable(str(error) or type(error).__name__).rstrip('.')}.\n"
+                "Give the --rest_port, --rest_bind_address and --tls_certificate that it was started with."
+            ) from None
+
+
+def status_table(loaded: Iterable[dict[str, Any]]) -> str:
+    rows = list(map(_row, loaded))
+    return table([_STATUS_HEADINGS, *rows]) if rows else "No model is loaded."
 
 
 def _row(model: dict[str, Any]) -> tuple[str, ...]:
@@ -44,34 +123,13 @@ def _row(model: dict[str, Any]) -> tuple[str, ...]:
     return tuple(map(str, cells))
 
 
-def _call(server: ServerSettings, path: str, body: object = None) -> Any:
-    url = server.url(server.addresses[0], server.port)
-    request = urllib.request.Request(url + path, None if body is None else json.dumps(body).encode())
-    if server.api_key:
-        key = server.api_key.encode(errors="surrogateescape").decode("latin-1")
-        request.add_unredirected_header("Authorization", f"Bearer {key}")
-    # No proxy, which is meant for the hub and would see the key.
-    handlers = urllib.request.ProxyHandler({}), urllib.request.HTTPSHandler(context=_tls_context(server))
-    try:
-        with urllib.request.build_opener(*handlers).open(request, timeout=_TIMEOUT_SECONDS) as response:
-            return json.load(response)
-    except urllib.error.HTTPError as refusal:
-        raise SetupError(_explain(url, refusal)) from None
-    except (OSError, HTTPException, ValueError) as error:
-        raise SetupError(
-            f"No ovms-py answers at {url}: {getattr(error, 'reason', error)}.\n"
-            "Give the --rest_port, --rest_bind_address and --tls_certificate that it was started with."
-        ) from None
-
-
-def _tls_context(server: ServerSettings) -> ssl.SSLContext | None:
+def _tls_context(server: ServerSettings) -> ssl.SSLContext:
     """Trusts only the server's own certificate, under any host name, and even if it is self-signed."""
-    if not server.tls_certificate:
-        return None
     context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
-    context.check_hostname = False
-    context.verify_flags |= ssl.VERIFY_X509_PARTIAL_CHAIN
-    context.load_verify_locations(cadata=_first_certificate(server.tls_certificate))
+    if server.tls_certificate:
+        context.check_hostname = False
+        context.verify_flags |= ssl.VERIFY_X509_PARTIAL_CHAIN
+        context.load_verify_locations(cadata=_first_certificate(server.tls_certificate))
     return context
 
 
@@ -80,12 +138,3 @@ def _first_certificate(path: Path) -> str:
     if found := re.search(f"{ssl.PEM_HEADER}.*?{ssl.PEM_FOOTER}", read_text(path), re.DOTALL):
         return found[0]
     raise SetupError(f"{path} holds no certificate in PEM format.")
-
-
-def _explain(url: str, refusal: urllib.error.HTTPError) -> str:
-    if refusal.code == 401:
-        return f"The server at {url} needs its API key. Give it in --api_key_file or the variable API_KEY."
-    try:
-        return str(json.load(refusal)["error"]["message"])
-    except (ValueError, LookupError, TypeError):
-        return f"The server at {url} answered {refusal.code}. Is it ovms-py?"

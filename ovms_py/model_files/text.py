@@ -12,7 +12,7 @@ def read_text(path: Path) -> str:
     """Reads UTF-8 or UTF-16, with or without a byte-order mark, and with any line ending."""
     try:
         data = path.read_bytes()
-        text = data.decode(_encoding(data))
+        text = data.decode(encoding_of(data))
     except OSError as error:
         raise SetupError(f"Cannot read {path}: {error.strerror}.") from None
     except UnicodeDecodeError as error:
@@ -21,7 +21,7 @@ def read_text(path: Path) -> str:
     return text.replace("\r\n", "\n").replace("\r", "\n")
 
 
-def _encoding(data: bytes) -> str:
+def encoding_of(data: bytes) -> str:
     """Windows PowerShell writes UTF-16. Without a mark, the zero byte of its first character gives it away."""
     if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
         return "utf-16"
