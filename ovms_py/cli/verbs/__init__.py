@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from ovms_py.cli import logs
 from ovms_py.cli.translate import REPOSITORY_VARIABLE
-from ovms_py.cli.verbs import manage, syntax
+from ovms_py.cli.verbs import syntax
 
 
 def are_meant(arguments: Sequence[str]) -> bool:
@@ -16,5 +16,14 @@ def are_meant(arguments: Sequence[str]) -> bool:
 
 def run(arguments: Sequence[str]) -> None:
     given = syntax.parse(arguments)
-    logs.configure(given.log_level or "INFO", given.log_path)
-    manage.serve(given)
+    logs.configure(given.log_level or "INFO", given.log_path, is_plain=given.verb != "serve")
+
+    # Imported here, so that neither the flags nor the help wait for an HTTP client and a line editor.
+    if given.verb == "run" and given.model:
+        from ovms_py.cli.verbs import answer
+
+        answer.run(given)
+    else:
+        from ovms_py.cli.verbs import manage
+
+        manage.VERBS[given.verb](given)

@@ -35,6 +35,8 @@ _ADDRESS = ("rest_port", "rest_bind_address", "api_key_file", "tls_certificate")
 _PULLING = (*(name for name in flags.GROUPS["pulling and listing"] if name != "details"), "model_name")
 _MODEL = (*translate.MODEL_FLAGS, "cache_dir")
 _REPLIES = tuple(flags.GROUPS["tool calls, reasoning and runaway replies, for all models"])
+# With any of these, `run` loads the model itself.
+LOADING_FLAGS = (*translate.PULL_FLAGS, *_MODEL, *_REPLIES, "chat_template")
 _FOR_ONE_MODEL = (*flags.GROUPS["what to serve"], *flags.GROUPS["pulling and listing"], "task", "chat_template", "json")
 
 _SOURCE = "a stored model, ORG/NAME or a URL on the hub, ORG/NAME:Q4_K_M for a GGUF file, or a folder"
