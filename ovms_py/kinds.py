@@ -10,6 +10,11 @@ VISION_EXPORT_TASK = "image-text-to-text"
 _VISION_KEYS = ("vision_config", "img_processor", "mm_vision_tower", "vision_lora")
 
 
+def describes_eagle3(config: Mapping[str, Any]) -> bool:
+    """An EAGLE3 draft is one layer that reads another model's hidden states, and uses its tokenizer and embeddings."""
+    return "eagle3" in str(config.get("architectures")).lower()
+
+
 def describes_vision(config: Mapping[str, Any]) -> bool:
     """Whether a config.json is that of a vision-language model."""
     return any(config.get(key) for key in _VISION_KEYS) or "vision_config" in (config.get("thinker_config") or ())

@@ -1,6 +1,7 @@
 """Which files make up a model: a folder as optimum-intel exports it, or a GGUF file."""
 
 import glob
+import os
 import re
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
@@ -9,7 +10,7 @@ from pathlib import Path
 TEXT_GRAPH = "openvino_model.xml"
 VISION_LANGUAGE_GRAPH = "openvino_language_model.xml"  # it reads embeddings, which graphs beside it make
 LANGUAGE_GRAPHS = (TEXT_GRAPH, VISION_LANGUAGE_GRAPH)
-TOKENIZER_GRAPH = "openvino_tokenizer.xml"
+TOKENIZER_GRAPH, DETOKENIZER_GRAPH = "openvino_tokenizer.xml", "openvino_detokenizer.xml"
 # For its older calculators, OVMS's export script wrote a *split export*: PART/VERSION/model.xml, and no config files.
 _SPLIT_SCORERS, _SPLIT_TOKENIZER = ("embeddings", "rerank"), "tokenizer"
 
@@ -36,6 +37,13 @@ def tokenizer_graph(folder: Path) -> Path:
 
 def is_vision_export(folder: Path) -> bool:
     return language_graph(folder) == folder / VISION_LANGUAGE_GRAPH
+
+
+def hub_cache_entry(path: Path) -> Path | None:
+    """The folder models--ORG--NAME of huggingface_hub's cache that `path` is or lies in, with links resolved."""
+    real = Path(os.path.realpath(path))  # Path.resolve raises on a loop of links
+    named = (folder for folder in (real, *real.parents) if folder.name.startswith("models--"))
+    return next((folder for folder in named if (folder / "snapshots").is_dir()), None)
 
 
 def first_gguf_part(name: str) -> str:

@@ -1,15 +1,13 @@
 """A model's tokenizer, templates and defaults, from a folder as optimum-intel lays it out."""
 
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
-
-import tokenizers
 
 from ovms_py.errors import SetupError
 from ovms_py.model_files.folder import ModelFolder
 from ovms_py.model_files.layout import tokenizer_graph
 from ovms_py.model_files.text import read_json, read_text
+from ovms_py.model_files.tokenizer_json import load_tokenizer_json, named_tokens
 from ovms_py.processor import damage, openvino_tokenizer
 from ovms_py.processor.description import Description, TemplateText
 from ovms_py.processor.tokenizer import from_library
@@ -30,9 +28,9 @@ def read_folder(model: ModelFolder, *, generates: bool) -> Description:
     folder, config, settings = model.path, model.text_config | model.config, model.tokenizer_config
     rt_info = _rt_info(folder)
 
-    special_tokens = dict(_special_tokens(settings))
+    special_tokens = dict(named_tokens(settings))
     if (folder / "tokenizer.json").exists():
-        loaded = _load_tokenizer(folder, settings, special_tokens)
+        loaded = load_tokenizer_json(folder, settings)
         repair = damage.repair(model, loaded, generates=generates)
         tokenizer = from_library(loaded)
     else:
@@ -84,34 +82,6 @@ def _rt_info(folder: Path) -> dict[str, str]:
     graph = openvino_tokenizer.TokenizerXml(path)
     names = ("chat_template", "bos_token_id", "eos_token_id", "pad_token_id")
     return {name: note for name in names if (note := graph.note(name))}
-
-
-def _special_tokens(settings: dict[str, Any]) -> Iterator[tuple[str, str]]:
-    extra = settings.get("extra_special_tokens")
-    for name, value in (settings | (extra if isinstance(extra, dict) else {})).items():
-        text = value.get("content") if isinstance(value, dict) else value
-        if name.endswith("_token") and isinstance(text, str) and text:
-            yield name, text
-
-
-def _load_tokenizer(folder: Path, settings: dict[str, Any], special_tokens: dict[str, str]) -> tokenizers.Tokenizer:
-    path = folder / "tokenizer.json"
-    text = read_text(path)
-    try:
-        tokenizer = tokenizers.Tokenizer.from_str(text)
-    except Exception as error:  # the library raises nothing narrower
-        raise SetupError(f"{path} is not a valid tokenizer: {error}") from error
-    # transformers also honours tokens that only tokenizer_config.json declares.
-    try:
-        declared = sorted((int(token), entry) for token, entry in (settings.get("added_tokens_decoder") or {}).items())
-        missing = [tokenizers.AddedToken(**entry) for token, entry in declared if tokenizer.id_to_token(token) is None]
-    except (AttributeError, TypeError, ValueError, OverflowError) as error:
-        raise SetupError(f"{folder / 'tokenizer_config.json'}: added_tokens_decoder is malformed: {error}") from error
-    tokenizer.add_tokens(missing)
-    known = {entry.content for entry in tokenizer.get_added_tokens_decoder().values() if entry.special}
-    named = [text for text in special_tokens.values() if text not in known and tokenizer.token_to_id(text) is not None]
-    tokenizer.add_special_tokens(named)
-    return tokenizer
 
 
 def _end_tokens(config: dict[str, Any], path: Path) -> list[int]:

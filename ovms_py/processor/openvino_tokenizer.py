@@ -8,7 +8,8 @@ from xml.etree import ElementTree
 from io_processing.vocabulary import Vocabulary, well_formed
 from ovms_py.errors import SetupError
 from ovms_py.model_files.layout import tokenizer_graph
-from ovms_py.processor.tokenizer import Tokenizer, markup_among, sentence_piece, strips_leading_space
+from ovms_py.model_files.tokenizer_json import markup_among, sentence_piece
+from ovms_py.processor.tokenizer import Tokenizer, strips_leading_space
 
 
 class TokenizerXml:
@@ -48,7 +49,10 @@ def load(folder: Path, *, decodes: bool) -> Tokenizer:
     decodes = decodes or graphs[1].exists()
     needed = [graph.with_suffix(suffix) for graph in graphs[: 1 + decodes] for suffix in (".xml", ".bin")]
     if missing := [file.relative_to(folder).as_posix() for file in needed if not file.is_file()]:
-        raise SetupError(f"{folder} has no whole tokenizer: it holds neither tokenizer.json nor {', '.join(missing)}")
+        raise SetupError(
+            f"{folder} has no whole tokenizer: it holds neither tokenizer.json nor {', '.join(missing)}. "
+            "Copy tokenizer.json and tokenizer_config.json from the original model into it"
+        )
 
     from ovms_py.engine.genai.grammars import load_tokenizer  # 100 MB that tokenizer.json spares the server
 

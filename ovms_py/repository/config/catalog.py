@@ -7,11 +7,12 @@ from pathlib import Path
 
 from ovms_py.errors import SetupError
 from ovms_py.kinds import TEXT
-from ovms_py.model_files.layout import language_graph
+from ovms_py.model_files.layout import hub_cache_entry, language_graph
 from ovms_py.repository.config.config_json import Entry, read_config
 from ovms_py.repository.config.graph import GRAPH_FILE, Graph, read_graph, stored_graph
-from ovms_py.repository.config.model_settings import default_graph, model_settings
+from ovms_py.repository.config.model_settings import default_graph, graph_folder, model_settings
 from ovms_py.repository.paths import is_plain_text, locate, stays_inside
+from ovms_py.repository.versions import allowed_versions, current_version, has_versions, numbered_versions
 from ovms_py.settings import Catalog, ModelSettings
 
 logger = logging.getLogger(__name__)
@@ -58,7 +59,8 @@ class CatalogReader:
     def _read(self, entry: Entry, warnings: list[str]) -> ModelSettings:
         if not entry.base_path and not stays_inside(entry.name):
             raise SetupError(f"The name {entry.name} leads out of the repository. Give the model a base_path.")
-        folder = entry.folder(self._config_path)
+        folder, versions = entry.folder(self._config_path), allowed_versions(entry.model_version_policy)
+        folder = folder if entry.graph_path else graph_folder(folder, versions)
         path = locate(entry.graph_path or GRAPH_FILE, folder)
         if folder.is_file() and folder.suffix == ".gguf":
             folder, graph = folder.parent, default_graph(folder.parent, TEXT, folder.name)
@@ -66,7 +68,7 @@ class CatalogReader:
             folder, graph = path.parent, read_graph(path)
         else:
             graph = default_graph(folder)
-        settings = model_settings(entry.name, folder, graph, self._cache_dir)
+        settings = model_settings(entry.name, folder, graph, self._cache_dir, versions)
         warnings += graph.warnings
         warnings += [f"{self._config_path}: {warning}" for warning in entry.warnings]
         return settings
@@ -82,8 +84,8 @@ class RepositoryReader:
     def __call__(self) -> Catalog:
         models, refused, warnings = [], {}, list[str]()
         for name in stored_names(self._repository):
-            folder = self._repository / name
             try:
+                folder = graph_folder(self._repository / name)
                 graph = stored_graph(folder) or default_graph(folder)
                 models.append(model_settings(name, folder, self._adjust(graph), self._cache_dir))
                 warnings += graph.warnings
@@ -99,7 +101,7 @@ def stored_names(repository: Path) -> list[str]:
 
 
 def list_models(repository: Path) -> list[str]:
-    """The folders that hold a graph or OpenVINO weights, relative to the repository."""
+    """The folders that hold a graph, OpenVINO weights or versions of those, relative to the repository."""
     if not repository.is_dir():
         raise SetupError(f"The repository {repository} is not a folder. Name one with --model_repository_path.")
     return sorted(folder.relative_to(repository).as_posix() for folder in _model_folders(repository))
@@ -108,9 +110,19 @@ def list_models(repository: Path) -> list[str]:
 def _model_folders(repository: Path) -> Iterator[Path]:
     for parent, folders, files in os.walk(repository, followlinks=True):
         folder = Path(parent)
-        if folder != repository and (GRAPH_FILE in files or language_graph(folder)):
+        if folder != repository and (GRAPH_FILE in files or language_graph(folder) or _has_only_versions(folder)):
             yield folder
             folders.clear()  # a draft model inside belongs to this one
         # Hidden folders hold unfinished pulls, and a link to a parent folder would make the walk endless.
         above = {folder.resolve(), *(path.resolve() for path in folder.parents)}
         folders[:] = [name for name in folders if not name.startswith(".") and (folder / name).resolve() not in above]
+
+
+def _has_only_versions(folder: Path) -> bool:
+    """If it also holds other models, it is a publisher's folder, and the numbers are names."""
+    if not has_versions(folder):
+        return False
+    version = current_version(folder)
+    if not (language_graph(version) or (version / GRAPH_FILE).exists() or any(version.glob("*.gguf"))):
+        return False
+    return bool(hub_cache_entry(folder)) or set(_model_folders(folder)) <= set(numbered_versions(folder).values())

@@ -53,6 +53,7 @@ class Entry(_Object):
     name: str
     base_path: str = ""
     graph_path: str = ""
+    model_version_policy: Any = None  # read with the model, so that a wrong one does not stop the others
 
     @field_validator("name")
     @classmethod

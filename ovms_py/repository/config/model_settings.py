@@ -1,15 +1,18 @@
 """From a folder and its options, whether flags or a graph gave them, to the settings of one model."""
 
 import dataclasses
+from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
 from ovms_py.errors import SetupError
-from ovms_py.kinds import EMBEDDINGS, Kind
-from ovms_py.model_files.layout import TEXT_GRAPH, first_gguf_part, is_vision_export, language_graph
-from ovms_py.repository.config.graph import Graph, Options, pooling_for_ovms
+from ovms_py.kinds import EMBEDDINGS, Kind, describes_eagle3
+from ovms_py.model_files.folder import ModelFolder
+from ovms_py.model_files.layout import TEXT_GRAPH, first_gguf_part, hub_cache_entry, is_vision_export, language_graph
+from ovms_py.repository.config.graph import GRAPH_FILE, Graph, Options, pooling_for_ovms
 from ovms_py.repository.paths import locate
 from ovms_py.repository.recognition import NotServed, recognise, refuse_other_kinds, refuse_other_pipelines
+from ovms_py.repository.versions import current_version, model_name, owner_of
 from ovms_py.settings import NPU_CACHING, DraftSettings, ModelSettings, SchedulerSettings, is_npu
 
 _SCHEDULER_FIELDS = [field.name for field in dataclasses.fields(SchedulerSettings)]
@@ -20,25 +23,33 @@ _SAME_NAME = (
 _AT_LEAST_ONE = ("max_num_seqs", "max_num_batched_tokens", "max_tokens_limit", "best_of_limit", "max_allowed_chunks")
 
 
+def graph_folder(folder: Path, versions: Collection[int] | None = None) -> Path:
+    """Where a model's graph is, or would be. One beside its versions holds for them all."""
+    return folder if (folder / GRAPH_FILE).exists() else current_version(folder, versions)
+
+
 def default_graph(folder: Path, kind: Kind | None = None, weights: str | None = None) -> Graph:
     """The graph of a model that has none. It sets only what OVMS would otherwise get wrong."""
-    weights = weights or _find_weights(folder)
-    kind = kind or recognise(folder, folder.name)
+    version = folder if weights and weights != "./" else current_version(folder)
+    weights = weights or (_find_weights(folder) if version == folder else "./")
+    kind = kind or recognise(version, model_name(owner_of(version)).rpartition("/")[2])
     options: dict[str, Any] = {"models_path": weights}
     if kind.writes_text:
         options["enable_prefix_caching"] = True
-    elif kind == EMBEDDINGS and (pooling := pooling_for_ovms(locate(weights, folder))):
+    elif kind == EMBEDDINGS and (pooling := pooling_for_ovms(locate(weights, version))):
         options["pooling"] = pooling
     return Graph(kind, options)
 
 
-def model_settings(name: str, folder: Path, graph: Graph, cache_dir: Path | None) -> ModelSettings:
-    """`folder` is where the graph's relative paths start."""
+def model_settings(
+    name: str, folder: Path, graph: Graph, cache_dir: Path | None, versions: Collection[int] | None = None
+) -> ModelSettings:
+    """`folder` is where the graph's relative paths start. `versions` are the numbered ones that may be served."""
     options = graph.options
     path = locate(options["models_path"], folder)
     if not path.exists():
         raise SetupError(f"{path} does not exist. Correct models_path in the graph in {folder}.")
-    if path.is_dir() and not language_graph(path):
+    if (path := current_version(path, versions)).is_dir() and not language_graph(path):
         path = locate(_find_weights(path), path)
     pipeline_type = options.get("pipeline_type", "AUTO").replace("VLM", "LM")  # its files say if it takes images
     refuse_other_pipelines(pipeline_type)
@@ -82,10 +93,12 @@ def _draft(folder: Path, options: Options, main: SchedulerSettings) -> DraftSett
     if not options.get("draft_models_path"):
         return None
     scheduler = _scheduler(main, options, prefix="draft_")
+    path = current_version(locate(options["draft_models_path"], folder))
     return DraftSettings(
-        path=locate(options["draft_models_path"], folder),
+        path=path,
         device=options.get("draft_device") or None,
-        eagle3_mode=options.get("draft_eagle3_mode", False),
+        # The engine tells such a draft by its files, whatever the graph says.
+        eagle3_mode=options.get("draft_eagle3_mode", False) or describes_eagle3(ModelFolder(path).config),
         scheduler=None if scheduler == main else scheduler,
     )
 
@@ -100,6 +113,8 @@ def _find_weights(folder: Path) -> str:
     refuse_other_kinds(folder, names)
     if language_graph(folder):
         return "./"
+    if hub_cache_entry(folder):  # publishers give a quantisation with several parts a folder of its own
+        names |= {file.relative_to(folder).as_posix() for file in folder.glob("*/*.gguf")}
     ggufs = sorted(name for name in names if name.endswith(".gguf") and name == first_gguf_part(name))
     if len(ggufs) == 1:
         return ggufs[0]

@@ -22,7 +22,7 @@ from pathlib import Path
 from ovms_py.errors import SetupError
 from ovms_py.model_files.filesystem import is_in_use, remove_tree
 from ovms_py.model_files.folder import ModelFolder
-from ovms_py.model_files.layout import TEXT_GRAPH, language_graph
+from ovms_py.model_files.layout import TEXT_GRAPH, hub_cache_entry, language_graph
 from ovms_py.model_files.provenance import Provenance, Quantisation, read_provenance, record_path, write_provenance
 from ovms_py.progress import Phase, Progress, report
 from ovms_py.repository.config.catalog import list_models
@@ -36,6 +36,7 @@ from ovms_py.repository.pull.sources import NEWEST, FolderFiles, Source, SourceF
 from ovms_py.repository.pull.staging import Staging
 from ovms_py.repository.pull.user_files import UserFiles, digests_of, readable_graph
 from ovms_py.repository.recognition import refuse_other_kinds
+from ovms_py.repository.versions import numbered_versions, refuse_to_write
 from ovms_py.settings import is_npu
 
 logger = logging.getLogger(__name__)
@@ -52,6 +53,7 @@ def pull(source: Source, destination: Path, *, overwrite: bool = False, update: 
     if not (overwrite or update) and _is_already_pulled(source, destination):
         _log_what_is_reused(source, destination)
         return False
+    refuse_to_write(destination)
     destination = destination.resolve()
     staging = Staging(destination)
     with _disk_errors(source, destination), locked(destination):
@@ -75,13 +77,16 @@ def delete(repository: Path, name: str) -> None:
     folder = repository / name
     if not (is_stored_name(name) and folder.parent.resolve().is_relative_to(repository.resolve())):
         raise SetupError(f"{name} is not inside the repository {repository}, so it is not deleted.")
+    if hub_cache_entry(folder) and not folder.is_symlink():
+        raise SetupError(f"{folder} is in the cache of the Hugging Face hub. Delete it with `hf cache rm`.")
     staging = Staging(folder)
     if name not in list_models(repository) and not staging.folder.is_dir():
         raise SetupError(f"{repository} holds no model {name}. --list_models shows what it holds.")
     with _file_errors(f"delete {folder}"), locked(folder):
         staging.recover()
         if name in list_models(repository):
-            if not (folder.is_symlink() or _holds_model(folder) or _graph_leads_to_weights(folder)):
+            holds_model = _holds_model(folder) or numbered_versions(folder) or _graph_leads_to_weights(folder)
+            if not (folder.is_symlink() or holds_model):
                 raise SetupError(f"{folder} has a {GRAPH_FILE} but no model that is served here, so it is not deleted.")
             staging.delete_destination()
         remove_tree(staging.folder)

@@ -13,12 +13,19 @@ from urllib.parse import unquote, urlsplit
 from ovms_py.errors import SetupError
 from ovms_py.kinds import Kind
 from ovms_py.model_files.filesystem import link_or_copy
-from ovms_py.model_files.layout import LANGUAGE_GRAPHS, first_gguf_part, gguf_parts_among, language_graph
+from ovms_py.model_files.layout import (
+    LANGUAGE_GRAPHS,
+    TOKENIZER_GRAPH,
+    first_gguf_part,
+    gguf_parts_among,
+    language_graph,
+)
 from ovms_py.model_files.provenance import read_provenance
 from ovms_py.model_files.sentence_modules import module_folders
 from ovms_py.repository.export import lora
 from ovms_py.repository.export.conversion import ExportSettings
 from ovms_py.repository.paths import is_plain_text, stays_inside
+from ovms_py.repository.versions import current_version, has_versions, model_name
 
 NEWEST = "main"  # asking for this revision lifts a pin
 WEIGHT_SUFFIXES = (".safetensors", ".bin", ".gguf")
@@ -73,7 +80,7 @@ def find_source(written: str, repository: Path, name: str | None = None) -> Sour
     if folder.is_file():
         hint = f"Serve it with --model_path {written}." if folder.suffix == ".gguf" else f"Give {folder.parent}."
         raise SetupError(f"--source_model takes a folder, and {written} is a file. {hint}")
-    name = name or folder.name
+    name = name or model_name(folder)
     if folder.resolve().is_relative_to((repository / name).resolve()):
         name += "-ov"  # the source lies just where its conversion would go
     return Source(name, folder=folder.resolve())
@@ -104,7 +111,7 @@ def _means_folder(written: str, repository: Path) -> bool:
     record = read_provenance(repository / path)
     if language_graph(repository / path) and not (record and record.is_local):
         return False
-    return any(any(path.glob(pattern)) for pattern in _PYTORCH_WEIGHTS)
+    return has_versions(path) or any(any(path.glob(pattern)) for pattern in _PYTORCH_WEIGHTS)
 
 
 def _from_url(written: str) -> Source:
@@ -176,6 +183,11 @@ class SourceFiles(ABC):
     def has_tokenizer(self) -> bool:
         return bool(self._top_level("", _TOKENIZERS))
 
+    @property
+    def has_servable_tokenizer(self) -> bool:
+        """Without a conversion."""
+        return "tokenizer.json" in self.sizes or TOKENIZER_GRAPH in self.sizes
+
     def size_of(self, names: Iterable[str]) -> int:
         return sum(self.sizes[name] or 0 for name in names)
 
@@ -229,6 +241,7 @@ class FolderFiles(SourceFiles):
     def __init__(self, path: Path) -> None:
         if not path.is_dir():
             raise SetupError(f"The folder {path} does not exist.")
+        path = current_version(path)
         self.name, self._path = str(path), path
         folders = {*_SMALL_FILE_FOLDERS, *module_folders(path)}
         files = sorted(file for folder in folders for file in (path / folder).glob("[!.]*"))
