@@ -12,7 +12,8 @@ _VISION_KEYS = ("vision_config", "img_processor", "mm_vision_tower", "vision_lor
 
 def describes_eagle3(config: Mapping[str, Any]) -> bool:
     """An EAGLE3 draft is one layer that reads another model's hidden states, and uses its tokenizer and embeddings."""
-    return "eagle3" in str(config.get("architectures")).lower()
+    is_unnamed = config.get("architectures") == ["LlamaForCausalLM"] and "draft_vocab_size" in config
+    return is_unnamed or "eagle3" in str(config.get("architectures")).lower()
 
 
 def describes_vision(config: Mapping[str, Any]) -> bool:

@@ -10,6 +10,7 @@ from optimum.commands import optimum_cli
 from optimum.exporters.openvino.convert import export_tokenizer
 from optimum.exporters.tasks import TasksManager
 
+from ovms_py.kinds import describes_eagle3
 from ovms_py.model_files.layout import is_vision_export
 from ovms_py.model_files.text import read_json
 from ovms_py.repository.export import architectures, checkpoint, original_tokenizer
@@ -27,10 +28,10 @@ def list_exporters() -> Exporters:
 
 
 def convert(conversion: Conversion) -> None:
+    if describes_eagle3(conversion.source_config):
+        return _export_weights(conversion)
     tokenizer = original_tokenizer.load(conversion)  # first: it takes seconds, and the weights may take an hour
-    arguments = ["--model", str(_exportable(conversion)), "--disable-convert-tokenizer", *conversion.arguments]
-    sys.argv = ["optimum-cli", "export", "openvino", *arguments, str(conversion.output)]
-    optimum_cli.main()
+    _export_weights(conversion)
     original_tokenizer.save(conversion)
     export_tokenizer(tokenizer, conversion.output, task=conversion.kind.export_task)
     if is_vision_export(conversion.output):
@@ -38,6 +39,12 @@ def convert(conversion: Conversion) -> None:
     for adapter, _ in architectures.adaptations(conversion.source_config):
         if adapter.finish:
             adapter.finish(conversion.output)
+
+
+def _export_weights(conversion: Conversion) -> None:
+    arguments = ["--model", str(_exportable(conversion)), "--disable-convert-tokenizer", *conversion.arguments]
+    sys.argv = ["optimum-cli", "export", "openvino", *arguments, str(conversion.output)]
+    optimum_cli.main()
 
 
 def _exportable(conversion: Conversion) -> Path:

@@ -15,8 +15,9 @@ from pathlib import Path
 from typing import Any
 
 from ovms_py.errors import SetupError
+from ovms_py.kinds import describes_eagle3
 from ovms_py.model_files.filesystem import discard, move
-from ovms_py.model_files.layout import LANGUAGE_GRAPHS, TEXT_GRAPH, language_graph
+from ovms_py.model_files.layout import LANGUAGE_GRAPHS, TEXT_GRAPH, TOKENIZER_GRAPH, language_graph
 from ovms_py.model_files.provenance import Check
 from ovms_py.progress import TICK_SECONDS, Phase, Progress, report
 from ovms_py.repository import export as package
@@ -28,7 +29,6 @@ logger = logging.getLogger(__name__)
 # Pickles in the scratch folder. A stage's result is what it returned, or the SetupError that it raised.
 INPUT_FILE, RESULT_FILE = "input.pickle", "result.pickle"
 
-_TOKENIZER = "openvino_tokenizer.xml"
 _ACTIVITIES = {
     Stage.LIST_EXPORTERS: Progress(Phase.PREPARE, "asking optimum-intel what it exports"),
     Stage.MERGE: Progress(Phase.CONVERT, "merging the adapter"),
@@ -65,9 +65,13 @@ def export(name: str, conversion: Conversion) -> list[Check]:
         _run(name, Stage.MERGE, conversion)
         conversion = replace(conversion, source=conversion.merged, base=conversion.source)
     _run(name, Stage.CONVERT, conversion)
-    graphs = (language_graph(conversion.output) or conversion.output / TEXT_GRAPH, conversion.output / _TOKENIZER)
+    is_draft = describes_eagle3(conversion.source_config)
+    graphs = [language_graph(conversion.output) or conversion.output / TEXT_GRAPH]
+    graphs += [] if is_draft else [conversion.output / TOKENIZER_GRAPH]
     if missing := [file.name for graph in graphs for file in (graph, graph.with_suffix(".bin")) if not file.exists()]:
         raise SetupError(f"Converting {name} gave no {missing[0]}. --log_level DEBUG shows optimum's output.")
+    if is_draft:  # it cannot run alone, and the main model verifies each of its tokens
+        return [Check("weights", "passed", "the source has all those of an EAGLE3 draft")]
     checks = [_calibrate(name, conversion)] if conversion.calibrates else []
     _run(name, Stage.REFERENCE, conversion)
     checks += _run(name, Stage.COMPARE, conversion)

@@ -10,10 +10,11 @@ from functools import partial
 from pathlib import Path
 
 from ovms_py.errors import SetupError
-from ovms_py.kinds import EMBEDDINGS, RERANK, TEXT, Kind, describes_vision
+from ovms_py.kinds import EMBEDDINGS, RERANK, TEXT, Kind, describes_eagle3, describes_vision
 from ovms_py.model_files import gguf
 from ovms_py.model_files.filesystem import rename
 from ovms_py.model_files.folder import ModelFolder
+from ovms_py.model_files.layout import TOKENIZER_GRAPH
 from ovms_py.model_files.provenance import Provenance, Quantisation
 from ovms_py.model_files.sentence_modules import MODULE_LIST, module_files, read_modules
 from ovms_py.model_files.text import read_json
@@ -74,9 +75,18 @@ def _take_ready_model(source: Source, download: Download, model: Path) -> None:
     if source.export.weight_format or source.export.extra_arguments:
         logger.warning("%s is already in OpenVINO's format, so its weights are taken as they are.", source.name)
     download.fetch(names := files.small_files())
+    if not (files.has_servable_tokenizer or _needs_no_tokenizer(download)):
+        raise SetupError(
+            f"{files.name} has neither tokenizer.json nor {TOKENIZER_GRAPH}, so it cannot be served.\n"
+            "Pull the PyTorch model that it was exported from, or put that one's tokenizer.json in a copy of it."
+        )
     if _kind(source, download) == EMBEDDINGS:
         names += [name for name in _fetch_sentence_modules(download) if name not in names]
     _take_unchanged(source, download, names + files.openvino_weights(), model)
+
+
+def _needs_no_tokenizer(download: Download) -> bool:
+    return describes_eagle3(ModelFolder(download.folder).config)
 
 
 def _take_unchanged(source: Source, download: Download, names: list[str], model: Path) -> None:
@@ -191,7 +201,8 @@ def _refuse_incomplete(base: Download, adapter: Download | None) -> None:
     shards = {} if unsharded in weights else read_json(base.folder / f"{unsharded}.index.json").get("weight_map")
     if isinstance(shards, dict) and (absent := sorted(set(map(str, shards.values())) - set(files.sizes))):
         raise SetupError(f"{files.name} lacks {absent[0]}, which its {unsharded}.index.json lists.")
-    if isinstance(files, FolderFiles) and not (files.has_tokenizer or (adapter and adapter.files.has_tokenizer)):
+    has_tokenizer = files.has_tokenizer or (adapter and adapter.files.has_tokenizer)
+    if isinstance(files, FolderFiles) and not (has_tokenizer or _needs_no_tokenizer(base)):
         raise SetupError(f"{files.name} has no tokenizer. Save the model's there, with tokenizer.save_pretrained().")
 
 

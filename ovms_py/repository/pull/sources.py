@@ -241,8 +241,8 @@ class FolderFiles(SourceFiles):
     def __init__(self, path: Path) -> None:
         if not path.is_dir():
             raise SetupError(f"The folder {path} does not exist.")
-        path = current_version(path)
-        self.name, self._path = str(path), path
+        self.name = str(path)
+        self._path = path = current_version(path)
         folders = {*_SMALL_FILE_FOLDERS, *module_folders(path)}
         files = sorted(file for folder in folders for file in (path / folder).glob("[!.]*"))
         states = {file.relative_to(path).as_posix(): file.stat() for file in files if file.is_file()}

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 
 from ovms_py.repository.export.architectures import (
     dense_granite,
+    eagle3,
     fp8,
     glm,
     hybrid_positions,
@@ -20,6 +21,7 @@ from ovms_py.repository.export.architectures.adapter import Adapter, Config
 ADAPTERS = [
     fp8.ADAPTER,
     dense_granite.ADAPTER,
+    eagle3.ADAPTER,
     glm.ADAPTER,
     mistral.LANGUAGE_MODEL,
     mistral.INTEGER_POSITIONS,
