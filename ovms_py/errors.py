@@ -23,6 +23,10 @@ class NotFound(RequestError):
     status = 404
 
 
+class Conflict(RequestError):
+    status = 409
+
+
 class Overloaded(RequestError):
     status = 429
 

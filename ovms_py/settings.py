@@ -134,6 +134,7 @@ class ServerSettings:
     config_path: Path | None = None
     # Under `ovms-py serve`, the folder whose models are all served. They take turns in memory if they do not all fit.
     repository: Path | None = None
+    enable_model_management: bool = False  # clients with the key may pull and delete, as all may on loopback
     poll_seconds: float = 1  # between looks at config_path or the repository; 0 never looks
     load_on_demand: bool = False
     idle_unload_seconds: float = 0  # 0 never unloads

@@ -22,9 +22,10 @@ from ovms_py.api.http.guards import DESKTOP_ORIGINS, KEY_HEADERS, KeyGuard, Orig
 from ovms_py.api.http.request_log import LoggedPaths
 from ovms_py.api.http.wire import Json, JsonResponse, encode
 from ovms_py.api.ollama import chat as ollama_chat
-from ovms_py.api.ollama import embed, generate
+from ovms_py.api.ollama import embed, generate, manage
 from ovms_py.api.ollama import models as ollama_models
 from ovms_py.api.ollama.errors import OLLAMA_ERRORS
+from ovms_py.api.ollama.pulls import Pulls
 from ovms_py.api.openai import chat, completions, models, rerank, retrieval
 from ovms_py.api.openai.errors import OPENAI_ERRORS, RESPONSES_ERRORS
 from ovms_py.api.openai.responses import routes as responses
@@ -49,7 +50,11 @@ _ROUTES: list[tuple[tuple[str, ...], list[APIRouter], ErrorFormat]] = [
     (_RERANK_PREFIXES, [rerank.router], OPENAI_ERRORS),
     (_VERSIONS, [responses.router], RESPONSES_ERRORS),
     (_VERSIONS, [messages.router], ANTHROPIC_ERRORS),
-    (("/api",), [ollama_chat.router, generate.router, embed.router, ollama_models.router], OLLAMA_ERRORS),
+    (
+        ("/api",),
+        [ollama_chat.router, generate.router, embed.router, ollama_models.router, manage.router],
+        OLLAMA_ERRORS,
+    ),
 ]
 
 # Probes carry no key, and the page must load before it can ask for one.
@@ -60,10 +65,11 @@ _BASE_URL_ALONE = re.compile(r"(/v[13]|/api)+/?")
 _LONGEST_EXCESS = 5  # parts of a path, as when a whole route is given as the base URL
 
 
-def create_app(registry: Registry, settings: ServerSettings) -> FastAPI:
+def create_app(registry: Registry, settings: ServerSettings, pulls: Pulls | None = None) -> FastAPI:
+    """Without `pulls`, clients cannot change the repository."""
     # FastAPI's own /openapi.json is built on the event loop. Swagger UI and ReDoc, which use the network, go with it.
     app = FastAPI(title="ovms-py", version=version("ovms-py"), description=_DESCRIPTION, openapi_url=None)
-    app.state.registry, app.state.settings = registry, settings
+    app.state.registry, app.state.settings, app.state.pulls = registry, settings, pulls
     app.state.responses = ResponseStore()
     handle_errors(app, [OLLAMA_ERRORS, ANTHROPIC_ERRORS, RESPONSES_ERRORS, OPENAI_ERRORS], _base_url_hint)
     _add_routes(app)

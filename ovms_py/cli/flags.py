@@ -186,6 +186,7 @@ GROUPS: dict[str, dict[str, tuple[dict[str, Any], str]]] = {
         "rest_port": ({"type": values.integer(0, 65535), "metavar": "PORT"}, "(default: 8000)"),
         "rest_bind_address": (_LIST, "addresses to listen on (default: 127.0.0.1)"),
         "api_key_file": (_PATH, "its first line is the key that clients must send"),
+        "enable_model_management": (SWITCH, "under `serve`, let clients with the key pull and delete models"),
         "tls_certificate": (_PATH, "serve HTTPS with this certificate chain, in PEM format"),
         "tls_key": (_PATH, "its private key, unless that is in the same file"),
         "allowed_origins": (_LIST, "web origins that may call the server (default: none)"),

@@ -24,11 +24,13 @@ from ovms_py.api.app import create_app
 from ovms_py.api.http.connections import Connection, Listener, connection_cap
 from ovms_py.api.http.event_loop import EventLoop
 from ovms_py.api.http.request_log import RequestLog
+from ovms_py.api.ollama.pulls import Pulls
 from ovms_py.cli.terminal import command_line
 from ovms_py.cli.warm_prompts import read_warm_prompts
 from ovms_py.engine.process import STOP_SIGNALS
 from ovms_py.engine.supervisor import stop_spare_worker
 from ovms_py.errors import SetupError
+from ovms_py.repository.pull.hub_store import HubStore
 from ovms_py.scoring.models import EmbeddingModel, RerankModel
 from ovms_py.serving import metrics
 from ovms_py.serving.model import Model
@@ -46,6 +48,8 @@ _FLUSH_SECONDS = 2  # after the drain, for the errors to reach their clients
 
 def serve(settings: ServerSettings, read_catalog: Callable[[], Catalog]) -> None:
     """Return after SIGTERM or Ctrl-C."""
+    if settings.enable_model_management and not (settings.repository and settings.api_key):
+        raise SetupError("--enable_model_management needs `ovms-py serve`, and a key in --api_key_file or API_KEY.")
     if settings.tls_certificate:
         _check_certificate(settings.tls_certificate, settings.tls_key)
     warm_prompts = read_warm_prompts(settings.warm_prompts) if settings.warm_prompts else ()
@@ -57,10 +61,12 @@ def serve(settings: ServerSettings, read_catalog: Callable[[], Catalog]) -> None
         logger.warning("Ignoring %s in metrics_list: this server has no such metric", ", ".join(unknown))
     if settings.allowed_local_media_path and not settings.allowed_local_media_path.is_dir():
         logger.warning("--allowed_local_media_path %s is not a folder", settings.allowed_local_media_path)
+    may_manage = settings.enable_model_management or not exposed
+    pulls = Pulls(HubStore(settings.repository)) if settings.repository and may_manage else None
     # Threads render large prompts, and health checks should not wait long for them.
     sys.setswitchinterval(0.001)
     with asyncio.Runner(loop_factory=EventLoop) as runner:
-        runner.run(_run(settings, Registry(settings, read_catalog, _MODEL_TYPES, warm_prompts), listeners))
+        runner.run(_run(settings, Registry(settings, read_catalog, _MODEL_TYPES, warm_prompts), listeners, pulls))
 
 
 @contextmanager
@@ -129,8 +135,8 @@ def _listen(address: str, port: int) -> socket.socket:
 
 
 class _DrainingServer(uvicorn.Server):
-    def __init__(self, settings: ServerSettings, registry: Registry) -> None:
-        app = create_app(registry, settings)
+    def __init__(self, settings: ServerSettings, registry: Registry, pulls: Pulls | None = None) -> None:
+        app = create_app(registry, settings, pulls)
         super().__init__(
             uvicorn.Config(
                 RequestLog(app, settings.api_key),
@@ -145,7 +151,7 @@ class _DrainingServer(uvicorn.Server):
                 timeout_graceful_shutdown=int(settings.drain_seconds) + 1 + _FLUSH_SECONDS,
             )
         )
-        self._settings, self._registry = settings, registry
+        self._settings, self._registry, self._pulls = settings, registry, pulls
         self._loop, self._signalled = asyncio.get_running_loop(), asyncio.Event()
 
     def handle_exit(self, sig: int, frame: FrameType | None) -> None:
@@ -163,13 +169,17 @@ class _DrainingServer(uvicorn.Server):
         """Requests that outlast the drain are ended by closing their models, so that they get a proper error."""
         logger.info("Stopping. Running requests have %g s to finish", self._settings.drain_seconds)
         closing = asyncio.create_task(super().shutdown(sockets))
+        if self._pulls:
+            await self._pulls.aclose()
         await asyncio.wait([closing], timeout=self._settings.drain_seconds)
         await self._registry.aclose()
         await closing
 
 
-async def _run(settings: ServerSettings, registry: Registry, listeners: list[socket.socket]) -> None:
-    server = _DrainingServer(settings, registry)
+async def _run(
+    settings: ServerSettings, registry: Registry, listeners: list[socket.socket], pulls: Pulls | None
+) -> None:
+    server = _DrainingServer(settings, registry, pulls)
     for stop_signal in STOP_SIGNALS:
         # uvicorn raises the signal again when it has drained, which would make a clean stop look like a crash.
         signal.signal(stop_signal, lambda *_: setattr(server, "should_exit", True))

@@ -26,7 +26,7 @@ _SERVER = _same(
     "allowed_origins allowed_methods allowed_headers allow_credentials metrics_enable metrics_list verbose_response "
     "load_on_demand idle_unload_seconds max_queue_size hang_seconds drain_seconds max_loaded_models "
     "tls_certificate tls_key allowed_media_domains stream_tool_arguments tool_call_retries min_tool_call_probability "
-    "thinking_budget_tokens enable_loop_guard chat_template_kwargs warm_prompts"
+    "thinking_budget_tokens enable_loop_guard chat_template_kwargs warm_prompts enable_model_management"
 ) | {"rest_port": "port", "rest_bind_address": "addresses", "file_system_poll_wait_seconds": "poll_seconds"}
 _GRAPH = _same(
     "tool_parser reasoning_parser enable_tool_guided_generation pipeline_type max_num_seqs max_num_batched_tokens "

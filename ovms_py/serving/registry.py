@@ -50,6 +50,9 @@ class Registry:
     def names(self) -> list[str]:
         return list(self._main_names)
 
+    def serves(self, name: str) -> bool:
+        return self._find(name) is not None
+
     def created(self, name: str) -> int:
         return self._slot(name).created
 

@@ -22,6 +22,8 @@ _PRIVATE_NAME = re.compile(r"[^.]+|.+\.(localhost|local|lan|internal|home\.arpa|
 # PowerShell, monitors and crawlers begin their user agent as browsers do.
 _BROWSER = re.compile(r"Mozilla/(?!.*(PowerShell/|compatible;))")
 _PROXY_HEADERS = ("forwarded", "via", "x-forwarded-for", "x-forwarded-host", "x-forwarded-proto", "x-real-ip")
+# A name that ends in .internal is how a container reaches its host's loopback.
+_THIS_MACHINE = re.compile(r"localhost|127(\.\d+){3}|::1|0\.0\.0\.0|host\.(docker|containers)\.internal")
 
 
 class _Guard(ABC):
@@ -99,6 +101,20 @@ class RebindingGuard(_Guard):
     def _is_safe(self, name: str) -> bool:
         name = name.removesuffix(".")
         return not name or name in self._known_names or bool(_PRIVATE_NAME.fullmatch(name)) or _is_address(name)
+
+
+def is_proxied(scope: Scope) -> bool:
+    """For a server on loopback. A proxy adds a header, passes on its own name or, as nginx does, speaks HTTP/1.0."""
+    headers = Headers(scope=scope)
+    is_asked_directly = _THIS_MACHINE.fullmatch(_split(f"//{headers.get('host', '')}").hostname or "")
+    return not is_asked_directly or scope["http_version"] == "1.0" or any(name in headers for name in _PROXY_HEADERS)
+
+
+def is_foreign(scope: Scope) -> bool:
+    """Whether any page but the server's own sent it. --allowed_origins makes no exception."""
+    headers = Headers(scope=scope)
+    own = f"{scope['scheme']}://{headers.get('host')}"
+    return headers.get("origin", own) != own or headers.get("sec-fetch-site", "none") not in ("same-origin", "none")
 
 
 def _is_allowed(origin: str, allowed: Sequence[str]) -> bool:

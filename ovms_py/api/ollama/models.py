@@ -1,4 +1,4 @@
-"""Ollama's routes about models. Those that would change the repository are refused."""
+"""Ollama's routes about models. `manage` pulls and deletes them, and other changes are refused."""
 
 import asyncio
 import hashlib
@@ -8,15 +8,13 @@ from contextlib import suppress
 from dataclasses import dataclass
 
 from fastapi import Response
-from pydantic import Field
 
-from ovms_py.api import limits
-from ovms_py.api.http.body import RequestModel
 from ovms_py.api.http.failures import Refused
 from ovms_py.api.http.routing import HttpRequest, json_router, registry_of
 from ovms_py.api.http.wire import Json, JsonResponse
+from ovms_py.api.ollama.manage import OllamaModelName
 from ovms_py.api.ollama.reply import timestamp
-from ovms_py.errors import NotFound, invalid
+from ovms_py.errors import NotFound
 from ovms_py.kinds import EMBEDDINGS
 from ovms_py.model_files.folder import Summary
 from ovms_py.serving.registry import Registry
@@ -27,18 +25,11 @@ router = json_router()
 VERSION = "0.32.0"  # of the Ollama whose API this follows: apps switch features on by it
 _NEVER = 200 * 365 * 86400  # `ollama ps` reads a date so far ahead as "Forever"
 _INSTEAD = {
-    "pull": "On the server, run ovms-py --pull --source_model ORG/NAME.",
-    "delete": "On the server, run ovms-py --delete_model --model_name NAME.",
     "copy": "To serve a model under another name, give it an alias.",
     "create": "To serve a model under another name, give it an alias.",
     "push": "",
     "blobs/{digest}": "",
 }
-
-
-class OllamaShow(RequestModel):
-    model: str = Field("", max_length=limits.NAME_LENGTH)
-    name: str = Field("", max_length=limits.NAME_LENGTH, description="The older spelling of model.")
 
 
 @dataclass(frozen=True)
@@ -101,10 +92,9 @@ async def ollama_tags(http: HttpRequest) -> Response:
 
 
 @router.post("/show")
-async def ollama_show(body: OllamaShow, http: HttpRequest) -> Response:
+async def ollama_show(body: OllamaModelName, http: HttpRequest) -> Response:
     """What a model is and can do. It is not loaded for this."""
-    if not (name := body.model or body.name):
-        raise invalid("model", "Field required")
+    name = body.required()
     model = await _ModelInfo.of(name, registry_of(http))
     info: Json = {"general.architecture": model.family, "general.basename": name.removesuffix(":latest")}
     if model.profile.context_length:
@@ -148,7 +138,7 @@ async def ollama_version() -> Response:
 def _refuse(route: str, instead: str) -> None:
     @router.api_route(f"/{route}", methods=["POST", "DELETE", "HEAD"], include_in_schema=False)
     async def refusal() -> Response:
-        message = f"This server is ovms-py, whose models cannot be changed over HTTP. {instead}"
+        message = f"This server is ovms-py, which neither makes nor uploads models. {instead}"
         raise Refused(403, message.strip(), code="read_only_repository")
 
 

@@ -14,7 +14,7 @@ the model's folder, so any thread or process may make them. A pull has four step
 
 import errno
 import logging
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
@@ -72,8 +72,11 @@ def recover(destination: Path) -> None:
             staging.recover()
 
 
-def delete(repository: Path, name: str) -> None:
-    """Also deletes what an unfinished pull has left. Of a link to a model elsewhere, only the link goes."""
+def delete(repository: Path, name: str, check: Callable[[], None] | None = None) -> None:
+    """Also deletes what an unfinished pull has left. Of a link to a model elsewhere, only the link goes.
+
+    `check` runs under the lock, and may refuse.
+    """
     folder = repository / name
     if not (is_stored_name(name) and folder.parent.resolve().is_relative_to(repository.resolve())):
         raise SetupError(f"{name} is not inside the repository {repository}, so it is not deleted.")
@@ -84,6 +87,8 @@ def delete(repository: Path, name: str) -> None:
         raise SetupError(f"{repository} holds no model {name}. --list_models shows what it holds.")
     with _file_errors(f"delete {folder}"), locked(folder):
         staging.recover()
+        if check:
+            check()
         if name in list_models(repository):
             holds_model = _holds_model(folder) or numbered_versions(folder) or _graph_leads_to_weights(folder)
             if not (folder.is_symlink() or holds_model):
@@ -201,7 +206,8 @@ def _inherit_quantisation(source: Source, record: Provenance | None, folder: Pat
     if export.weight_format or export.extra_arguments or export.for_npu or (record and not record.checks):
         return source
     before = (record and record.quantisation) or _quantisation_of_weights(folder)
-    export = replace(export, weight_format=before.weight_format, extra_arguments=before.extra_arguments)
+    extra = [each for each in before.extra_arguments if not each.startswith("--tr")]  # optimum takes abbreviations
+    export = replace(export, weight_format=before.weight_format, extra_arguments=extra)
     return replace(source, export=replace(export, for_npu=before.for_npu))
 
 
@@ -253,7 +259,7 @@ def _cleaning_up(staging: Staging) -> Iterator[None]:
     except BaseException as error:
         staging.recover()
         filled_disk = isinstance(error, OSError) and error.errno in _DISK_FULL and not isinstance(error, NoRoom)
-        if staging.holds_finished_model():
+        if staging.finished_models():
             logger.info("The new model is kept in %s. The same command installs it from there.", staging.folder)
         elif filled_disk or not staging.holds_weights():
             staging.clear()

@@ -142,8 +142,8 @@ class Staging:
     def holds_weights(self) -> bool:
         return any(set(WEIGHT_SUFFIXES) & set(path.suffixes) for path in self._downloads.rglob("*"))
 
-    def holds_finished_model(self) -> bool:
-        return bool(self._finished())
+    def finished_models(self) -> list[Path]:
+        return [attempt / self._destination.name for attempt in self._finished()]
 
     def clear(self) -> None:
         discard(self.folder)

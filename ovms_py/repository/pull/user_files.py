@@ -58,6 +58,16 @@ def digests_of(model: Path, pattern: str = "*") -> dict[str, str]:
     return {path.relative_to(model).as_posix(): _digest(path) for path in files}
 
 
+def own_files(folder: Path, pulled: Mapping[str, str | None], largest: float) -> Iterator[str]:
+    """Those that the digests in `pulled` do not prove a pull's. One of more than `largest` bytes is not read."""
+    for name in _names(folder, folder):
+        path, digest = folder / name, pulled.get(name)
+        if PurePosixPath(name).parts[0] in _CACHES:
+            continue
+        if not digest or is_link(path) or (path.stat().st_size <= largest and _digest(path) != digest):
+            yield name
+
+
 class UserFiles:
     """The files in the folder `old` that a pull cannot prove to have written. `old` is never changed, only added to.
 
@@ -75,7 +85,7 @@ class UserFiles:
         if not self._old.is_dir():
             return
         # Weights are slow to hash, so the small files, which people edit, come last.
-        names = sorted(self._names(self._old), key=lambda name: -(self._old / name).lstat().st_size)
+        names = sorted(_names(self._old, self._old), key=lambda name: -(self._old / name).lstat().st_size)
         replaceable = {self._old / name for name in names if self._is_replaceable(name)}
         replaceable |= {self._old / name for name in _CACHES if _is_folder(self._old / name)}
         replaceable |= {record_path(self._old)} if self._has_record else set()
@@ -89,10 +99,6 @@ class UserFiles:
         for name in (*self._fresh, *record):
             if os.path.lexists(self._old / name) and not self._is_replaceable(name):
                 self._save(name, self._old)
-
-    def _names(self, folder: Path) -> Iterator[str]:
-        for entry in folder.iterdir():
-            yield from self._names(entry) if _is_folder(entry) else [entry.relative_to(self._old).as_posix()]
 
     def _is_replaceable(self, name: str) -> bool:
         """Whether it is unchanged since the last pull, or equal to the new model's file."""
@@ -159,6 +165,11 @@ class UserFiles:
         logger.warning("%s %s, so it is saved as %s.", name, self._history(name).value, copy.name)
 
 
+def _names(folder: Path, root: Path) -> Iterator[str]:
+    for entry in folder.iterdir():
+        yield from _names(entry, root) if _is_folder(entry) else [entry.relative_to(root).as_posix()]
+
+
 def _has_stale_pooling(before: Graph, old: Path, fresh: Graph) -> bool:
     """Whether it is what the last pull wrote for the old model, and the new one pools otherwise."""
     if (pooling := before.options.get("pooling")) not in (None, fresh.options.get("pooling")):
@@ -175,7 +186,7 @@ def _keep_setting(original: Path, fresh: Path) -> None:
 
 def _link(original: Path, copy: Path) -> None:
     """Makes hard links where the file system has them, and otherwise copies."""
-    if _is_link(original):
+    if is_link(original):
         _copy_link(original, copy)
     elif original.is_dir():
         copy.mkdir()
@@ -217,10 +228,10 @@ def _copy_access(original: Path, copy: Path) -> None:
 
 
 def _is_folder(path: Path) -> bool:
-    return path.is_dir() and not _is_link(path)
+    return path.is_dir() and not is_link(path)
 
 
-def _is_link(path: Path) -> bool:
+def is_link(path: Path) -> bool:
     """A junction is Windows' link to a folder, which any user may make."""
     is_junction = sys.platform == "win32" and path.lstat().st_reparse_tag == stat.IO_REPARSE_TAG_MOUNT_POINT
     return is_junction or path.is_symlink()

@@ -1,0 +1,136 @@
+"""The repository as a server's clients may change it, which is less than its owner may with the command.
+
+A name always means the hub. A pull runs none of a model's code, and installs no package. Nothing is replaced or deleted
+unless a pull wrote it, as the digests in its record prove, and can fetch it again.
+"""
+
+import tempfile
+from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
+
+from ovms_py.errors import Conflict, InvalidRequest, NotFound, RequestError, SetupError
+from ovms_py.model_files.provenance import Provenance, read_provenance, record_path
+from ovms_py.progress import Progress, watching
+from ovms_py.repository.config.catalog import stored_names
+from ovms_py.repository.config.graph import GRAPH_FILE, write_graph
+from ovms_py.repository.config.model_settings import default_graph
+from ovms_py.repository.export import installer
+from ovms_py.repository.pull import delete, pull
+from ovms_py.repository.pull.sources import NoSuchModel, Source, on_hub
+from ovms_py.repository.pull.staging import Staging
+from ovms_py.repository.pull.user_files import is_link, own_files, readable_graph
+
+_LATEST = ":latest"  # Ollama's apps add it to a name
+_QUICK_BYTES = 1_000_000  # a quick look reads no larger file
+
+
+class HubStore:
+    def __init__(self, repository: Path) -> None:
+        self._repository = repository
+
+    def identify(self, name: str) -> str:
+        return _on_hub(name).name.lower()
+
+    def pull(self, name: str) -> None:
+        source = self._as_stored(_on_hub(name))
+        folder = self._repository / source.name
+        try:
+            if source.name.partition("/")[0] in set(stored_names(self._repository)) - {source.name}:
+                raise Conflict(f"{source.name} would be stored inside another model. Pull it on the server.")
+            if any(folder.glob("*")) and (problem := _not_from_hub(source.name, folder)):
+                raise Conflict(f"{source.name} is not pulled, since the model that is stored as that {problem}.")
+            with installer.forbidden():
+                pull(source, folder)
+        except NoSuchModel as error:
+            hint = "" if "/" in source.name else "\nModels come from that hub, as ORG/NAME, not from Ollama's library."
+            raise NotFound(f"{error}{hint}", code="model_not_found") from None
+        except SetupError as error:
+            raise RequestError(str(error)) from None
+
+    def why_kept(self, name: str) -> str | None:
+        return _why_kept(stored := self._find(name), self._repository / stored, _QUICK_BYTES)
+
+    def delete(self, name: str) -> None:
+        def refuse_to_lose_anything() -> None:
+            if reason := _why_kept(stored, self._repository / stored):
+                raise Conflict(reason)
+
+        def refuse_to_wait(_: Progress) -> None:
+            raise Conflict(f"Another program is pulling {stored}. Delete it when that has ended.")
+
+        stored = self._find(name)
+        try:
+            with watching(refuse_to_wait):
+                delete(self._repository, stored, refuse_to_lose_anything)
+        except SetupError as error:
+            raise RequestError(str(error)) from None
+
+    def _as_stored(self, source: Source) -> Source:
+        """The hub ignores letter case, so a second spelling must not make a second copy."""
+        stored = stored_names(self._repository)
+        alike = [name for name in stored if name.lower() == source.name.lower()]
+        return source if source.name in stored or len(alike) != 1 else replace(source, name=alike[0])
+
+    def _find(self, name: str) -> str:
+        """The name of a stored model, or of an unfinished pull."""
+        stored = stored_names(self._repository)
+        if name.removesuffix(_LATEST) in stored:
+            return name.removesuffix(_LATEST)
+        with suppress(InvalidRequest):
+            found = self._as_stored(_on_hub(name)).name
+            if found in stored or Staging(self._repository / found).folder.is_dir():
+                return found
+        raise NotFound(f"The model {name!r} does not exist.", param="model", code="model_not_found")
+
+
+def _on_hub(name: str) -> Source:
+    try:
+        return on_hub(name.removesuffix(_LATEST))
+    except SetupError as error:
+        raise InvalidRequest(f"Only a model on the hub can be pulled here. {error}", param="model") from None
+
+
+def _records(folder: Path) -> dict[Path, Provenance]:
+    """By the weights that each describes: the folder itself, or a GGUF file in it."""
+    models = (folder, *sorted(folder.rglob("*.gguf")))
+    return {model: record for model in models if (record := read_provenance(model))}
+
+
+def _not_from_hub(name: str, folder: Path) -> str | None:
+    if is_link(folder):
+        return "is a link to a folder elsewhere"
+    if not (records := _records(folder).values()):
+        return "has no record of a pull"
+    if any(record.is_local for record in records):
+        return "was converted from a folder"
+    if other := next((record.source for record in records if record.source.lower() != name.lower()), None):
+        return f"is a copy of {other}"
+    return None
+
+
+def _why_kept(name: str, folder: Path, largest: float = float("inf")) -> str | None:
+    """Files of more than `largest` bytes are taken to be unchanged."""
+    problem = None
+    if any(record.is_local for model in Staging(folder).finished_models() for record in _records(model).values()):
+        problem = "has a conversion of a folder that waits to be installed"
+    elif any(folder.glob("*")) and not (problem := _not_from_hub(name, folder)):
+        records = _records(folder)
+        pulled = {file: digest for record in records.values() for file, digest in (record.files or {}).items()}
+        own = set(own_files(folder, pulled, largest))
+        own -= {record_path(model).relative_to(folder).as_posix() for model in records}
+        if folder not in records and _has_default_graph(folder):  # a GGUF file's record does not list the graph
+            own.discard(GRAPH_FILE)
+        if own:
+            problem = f"has files that no pull is known to have written, such as {min(own)}"
+    return problem and f"{name} {problem}, so a pull could not bring it back. On the server, `ovms-py rm` deletes it."
+
+
+def _has_default_graph(folder: Path) -> bool:
+    if (graph := readable_graph(folder)) is None:
+        return False
+    with suppress(SetupError, OSError), tempfile.TemporaryDirectory() as scratch:
+        default = default_graph(folder, graph.kind, graph.options["models_path"])
+        write_graph(Path(scratch, GRAPH_FILE), default.kind, default.options)
+        return Path(scratch, GRAPH_FILE).read_bytes() == (folder / GRAPH_FILE).read_bytes()
+    return False
