@@ -69,7 +69,7 @@ WITHOUT_EFFECT = {
     ),
     "one event loop serves all connections": "rest_workers",
     "classic models and custom nodes are not served": (
-        "batch_size shape layout mean scale color_format precision model_version_policy nireq stateful cpu_extension "
+        "batch_size shape layout mean scale color_format precision nireq stateful cpu_extension "
         "idle_sequence_cleanup low_latency_transformation max_sequence_number sequence_cleaner_poll_wait_minutes "
         "custom_node_resources_cleaner_interval_seconds trace_path"
     ),
@@ -96,6 +96,10 @@ GROUPS: dict[str, dict[str, tuple[dict[str, Any], str]]] = {
             "a model on the hub (ORG/NAME@REVISION pins it), its URL, or a PyTorch folder; pulled if need be",
         ),
         "model_path": (_PATH, "a model's folder, or a GGUF file"),
+        "model_version_policy": (
+            {"type": values.version_policy, "metavar": "JSON"},
+            'which of the numbered folders in --model_path may be served, as {"specific": {"versions": [1]}}',
+        ),
         "config_path": (_PATH, "a config.json that lists models, or its folder"),
         "model_name": (
             _NAME | {"nargs": "+"},

@@ -21,10 +21,11 @@ from ovms_py.repository import pull
 from ovms_py.repository.config import config_json
 from ovms_py.repository.config.catalog import CatalogReader, list_models
 from ovms_py.repository.config.graph import GRAPH_FILE, stored_graph
-from ovms_py.repository.config.model_settings import default_graph
+from ovms_py.repository.config.model_settings import default_graph, graph_folder
 from ovms_py.repository.paths import locate, stays_inside
 from ovms_py.repository.pull.resources import human_size
 from ovms_py.repository.pull.sources import Source, is_stored_name, on_hub
+from ovms_py.repository.versions import current_version
 from ovms_py.settings import Catalog, ServerSettings
 
 logger = logging.getLogger(__name__)
@@ -152,8 +153,9 @@ def _details(root: Path, name: str) -> tuple[str, ...]:
 def served(folder: Path) -> tuple[str | None, Path]:
     """A folder's kind, if it can be served, and the weights that its graph names."""
     try:
-        graph = stored_graph(folder) or default_graph(folder)
-        return graph.kind.name, locate(graph.options["models_path"], folder)
+        home = graph_folder(folder)
+        graph = stored_graph(home) or default_graph(home)
+        return graph.kind.name, current_version(locate(graph.options["models_path"], home))
     except (SetupError, OSError):
         return None, folder
 

@@ -15,19 +15,23 @@ from ovms_py.cli import translate
 from ovms_py.cli.progress_line import showing_pulls
 from ovms_py.cli.terminal import command_line
 from ovms_py.errors import SetupError
-from ovms_py.kinds import KINDS, TEXT
+from ovms_py.kinds import KINDS, TEXT, describes_eagle3
+from ovms_py.model_files.folder import ModelFolder
 from ovms_py.model_files.layout import TEXT_GRAPH
 from ovms_py.repository.config.catalog import stored_names
 from ovms_py.repository.config.graph import GRAPH_FILE, Graph, applies, stored_graph, write_graph
-from ovms_py.repository.config.model_settings import default_graph, model_settings
+from ovms_py.repository.config.model_settings import default_graph, graph_folder, model_settings
 from ovms_py.repository.paths import backup_path
 from ovms_py.repository.pull import pull
 from ovms_py.repository.pull.sources import Source, find_source
 from ovms_py.repository.recognition import NotServed, refuse_other_pipelines
+from ovms_py.repository.versions import model_name, refuse_to_write
 from ovms_py.settings import Catalog, ModelSettings
 from ovms_py.user_cache import user_models
 
 logger = logging.getLogger(__name__)
+
+_EAGLE3 = "draft_eagle3_mode"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -67,13 +71,15 @@ def catalog_reader(given: Namespace) -> Callable[[], Catalog]:
 
 def _settings(given: Namespace, local: LocalModel, warn: Callable[[str], None]) -> ModelSettings:
     """The stored graph with the flags on top. The file is not changed."""
+    local = _at_its_graph(given, local)
     stored = stored_graph(local.folder)
     if stored and given.model_path and local.weights not in (None, _weights_of(stored)):
         stored = None  # any GGUF files may share a folder, and this graph describes another one
     for warning in stored.warnings if stored else ():
         warn(warning)
     graph = _with_flags(given, local, stored, warn)
-    model = model_settings(given.model_name or local.name, local.folder, graph, translate.cache_dir(given))
+    name, versions = given.model_name or local.name, given.model_version_policy
+    model = model_settings(name, local.folder, graph, translate.cache_dir(given), versions)
     return dataclasses.replace(model, chat_template=given.chat_template and given.chat_template.absolute())
 
 
@@ -81,7 +87,9 @@ def store_flags(given: Namespace, *, update: bool = False) -> tuple[LocalModel, 
     """Sets the flags in the model's graph, and keeps what else it says. Tells whether that changed the graph."""
     if given.chat_template:
         raise SetupError("A graph cannot name a template. Save yours as chat_template.jinja in the model's folder.")
-    local = _pull_if_needed(given, update)
+    local = _at_its_graph(given, _pull_if_needed(given, update))
+    if given.model_path:
+        refuse_to_write(local.folder)
     folder, path = local.folder, local.folder / GRAPH_FILE
     stored = stored_graph(folder)
     graph = _with_flags(given, local, stored, logger.warning)
@@ -99,6 +107,14 @@ def store_flags(given: Namespace, *, update: bool = False) -> tuple[LocalModel, 
     return local, bool(options)
 
 
+def _at_its_graph(given: Namespace, local: LocalModel) -> LocalModel:
+    """Moved into the version that is served, if the graph is there."""
+    folder = local.folder if local.weights else graph_folder(local.folder, given.model_version_policy)
+    if folder == local.folder or not (folder / GRAPH_FILE).exists():
+        return local
+    return dataclasses.replace(local, folder=folder, draft=local.draft and f"../{local.draft}")
+
+
 def _with_flags(given: Namespace, local: LocalModel, stored: Graph | None, warn: Callable[[str], None]) -> Graph:
     """Each flag overrides one setting of the stored graph, or of the default one."""
     kind = KINDS.get(given.task) or (TEXT if local.weights else stored.kind if stored else None)
@@ -114,6 +130,9 @@ def _with_flags(given: Namespace, local: LocalModel, stored: Graph | None, warn:
         options["models_path"] = local.weights
     if local.draft:
         options["draft_models_path"] = local.draft
+        # For OVMS, which must be told.
+        if (is_eagle3 := describes_eagle3(ModelFolder(local.folder / local.draft).config)) or _EAGLE3 in options:
+            options[_EAGLE3] = is_eagle3
     return Graph(graph.kind, options)
 
 
@@ -144,7 +163,7 @@ def _pull_if_needed(given: Namespace, update: bool = False) -> LocalModel:
             if folder.suffix != ".gguf":
                 raise SetupError(f"--model_path takes a folder or a GGUF file. Did you mean {given.model_path.parent}?")
             folder, weights = folder.parent, folder.name
-        name = Path(weights).stem if weights else folder.name
+        name = Path(weights).stem if weights else model_name(folder)
     inside = None
     if draft:
         inside = draft.name.replace("/", "-")
