@@ -12,10 +12,17 @@ from scripts.support.command import ScriptError
 
 T = TypeVar("T")
 
+# Runs a command with no network but loopback, which it must bring up itself.
+UNSHARE = ("unshare", "--user", "--map-root-user", "--net", "--pid", "--fork", "--kill-child", "--mount-proc")
+
 
 def clean_environment() -> dict[str, str]:
     """This process's environment, without the settings that its user may have exported for a server of their own."""
     return {key: value for key, value in os.environ.items() if key != "API_KEY" and not key.startswith("OVMS_")}
+
+
+def is_unshared() -> bool:
+    return os.getpid() == 1 and [name for _, name in socket.if_nameindex()] == ["lo"]
 
 
 def free_port() -> int:

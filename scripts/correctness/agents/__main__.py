@@ -7,7 +7,6 @@ environment and a dummy key. It needs Linux, npm, unshare and ip.
 
 import os
 import shutil
-import socket
 import subprocess
 import sys
 from argparse import SUPPRESS
@@ -18,8 +17,7 @@ from scripts.correctness.agents.conversation import build_model, converse
 from scripts.correctness.agents.programs import AGENTS, SCRATCH
 from scripts.support.checkout import ROOT
 from scripts.support.command import ScriptError, argument_parser, run
-
-_UNSHARE = ("unshare", "--user", "--map-root-user", "--net", "--pid", "--fork", "--kill-child", "--mount-proc")
+from scripts.support.processes import UNSHARE, is_unshared
 
 
 def main(argv: Sequence[str]) -> int:
@@ -33,16 +31,16 @@ def main(argv: Sequence[str]) -> int:
         raise ScriptError(f"This check needs {', '.join(missing)}.")
     if given.inside:
         return _check(given.only, given.programs.resolve())
-    if subprocess.run([*_UNSHARE, "true"]).returncode:
+    if subprocess.run([*UNSHARE, "true"]).returncode:
         raise ScriptError("This system lets you make no namespaces, and the agents are not run without one.")
     packages = [f"{AGENTS[key].package}@{'latest' if given.latest else AGENTS[key].version}" for key in given.only]
     _succeed("npm", "install", "--prefix", given.programs, "--ignore-scripts", "--no-audit", "--no-fund", *packages)
     build_model()  # which may have to download a tokenizer
-    return subprocess.run([*_UNSHARE, sys.executable, "-m", str(__package__), *argv, "--inside"]).returncode
+    return subprocess.run([*UNSHARE, sys.executable, "-m", str(__package__), *argv, "--inside"]).returncode
 
 
 def _check(keys: Sequence[str], programs: Path) -> int:
-    if os.getpid() != 1 or [name for _, name in socket.if_nameindex()] != ["lo"]:
+    if not is_unshared():
         raise ScriptError("This is not a namespace with loopback only, so no agent is run.")
     _succeed("ip", "link", "set", "lo", "up")
     SCRATCH.mkdir(exist_ok=True)

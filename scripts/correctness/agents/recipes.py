@@ -14,15 +14,15 @@ _SHELL = re.compile(r"```sh\n(.*?)\n```", re.DOTALL)
 
 def follow(heading: str, home: Path, address: str) -> list[str]:
     """Write the recipe's files, and return its command, which takes further arguments."""
-    guide = (ROOT / "docs/clients.md").read_text(encoding="utf-8").replace(_ADDRESS, address)
-    recipe = _section(guide, "Coding agents") + _section(guide, heading)
+    recipe = section("Coding agents", address) + section(heading, address)
     for name, text in _FILE.findall(recipe):
         (home / name).parent.mkdir(parents=True, exist_ok=True)
         (home / name).write_text(text, encoding="utf-8")
     return ["sh", "-c", "\n".join(_SHELL.findall(recipe)) + ' "$@"', "sh"]
 
 
-def _section(guide: str, heading: str) -> str:
+def section(heading: str, address: str) -> str:
+    guide = (ROOT / "docs/clients.md").read_text(encoding="utf-8").replace(_ADDRESS, address)
     if not (found := re.search(rf"^#+ {re.escape(heading)}\n(.*?)^##", guide, re.DOTALL | re.MULTILINE)):
         raise ScriptError(f"docs/clients.md has no section {heading!r}.")
     return found[1]
