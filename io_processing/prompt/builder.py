@@ -136,9 +136,7 @@ class PromptBuilder:
         text = well_formed(self._render_text(habits, conversation))
         if not (tag := self._image_tag) or not any(MARK in message.content for message in conversation.messages):
             return text
-        text = text.replace(MARK, tag.written).replace(tag.written, tag.read)
-        # With no token between them, the engine takes two images for one.
-        return re.sub(f"(?<={re.escape(tag.token)})(?={re.escape(tag.token)})", "\n", text)
+        return tag.spelled_in(text)
 
     def _render_text(self, habits: Habits, conversation: Conversation) -> str:
         if not conversation.prefill:

@@ -6,6 +6,7 @@ from typing import Literal
 
 from ovms_py.memory import MemoryShare, host_memory
 from ovms_py.model_files.folder import ModelFolder
+from ovms_py.model_files.tiling import Tiling
 from ovms_py.settings import ModelSettings
 
 Speculation = Literal["draft", "lookup"] | None  # by the engine: with a draft model, or by prompt lookup
@@ -86,6 +87,8 @@ class PromptImage:
     height: int
     rgb: bytes = field(repr=False)
     digest: bytes
+    tiling: Tiling | None = None  # if it is read tile by tile
+    overview: bytes = field(default=b"", repr=False)  # its pixels, if the tiling has one
     embeddings: bytes | None = field(default=None, repr=False)  # once the worker has encoded it
 
 

@@ -54,7 +54,7 @@ class ModelFolder:
     @property
     def text_config(self) -> dict[str, Any]:
         """That of the language model, which a vision-language model nests."""
-        nested = self.config.get("text_config")
+        nested = self.config.get("text_config") or self.config.get("llm_config")
         return self.config | nested if isinstance(nested, dict) else self.config
 
     @cached_property

@@ -5,19 +5,23 @@ guards of the prefix cache need it sooner.
 """
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from io_processing.prompt.images import ImageTag
+from ovms_py.model_files import tiling
+from ovms_py.model_files.tiling import Size, Tiling
 
-Size = tuple[int, int]  # width and height
 _Settings = Mapping[str, Any]
+_Normalization = tuple[Sequence[float], Sequence[float]]  # the mean and the deviation of each channel
 
 _BILINEAR, _BICUBIC = 2, 3  # as Pillow and the processors' files number them
 # The engine masks the patches of all a prompt's images against each other, which takes 1 GiB at this many tokens.
 _QWEN_PROMPT_TOKENS, _QWEN_IMAGE_TOKENS = 4096, 1024
 _QWEN_ASPECT = 100  # the engine refuses an image that is 200 times as long as it is wide
+_IMAGENET = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
 
 
 @dataclass(frozen=True)
@@ -31,6 +35,8 @@ class VisionInput:
     crops: bool = False  # to reach its size, where others are stretched
     keeps_size: bool = True  # whether the engine leaves an image of that size as it is
     prompt_tokens: float = math.inf  # the most that a prompt's images may have together
+    normalization: _Normalization | None = None  # if the worker encodes its images, and not the engine
+    tiling: Callable[[Size], Tiling] | None = None  # if an image keeps its size until it is cut into tiles
 
     @property
     def own_tokens(self) -> list[str]:
@@ -54,7 +60,74 @@ def _llava(config: _Settings, processor: _Settings) -> VisionInput:
         lambda _: tokens,
         processor.get("resample", _BICUBIC),
         crops=processor.get("do_center_crop", True),
+        normalization=_normalization(processor),
     )
+
+
+def _normalization(processor: _Settings) -> _Normalization:
+    return processor["image_mean"], processor["image_std"]
+
+
+def _tiled(tag: ImageTag, tile: Callable[[Size], Tiling], resample: int, normalization: _Normalization) -> VisionInput:
+    return VisionInput(
+        tag, lambda given, _: given, lambda size: tile(size).tokens, resample, normalization=normalization, tiling=tile
+    )
+
+
+def _llava_next(config: _Settings, processor: _Settings) -> VisionInput:
+    _require(config, "image_newline")
+    tile = partial(
+        tiling.llava_next,
+        side=processor["crop_size"]["height"],
+        patch=config["vision_config"].get("patch_size", 14),
+        canvases=[(width, height) for height, width in processor["image_grid_pinpoints"]],
+    )
+    tag = ImageTag("<image>\n", "<image>\n", "<image>")
+    return _tiled(tag, tile, processor.get("resample", _BICUBIC), _normalization(processor))
+
+
+def _internvl(config: _Settings, processor: _Settings) -> VisionInput:
+    """Its makers' code has ImageNet's scales built in. They write `<image>` for the tag, but a client may too."""
+    side = config.get("force_image_size") or config["vision_config"]["image_size"]
+    most = config["max_dynamic_patch"] if config.get("dynamic_image_size") else 1
+    tile = partial(
+        tiling.internvl,
+        side=side,
+        tile_tokens=int((side // config["vision_config"]["patch_size"] * config["downsample_ratio"]) ** 2),
+        tiles=range(min(config.get("min_dynamic_patch", 1), most), most + 1),
+        has_overview=bool(config.get("use_thumbnail")),
+    )
+    token = "<IMG_CONTEXT>"
+    return _tiled(ImageTag(f"{token}\n", f"<img>{token}</img>\n", token), tile, _BICUBIC, _IMAGENET)
+
+
+def _phi3(config: _Settings, processor: _Settings) -> VisionInput:
+    """Its processor tokenizes the text after an image by itself, which so begins with `<s>`."""
+    _require(config, "sub_GN", "glb_GN")
+    tile, token = partial(tiling.phi3, most_tiles=processor["num_crops"]), "<|image|>"
+    return _tiled(ImageTag(token, f"{token}<s>\n", token), tile, _BILINEAR, _normalization(processor))
+
+
+def _minicpm(config: _Settings, processor: _Settings) -> VisionInput | None:
+    if config.get("version") != 2.6:  # the others have other tags, or another resampler
+        return None
+    tile = partial(
+        tiling.minicpm,
+        side=processor["scale_resolution"],
+        patch=config["vision_config"]["patch_size"],
+        most_tiles=processor["max_slice_nums"],
+        tile_tokens=config["query_num"],
+    )
+    number = "<image_id>{number}</image_id>" if processor.get("use_image_id") else ""
+    tag = ImageTag("<unk>", f"{number}<unk>\n", "<unk>")
+    return _tiled(tag, tile, _BICUBIC, (processor["norm_mean"], processor["norm_std"]))
+
+
+def _require(config: _Settings, *weights: str) -> None:
+    """The exporter keeps these in config.json, as they are in none of its graphs."""
+    for name in weights:
+        if name not in config:
+            raise KeyError(name)
 
 
 def _gemma3(config: _Settings, processor: _Settings) -> VisionInput:
@@ -117,10 +190,16 @@ def _qwen(config: _Settings, processor: _Settings) -> VisionInput:
     )
 
 
-_ARCHITECTURES = {
+_ARCHITECTURES: dict[str, Callable[[_Settings, _Settings], VisionInput | None]] = {
     "gemma3": _gemma3,
     "gemma4": _gemma4,
+    "internvl_chat": _internvl,
     "llava": _llava,
+    "llava_next": _llava_next,
+    "minicpmv": _minicpm,
+    "phi3_v": _phi3,
+    "qwen2_5_vl": _qwen,
+    "qwen2_vl": _qwen,
     "qwen3_5": _qwen,
     "qwen3_5_moe": _qwen,
     "qwen3_vl": _qwen,

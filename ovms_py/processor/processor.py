@@ -3,7 +3,7 @@
 import logging
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 from io_processing import OutputFormat, TagError, Vocabulary
@@ -44,6 +44,7 @@ class Processor:
     repair: str | None = None
     vision: VisionInput | None = None
     why_no_chat: str = ""  # if there are no builders
+    why_no_images: str = ""  # if it is a vision-language model that is served as a text model
 
     @property
     def takes_images(self) -> bool:
@@ -52,6 +53,12 @@ class Processor:
     @cached_property
     def infill(self) -> InfillFormat | None:
         return InfillFormat.find(self.vocabulary)
+
+    @cached_property
+    def _first_ids(self) -> list[int]:
+        """What the tokenizer puts before any text, such as a BOS token."""
+        framed = self.encode("a", add_special_tokens=True)
+        return framed[: framed.index(self.encode("a")[0])]
 
     def render(self, conversation: Conversation) -> Prompt:
         """Thread-safe. Raises InvalidRequest."""
@@ -64,9 +71,13 @@ class Processor:
         uses_tools = conversation.tools or any(message.tool_calls for message in conversation.messages)
         builder = self.builders["tool_use" if uses_tools else "default"]
         try:
-            return builder.build(conversation, lambda text: self._refuse_if_huge(text, "messages"))
+            prompt = builder.build(conversation, lambda text: self._refuse_if_huge(text, "messages"))
         except PromptError as error:
             raise InvalidRequest(str(error), param=error.field) from error
+        # A vision-language model's processor adds them, so the templates of Phi and LLaVA leave them out.
+        if self.folder.is_vision_export and prompt.ids[: len(first := self._first_ids)] != first:
+            return replace(prompt, text=self.vocabulary.text(*first) + prompt.text, ids=[*first, *prompt.ids])
+        return prompt
 
     def render_text(self, text: str) -> Prompt:
         """The prompt of a completion, whose author may spell control tokens. Raises InvalidRequest."""
@@ -82,9 +93,7 @@ class Processor:
                 "Use a code model, such as Qwen2.5-Coder or Granite 4, or leave suffix out.",
             )
         self._refuse_if_huge(infill.prefix + infill.suffix, "prompt")
-        # What the tokenizer puts before any text, such as a BOS token.
-        framed = self.encode("a", add_special_tokens=True)
-        ids = framed[: framed.index(self.encode("a")[0])] + self.infill.encode(infill)
+        ids = self._first_ids + self.infill.encode(infill)
         return Prompt(self.vocabulary.text(*ids), ids)
 
     def is_huge(self, text: str) -> bool:
@@ -114,7 +123,7 @@ def read_processor(settings: ModelSettings, folder: ModelFolder | None = None) -
     output_format = _output_format(settings, vocabulary, tools, reasoning, end_tokens)
     if templates and (turn_end := _turn_end(templates["default"], output_format)):
         output_format = _output_format(settings, vocabulary, tools, reasoning, end_tokens + turn_end)
-    vision = _vision(settings, folder)
+    vision, why_no_images = _vision(settings, folder)
     image_tag = vision.tag if vision else None
     builders = {
         use: PromptBuilder(template, output_format, built_in_tools=tools.built_in_tools, image_tag=image_tag)
@@ -142,15 +151,22 @@ def read_processor(settings: ModelSettings, folder: ModelFolder | None = None) -
         repair=described.repair,
         vision=vision,
         why_no_chat=why_no_chat,
+        why_no_images=why_no_images,
     )
 
 
-def _vision(settings: ModelSettings, folder: ModelFolder) -> VisionInput | None:
-    if settings.text_only or not folder.is_vision_export:
-        return None
-    if (vision := folder.vision) is None:
-        logger.warning("%s is served as a text model: images are not supported for its architecture.", settings.name)
-    return vision
+def _vision(settings: ModelSettings, folder: ModelFolder) -> tuple[VisionInput | None, str]:
+    """With the reason, if a vision-language model gets none."""
+    if not folder.is_vision_export:
+        return None, ""
+    if settings.text_only:
+        return None, "it is served with --text_only"
+    if vision := folder.vision:
+        return vision, ""
+    architecture = " ".join(str(folder.config[key]) for key in ("model_type", "version") if key in folder.config)
+    reason = f"images are not supported for its architecture, {architecture}"
+    logger.warning("%s is served as a text model: %s.", settings.name, reason)
+    return None, reason
 
 
 def _describe(folder: ModelFolder, *, generates: bool) -> Description:

@@ -13,12 +13,15 @@ from io_processing.prompt import Prompt
 from io_processing.prompt.images import with_words
 from ovms_py.engine.protocol import PromptImage
 from ovms_py.errors import invalid
+from ovms_py.model_files.tiling import Tiling
 from ovms_py.model_files.vision import VisionInput
 from ovms_py.processor import Processor
 from ovms_py.settings import ServerSettings
 from ovms_py.text.request import question_among
 
 if TYPE_CHECKING:
+    import PIL.Image
+
     from ovms_py.images import Picture
 
 _UNSEEN = "\n[An image is left out here, as the model cannot see it.]\n"
@@ -33,8 +36,9 @@ def visible(conversation: Conversation, processor: Processor) -> Conversation:
     asked_about = () if question is None else conversation.messages[question].images
     if not processor.takes_images:
         if asked_about:
+            reason = ", because ".join(filter(None, ["this model takes text only", processor.why_no_images]))
             # On these words, and no others, Claude Code drops the image and goes on.
-            raise invalid(asked_about[0].field, "could not process image: this model takes text only")
+            raise invalid(asked_about[0].field, f"could not process image: {reason}")
         return _with_only_images(conversation, ())
     kept = max(_RECENT, len(asked_about))
     return _with_only_images(conversation, {image.field for image in images_of(conversation)[-kept:]})
@@ -85,11 +89,28 @@ def fitted(picture: "Picture", images_in_message: int, vision: VisionInput) -> P
 
     original = PIL.Image.frombytes("RGB", (picture.width, picture.height), picture.rgb)
     size, resample = vision.size(original.size, images_in_message), PIL.Image.Resampling(vision.resample)
+    if vision.tiling:
+        return _tiled(original, vision.tiling(size), resample)
     seen = PIL.ImageOps.fit(original, size, resample) if vision.crops else original.resize(size, resample)
     # Of what the encoder reads, since the engine's cache takes images that come out alike for the same.
     digest = hashlib.sha256(b"%dx%d:" % size + seen.tobytes()).digest()
     sent = seen if vision.keeps_size else original
     return PromptImage(0, vision.tokens(size), sent.width, sent.height, sent.tobytes(), digest)
+
+
+def _tiled(original: "PIL.Image.Image", tiling: Tiling, resample: "PIL.Image.Resampling") -> PromptImage:
+    import PIL.Image
+
+    if tiling.is_transposed:
+        flip = PIL.Image.Transpose.TRANSPOSE
+        content = original.transpose(flip).resize(tiling.content[::-1], resample).transpose(flip)
+    else:
+        content = original.resize(tiling.content, resample)
+    canvas = PIL.Image.new("RGB", tiling.canvas, tiling.background)
+    canvas.paste(content, ((canvas.width - content.width) // 2, (canvas.height - content.height) // 2))
+    rgb, overview = canvas.tobytes(), original.resize(tiling.overview, resample).tobytes() if tiling.overview else b""
+    digest = hashlib.sha256(repr((tiling.grid, tiling.tile, tiling.margin)).encode() + rgb + overview).digest()
+    return PromptImage(0, tiling.tokens, canvas.width, canvas.height, rgb, digest, tiling, overview)
 
 
 def placed(prompt: Prompt, images: Sequence[PromptImage], processor: Processor) -> tuple[Prompt, list[PromptImage]]:

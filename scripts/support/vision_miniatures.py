@@ -45,6 +45,7 @@ class Miniature:
     config: Settings = field(default_factory=dict)
     processor: Settings = field(default_factory=dict)
     nests_pixels: bool = False  # in processor_config.json, as transformers 5 saves them
+    adds_bos: bool = False  # its tokenizer does, and so its template does not
 
 
 _LAYERS = {"hidden_size": 64, "intermediate_size": 128, "num_hidden_layers": 2, "num_attention_heads": 2}
@@ -59,6 +60,10 @@ _LINEAR |= {"linear_num_value_heads": 2, "linear_key_head_dim": 32, "linear_valu
 _EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 64}
 _EXPERTS |= {"shared_expert_intermediate_size": 64}
 _PLACES = {"num_position_embeddings": 64}
+_CLIP = _PATCHES | {"model_type": "clip_vision_model"}
+_CLIP_PIXELS = {"size": {"shortest_edge": 96}, "crop_size": _SQUARE, **_SCALES}
+_CLIP_PROCESSOR = {"patch_size": 12, "num_additional_image_tokens": 1, "vision_feature_select_strategy": "default"}
+_CANVASES = {"image_grid_pinpoints": [[96, 192], [192, 96], [192, 192], [288, 96], [96, 288]]}
 
 
 def _gemma4(text: Settings) -> Miniature:
@@ -96,6 +101,8 @@ MINIATURES = {
     "qwen3_5": _qwen("qwen3_5", _LINEAR, _PLACES),
     "qwen3_5_moe": _qwen("qwen3_5_moe", _LINEAR | _EXPERTS, _PLACES),
     "qwen3_vl": _qwen("qwen3_vl", {}, _PLACES | {"deepstack_visual_indexes": [0]}),
+    "qwen2_5_vl": _qwen("qwen2_5_vl", {}, {"window_size": 56, "fullatt_block_indexes": [1]}, patch=14),
+    "qwen2_vl": _qwen("qwen2_vl", {}, {"embed_dim": 64}, patch=14),
     "gemma4": _gemma4({"hidden_size_per_layer_input": 8}),
     "gemma4-two-way": _gemma4({"hidden_size_per_layer_input": 0, "use_bidirectional_attention": "vision"}),
     "gemma3": Miniature(
@@ -113,10 +120,22 @@ MINIATURES = {
         _IMAGES_FIRST,
         {"image_token": "<image>"},
         _LLAMA,
-        _PATCHES | {"model_type": "clip_vision_model"},
-        {"image_processor_type": "CLIPImageProcessor", "size": {"shortest_edge": 96}, "crop_size": _SQUARE, **_SCALES},
+        _CLIP,
+        {"image_processor_type": "CLIPImageProcessor", **_CLIP_PIXELS},
         config={"image_seq_length": 64},
-        processor={"patch_size": 12, "num_additional_image_tokens": 1, "vision_feature_select_strategy": "default"},
+        processor=_CLIP_PROCESSOR,
+    ),
+    "llava_next": Miniature(
+        "llava_next",
+        _IMAGES_FIRST.replace("<|im_start|>", "### "),
+        {"image_token": "<image>"},
+        _LLAMA,
+        _CLIP,
+        {"image_processor_type": "LlavaNextImageProcessor", **_CLIP_PIXELS, **_CANVASES},
+        sizes=((150, 170), (70, 270)),
+        config=_CANVASES,
+        processor=_CLIP_PROCESSOR,
+        adds_bos=True,
     ),
     "smolvlm": Miniature(
         "idefics3",
@@ -135,12 +154,18 @@ MINIATURES = {
 
 def build(miniature: Miniature, folder: Path, dtype: str = "float32") -> None:
     """Writes a PyTorch folder. Its tokenizer is SmolLM2's, with the family's image tokens."""
+    import tokenizers
     import torch
     import transformers
 
     tokenizer = transformers.PreTrainedTokenizerFast.from_pretrained(
         pulled("small"), extra_special_tokens=dict(miniature.tokens), chat_template=None
     )
+    if miniature.adds_bos:
+        bos = tokenizer.bos_token, tokenizer.bos_token_id
+        tokenizer.backend_tokenizer.post_processor = tokenizers.processors.TemplateProcessing(
+            f"{bos[0]} $A", special_tokens=[bos]
+        )
     text = _LAYERS | {"num_key_value_heads": 1, "head_dim": 32, "tie_word_embeddings": False}
     text |= dict.fromkeys(("vocab_size", "vocab_size_per_layer_input"), len(tokenizer))
     text |= {"bos_token_id": tokenizer.bos_token_id, "eos_token_id": tokenizer.eos_token_id, "pad_token_id": 0}

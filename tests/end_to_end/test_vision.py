@@ -78,7 +78,7 @@ def test_qwens_images_are_encoded_one_by_one_as_transformers_encodes_them_togeth
 
 @pytest.mark.parametrize(("name", "image_bytes"), [("gemma3", 64 * 64 * 4), ("qwen3_vl", 2 * 9 * 64 * 4)])
 def test_an_image_is_encoded_once_for_each_salt_until_others_displace_it(name, image_bytes, monkeypatch):
-    monkeypatch.setattr(encoder_hook, "_KEPT_BYTES", 3 * image_bytes)
+    monkeypatch.setattr(encoder_hook, "KEPT_BYTES", 3 * image_bytes)
     scheduler = SchedulerSettings(enable_prefix_caching=False)  # or a salt is refused
     settings = ModelSettings("model", vision_miniature(name), device="CPU", scheduler=scheduler)
     backend, processor = batching(settings, 512), read_processor(settings)

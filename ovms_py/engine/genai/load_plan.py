@@ -24,8 +24,9 @@ from ovms_py.engine.genai.rewrites.store import Rewrite, RewriteStore
 from ovms_py.engine.genai.speculation.proposer import LONGEST_DRAFT
 from ovms_py.engine.genai.vision import encoder_hook
 from ovms_py.engine.genai.vision import graphs as vision_graphs
+from ovms_py.engine.genai.vision.embeddings import EmbeddingInput
 from ovms_py.engine.genai.vision.inputs import IdInput
-from ovms_py.engine.genai.vision.llava import EmbeddingInput
+from ovms_py.engine.genai.vision.sheets import SheetInput
 from ovms_py.engine.genai.vision.token_ids import DigitInput
 from ovms_py.engine.protocol import Limits, Load, Speculation
 from ovms_py.model_files.folder import ModelFolder
@@ -103,6 +104,8 @@ class LoadPlan:
     def prompt_input(self) -> IdInput:
         if self.prompt_form == "embeddings":
             return EmbeddingInput(self.load.folder, self.device, self.properties)
+        if self.prompt_form == "sheets":
+            return SheetInput(self.load.folder, self.device, self.properties)
         if encoder_hook.REWRITE in self.rewrites:
             return encoder_hook.KeptImagesInput(self.load.folder, self.properties)
         return DigitInput(self.load.folder) if self.prompt_form == "digits" else IdInput()

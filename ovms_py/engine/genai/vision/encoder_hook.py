@@ -18,10 +18,11 @@ import openvino.opset15 as op
 from cachetools import LRUCache
 from numpy.typing import NDArray
 
-from ovms_py.engine.genai.configs import plugin_properties
 from ovms_py.engine.genai.rewrites.logits_hook import runs_in_callers_thread
 from ovms_py.engine.genai.rewrites.python_op import OPSET, PythonOp
 from ovms_py.engine.genai.rewrites.store import Rewrite
+from ovms_py.engine.genai.vision.encoders import role_properties
+from ovms_py.engine.genai.vision.inputs import KEPT_BYTES
 from ovms_py.engine.genai.vision.token_ids import DigitInput
 from ovms_py.engine.protocol import Generate
 from ovms_py.model_files.folder import ModelFolder
@@ -31,8 +32,7 @@ logger = logging.getLogger(__name__)
 _Inputs = dict[str, NDArray[Any]]
 _Encoded = NDArray[numpy.float32]  # layers, tokens, width. The layers after the first are Qwen3-VL's deep features
 
-_KEPT_BYTES = 256 * 2**20  # holds all the images that one prompt may have, for models of up to 12B parameters
-_MASK = "attention_mask"
+_MASK, _WINDOW_MASK, _WINDOW_ORDER = "attention_mask", "window_attention_mask", "window_index"
 _ANY_SHAPE = op.parameter([-1, -1, -1], numpy.float32)
 
 
@@ -65,7 +65,7 @@ class KeptImagesInput(DigitInput):
         graph = folder.path / _graph_name(folder)
         self._encoder = openvino.Core().compile_model(graph, "CPU", _encoder_properties(folder, properties))
         self._request = self._encoder.create_infer_request()
-        self._recent: LRUCache[tuple[str, bytes], _Encoded] = LRUCache(_KEPT_BYTES, lambda kept: kept.nbytes)
+        self._recent: LRUCache[tuple[str, bytes], _Encoded] = LRUCache(KEPT_BYTES, lambda kept: kept.nbytes)
         self._salt = ""
 
     def arguments(self, task: Generate) -> tuple[str, list[openvino.Tensor]]:
@@ -78,7 +78,7 @@ class KeptImagesInput(DigitInput):
 
     def _encode_one(self, image: _Inputs) -> _Encoded:
         digest = hashlib.sha256()  # of the encoder's own input, so it does not matter how the engine made that
-        for name in sorted(image.keys() - {_MASK}):
+        for name in sorted(image.keys() - {_MASK, _WINDOW_MASK}):
             digest.update(str(image[name].shape).encode())
             digest.update(image[name].data)
         if (encoded := self._recent.get(key := (self._salt, digest.digest()))) is None:
@@ -100,8 +100,17 @@ def _each_image(inputs: _Inputs) -> Iterator[_Inputs]:
     start = 0
     while start < mask.shape[-1]:
         own = slice(start, start + int(numpy.count_nonzero(mask[0, start] == 0)))
-        yield {name: given[:, own, own] if name == _MASK else given[own] for name, given in inputs.items()}
+        yield {name: _part(name, given, own, mask.shape[-1]) for name, given in inputs.items()}
         start = own.stop
+
+
+def _part(name: str, given: NDArray[Any], own: slice, patches: int) -> NDArray[Any]:
+    if name in (_MASK, _WINDOW_MASK):
+        return given[:, own, own]
+    if name == _WINDOW_ORDER:  # Qwen2.5-VL's, which counts in tokens from the start of the first image
+        first, end = (patch * len(given) // patches for patch in (own.start, own.stop))
+        return numpy.asarray(given[first:end] - first)
+    return given[own]
 
 
 def extension() -> object:
@@ -127,7 +136,7 @@ def _graph_name(folder: ModelFolder) -> str:
 
 
 def _encoder_properties(folder: ModelFolder, properties: Mapping[str, Any]) -> dict[str, Any]:
-    return plugin_properties({**properties, **properties.get("MODEL_PROPERTIES", {}).get(_role(folder), {})})
+    return role_properties(properties, _role(folder))
 
 
 def _stand_in(folder: ModelFolder) -> dict[str, openvino.Model]:

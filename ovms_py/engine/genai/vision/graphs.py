@@ -7,13 +7,13 @@ import openvino
 import openvino.opset15 as op
 
 from ovms_py.engine.genai.rewrites.store import Rewrite
-from ovms_py.engine.genai.vision import llava
+from ovms_py.engine.genai.vision import sheets
 from ovms_py.engine.genai.vision.token_ids import digit_tokenizer
 from ovms_py.errors import SetupError
 from ovms_py.model_files.folder import ModelFolder
 from ovms_py.model_files.layout import TEXT_GRAPH, VISION_LANGUAGE_GRAPH
 
-PromptForm = Literal["ids", "embeddings", "digits"]  # what the pipeline is handed
+PromptForm = Literal["ids", "embeddings", "digits", "sheets"]  # what the pipeline is handed
 
 _TABLES = {"inputs_embeds": "text_embeddings", "per_layer_inputs": "text_embeddings_per_layer"}
 _TEXT_INPUTS = {"input_ids", "attention_mask", "position_ids", "beam_idx"}
@@ -22,9 +22,11 @@ _TEXT_INPUTS = {"input_ids", "attention_mask", "position_ids", "beam_idx"}
 def choose(folder: ModelFolder, *, takes_images: bool, batches: bool) -> tuple[PromptForm, Rewrite]:
     if not takes_images:
         return "ids", Rewrite("text-only", 1, "only its text is served", _text_only, links_other_graphs=False)
-    if batches and folder.config["model_type"] == "llava":
+    if folder.vision and folder.vision.normalization:
         purpose = "the server encodes each image once, for all the turns of a conversation"
-        return "embeddings", Rewrite("from-embeddings", 1, purpose, _without_encoder, copies_weights=False)
+        if batches:
+            return "embeddings", Rewrite("from-embeddings", 2, purpose, sheets.stand_in_files, copies_weights=False)
+        return "sheets", Rewrite("from-sheets", 1, purpose, _from_sheets, copies_weights=False)
     purpose = "the engine takes only text for it, and would tokenize a client's words anew"
     if not batches and folder.config["model_type"] in _STATEFUL_FIXES:
         return "digits", Rewrite("from-ids-stateful", 1, purpose, _from_digits_for_stateful)
@@ -35,8 +37,8 @@ def _text_only(folder: ModelFolder) -> dict[str, openvino.Model]:
     return {TEXT_GRAPH: for_text(folder)}
 
 
-def _without_encoder(folder: ModelFolder) -> dict[str, openvino.Model]:
-    return {llava.ENCODER: llava.blank_encoder()}
+def _from_sheets(folder: ModelFolder) -> dict[str, openvino.Model | bytes]:
+    return sheets.stand_in_files(folder) | {"openvino_tokenizer.xml": digit_tokenizer(folder, sheets.IMAGE_TOKEN)}
 
 
 def _from_digits(folder: ModelFolder) -> dict[str, openvino.Model]:

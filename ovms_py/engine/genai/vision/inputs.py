@@ -7,6 +7,8 @@ import openvino
 
 from ovms_py.engine.protocol import Generate
 
+KEPT_BYTES = 256 * 2**20  # of encoded images: about 16,000 tokens for a model of 8B parameters
+
 
 class IdInput:
     """As ids, which a text model takes. The forms for images derive from this."""

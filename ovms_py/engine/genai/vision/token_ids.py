@@ -10,10 +10,11 @@ import numpy
 import openvino
 import openvino.opset15 as op
 import openvino_genai
+from numpy.typing import NDArray
 from openvino_tokenizers.tokenizer_pipeline import RegexNormalizationStep
 
 from ovms_py.engine.genai.vision.inputs import IdInput
-from ovms_py.engine.protocol import Generate
+from ovms_py.engine.protocol import Generate, PromptImage
 from ovms_py.errors import SetupError
 from ovms_py.model_files.code_page import path_for_genai
 from ovms_py.model_files.folder import ModelFolder
@@ -31,24 +32,37 @@ class DigitInput(IdInput):
 
     def arguments(self, task: Generate) -> tuple[str, list[openvino.Tensor]]:
         """The prompt, and its images. One that it shows twice is encoded once."""
-        distinct = {image.digest: image for image in task.images}
-        numbers = {digest: number for number, digest in enumerate(distinct)}
+        tags: dict[bytes, str] = {}
+        pictures: list[openvino.Tensor] = []
         pieces, done = [], 0
         for image in task.images:
-            pieces += [self._text(task.prompt[done : image.start]), f"<ov_genai_image_{numbers[image.digest]}>"]
+            if image.digest not in tags:
+                first = len(pictures)
+                pictures += map(openvino.Tensor, self._pictures(image))
+                tags[image.digest] = "".join(f"<ov_genai_image_{number}>" for number in range(first, len(pictures)))
+            pieces += [self._text(task.prompt[done : image.start]), tags[image.digest]]
             done = image.end
-        pixels = (numpy.frombuffer(one.rgb, numpy.uint8).reshape(one.height, one.width, 3) for one in distinct.values())
-        return "".join([*pieces, self._text(task.prompt[done:])]), [openvino.Tensor(one.copy()) for one in pixels]
+        return "".join([*pieces, self._text(task.prompt[done:])]), pictures
+
+    def _pictures(self, image: PromptImage) -> list[NDArray[numpy.uint8]]:
+        """What the engine is handed for it."""
+        return [numpy.frombuffer(image.rgb, numpy.uint8).reshape(image.height, image.width, 3).copy()]
 
     def _text(self, ids: Sequence[int]) -> str:
         return "".join(_digits(self._negative.get(token, token)) for token in ids)
 
 
-def digit_tokenizer(folder: ModelFolder) -> openvino.Model:
-    """It also reads the tokens that the engine writes for an image, and drops any other text that it adds."""
+def digit_tokenizer(folder: ModelFolder, image_token: str | None = None) -> openvino.Model:
+    """It also reads the tokens that the engine writes for an image, and drops any other text that it adds.
+
+    `image_token` is what the engine writes for each embedding, if that is not the model's own token.
+    """
+    assert folder.vision
+    own = _own_ids(folder)
+    written = {image_token: own[folder.vision.tag.token]} if image_token else own
     text = op.parameter([-1], openvino.Type.string)
     parts = op.string_tensor_unpack(text).outputs()
-    rules = [(re.escape(name), _digits(token)) for name, token in _own_ids(folder).items()]
+    rules = [(re.escape(name), _digits(token)) for name, token in written.items()]
     for pattern, digits in (*rules, ("[^0-9]+", ""), ("^$", _digits(0))):
         parts = RegexNormalizationStep(pattern, digits).get_ov_subgraph(parts)
     characters = op.reshape(op.convert(parts[2], "i32"), numpy.array([1, -1, _DIGITS]), False)

@@ -119,9 +119,9 @@ def model_inputs(processor: Any, turns: Sequence[tuple[str, Sequence[str | Image
     images = [part for _, parts in turns for part in parts if isinstance(part, Image)]
     # The engine has no tiles for SmolVLM: see its adapter.
     untiled = {"do_image_splitting": False} if hasattr(processor.image_processor, "do_image_splitting") else {}
-    return processor(
-        text=[prompt], images=[images] if images else None, add_special_tokens=False, return_tensors="pt", **untiled
-    )
+    has_bos = (bos := processor.tokenizer.bos_token) and prompt.startswith(bos)  # as apply_chat_template decides
+    options = untiled | {"add_special_tokens": not has_bos, "return_tensors": "pt"}
+    return processor(text=[prompt], images=[images] if images else None, **options)
 
 
 def _part(part: str | Image) -> dict[str, str]:
