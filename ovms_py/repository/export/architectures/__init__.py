@@ -11,6 +11,7 @@ from ovms_py.repository.export.architectures import (
     fp8,
     glm,
     hybrid_positions,
+    internvl,
     mistral,
     nemotron,
     smolvlm,
@@ -28,6 +29,7 @@ ADAPTERS = [
     nemotron.ADAPTER,
     hybrid_positions.ADAPTER,
     smolvlm.ADAPTER,
+    internvl.ADAPTER,
 ]
 
 
