@@ -9,6 +9,7 @@ from typing import Any
 from xml.etree import ElementTree
 
 from ovms_py.errors import SetupError
+from ovms_py.kinds import describes_eagle3
 from ovms_py.model_files import gguf, graph_facts, layout
 from ovms_py.model_files.fingerprint import content_digest
 from ovms_py.model_files.graph_facts import GraphFacts
@@ -16,6 +17,7 @@ from ovms_py.model_files.provenance import Provenance, read_provenance
 from ovms_py.model_files.sentence_modules import Modules, read_modules
 from ovms_py.model_files.text import read_json
 from ovms_py.model_files.vision import VisionInput, vision_input
+from ovms_py.user_cache import user_cache
 
 _REMEDY = "Pull the model again with --overwrite_models, or export it anew."
 
@@ -46,6 +48,17 @@ class ModelFolder:
     def home(self) -> Path:
         """Where its templates and generation_config.json are."""
         return self.path.parent if self.is_gguf else self.path
+
+    @property
+    def cache_dir(self) -> str | None:
+        """Where the files go that are derived from it, if not into its folder: the hub's cache is only read."""
+        return str(user_cache() / "rewritten") if layout.hub_cache_entry(self.path) else None
+
+    @property
+    def lacks_openvino_tokenizer(self) -> bool:
+        """Whether the engine must be given one that is made from tokenizer.json."""
+        graphs = (layout.TOKENIZER_GRAPH, layout.DETOKENIZER_GRAPH)
+        return (self.path / "tokenizer.json").is_file() and not all((self.path / name).exists() for name in graphs)
 
     @cached_property
     def config(self) -> dict[str, Any]:
@@ -142,7 +155,9 @@ class ModelFolder:
                 self._check_pair(graph, graph.with_suffix(".bin"))
             return
         models = ["language_model", "text_embeddings_model"] if self.is_vision_export else ["model"]
-        for part in (*models, "tokenizer", *(["detokenizer"] if needs_detokenizer else [])):
+        if not (self.lacks_openvino_tokenizer or describes_eagle3(self.config)):
+            models += ["tokenizer", "detokenizer"] if needs_detokenizer else ["tokenizer"]
+        for part in models:
             self._check_pair(self.path / f"openvino_{part}.xml", self.path / f"openvino_{part}.bin")
 
     @cached_property

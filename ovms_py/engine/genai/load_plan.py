@@ -12,7 +12,7 @@ from typing import Any
 
 import openvino_genai
 
-from ovms_py.engine.genai import compile_cache, configs, devices, kv_cache
+from ovms_py.engine.genai import compile_cache, configs, devices, kv_cache, vocabulary
 from ovms_py.engine.genai.batching.negative_ids import SALTED_TOKENS
 from ovms_py.engine.genai.guards import at_admission, at_load
 from ovms_py.engine.genai.guards.at_load import BatchingSetup, Decision
@@ -29,6 +29,8 @@ from ovms_py.engine.genai.vision.inputs import IdInput
 from ovms_py.engine.genai.vision.sheets import SheetInput
 from ovms_py.engine.genai.vision.token_ids import DigitInput
 from ovms_py.engine.protocol import Limits, Load, Speculation
+from ovms_py.errors import SetupError
+from ovms_py.kinds import describes_eagle3
 from ovms_py.model_files.folder import ModelFolder
 from ovms_py.settings import ModelSettings, SchedulerSettings, is_npu
 
@@ -38,6 +40,9 @@ _ARITHMETIC = {"INFERENCE_PRECISION_HINT", "DYNAMIC_QUANTIZATION_GROUP_SIZE", "E
 _ACTIVATION_GROUPS = (128, 64, 32)  # of activations that share a scale: wider is faster, and rounds more
 _FEWEST_GROUPS = 16  # in a token's activations, since a narrow model suffers more from rounding
 _LEAST_SHARED_BYTES = 500_000_000  # of weights; a smaller model's threads lose more by sharing out work than they gain
+_VOCABULARY = Rewrite(
+    "vocabulary", 1, "the export lacks OpenVINO's tokenizer", vocabulary.graphs_of, copies_weights=False
+)
 
 
 @dataclass(frozen=True)
@@ -58,6 +63,7 @@ class Draft:
     is_eagle3: bool
     scheduler: SchedulerSettings | None  # None shares the model's, and its KV cache
     kv_cache: KvCache | None
+    rewrites: tuple[Rewrite, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -116,15 +122,16 @@ class LoadPlan:
             extensions = [*extensions, encoder_hook.extension()]
         options = {**self.properties, **({"extensions": list(extensions)} if extensions else {})}
         if draft := self.draft:
-            model = configs.draft_model(
-                draft.folder.path, draft.device, draft.scheduler, draft.kv_cache, draft.is_eagle3
-            )
+            path = _rewrite_store(replace(self.load, folder=draft.folder), self.device).provide(draft.rewrites)
+            model = configs.draft_model(path, draft.device, draft.scheduler, draft.kv_cache, draft.is_eagle3)
             return options | {"draft_model": model}
         return options | ({"prompt_lookup": True} if self.limits.speculation else {})
 
 
 def plan_load(load: Load, findings: Findings | None = None) -> LoadPlan:
     """Loads no weights, and changes no file. Raises SetupError."""
+    if describes_eagle3(load.folder.config):
+        raise SetupError(f"{load.folder.path} is an EAGLE3 draft. Give it as its main model's --draft_source_model.")
     load.folder.check(needs_detokenizer=load.settings.kind.writes_text)
     planner = _Planner(load, findings or Findings())
     return _with_compile_cache(planner.language_model() if load.settings.kind.writes_text else planner.scorer())
@@ -147,6 +154,18 @@ def _with_compile_cache(plan: LoadPlan) -> LoadPlan:
 
 def _rewrite_store(load: Load, device: str) -> RewriteStore:
     return RewriteStore(load.folder, load.settings.properties_for(device).get("CACHE_DIR"))
+
+
+def _refuse_foreign_eagle3(model: ModelFolder, draft: ModelFolder) -> None:
+    """It reads the model's hidden states and embeddings, and the engine would fail on their shapes, or crash."""
+    sizes = {"hidden_size": draft.config.get("target_hidden_size"), "vocab_size": None}
+    for key, target in sizes.items():
+        own, wanted = model.text_config.get(key), target or draft.config.get(key)
+        if own and wanted and own != wanted:
+            raise SetupError(
+                f"{draft.path} is an EAGLE3 draft for a model whose {key} is {wanted}, and this one's is {own}. "
+                "Choose the draft that was trained for this model."
+            )
 
 
 def _why_no_prompt_scores(plan: BatchingPlan) -> str | None:
@@ -187,6 +206,9 @@ class _Planner:
         self._decisions += setup.decisions
         self._draft_settings = self._settings.draft if setup.speculation == "draft" else None
         prompt_form, rewrites = self._choose_graph(batches)
+        if self._makes_tokenizers():
+            rewrites.insert(0, _VOCABULARY)
+            self._choose("Tokenizer", f"a copy, {_VOCABULARY.name}", _VOCABULARY.purpose)
         self._choose_arithmetic(rewrites)
         batching = self._batching(setup, prompt_form, is_overridden=lookup is not None) if batches else None
         why_no_hook = self._choose_hook(batching, is_wanted=wants_hook)
@@ -237,6 +259,8 @@ class _Planner:
         draft = self._load.draft
         if draft:
             draft.check(needs_detokenizer=False)
+            if describes_eagle3(draft.config):
+                _refuse_foreign_eagle3(self._folder, draft)
         setup = BatchingSetup(
             self._settings.scheduler,
             speculation,
@@ -297,6 +321,11 @@ class _Planner:
             return form, [rewrite]
         self._choose("Images", f"a copy, {encoder_hook.REWRITE.name}", encoder_hook.REWRITE.purpose)
         return form, [rewrite, encoder_hook.REWRITE]
+
+    def _makes_tokenizers(self) -> bool:
+        """If for one of a model and its draft, then for both: the engine compares them."""
+        draft = self._load.draft if self._draft_settings and not self._draft_settings.eagle3_mode else None
+        return any(folder.lacks_openvino_tokenizer for folder in filter(None, (self._folder, draft)))
 
     def _choose_arithmetic(self, rewrites: list[Rewrite]) -> None:
         if self._device != "CPU":
@@ -432,7 +461,8 @@ class _Planner:
             alone = Load(self._settings, folder, None, None, self._load.memory)
             cache = kv_cache.size_for(alone, scheduler, device, with_draft=False)
         self._choose("Speculative decoding", f"{folder.path} on {device}", "a draft model is set")
-        return Draft(folder, device, given.eagle3_mode, scheduler, cache)
+        rewrites = (_VOCABULARY,) if self._makes_tokenizers() and not given.eagle3_mode else ()
+        return Draft(folder, device, given.eagle3_mode, scheduler, cache, rewrites)
 
     def _batching_limits(self, plan: BatchingPlan) -> Limits:
         scheduler, cache = plan.setup.scheduler, plan.kv_cache
