@@ -9,7 +9,9 @@ import openvino
 import openvino.opset13 as op
 import openvino_genai as genai
 
+from ovms_py.engine.genai import vocabulary
 from ovms_py.model_files.code_page import path_for_genai
+from ovms_py.model_files.folder import ModelFolder
 from ovms_py.model_files.layout import is_split_export, tokenizer_graph
 
 _TRIAL_TOKENS = 16  # Some grammars compile at once, and then take seconds for each token.
@@ -18,6 +20,9 @@ _BEARABLE_SECONDS = 1e-6  # for one token, times the size of the vocabulary
 
 def load_tokenizer(model: Path) -> genai.Tokenizer:
     """The engine's own, for what runs outside a pipeline. Raises RuntimeError."""
+    if (folder := ModelFolder(model)).lacks_openvino_tokenizer and not is_split_export(model):
+        encoder, decoder = vocabulary.graphs_of(folder).values()
+        return genai.Tokenizer(*_serialised(encoder), *_serialised(decoder))
     if not is_split_export(model):
         return genai.Tokenizer(path_for_genai(model))
     # GenAI finds a tokenizer only under its usual name. From memory, it takes one only together with a detokenizer.

@@ -94,7 +94,8 @@ class ResultFile:
     """Keeps a result of a check at load until the weights, the plan, the engine or the driver change."""
 
     def __init__(self, plan: LoadPlan, name: str) -> None:
-        self._path = Path(plan.properties.get("CACHE_DIR") or plan.load.folder.home, _RESULTS, f"{plan.key()}.{name}")
+        home = plan.properties.get("CACHE_DIR") or plan.load.folder.cache_dir or plan.load.folder.home
+        self._path = Path(home, _RESULTS, f"{plan.key()}.{name}")
         self._is_ignored = plan.load.settings.repeats_checks
 
     def read(self, kind: Callable[..., Result]) -> list[Result]:

@@ -42,7 +42,7 @@ class RewriteStore:
     """Copies lie inside the model's folder, so that they go when the model does, or else under `cache_dir`."""
 
     def __init__(self, model: ModelFolder, cache_dir: str | None) -> None:
-        self._model, self._cache_dir = model, cache_dir
+        self._model, self._cache_dir = model, cache_dir or model.cache_dir
 
     def has(self, rewrites: Sequence[Rewrite]) -> bool:
         return all(copy.is_current() for copy in self._copies(rewrites))
