@@ -20,6 +20,8 @@ _SENTENCE_MODULES = ("*/config.json", "*/model.safetensors", "*/pytorch_model.bi
 _IN_A_FOLDER = ("*.json", "openvino_*.xml", "openvino_*.bin", *_SENTENCE_MODULES, *_TEMPLATES)
 _BESIDE_A_GGUF = ("generation_config.json", *_TEMPLATES)
 _SPLIT_GGUF = re.compile(r"(?P<stem>.*-)(?P<number>\d+)(?P<total>-of-\d+\.gguf)", re.DOTALL)
+_BESIDE_A_MODEL = re.compile(r"mmproj|imatrix|^(mtp|eagle3|dflash)-", re.IGNORECASE)  # GGUF files that are no model
+_USUAL_TAGS = ("Q4_K_M", "Q8_0")
 
 
 def language_graph(folder: Path) -> Path | None:
@@ -44,6 +46,36 @@ def hub_cache_entry(path: Path) -> Path | None:
     real = Path(os.path.realpath(path))  # Path.resolve raises on a loop of links
     named = (folder for folder in (real, *real.parents) if folder.name.startswith("models--"))
     return next((folder for folder in named if (folder / "snapshots").is_dir()), None)
+
+
+def is_gguf(path: Path) -> bool:
+    """Ollama's blobs have no suffix."""
+    if not path.is_file() or path.suffix == ".gguf":
+        return path.is_file()
+    with suppress(OSError), path.open("rb") as file:
+        return file.read(4) == b"GGUF"
+    return False
+
+
+def gguf_models(names: Iterable[str]) -> list[str]:
+    """Among relative paths, the first part of each language model."""
+    firsts = (name for name in names if name.endswith(".gguf") and name == first_gguf_part(name))
+    return sorted(name for name in firsts if not _BESIDE_A_MODEL.search(name.rpartition("/")[2]))
+
+
+def stored_ggufs(folder: Path) -> list[str]:
+    """Publishers give a quantisation with several parts a folder of its own."""
+    return gguf_models(file.relative_to(folder).as_posix() for file in _matches(folder, "*.gguf", "*/*.gguf"))
+
+
+def pick_gguf(names: Iterable[str], tag: str | None) -> str | None:
+    """The model that the tag of ORG/NAME:TAG means, as in Ollama and llama.cpp: a quantisation, or a file's name."""
+    models = gguf_models(names)
+    for wanted in [tag] if tag else _USUAL_TAGS:
+        word = re.compile(rf"(^|[-._/]){re.escape(wanted)}([-./]|$)", re.IGNORECASE)  # F16 is not BF16
+        if named := list(filter(word.search, models)):
+            return min(named, key=len)  # NAME-Q4_K_M, and not NAME-Q4_K_M-LoRA
+    return models[0] if models and not tag else None
 
 
 def first_gguf_part(name: str) -> str:

@@ -32,7 +32,7 @@ from ovms_py.repository.export.conversion import NPU_FORMATS, WEIGHT_FORMATS, Ex
 from ovms_py.repository.paths import locked
 from ovms_py.repository.pull.build import build_model, list_files
 from ovms_py.repository.pull.resources import NoRoom
-from ovms_py.repository.pull.sources import NEWEST, FolderFiles, Source, SourceFiles, is_stored_name
+from ovms_py.repository.pull.sources import NEWEST, FolderFiles, Source, SourceFiles, is_stored_name, stored_gguf
 from ovms_py.repository.pull.staging import Staging
 from ovms_py.repository.pull.user_files import UserFiles, digests_of, readable_graph
 from ovms_py.repository.recognition import refuse_other_kinds
@@ -50,6 +50,7 @@ def pull(source: Source, destination: Path, *, overwrite: bool = False, update: 
     A model that is already there needs neither the network nor a writable repository. `update` asks the source for a
     newer revision, and `overwrite` pulls again even if there is none.
     """
+    source = replace(source, gguf_filename=stored_gguf(source, destination))
     if not (overwrite or update) and _is_already_pulled(source, destination):
         _log_what_is_reused(source, destination)
         return False
@@ -107,7 +108,7 @@ def _weights(source: Source, folder: Path) -> Path:
 def _is_there(source: Source, destination: Path) -> bool:
     if source.gguf_filename:
         return (destination / source.gguf_filename).is_file()
-    return bool(language_graph(destination)) or any(destination.rglob("*.gguf"))
+    return not source.gguf_tag and (bool(language_graph(destination)) or any(destination.rglob("*.gguf")))
 
 
 def _is_already_pulled(source: Source, destination: Path) -> bool:
@@ -133,6 +134,8 @@ def _log_what_is_reused(source: Source, destination: Path) -> None:
 
 
 def _pull(source: Source, staging: Staging, destination: Path, overwrite: bool) -> bool:
+    if source.gguf_tag and not source.gguf_filename:
+        source = replace(source, gguf_filename=list_files(source).pick_gguf(source.gguf_tag))
     stored = _weights(source, destination)
     record, is_there = read_provenance(stored), _is_there(source, destination)
     _refuse_to_replace(source, destination, may_replace=overwrite or is_there)
@@ -141,6 +144,9 @@ def _pull(source: Source, staging: Staging, destination: Path, overwrite: bool) 
         logger.info("%s is pinned to %s. %s@%s lifts the pin.", source.name, source.revision, source.name, NEWEST)
     report(Progress(Phase.PREPARE, "listing the model's files"))
     files, pinned = list_files(source), None if source.revision == NEWEST else source.revision
+    if not source.gguf_filename and (usual := files.pick_gguf(None)):
+        logger.info("%s has only GGUF files, of which %s is taken. NAME:TAG picks another.", source.location, usual)
+        return _pull(replace(asked, gguf_filename=usual), staging, destination, overwrite)
     stamp = files.stamp if isinstance(files, FolderFiles) else None
     if is_there and not overwrite and record and _is_up_to_date(record, stored, source, files):
         if (refreshed := replace(record, pinned=pinned, stamp=record.stamp and stamp)) != record:

@@ -17,8 +17,12 @@ from ovms_py.model_files.layout import (
     LANGUAGE_GRAPHS,
     TOKENIZER_GRAPH,
     first_gguf_part,
+    gguf_models,
     gguf_parts_among,
+    is_gguf,
     language_graph,
+    pick_gguf,
+    stored_ggufs,
 )
 from ovms_py.model_files.provenance import read_provenance
 from ovms_py.model_files.sentence_modules import module_folders
@@ -51,6 +55,7 @@ class Source:
     export: ExportSettings = field(default_factory=ExportSettings)
     revision: str | None = None  # a commit, a tag or a branch
     folder: Path | None = None
+    gguf_tag: str | None = None  # of ORG/NAME:TAG, which picks a GGUF file unless one is named
 
     def __post_init__(self) -> None:
         if not (self.folder or _is_hub_name(self.name)):
@@ -65,6 +70,18 @@ class Source:
         """As provenance.json records it."""
         return str(self.folder or self.name)
 
+    @property
+    def served_name(self) -> str:
+        """All tags share the folder of `name`: a path on Windows cannot have a colon."""
+        return f"{self.name}:{self.gguf_tag}" if self.gguf_tag else self.name
+
+
+def stored_gguf(source: Source, folder: Path) -> str | None:
+    """The file that the source names, or else the one in its folder that its tag picks."""
+    if source.gguf_filename or not source.gguf_tag:
+        return source.gguf_filename
+    return pick_gguf(stored_ggufs(folder), source.gguf_tag)
+
 
 def is_stored_name(name: str) -> bool:
     """Whether it leads to a folder inside the repository that is not hidden."""
@@ -78,7 +95,7 @@ def find_source(written: str, repository: Path, name: str | None = None) -> Sour
         return on_hub(written)
     folder = Path(os.path.normpath(Path(os.path.expanduser(written)).absolute()))  # noqa: PTH111 (Path's raises)
     if folder.is_file():
-        hint = f"Serve it with --model_path {written}." if folder.suffix == ".gguf" else f"Give {folder.parent}."
+        hint = f"Serve it with --model_path {written}." if is_gguf(folder) else f"Give {folder.parent}."
         raise SetupError(f"--source_model takes a folder, and {written} is a file. {hint}")
     name = name or model_name(folder)
     if folder.resolve().is_relative_to((repository / name).resolve()):
@@ -92,7 +109,14 @@ def on_hub(written: str) -> Source:
     name, pins, revision = written.partition("@")
     if pins and not revision:
         raise SetupError(f"{written} lacks a revision after the @: a commit, a tag or a branch.")
-    return Source(name.removesuffix("/") if name.count("/") == 2 else name, revision=revision or None)
+    return replace(_tagged(name.removesuffix("/") if name.count("/") == 2 else name), revision=revision or None)
+
+
+def _tagged(written: str) -> Source:
+    name, has_tag, tag = written.partition(":")
+    if has_tag and not _is_hub_word(tag):
+        raise SetupError(f"{written!r} is not a hub name such as ORG/NAME or ORG/NAME:Q4_K_M, a hub URL or a folder.")
+    return Source(name, gguf_tag=None if tag.lower() in ("", "latest") else tag)
 
 
 def _is_url(written: str) -> bool:
@@ -132,7 +156,7 @@ def _from_url(written: str) -> Source:
     parts = [unquote(part) for part in path.split("/") if part]
     if not parts or parts[0] in ("datasets", "spaces", "collections", "models"):
         raise SetupError(f"{written} is not the page of a model.")
-    source = Source("/".join(parts[:2]).removesuffix(".git"))
+    source = _tagged("/".join(parts[:2]).removesuffix(".git"))
     match parts[2:]:
         case ["tree" | "blob" | "resolve" | "commit", revision, *file]:
             gguf = "/".join(file) if file and file[-1].endswith(".gguf") else None
@@ -212,11 +236,18 @@ class SourceFiles(ABC):
         adapter = [name for name in lora.WEIGHT_FILES if name in self.sizes][:1]
         if weights := adapter if self.is_adapter else self._full_weights():
             return weights
-        if ggufs := self._ggufs():
-            raise SetupError(f"{self.name} holds GGUF files. Choose one with --gguf_filename: {ggufs}.")
         if self._top_level("consolidated", (".safetensors", ".pth")):
             raise SetupError(f"{self.name} has Mistral's own format only. Choose a copy in transformers' format.")
         raise SetupError(f"{self.name} holds no OpenVINO, GGUF or PyTorch weights.")
+
+    def pick_gguf(self, tag: str | None) -> str | None:
+        """Without a tag, only from a source that has no other weights."""
+        if not tag and (self.is_openvino or self.is_adapter or self.has_pytorch_weights):
+            return None
+        if not (picked := pick_gguf(self.sizes, tag)) and tag:
+            others = f"It has: {self._ggufs()}." if self._ggufs() else f"It has no GGUF file, so leave out :{tag}."
+            raise SetupError(f"{self.name} has no GGUF file for the tag {tag}. {others}")
+        return picked
 
     def gguf_parts(self, first: str) -> list[str]:
         if first not in self.sizes or not first.endswith(".gguf"):
@@ -232,7 +263,7 @@ class SourceFiles(ABC):
         return [name for name in self.sizes if "/" not in name and name.startswith(prefix) and name.endswith(suffixes)]
 
     def _ggufs(self) -> str:
-        return ", ".join(name for name in self.sizes if name.endswith(".gguf"))
+        return ", ".join(gguf_models(self.sizes))
 
 
 class FolderFiles(SourceFiles):
