@@ -91,11 +91,15 @@ class ModelFolder:
     def graph(self) -> GraphFacts:
         """Of the language model."""
         if self.is_gguf:
-            return graph_facts.of_gguf(self._gguf_headers[0].metadata)
+            return graph_facts.of_gguf(self.gguf_headers[0].metadata)
         return _read_graph(self.graph_file) if self.graph_file else GraphFacts()
 
     @cached_property
     def weights_bytes(self) -> int:
+        """As the engine gets them."""
+        with suppress(SetupError):  # a load names what it cannot read
+            if self.why_converted:
+                return gguf.converted_size(self.gguf_headers)
         return layout.weights_size(self.path)
 
     @cached_property
@@ -134,9 +138,11 @@ class ModelFolder:
         """Never raises."""
         size, precision, architecture = 0, None, None
         with suppress(OSError, SetupError):
-            files = layout.gguf_parts(self.path) if self.is_gguf else filter(Path.is_file, self.path.iterdir())
-            size = max(sum(file.stat().st_size for file in files), self.weights_bytes)  # which may lie in subfolders
-            named = self._gguf_headers[0].metadata.get("general.architecture") if self.is_gguf else None
+            files = self.gguf_parts if self.is_gguf else filter(Path.is_file, self.path.iterdir())
+            size = max(
+                sum(file.stat().st_size for file in files), layout.weights_size(self.path)
+            )  # which may lie in subfolders
+            named = self.gguf_headers[0].metadata.get("general.architecture") if self.is_gguf else None
             architecture = str(named or self.config.get("model_type") or "") or None
             precision = self.graph.precision
         record = self.provenance
@@ -148,7 +154,7 @@ class ModelFolder:
         if not self.path.exists():
             raise SetupError(f"{self.path} does not exist.")
         if self.is_gguf:
-            gguf.check_parts(self.path, self._gguf_headers)
+            gguf.check_parts(self.path, self.gguf_headers, [part.stat().st_size for part in self.gguf_parts])
             return
         if self.graph_file and layout.is_split_export(self.path):
             for graph in (self.graph_file, layout.tokenizer_graph(self.path)):
@@ -161,9 +167,19 @@ class ModelFolder:
             self._check_pair(self.path / f"openvino_{part}.xml", self.path / f"openvino_{part}.bin")
 
     @cached_property
-    def _gguf_headers(self) -> list[gguf.Header]:
-        """Without the vocabulary, which takes tens of megabytes."""
-        return [gguf.read_header(part).without_vocabulary() for part in layout.gguf_parts(self.path) or [self.path]]
+    def why_converted(self) -> str | None:
+        """What a GGUF file has that the engine's own reader cannot serve."""
+        if not self.is_gguf:
+            return None
+        return gguf.beyond_the_engine(self.gguf_headers) if self.path.suffix == ".gguf" else "no .gguf in its name"
+
+    @property
+    def gguf_parts(self) -> list[Path]:
+        return layout.gguf_parts(self.path) or [self.path]
+
+    @cached_property
+    def gguf_headers(self) -> list[gguf.Header]:
+        return [gguf.read_header_without_vocabulary(part) for part in self.gguf_parts]
 
     def _recorded_in(self, graph: Path | None) -> dict[str, Any]:
         """A split export has the values of its config files inside its graphs, as text."""

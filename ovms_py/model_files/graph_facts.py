@@ -13,7 +13,9 @@ _SMALLEST_GROUP = 10
 # By general.file_type.
 _GGUF_TYPES = {0: "F32", 1: "F16", 2: "Q4_0", 3: "Q4_1", 7: "Q8_0", 8: "Q5_0", 9: "Q5_1", 10: "Q2_K", 11: "Q3_K_S"}
 _GGUF_TYPES |= {12: "Q3_K_M", 13: "Q3_K_L", 14: "Q4_K_S", 15: "Q4_K_M", 16: "Q5_K_S", 17: "Q5_K_M", 18: "Q6_K"}
-_GGUF_TYPES |= {32: "BF16"}
+_GGUF_TYPES |= {19: "IQ2_XXS", 20: "IQ2_XS", 21: "Q2_K_S", 22: "IQ3_XS", 23: "IQ3_XXS", 24: "IQ1_S", 25: "IQ4_NL"}
+_GGUF_TYPES |= {26: "IQ3_S", 27: "IQ3_M", 28: "IQ2_S", 29: "IQ2_M", 30: "IQ4_XS", 31: "IQ1_M", 32: "BF16", 36: "TQ1_0"}
+_GGUF_TYPES |= {37: "TQ2_0", 38: "MXFP4", 39: "NVFP4"}
 
 
 @dataclass(frozen=True)
@@ -36,6 +38,7 @@ class GraphFacts:
     runtime_options: Mapping[str, str] = field(default_factory=dict)  # properties that apply unless the user sets them
     model_info: Mapping[str, str] = field(default_factory=dict)  # a config file, as OVMS's export script records it
     ignores_positions: bool = False  # it has rotary positions, and does not take them from `position_ids`
+    has_fused_attention: bool = True  # which is what batching replaces with paged attention
 
     @property
     def is_hybrid(self) -> bool:
@@ -66,15 +69,16 @@ def of_xml(file: Path) -> GraphFacts:
         runtime_options={option.tag: option.get("value", "") for option in graph.iterfind("rt_info/runtime_options/*")},
         model_info={note.tag: note.attrib["value"] for note in graph.iterfind("rt_info/model_info/*[@value]")},
         ignores_positions=_ignores_positions(graph, is_hybrid=state_values > 0),
+        has_fused_attention=graph.find("layers/layer[@type='ScaledDotProductAttention']") is not None,
     )
 
 
 def of_gguf(metadata: Mapping[str, Any]) -> GraphFacts:
-    """The engine builds its graph from the same keys, and refuses a file that lacks one."""
+    """Exact for a file that the engine reads itself. Any other gets its facts from its conversion, once it has one."""
 
     def number(key: str, default: int = 1) -> int:
         value = metadata.get(f"{metadata.get('general.architecture')}.{key}")
-        return value if isinstance(value, int) and value > 0 else default
+        return value if isinstance(value, int) and 0 < value < 2**20 else default
 
     queries, precision = number("attention.head_count"), None
     if isinstance(file_type := metadata.get("general.file_type"), int):

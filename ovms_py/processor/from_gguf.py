@@ -7,12 +7,18 @@ from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalize
 
 from ovms_py.errors import SetupError
 from ovms_py.model_files.folder import ModelFolder
-from ovms_py.model_files.gguf import USE_OTHER_WEIGHTS, read_header
+from ovms_py.model_files.gguf import (
+    CONTROL_TOKEN,
+    NORMAL_TOKEN,
+    UNKNOWN_TOKEN,
+    USE_OTHER_WEIGHTS,
+    USER_TOKEN,
+    read_header,
+)
 from ovms_py.processor.description import Description, TemplateText
 from ovms_py.processor.from_folder import sampling_defaults, template_files
 from ovms_py.processor.tokenizer import from_library
 
-_NORMAL, _UNKNOWN, _CONTROL, _USER_DEFINED = 1, 2, 3, 4
 _NAMED_TOKENS = {"bos_token": "bos", "eos_token": "eos", "pad_token": "padding", "unk_token": "unknown"}
 
 # GGUF only names the rule by which a byte-level tokenizer cuts text into words.
@@ -25,15 +31,20 @@ _LLAMA3 = rf"{_SUFFIX}|{_LEAD}\p{{L}}+|\p{{N}}{{1,3}}|{_SIGNS}[\r\n]*|{_BLANKS}"
 _QWEN2 = rf"{_SUFFIX}|{_LEAD}\p{{L}}+|\p{{N}}|{_SIGNS}[\r\n]*|{_BLANKS}"
 _QWEN35 = rf"{_SUFFIX}|{_LEAD}[\p{{L}}\p{{M}}]+|\p{{N}}| ?[^\s\p{{L}}\p{{M}}\p{{N}}]+[\r\n]*|{_BLANKS}"
 _TEKKEN = rf"{_LEAD}{_UPPER}*{_LOWER}+|{_LEAD}{_UPPER}+{_LOWER}*|\p{{N}}|{_SIGNS}[\r\n/]*|{_BLANKS}"
+_GPT4O_WORDS = rf"{_LEAD}{_UPPER}*{_LOWER}+{_SUFFIX}?|{_LEAD}{_UPPER}+{_LOWER}*{_SUFFIX}?"
+_GPT4O = rf"{_GPT4O_WORDS}|\p{{N}}{{1,3}}|{_SIGNS}[\r\n/]*|{_BLANKS}"
 _WORD_RULES = {
     **{name: [_GPT2] for name in ("gpt-2", "olmo", "gigachat", "a.x-4.0", "mellum", "trillion", "granite-docling")},
     **{name: [r"\p{N}", _GPT2] for name in ("smollm", "starcoder", "refact", "command-r")},
-    **{name: [_LLAMA3] for name in ("llama-bpe", "llama3", "llama-v3", "falcon3", "smaug-bpe", "dbrx")},
-    **{name: [_QWEN2] for name in ("qwen2", "deepseek-r1-qwen", "kormo", "megrez")},
+    **{name: [_LLAMA3] for name in ("llama-bpe", "llama3", "llama-v3", "falcon3", "smaug-bpe", "dbrx", "lfm2")},
+    **{name: [_QWEN2] for name in ("qwen2", "deepseek-r1-qwen", "kormo", "megrez", "stablelm2")},
     "qwen35": [_QWEN35],
-    "tekken": [_TEKKEN],
+    **{name: [_TEKKEN] for name in ("tekken", "pixtral")},
+    **{name: [_GPT4O] for name in ("gpt-4o", "minimax-m2")},
+    "falcon": [r"[\p{P}$+<=>^~|`]+", _GPT2, "[0-9]{3}"],
+    "bloom": [r" ?[^(\s|.,!?…。，、।۔،)]+"],
 }
-_PREFERS_WHOLE_WORDS = ("llama-bpe", "llama3", "llama-v3", "falcon3", "tekken")
+_PREFERS_WHOLE_WORDS = ("llama-bpe", "llama3", "llama-v3", "falcon3", "lfm2", "tekken", "pixtral")
 
 
 def read_gguf(model: ModelFolder) -> Description:
@@ -65,8 +76,8 @@ def read_gguf(model: ModelFolder) -> Description:
 def refuse_unknown_tokenizer(label: object, metadata: Mapping[str, Any]) -> None:
     """Another rule in its place would give the model ids that it was not trained on."""
     kind, rule = metadata.get("tokenizer.ggml.model"), metadata.get("tokenizer.ggml.pre")
-    if kind not in (None, "gpt2", "llama"):
-        problem = f"has a tokenizer of the kind {kind!r}; only 'gpt2' and 'llama' are read from GGUF"
+    if kind not in (None, "gpt2", "llama", "gemma4"):
+        problem = f"has a tokenizer of the kind {kind!r}; only 'gpt2', 'llama' and 'gemma4' are read from GGUF"
     elif kind == "gpt2" and str(rule) not in _WORD_RULES:
         named = f"the unknown pre-tokenizer {rule!r}" if rule else "no pre-tokenizer"
         problem = f"names {named}, so its text cannot be cut into the right tokens"
@@ -80,9 +91,9 @@ def _build_tokenizer(header: dict[str, Any]) -> Tokenizer:
     tokenizer = _byte_level(header) if kind == "gpt2" else _sentencepiece(header)
     tokenizer.add_tokens(
         [
-            AddedToken(text, special=sort != _USER_DEFINED, normalized=False)
+            AddedToken(text, special=sort != USER_TOKEN, normalized=False)
             for text, sort in zip(tokens, header["token_type"], strict=True)
-            if sort in (_UNKNOWN, _CONTROL, _USER_DEFINED)
+            if sort in (UNKNOWN_TOKEN, CONTROL_TOKEN, USER_TOKEN)
         ]
     )
     if header.get("add_bos_token", kind == "llama" or header.get("pre") in _PREFERS_WHOLE_WORDS):
@@ -94,8 +105,7 @@ def _build_tokenizer(header: dict[str, Any]) -> Tokenizer:
 def _byte_level(header: dict[str, Any]) -> Tokenizer:
     rule = header["pre"]
     ids = {text: token for token, text in enumerate(header["tokens"])}
-    merges = [tuple(merge.split(" ")) for merge in header["merges"]]
-    tokenizer = Tokenizer(models.BPE(ids, merges, ignore_merges=rule in _PREFERS_WHOLE_WORDS))
+    tokenizer = Tokenizer(models.BPE(ids, _listed_merges(header), ignore_merges=rule in _PREFERS_WHOLE_WORDS))
     patterns = _WORD_RULES[rule]
     if patterns in ([_QWEN2], [_QWEN35]):
         tokenizer.normalizer = normalizers.NFC()
@@ -107,19 +117,27 @@ def _byte_level(header: dict[str, Any]) -> Tokenizer:
 
 
 def _sentencepiece(header: dict[str, Any]) -> Tokenizer:
-    """SentencePiece keeps no merges: it joins whichever two neighbours make the piece with the best score."""
-    pieces = list(zip(header["tokens"], header["scores"], header["token_type"], strict=True))
     ids = {text: token for token, text in enumerate(header["tokens"])}
-    merges = [
-        (text[:cut], text[cut:])
-        for text, _, sort in sorted(pieces, key=lambda piece: -piece[1])
-        if sort == _NORMAL
-        for cut in range(1, len(text))
-        if text[:cut] in ids and text[cut:] in ids
-    ]
+    merges = _listed_merges(header) if header["model"] == "gemma4" else _scored_merges(header, ids)
     tokenizer = Tokenizer(models.BPE(ids, merges, byte_fallback=True))
     steps = [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse()]
     adds_space = header.get("add_space_prefix", True)
     tokenizer.pre_tokenizer = pre_tokenizers.Metaspace(prepend_scheme="first" if adds_space else "never", split=False)
     tokenizer.decoder = decoders.Sequence([*steps, decoders.Strip(" ", left=int(adds_space))])
     return tokenizer
+
+
+def _listed_merges(header: dict[str, Any]) -> list[tuple[str, ...]]:
+    return [tuple(merge.split(" ")) for merge in header["merges"]]
+
+
+def _scored_merges(header: dict[str, Any], ids: Mapping[str, int]) -> list[tuple[str, ...]]:
+    """SentencePiece keeps no merges: it joins whichever two neighbours make the piece with the best score."""
+    pieces = zip(header["tokens"], header["scores"], header["token_type"], strict=True)
+    return [
+        (text[:cut], text[cut:])
+        for text, _, sort in sorted(pieces, key=lambda piece: -piece[1])
+        if sort == NORMAL_TOKEN
+        for cut in range(1, len(text))
+        if text[:cut] in ids and text[cut:] in ids
+    ]

@@ -9,7 +9,6 @@ from ovms_py.engine.protocol import Limits
 from ovms_py.errors import SetupError
 from ovms_py.memory import GIGABYTE, WORKER_BYTES, Claim, MemoryShare, host_memory
 from ovms_py.model_files.folder import ModelFolder
-from ovms_py.model_files.layout import weights_size
 from ovms_py.settings import ModelSettings, ServerSettings, is_npu
 
 _USEFUL_CONTEXT = 8192  # tokens. A model whose cache would hold fewer does not count as fitting
@@ -31,7 +30,7 @@ class MemoryBudget:
     async def estimate(self, model: ModelSettings) -> None:
         """Before a load, find out how much room the model needs, if others are to make room for it."""
         if self._server.repository:
-            claim = _claim(model)
+            claim = await asyncio.to_thread(_claim, model)
             cache = await asyncio.to_thread(_useful_cache_bytes, model) if claim.needs_cache else 0
             self._needs[model.name] = replace(claim, fixed=claim.fixed + 2 * cache)  # a cache gets half of what is left
 
@@ -88,7 +87,7 @@ def _claim(model: ModelSettings) -> Claim:
     if model.draft and model.draft.scheduler:
         given += model.draft.scheduler.cache_size
     return Claim(
-        sum(map(weights_size, model.paths)) + int(given * GIGABYTE),
+        sum(ModelFolder(path).weights_bytes for path in model.paths) + int(given * GIGABYTE),
         needs_cache=model.kind.writes_text and not model.scheduler.cache_size,
         on_gpu=not (is_npu(model.device) or (model.device or "").upper() == "CPU"),
     )

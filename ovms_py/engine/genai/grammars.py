@@ -10,6 +10,7 @@ import openvino.opset13 as op
 import openvino_genai as genai
 
 from ovms_py.engine.genai import vocabulary
+from ovms_py.engine.genai.gguf.store import vocabulary_graphs
 from ovms_py.model_files.code_page import path_for_genai
 from ovms_py.model_files.folder import ModelFolder
 from ovms_py.model_files.layout import is_split_export, tokenizer_graph
@@ -20,8 +21,8 @@ _BEARABLE_SECONDS = 1e-6  # for one token, times the size of the vocabulary
 
 def load_tokenizer(model: Path) -> genai.Tokenizer:
     """The engine's own, for what runs outside a pipeline. Raises RuntimeError."""
-    if (folder := ModelFolder(model)).lacks_openvino_tokenizer and not is_split_export(model):
-        encoder, decoder = vocabulary.graphs_of(folder).values()
+    if (folder := ModelFolder(model)).why_converted or (folder.lacks_openvino_tokenizer and not is_split_export(model)):
+        encoder, decoder = (vocabulary_graphs(model) if folder.is_gguf else vocabulary.graphs_of(folder)).values()
         return genai.Tokenizer(*_serialised(encoder), *_serialised(decoder))
     if not is_split_export(model):
         return genai.Tokenizer(path_for_genai(model))

@@ -276,6 +276,8 @@ class _Planner:
         is_asked_for, fault = self._settings.asks_for_batching(self._device), self._findings.batching_fault
         if self._folder.graph.ignores_positions:  # with RoPE in few layers, the check at load can miss this
             fault = f"its graph ignores position_ids, which batching needs. {PULL_AGAIN}"
+        if not self._folder.graph.has_fused_attention:
+            fault = "it has no attention of a kind that the engine can batch"
         if not is_asked_for and is_npu(self._device):
             self._choose("Back end", "stateful", "an NPU needs it")
         elif not is_asked_for and not setup.speculation:
@@ -310,6 +312,8 @@ class _Planner:
         return setup
 
     def _choose_graph(self, batches: bool) -> tuple[vision_graphs.PromptForm, list[Rewrite]]:
+        if reason := self._folder.why_converted:  # once that is done, the plan is for its conversion
+            self._choose("Graph", "a converted copy, which the first load makes", f"the file has {reason}")
         if not self._folder.is_vision_export:
             return "ids", []
         form, rewrite = vision_graphs.choose(self._folder, takes_images=self._takes_images, batches=batches)
@@ -436,7 +440,9 @@ class _Planner:
             return "it runs stateful, without continuous batching"
         scheduler = batching.setup.scheduler
         obstacles = {
-            "it is a GGUF file, whose graph the engine builds itself": self._folder.is_gguf,
+            "it is a GGUF file, whose graph the engine builds itself": (
+                self._folder.is_gguf and not self._folder.why_converted
+            ),
             "a draft model or prompt_lookup is set": batching.setup.speculation,
             "cache eviction hides each token's position": scheduler.cache_eviction_config is not None,
             "sparse attention hides each token's position": scheduler.sparse_attention_config is not None,

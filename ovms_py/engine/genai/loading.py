@@ -9,6 +9,7 @@ from typing import Protocol
 from ovms_py.engine.genai import compile_cache, devices
 from ovms_py.engine.genai.batching.loop import Batching
 from ovms_py.engine.genai.device_check import DeviceCheck, Runs
+from ovms_py.engine.genai.gguf.store import with_conversions
 from ovms_py.engine.genai.load_plan import Findings, LoadPlan, plan_load
 from ovms_py.engine.genai.reference import BatchingCheck, ResultFile, Verdict
 from ovms_py.engine.genai.rewrites import logits_hook
@@ -36,7 +37,7 @@ _UNBATCHED: dict[Kind, Callable[[LoadPlan], Backend]] = {TEXT: Stateful, EMBEDDI
 
 def expected_plan(load: Load) -> LoadPlan:
     """As far as it is known without loading the weights, which includes the verdicts of earlier checks at load."""
-    plan = plan_load(load)
+    plan = plan_load(load := with_conversions(load, makes_them=False))
     if fault := plan.batching and BatchingCheck(plan).fault:
         plan = plan_load(load, Findings(batching_fault=fault))
     if (fault := DeviceCheck(plan).fault) and load.settings.device:
@@ -46,7 +47,7 @@ def expected_plan(load: Load) -> LoadPlan:
 
 def load_backend(load: Load, announce: Callable[[Trying], None] = lambda _: None) -> Backend:
     """Plans again for as long as trying a plan finds something new. Raises SetupError, or what OpenVINO does."""
-    findings = Findings()
+    load, findings = with_conversions(load, makes_them=True), Findings()
     plan = plan_load(load, findings)
     if not load.settings.device and plan.device != "CPU":
         announce(Trying(plan.device))

@@ -30,7 +30,7 @@ from ovms_py.repository.config.graph import GRAPH_FILE, read_graph
 from ovms_py.repository.config.model_settings import model_settings
 from ovms_py.repository.export.conversion import NPU_FORMATS, WEIGHT_FORMATS, ExportSettings
 from ovms_py.repository.paths import locked
-from ovms_py.repository.pull.build import build_model, list_files
+from ovms_py.repository.pull.build import build_model, convert_gguf, list_files
 from ovms_py.repository.pull.resources import NoRoom
 from ovms_py.repository.pull.sources import NEWEST, FolderFiles, Source, SourceFiles, is_stored_name, stored_gguf
 from ovms_py.repository.pull.staging import Staging
@@ -173,6 +173,8 @@ def _pull(source: Source, staging: Staging, destination: Path, overwrite: bool) 
             staging.install_gguf(fresh, source.gguf_filename)
         else:
             staging.install(user_files.carry_to)
+    if source.gguf_filename:
+        convert_gguf(stored)
     logger.info("Pulled %s", source.name)
     return True
 

@@ -48,8 +48,7 @@ def build_model(source: Source, files: SourceFiles, staging: Staging) -> Provena
     kind, download, record = source.kind, staging.download(files), Provenance(source.location, files.revision)
     if source.gguf_filename:
         kind, parts = TEXT, files.gguf_parts(source.gguf_filename)
-        _refuse_unreadable_gguf(files, parts)
-        _take_unchanged(source, download, parts, staging.model)
+        _take_unchanged(source, download, parts, staging.model, _judge_gguf(files, parts))
     elif files.is_openvino:
         _take_ready_model(source, download, staging.model)
     else:
@@ -58,15 +57,30 @@ def build_model(source: Source, files: SourceFiles, staging: Staging) -> Provena
     return record
 
 
-def _refuse_unreadable_gguf(files: SourceFiles, parts: Sequence[str]) -> None:
-    """Downloads only the headers."""
+def convert_gguf(file: Path) -> None:
+    """Now, if it needs that, so that its first load is as quick as any other."""
+    from ovms_py.engine.genai.gguf import store
+
+    if (model := ModelFolder(file)).why_converted:
+        store.converted(model)
+
+
+def _judge_gguf(files: SourceFiles, parts: Sequence[str]) -> int:
+    """Refuses what cannot be served, and gives the size of its conversion, if any. Downloads only the headers."""
+    from ovms_py.engine.genai.gguf import store  # OpenVINO is slow to import
+
+    label = f"{parts[0]} of {files.name}"
     try:
         headers = [gguf.parse_header(partial(files.start_of, part)) for part in parts]
-    except ValueError:  # a damaged file is named when it is loaded
-        return
-    label = f"{parts[0]} of {files.name}"
-    gguf.refuse_misread(label, headers)
+    except ValueError as error:
+        raise SetupError(f"{label} is not a usable GGUF file: {error}. Choose another.") from None
+    gguf.check_parts(label, headers, [files.sizes[part] for part in parts])
+    if is_converted := gguf.beyond_the_engine(headers):
+        store.refuse_unservable(label, headers)
     refuse_unknown_tokenizer(label, headers[0].metadata)
+    if is_converted:
+        store.announce(label, headers)
+    return gguf.converted_size(headers) if is_converted else 0
 
 
 def _take_ready_model(source: Source, download: Download, model: Path) -> None:
@@ -89,8 +103,11 @@ def _needs_no_tokenizer(download: Download) -> bool:
     return describes_eagle3(ModelFolder(download.folder).config)
 
 
-def _take_unchanged(source: Source, download: Download, names: list[str], model: Path) -> None:
-    needs = Needs(download.files.bytes_to_fetch(names, download.folder), download.files.size_of(names))
+def _take_unchanged(source: Source, download: Download, names: list[str], model: Path, converted: int = 0) -> None:
+    """`converted` is the size of a copy that is then made beside them."""
+    needs = Needs(
+        download.files.bytes_to_fetch(names, download.folder) + converted, download.files.size_of(names) + converted
+    )
     check_fit(source.name, needs, model.parent)
     download.fetch(names)
     download.share(names, model)
