@@ -11,7 +11,7 @@ from ovms_py.images.limits import Unusable, check_bytes
 
 _ANY_HOST = "all"
 # Images are compressed already, and a small reply must not unpack to a huge one.
-_HEADERS = {"User-Agent": "ovms-py", "Accept": "image/png,image/jpeg,image/webp,image/gif,*/*;q=0.1"}
+_HEADERS = {"User-Agent": "ovms-py", "Accept": "image/png,image/jpeg,image/webp,image/gif,image/avif,*/*;q=0.1"}
 _HEADERS["Accept-Encoding"] = "identity"
 _certificates = cache(httpx.create_ssl_context)
 

@@ -14,7 +14,7 @@ _LONGEST_PATH = 4096
 def read_file(source: str, allowed: Path | None) -> bytes:
     """`source` is a path or a file: URL. A refusal tells nothing of what lies outside the folder."""
     if len(source) > _LONGEST_PATH or "\0" in source or not source:
-        raise Unusable("this is neither a PNG, JPEG, WebP or GIF image in base64, nor a URL, nor a path")
+        raise Unusable(f"this is neither a {limits.FORMATS} image in base64, nor a URL, nor a path")
     if allowed is None:
         raise Unusable("this server reads no files. Send a data: URL, or start it with --allowed_local_media_path")
     if source[:5].lower() == "file:":

@@ -5,8 +5,9 @@ import re
 
 from ovms_py.images.limits import Unusable, check_bytes
 
-# A data: URL, or without one what the first bytes of a PNG, JPEG, WebP or GIF turn into.
-_START = re.compile(r"\s{0,8}(?:(?i:data:)(?P<header>[^,]{0,256}),?|(?=iVBORw0KGg|/9j/|_9j_|UklGR|R0lGOD))")
+# What the first bytes of a PNG, JPEG, WebP, GIF, BMP and AVIF turn into.
+_BARE = r"iVBORw0KGg|/9j/|_9j_|UklGR|R0lGOD|Qk[0-3][\w+/-]{29}|AAA...Z0eX"
+_START = re.compile(rf"\s{{0,8}}(?:(?i:data:)(?P<header>[^,]{{0,256}}),?|(?={_BARE}))")
 _FROM_URL_SAFE = bytes.maketrans(b"-_", b"+/")
 
 

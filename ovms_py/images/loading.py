@@ -3,8 +3,9 @@
 import asyncio
 import gc
 import hashlib
+import logging
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from weakref import WeakValueDictionary
@@ -21,6 +22,8 @@ from ovms_py.images.limits import Unusable
 from ovms_py.images.picture import Picture, decode
 from ovms_py.settings import ServerSettings
 
+logger = logging.getLogger(__name__)
+
 _CACHE_BYTES = 128 * 2**20
 _ENTRY_BYTES = 2**14  # so that tiny pictures do not fill the cache with its own records
 _HELD_BYTES = 2 * 2**30  # by all requests together: a few kilobytes of PNG can decode to many megabytes
@@ -33,25 +36,32 @@ _recent: FIFOCache[bytes, Picture] = FIFOCache(_CACHE_BYTES, lambda picture: len
 _held: WeakValueDictionary[bytes, Picture] = WeakValueDictionary()
 
 
-async def load_images(images: Sequence[Image], server: ServerSettings, salt: str = "") -> list[Picture]:
+async def load_images(
+    images: Sequence[Image], server: ServerSettings, salt: str = "", optional: Container[str] = ()
+) -> list[Picture | None]:
     """One after another, so that a request with many does not hold up the others. A refusal names the image.
 
-    Only requests with the same `salt` share decoded pictures.
+    One whose field is `optional` gives None instead. Only requests with the same `salt` share decoded pictures.
     """
     if len(images) > limits.COUNT:
         problem = f"the request has {len(images)} images, over the limit of {limits.COUNT}"
         raise _refusal(images[limits.COUNT], problem)
     # Held from now on, or a history that outgrows the cache would push out each picture just before its turn.
     cached = list(_recent.values()) if images else []
-    pictures, pixels = [], 0
+    pictures: list[Picture | None] = []
+    pixels = 0
     for image in images:
         try:
             key, picture = await _load(image.source, server, salt.encode())
-            pixels += picture.width * picture.height
-            if pixels > limits.REQUEST_PIXELS:
-                raise Unusable(f"the images are together over the limit of {limits.REQUEST_PIXELS // 10**6} megapixels")
         except Unusable as problem:
-            raise _refusal(image, str(problem)) from None
+            if image.field not in optional:
+                raise _refusal(image, str(problem)) from None
+            logger.info("The image at %s is left out: %s", image.field, problem)
+            pictures.append(None)
+            continue
+        if (pixels := pixels + picture.width * picture.height) > limits.REQUEST_PIXELS:
+            most = limits.REQUEST_PIXELS // 10**6
+            raise _refusal(image, f"the images are together over the limit of {most} megapixels")
         _recent[key] = picture = _held.setdefault(key, picture)
         pictures.append(picture)
     del cached

@@ -16,7 +16,8 @@ from ovms_py.images.limits import Unusable
 Image.MAX_IMAGE_PIXELS = limits.JPEG_PIXELS // 2  # Pillow warns above this, and refuses above twice this
 warnings.filterwarnings("ignore", module=r"PIL\.")  # the flaws of a client's file are nothing for the log
 
-_FORMATS = ("PNG", "JPEG", "WEBP", "GIF")  # JPEG takes in MPO
+_FORMATS = ("PNG", "JPEG", "WEBP", "GIF", "BMP", "AVIF")  # JPEG takes in MPO
+_JPEG_START, _JPEG_END = b"\xff\xd8", b"\xff\xd9"
 _JPEG_SCAN = re.compile(rb"\xff\xda\x00[\x08\x0a\x0c\x0e]")
 _UPRIGHT = {
     2: Image.Transpose.FLIP_LEFT_RIGHT,
@@ -40,16 +41,19 @@ class Picture:
 
 def decode(file: bytes) -> Picture:
     """The format is told from the bytes. An animation gives its first frame. Raises Unusable."""
+    is_cut = file.startswith(_JPEG_START) and not _has_end(file)
     try:
-        with Image.open(io.BytesIO(file), formats=_FORMATS) as opened:
+        with Image.open(io.BytesIO(file + _JPEG_END if is_cut else file), formats=_FORMATS) as opened:
             _check_size(opened, file)
             size = _kept_size(*opened.size)
             opened.draft(None, size)
             opened.load()
+            if is_cut and _lacks_rows(opened):
+                raise Unusable("the image is damaged: the file is cut short, and lacks over an eighth of its rows")
             image = _in_colour(opened).resize(size, Image.Resampling.BICUBIC, reducing_gap=2)
             image = _upright(_opaque(image), opened)
     except UnidentifiedImageError:
-        raise Unusable("this is not a PNG, JPEG, WebP or GIF image, or its header is damaged") from None
+        raise Unusable(f"this is not a {limits.FORMATS} image, or its header is damaged") from None
     except Image.DecompressionBombError:
         raise Unusable(f"the image is over the limit of {_pixel_limits()}") from None
     except (Unusable, MemoryError):
@@ -70,6 +74,21 @@ def _check_size(image: Image.Image, file: bytes) -> None:
         raise Unusable(f"the image has {image.width} × {image.height} pixels, over the limit of {_pixel_limits()}")
     if is_progressive and _JPEG_SCAN.subn(b"", file, count=limits.JPEG_SCANS + 1)[1] > limits.JPEG_SCANS:
         raise Unusable(f"the JPEG is over the limit of {limits.JPEG_SCANS} scans")
+    is_rle = image.format == "BMP" and image.info.get("compression") in (1, 2)
+    if is_rle and max(image.width * image.height, len(file)) > limits.RLE_SIZE:
+        raise Unusable(f"the compressed BMP is over the limit of {limits.RLE_SIZE} pixels or bytes. Save it as a PNG")
+
+
+def _has_end(jpeg: bytes) -> bool:
+    """A thumbnail has an end of its own, but that comes before the last scan."""
+    return jpeg.rfind(_JPEG_END) > jpeg.rfind(b"\xff\xda")
+
+
+def _lacks_rows(jpeg: Image.Image) -> bool:
+    """The decoder paints what is missing middle grey. One row of blocks may always be, however small the picture."""
+    top = max(jpeg.height - max(jpeg.height // 8, 17), 0)
+    counts = jpeg.crop((0, top, jpeg.width, jpeg.height)).histogram()  # 256 levels for each band
+    return all(level % 256 in (127, 128) for level, count in enumerate(counts) if count)
 
 
 def _pixel_limits() -> str:
@@ -91,7 +110,9 @@ def _in_colour(image: Image.Image) -> Image.Image:
         image = levels.point([level >> 8 for level in range(2**16)], "L")
         if clear is not None:
             image.putalpha(levels.point([255 * (level != clear) for level in range(2**16)], "L"))
-    mode = "RGBA" if image.has_transparency_data else "RGB"
+    # Windows leaves the fourth byte of a screenshot's pixels at 0, even where the header calls it alpha.
+    is_padded = image.format == "BMP" and image.mode == "RGBA" and not image.getbbox()
+    mode = "RGBA" if image.has_transparency_data and not is_padded else "RGB"
     return image if image.mode == mode else image.convert(mode)
 
 

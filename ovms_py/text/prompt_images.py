@@ -25,6 +25,7 @@ if TYPE_CHECKING:
     from ovms_py.images import Picture
 
 _UNSEEN = "\n[An image is left out here, as the model cannot see it.]\n"
+_UNUSABLE = "\n[An image is left out here, as it could not be read.]\n"
 _RECENT = 48  # older images are left out, so that no conversation grows into a limit on images
 
 
@@ -32,8 +33,7 @@ def visible(conversation: Conversation, processor: Processor) -> Conversation:
     """With words in place of the images that the model will not see. A client may send those again at every turn."""
     if not images_of(conversation):
         return conversation
-    question = question_among([message.role for message in conversation.messages])
-    asked_about = () if question is None else conversation.messages[question].images
+    asked_about = _asked_about(conversation)
     if not processor.takes_images:
         if asked_about:
             reason = ", because ".join(filter(None, ["this model takes text only", processor.why_no_images]))
@@ -44,29 +44,42 @@ def visible(conversation: Conversation, processor: Processor) -> Conversation:
     return _with_only_images(conversation, {image.field for image in images_of(conversation)[-kept:]})
 
 
+def _asked_about(conversation: Conversation) -> Sequence[Image]:
+    messages = conversation.messages[:-1] if conversation.prefill else conversation.messages
+    question = question_among([message.role for message in messages])
+    return () if question is None else messages[question].images
+
+
 def images_of(conversation: Conversation) -> list[Image]:
     return [image for message in conversation.messages for image in message.images]
 
 
-async def load(conversation: Conversation, server: ServerSettings, salt: str) -> list["Picture"]:
+async def load(conversation: Conversation, server: ServerSettings, salt: str) -> list["Picture | None"]:
+    """An image that cannot be used is refused only in the question. Elsewhere it gives None, and becomes words.
+
+    A client sends its history again at every turn, so a refusal there would end the conversation for good.
+    """
     if not (images := images_of(conversation)):
         return []
 
     from ovms_py.images import load_images
 
-    return await load_images(images, server, salt)
+    asked_about = {image.field for image in _asked_about(conversation)}
+    return await load_images(images, server, salt, optional={image.field for image in images} - asked_about)
 
 
 def render(
-    conversation: Conversation, pictures: Sequence["Picture"], processor: Processor
+    conversation: Conversation, pictures: Sequence["Picture | None"], processor: Processor
 ) -> tuple[Prompt, list[PromptImage]]:
     """`pictures` are those of `images_of`. Blocks, and raises InvalidRequest."""
     if not pictures or (vision := processor.vision) is None:
         return processor.render(conversation), []
+    usable = {image.field: each for image, each in zip(images_of(conversation), pictures, strict=True) if each}
+    conversation = _with_only_images(conversation, usable, _UNUSABLE)
     neighbours = [len(message.images) for message in conversation.messages for _ in message.images]
     kept, tokens = {}, 0
-    for image, picture, in_message in reversed(list(zip(images_of(conversation), pictures, neighbours, strict=True))):
-        one = fitted(picture, in_message, vision)
+    for image, in_message in reversed(list(zip(images_of(conversation), neighbours, strict=True))):
+        one = fitted(usable[image.field], in_message, vision)
         if (tokens := tokens + one.end) > vision.prompt_tokens:
             break
         kept[image.field] = one
@@ -74,10 +87,9 @@ def render(
     return placed(prompt, [kept[image.field] for image in prompt.images], processor)
 
 
-def _with_only_images(conversation: Conversation, fields: Collection[str]) -> Conversation:
+def _with_only_images(conversation: Conversation, fields: Collection[str], words: str = _UNSEEN) -> Conversation:
     messages = [
-        with_words(message, lambda image: None if image.field in fields else _UNSEEN)
-        for message in conversation.messages
+        with_words(message, lambda image: None if image.field in fields else words) for message in conversation.messages
     ]
     return replace(conversation, messages=messages)
 

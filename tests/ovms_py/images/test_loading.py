@@ -50,6 +50,11 @@ def test_base64_as_people_write_it(source):
     assert load(source)[0].rgb == PIXELS
 
 
+@pytest.mark.parametrize("kind", ["JPEG", "WEBP", "GIF", "BMP", "AVIF"])
+def test_bare_base64_of_each_format(kind):
+    assert load(base64.b64encode(saved(quarters(), kind)).decode())[0].width == 64
+
+
 @pytest.mark.parametrize(
     ("source", "cause"),
     [

@@ -15,7 +15,7 @@ from ovms_py.images.picture import decode
 from tests.support.fuzzing import fuzzed
 from tests.support.pictures import BLACK, BLUE, GREEN, RED, WHITE, quarters, saved
 
-KINDS = ["PNG", "JPEG", "WEBP", "GIF"]
+KINDS = ["PNG", "JPEG", "WEBP", "GIF", "BMP", "AVIF"]
 LATER_FRAMES = {"save_all": True, "append_images": [Image.new("RGB", (64, 32))]}
 
 
@@ -38,12 +38,18 @@ def jpeg_that_claims(width, height, **options):
     return file.replace(struct.pack(">BHH", 8, 32, 64), struct.pack(">BHH", 8, height, width))
 
 
+def bmp(width, height, bits, compression, tables, pixels, header_size=40):
+    header = struct.pack("<IiiHHI20x", header_size, width, height, 1, bits, compression) + tables
+    return b"BM" + struct.pack("<I4xI", 14 + len(header) + len(pixels), 14 + len(header)) + header + pixels
+
+
 @pytest.mark.parametrize(
     ("kind", "mode", "options"),
     [
         *[(kind, "RGB", {}) for kind in KINDS],
-        *[(kind, "RGB", LATER_FRAMES) for kind in ("PNG", "MPO", "WEBP", "GIF")],
+        *[(kind, "RGB", LATER_FRAMES) for kind in ("PNG", "MPO", "WEBP", "GIF", "AVIF")],
         ("PNG", "P", {}),
+        ("BMP", "P", {}),
         ("PNG", "RGBA", {}),
         ("JPEG", "CMYK", {}),
         ("JPEG", "RGB", {"progressive": True}),
@@ -61,6 +67,25 @@ def test_grey(kind, mode):
     assert shows(saved(quarters().convert(mode), kind), (76,) * 3, (150,) * 3, (29,) * 3, WHITE)
 
 
+@pytest.mark.parametrize(
+    ("alphas", "first"), [((0, 0, 0, 0), RED), ((0, 255, 255, 255), WHITE)], ids=["unused", "used"]
+)
+def test_a_windows_screenshot_with_an_alpha_mask(alphas, first):
+    masks = struct.pack("<4I68x", 0xFF0000, 0xFF00, 0xFF, 0xFF000000)
+    pixels = b"".join(bytes([*rgb[::-1], alpha]) for rgb, alpha in zip((RED, GREEN, BLUE, WHITE), alphas, strict=True))
+    assert shows(bmp(2, -2, 32, 3, masks, pixels, header_size=124), first, GREEN, BLUE, WHITE)
+
+
+@pytest.mark.parametrize("missing", [1, 2, 3, 40])
+@pytest.mark.parametrize("options", [{}, {"progressive": True}, {"comment": b"\xff\xd9 as a thumbnail ends"}], ids=str)
+def test_a_jpeg_without_its_last_bytes(missing, options):
+    assert shows(saved(quarters(640, 480), "JPEG", **options)[:-missing], RED, GREEN, BLUE, WHITE)
+
+
+def test_a_whole_jpeg_may_be_grey():
+    assert shows(saved(Image.new("L", (64, 64), 128), "JPEG") + b"padding", *[(128,) * 3] * 4)
+
+
 def test_one_bit_and_sixteen():
     assert shows(saved(quarters().convert("1", dither=Image.Dither.NONE)), BLACK, WHITE, BLACK, WHITE)
     deep = Image.frombytes("I;16", (2, 2), struct.pack("<4H", 0, 0x4000, 0x8000, 0xFFFF))
@@ -68,7 +93,7 @@ def test_one_bit_and_sixteen():
     assert shows(saved(deep, transparency=0x4000), BLACK, WHITE, (128,) * 3, WHITE)
 
 
-@pytest.mark.parametrize("kind", ["PNG", "WEBP", "GIF"])
+@pytest.mark.parametrize("kind", ["PNG", "WEBP", "GIF", "AVIF"])
 def test_what_is_transparent_is_white(kind):
     image = quarters().convert("RGBA")
     image.paste((0, 0, 0, 0), (0, 0, 32, 16))
@@ -86,7 +111,7 @@ def test_a_white_logo_stays_visible():
     assert shows(saved(logo), WHITE, BLACK, BLACK, BLACK)
 
 
-@pytest.mark.parametrize("kind", ["JPEG", "PNG", "WEBP"])
+@pytest.mark.parametrize("kind", ["JPEG", "PNG", "WEBP", "AVIF"])
 @pytest.mark.parametrize("orientation", range(10))
 def test_it_is_turned_as_pillow_turns_it(kind, orientation):
     exif = Image.Exif()
@@ -117,10 +142,15 @@ def test_the_digest_is_that_of_the_pixels_and_the_size():
 @pytest.mark.parametrize(
     ("file", "cause"),
     [
-        (b"<svg/>", "not a PNG, JPEG, WebP or GIF"),
-        (saved(quarters(), "TIFF"), "not a PNG, JPEG, WebP or GIF"),
+        (b"<svg/>", "not a PNG, JPEG, WebP, GIF, BMP or AVIF"),
+        (saved(quarters(), "TIFF"), "not a PNG"),
         (saved(quarters())[:-40], "damaged"),
-        (saved(quarters(), "JPEG")[:-40], "damaged"),
+        (saved(quarters(), "BMP")[:-400], "damaged"),
+        (saved(quarters(), "AVIF")[:-40], "damaged"),
+        (saved(quarters(), "JPEG")[:100], "damaged"),
+        (saved(quarters(640, 480), "JPEG")[:-2000], "cut short"),
+        (saved(quarters(640, 480).convert("CMYK"), "JPEG")[:-4000], "cut short"),
+        (bmp(3000, 3000, 8, 1, bytes(1024), b"\0\0"), "compressed BMP is over the limit"),
         (png_that_claims(9000, 9000), "9000 × 9000 pixels, over the limit of 70 megapixels"),
         (png_that_claims(1, 100_000), "65535 pixels a side"),
         (png_that_claims(10**6, 10**6), "over the limit"),
