@@ -24,7 +24,7 @@ from ovms_py.repository.config.graph import GRAPH_FILE, stored_graph
 from ovms_py.repository.config.model_settings import default_graph, graph_folder
 from ovms_py.repository.paths import locate, stays_inside
 from ovms_py.repository.pull.resources import human_size
-from ovms_py.repository.pull.sources import Source, is_stored_name, on_hub
+from ovms_py.repository.pull.sources import Source, is_stored_name, on_hub, stored_gguf, why_not_deleted_by_tag
 from ovms_py.repository.versions import current_version
 from ovms_py.settings import Catalog, ServerSettings
 
@@ -103,8 +103,12 @@ def _update_model(given: Namespace) -> None:
         raise SetupError(f"{translate.repository(given)} holds no model {name}. --list_models shows what it holds.")
     if flags := translate.flags_given(given, *translate.MODEL_FLAGS, "weight_format", "extra_quantization_params"):
         raise SetupError(f"--update_model keeps a model's settings. To change {flags}, use --pull.")
-    weights = folder / given.gguf_filename if given.gguf_filename else served(folder)[1]
-    source = one_model.source(given) if given.source_model else _recorded_source(name, weights)
+    named = one_model.source(given) if given.source_model else None
+    file = stored_gguf(named, folder) if named else given.gguf_filename
+    if named and named.gguf_tag and not file:
+        raise SetupError(f"{folder} has no GGUF file for the tag {named.gguf_tag}. --pull fetches it.")
+    weights = folder / file if file else served(folder)[1]
+    source = named or _recorded_source(name, weights)
     gguf = weights.relative_to(folder).as_posix() if weights.suffix == ".gguf" and folder in weights.parents else None
     source = replace(source, gguf_filename=source.gguf_filename or gguf, export=translate.export_settings(given))
     before = _revision(weights)
@@ -118,8 +122,11 @@ def _delete_model(given: Namespace) -> None:
     name = _stored_name(given)
     if given.gguf_filename:
         raise SetupError(f"--delete_model deletes all of {name}. To be rid of one GGUF file, delete that file.")
+    folder = translate.repository(given) / name
+    if given.source_model and (reason := why_not_deleted_by_tag(one_model.source(given), folder)):
+        raise SetupError(reason)
     delete(given, name)
-    print(f"Deleted {translate.repository(given) / name}")
+    print(f"Deleted {folder}")
 
 
 def delete(given: Namespace, name: str) -> None:

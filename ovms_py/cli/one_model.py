@@ -17,13 +17,13 @@ from ovms_py.cli.terminal import command_line
 from ovms_py.errors import SetupError
 from ovms_py.kinds import KINDS, TEXT, describes_eagle3
 from ovms_py.model_files.folder import ModelFolder
-from ovms_py.model_files.layout import TEXT_GRAPH
+from ovms_py.model_files.layout import TEXT_GRAPH, is_gguf
 from ovms_py.repository.config.catalog import stored_names
 from ovms_py.repository.config.graph import GRAPH_FILE, Graph, applies, stored_graph, write_graph
 from ovms_py.repository.config.model_settings import default_graph, graph_folder, model_settings
 from ovms_py.repository.paths import backup_path
 from ovms_py.repository.pull import pull
-from ovms_py.repository.pull.sources import Source, find_source
+from ovms_py.repository.pull.sources import Source, find_source, stored_gguf
 from ovms_py.repository.recognition import NotServed, refuse_other_pipelines
 from ovms_py.repository.versions import model_name, refuse_to_write
 from ovms_py.settings import Catalog, ModelSettings
@@ -147,10 +147,11 @@ def _pull_if_needed(given: Namespace, update: bool = False) -> LocalModel:
     draft = find_source(given.draft_source_model, repository) if given.draft_source_model else None
     if given.source_model:
         main = source(given)
-        name, folder, weights = main.name, repository / main.name, main.gguf_filename
+        name, folder = main.served_name, repository / main.name
         if not folder.exists():
             _mention_other_copy(main.name)
         fetched = pull(main, folder, overwrite=overwrite, update=update)
+        weights = stored_gguf(main, folder)
     else:
         if not draft and (flags := translate.flags_given(given, *translate.PULL_FLAGS)):
             logger.warning("Ignoring %s: nothing is pulled for --model_path.", flags)
@@ -160,13 +161,13 @@ def _pull_if_needed(given: Namespace, update: bool = False) -> LocalModel:
                 f"--model_path {given.model_path} does not exist. For a model on the hub, use --source_model."
             )
         if folder.is_file():
-            if folder.suffix != ".gguf":
+            if not is_gguf(folder):
                 raise SetupError(f"--model_path takes a folder or a GGUF file. Did you mean {given.model_path.parent}?")
             folder, weights = folder.parent, folder.name
         name = Path(weights).stem if weights else model_name(folder)
     inside = None
     if draft:
-        inside = draft.name.replace("/", "-")
+        inside = draft.served_name.replace("/", "-").replace(":", "-")
         draft = dataclasses.replace(draft, kind=TEXT, export=translate.export_settings(given))
         pull(draft, folder / inside, overwrite=overwrite)
     return LocalModel(name, folder, weights, inside, fetched)

@@ -21,6 +21,7 @@ _IN_A_FOLDER = ("*.json", "openvino_*.xml", "openvino_*.bin", *_SENTENCE_MODULES
 _BESIDE_A_GGUF = ("generation_config.json", *_TEMPLATES)
 _SPLIT_GGUF = re.compile(r"(?P<stem>.*-)(?P<number>\d+)(?P<total>-of-\d+\.gguf)", re.DOTALL)
 _BESIDE_A_MODEL = re.compile(r"mmproj|imatrix|^(mtp|eagle3|dflash)-", re.IGNORECASE)  # GGUF files that are no model
+_QUANTISATION = re.compile(r"(?<![a-z\d])(?:UD-)?(?:[IT]?Q\d_\w+|B?F16|F32|(?:MX|NV)FP4\w*)(?![a-z\d])", re.IGNORECASE)
 _USUAL_TAGS = ("Q4_K_M", "Q8_0")
 
 
@@ -76,6 +77,14 @@ def pick_gguf(names: Iterable[str], tag: str | None) -> str | None:
         if named := list(filter(word.search, models)):
             return min(named, key=len)  # NAME-Q4_K_M, and not NAME-Q4_K_M-LoRA
     return models[0] if models and not tag else None
+
+
+def gguf_tags(names: Iterable[str]) -> dict[str, str]:
+    """The model that each tag in these names picks. UD-Q4_K_XL also goes by Q4_K_XL."""
+    models = gguf_models(names)
+    written = [found.upper() for name in models for found in _QUANTISATION.findall(name)]
+    tags = dict.fromkeys(each for tag in written for each in (tag, tag.removeprefix("UD-")))
+    return {tag: picked for tag in tags if (picked := pick_gguf(models, tag))}
 
 
 def first_gguf_part(name: str) -> str:

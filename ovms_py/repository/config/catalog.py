@@ -7,7 +7,7 @@ from pathlib import Path
 
 from ovms_py.errors import SetupError
 from ovms_py.kinds import TEXT
-from ovms_py.model_files.layout import hub_cache_entry, language_graph
+from ovms_py.model_files.layout import gguf_tags, hub_cache_entry, is_gguf, language_graph, stored_ggufs
 from ovms_py.repository.config.config_json import Entry, read_config
 from ovms_py.repository.config.graph import GRAPH_FILE, Graph, read_graph, stored_graph
 from ovms_py.repository.config.model_settings import default_graph, graph_folder, model_settings
@@ -62,7 +62,7 @@ class CatalogReader:
         folder, versions = entry.folder(self._config_path), allowed_versions(entry.model_version_policy)
         folder = folder if entry.graph_path else graph_folder(folder, versions)
         path = locate(entry.graph_path or GRAPH_FILE, folder)
-        if folder.is_file() and folder.suffix == ".gguf":
+        if is_gguf(folder):
             folder, graph = folder.parent, default_graph(folder.parent, TEXT, folder.name)
         elif entry.graph_path or path.exists():
             folder, graph = path.parent, read_graph(path)
@@ -88,6 +88,9 @@ class RepositoryReader:
                 folder = graph_folder(self._repository / name)
                 graph = stored_graph(folder) or default_graph(folder)
                 models.append(model_settings(name, folder, self._adjust(graph), self._cache_dir))
+                for tag, file in gguf_tags(stored_ggufs(folder)).items():  # the graph's own file becomes an alias
+                    tagged = Graph(graph.kind, {**graph.options, "models_path": file})
+                    models.append(model_settings(f"{name}:{tag}", folder, self._adjust(tagged), self._cache_dir))
                 warnings += graph.warnings
             except (SetupError, OSError) as error:
                 refused[name] = str(error)

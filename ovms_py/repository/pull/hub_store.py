@@ -17,7 +17,7 @@ from ovms_py.repository.config.graph import GRAPH_FILE, write_graph
 from ovms_py.repository.config.model_settings import default_graph
 from ovms_py.repository.export import installer
 from ovms_py.repository.pull import delete, pull
-from ovms_py.repository.pull.sources import NoSuchModel, Source, on_hub
+from ovms_py.repository.pull.sources import NoSuchModel, Source, on_hub, why_not_deleted_by_tag
 from ovms_py.repository.pull.staging import Staging
 from ovms_py.repository.pull.user_files import is_link, own_files, readable_graph
 
@@ -30,7 +30,7 @@ class HubStore:
         self._repository = repository
 
     def identify(self, name: str) -> str:
-        return _on_hub(name).name.lower()
+        return _on_hub(name).served_name.lower()
 
     def pull(self, name: str) -> None:
         source = self._as_stored(_on_hub(name))
@@ -49,11 +49,12 @@ class HubStore:
             raise RequestError(str(error)) from None
 
     def why_kept(self, name: str) -> str | None:
-        return _why_kept(stored := self._find(name), self._repository / stored, _QUICK_BYTES)
+        stored = self._find(name)
+        return self._why_tag_is_kept(name, stored) or _why_kept(stored, self._repository / stored, _QUICK_BYTES)
 
     def delete(self, name: str) -> None:
         def refuse_to_lose_anything() -> None:
-            if reason := _why_kept(stored, self._repository / stored):
+            if reason := self._why_tag_is_kept(name, stored) or _why_kept(stored, self._repository / stored):
                 raise Conflict(reason)
 
         def refuse_to_wait(_: Progress) -> None:
@@ -65,6 +66,10 @@ class HubStore:
                 delete(self._repository, stored, refuse_to_lose_anything)
         except SetupError as error:
             raise RequestError(str(error)) from None
+
+    def _why_tag_is_kept(self, name: str, stored: str) -> str | None:
+        is_tagged = name.removesuffix(_LATEST) != stored
+        return why_not_deleted_by_tag(_on_hub(name), self._repository / stored) if is_tagged else None
 
     def _as_stored(self, source: Source) -> Source:
         """The hub ignores letter case, so a second spelling must not make a second copy."""

@@ -183,7 +183,7 @@ class Preflight:
     async def _check_tokenizer(self) -> None:
         """A grammar that passed with another vocabulary may still break the pipeline."""
         changed = await asyncio.to_thread(self._loaded.changed) if self._loaded else ()
-        if any("token" in file.name or file.suffix == ".gguf" for file in changed):
+        if any("token" in file.name or file == self._model for file in changed):
             await self._stop()
             raise FilesChanged("The model's tokenizer has changed.")
 
