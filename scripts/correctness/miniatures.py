@@ -5,6 +5,9 @@
 Each miniature is saved as its family is published, converted by `--pull --source_model FOLDER`, and served. It must
 pass every check of the pull. Its greedy replies must equal transformers' for prompts that are sent together, that are
 sent again, and that go on from a shorter one, and the prefix cache must have been used.
+
+One whose name ends in -resaved is then loaded and saved by a newer transformers, as a fine-tune is, and must still give
+the published model's replies.
 """
 
 import json
@@ -24,8 +27,8 @@ from ovms_py.errors import SetupError
 from ovms_py.kinds import TEXT
 from ovms_py.model_files.provenance import read_provenance
 from ovms_py.repository.export import plan, releases, stages
-from ovms_py.repository.export.conversion import Stage
-from scripts.support import miniature_lora, miniature_mistral, miniature_source
+from ovms_py.repository.export.conversion import Bounds, Stage
+from scripts.support import miniature_lora, miniature_mistral, miniature_resaved, miniature_source
 from scripts.support.checkout import ROOT
 from scripts.support.command import ScriptError, argument_parser, run
 from scripts.support.launcher import MODEL, Server, serve_model
@@ -34,7 +37,17 @@ from scripts.support.processes import clean_environment
 from scripts.support.tested_models import COMMAND, EXACT, pulled
 
 _LORA = "lora"
-NAMES = (*CONFIGS, *miniature_mistral.REPOSITORIES, _LORA)
+_INSTALLED, _NEWEST = Bounds(), Bounds("5.27.1", "5.27.1")
+_RESAVED = {  # the release of transformers that saves each
+    "qwen3-next-resaved": _INSTALLED,
+    "qwen3.5-text-resaved": _INSTALLED,
+    "lfm2-resaved": _INSTALLED,
+    "nemotron-3-resaved": _INSTALLED,
+    "nemotron-nano-v2-resaved": _NEWEST,
+    "granite-4-resaved": _NEWEST,
+    "granite-4-h-resaved": _NEWEST,
+}
+NAMES = (*CONFIGS, *_RESAVED, *miniature_mistral.REPOSITORIES, _LORA)
 
 
 @dataclass(frozen=True)
@@ -52,6 +65,10 @@ def build(name: str, source: Path) -> None:
     """With the release of transformers that a pull takes for the reference."""
     if name in miniature_mistral.REPOSITORIES:
         miniature_mistral.build(name, source)
+    elif name in _RESAVED:
+        build(name.removesuffix("-resaved"), source)
+        command = [sys.executable, "-m", miniature_resaved.__name__, str(source)]
+        _run(command, stages.environment_with(releases.provide(name, _RESAVED[name])))
     elif name == _LORA:
         miniature_lora.build(source)
     elif library := releases.provide(name, plan.transformers_bounds(name, TEXT, CONFIGS[name])[Stage.REFERENCE]):

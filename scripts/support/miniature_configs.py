@@ -61,7 +61,9 @@ CONFIGS = {
     "qwen2.5": _config("qwen2"),
     "qwen3": _config("qwen3", head_dim=16),
     "qwen3-moe": _config("qwen3_moe", _EXPERTS, head_dim=16, num_experts=4),
-    "qwen3-next": _config("qwen3_next", _EXPERTS, _LINEAR, num_experts=4, shared_expert_intermediate_size=32),
+    "qwen3-next": _config(
+        "qwen3_next", _EXPERTS, _LINEAR, num_experts=4, shared_expert_intermediate_size=32, rope_theta=10_000_000
+    ),
     "qwen3.5-text": _config("qwen3_5_text", _LINEAR),
     "qwen3.5-moe-text": _config(
         "qwen3_5_moe_text", _EXPERTS, _LINEAR, num_experts=4, shared_expert_intermediate_size=32

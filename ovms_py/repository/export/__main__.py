@@ -21,6 +21,10 @@ from ovms_py.repository.export.stages import INPUT_FILE, RESULT_FILE
 def _run(stage: Stage, conversion: Conversion) -> object:
     """Imports only this stage's module: the others may not work with its release of transformers."""
     result: object = None
+    if stage not in (Stage.LIST_EXPORTERS, Stage.COMPARE):
+        from ovms_py.repository.export.resaved import with_readable_source
+
+        conversion = with_readable_source(conversion)
     match stage:
         case Stage.LIST_EXPORTERS:
             from ovms_py.repository.export.convert import list_exporters

@@ -28,7 +28,12 @@ def transformers_bounds(
         raise SetupError(f"{name} cannot be converted: it has no config.json that gives a model_type.")
     bounds = _exporter_bounds(name, kind, config, trusts_code)
     stages = {Stage.CONVERT: bounds, Stage.REFERENCE: bounds, **_OWN_BOUNDS.get(config["model_type"], {})}
-    return stages | dict.fromkeys((Stage.MERGE, Stage.CALIBRATE), stages[Stage.REFERENCE])
+    stages |= dict.fromkeys((Stage.MERGE, Stage.CALIBRATE), stages[Stage.REFERENCE])
+    # The exporter's release is given a translation of such files, so another must tell what they mean.
+    is_saved_by_5 = str(config.get("transformers_version")).startswith("5.")
+    if is_saved_by_5 and bounds.newest and Version(bounds.newest).major < 5 and not trusts_code:
+        stages[Stage.REFERENCE] = Bounds()
+    return stages
 
 
 def may_run_code(config: dict[str, Any]) -> bool:

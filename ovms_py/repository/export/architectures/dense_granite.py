@@ -12,12 +12,13 @@ from ovms_py.repository.export.architectures.adapter import Adapter, Config, Wei
 _HYBRID_KEYS = ("mamba_", "time_step_", "layer_types", "layers_block_type", "position_embedding_type", "auto_map")
 _EXPERT_KEYS = ("num_local_experts", "num_experts_per_tok", "output_router_logits", "router_", "shared_intermediate")
 _DEFAULT_WIDTH = 1024
+_ONLY_ATTENTION = ({"attention"}, {"full_attention"})  # as published, and as newer releases of transformers save it
 
 
 def applies(config: Config) -> bool:
     return (
         config.get("model_type") == "granitemoehybrid"
-        and set(config.get("layer_types") or config.get("layers_block_type") or ()) == {"attention"}
+        and set(config.get("layer_types") or config.get("layers_block_type") or ()) in _ONLY_ATTENTION
         and config.get("num_local_experts") == 0
         and config.get("position_embedding_type") == "rope"  # the dense architecture always rotates
         and not config.get("quantization_config")  # packed weights cannot be cut in two
