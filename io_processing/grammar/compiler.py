@@ -1,5 +1,6 @@
 """A JSON schema as rules. They may allow less than the schema does, such as no unlisted key, but never more."""
 
+from functools import cache
 from itertools import combinations
 
 from io_processing.ebnf.notation import Notation
@@ -11,6 +12,7 @@ from io_processing.grammar.scalars import Scalars
 from io_processing.json_schema import Path
 
 _UNIONS = "anyOf", "oneOf"
+_MOST_DISTINCT = 8  # values in a set; each subset of them takes a rule
 _AN_OBJECT = Constraints([Part(OURS, {"type": "object"})])
 _LISTED_KEYS_ONLY = Constraints([Part(OURS, {"type": "object", "unevaluatedProperties": False})])
 
@@ -86,7 +88,7 @@ class Compiler:
             stricter = [branch + demand if name in branch.properties else branch for branch in branches]
             if self._all_apart(stricter):
                 return stricter
-        self._schema.give_up(path, "a value could fit several branches; use anyOf, or give each a const property")
+        self._schema.defer(path, "a value could fit several branches; use anyOf, or give each a const property")
         return branches
 
     def _all_apart(self, branches: list[Constraints]) -> bool:
@@ -101,7 +103,7 @@ class Compiler:
             return None
         kinds = {"array" if isinstance(value, list) else "object" for value in values if isinstance(value, list | dict)}
         if any(constraints.without("unevaluatedProperties").constrains(kind) for kind in kinds):
-            self._schema.give_up(constraints.place_of("enum", "const"), "it cannot go with items or properties")
+            self._schema.defer(constraints.place_of("enum", "const"), "it cannot go with items or properties")
             return None
         if not values and self._scalars.contradiction(
             constraints, ("enum", "const"), "no value fits the other keywords"
@@ -132,14 +134,19 @@ class Compiler:
             least, most = 0, None
         if most == 0:
             return notation.array(rules, EMPTY)
-        if most != 1 and any(constraints.all("uniqueItems")):
-            self._schema.give_up(constraints.place_of("uniqueItems"), "this keyword is not supported")
+
+        def asked_of(index: int) -> Constraints:
+            return self._schema.at([path for part in constraints.parts if (path := item_path(part, index))])
 
         def item(index: int) -> Row:
-            paths = [path for part in constraints.parts if (path := item_path(part, index))]
-            return self._row(self._schema.at(paths), notation.inner)
+            return self._row(asked_of(index), notation.inner)
 
         tuples = [items for items in constraints.all("prefixItems") + constraints.all("items") if type(items) is list]
+        if most != 1 and any(constraints.all("uniqueItems")):
+            if not tuples and (values := _few_scalars(asked_of(0))):
+                return notation.array(rules, self._distinct(values, least, most, notation), or_empty=least == 0)
+            reason = f"it is supported only for an enum of up to {_MOST_DISTINCT} values"
+            self._schema.defer(constraints.place_of("uniqueItems"), reason)
         spelled_out = max([1, *map(len, tuples)])
         spelled_out = min(spelled_out, most or spelled_out)
         rest = EMPTY
@@ -148,6 +155,22 @@ class Compiler:
         for index in reversed(range(1, spelled_out)):
             rest = rules.choice(comma + item(index) + rest, EMPTY if index >= least else NEVER)
         return notation.array(rules, item(0) + rest or NEVER, or_empty=least == 0)
+
+    def _distinct(self, values: list[object], least: int, most: int | None, notation: Notation) -> Row:
+        """One or more of the values, in any order, and none twice."""
+        rules, comma = self._rules, notation.comma(self._rules)
+        items = tuple(dict.fromkeys(notation.inner.constant(rules, value) for value in values))
+
+        @cache
+        def after(left: tuple[Row, ...]) -> Row:
+            count = len(items) - len(left)
+            more = NEVER if count == most else comma + one_of(left)
+            return rules.named(rules.choice(more, EMPTY if count >= least else NEVER))
+
+        def one_of(left: tuple[Row, ...]) -> Row:
+            return rules.choice(*(item + after(tuple(other for other in left if other != item)) for item in left))
+
+        return one_of(items)
 
     def _are_apart(self, first: Constraints, second: Constraints, depth: int) -> bool:
         """Whether it is certain that nothing written for the one would satisfy the other."""
@@ -167,6 +190,14 @@ class Compiler:
             if self._are_apart(one, another, depth + 1):
                 return True
         return _lacks_a_required_key(first, second) and _lacks_a_required_key(second, first)
+
+
+def _few_scalars(constraints: Constraints) -> list[object]:
+    """The values that are allowed, if they are listed and few."""
+    values = [] if constraints.having(*_UNIONS) else scalars.choices(constraints) or []
+    if len(values) > _MOST_DISTINCT or any(isinstance(value, list | dict) for value in values):
+        return []
+    return list({scalars.canonical(value): value for value in values}.values())
 
 
 def _lacks_a_required_key(written: Constraints, other: Constraints) -> bool:

@@ -89,7 +89,7 @@ _SHAPES: Mapping[str, Mapping[str, _Shape]] = {
 }
 _KEYWORDS = {keyword: shape for shapes in _SHAPES.values() for keyword, shape in shapes.items()}
 _BEYOND_A_GRAMMAR = {"not", "if", "contains", "dependencies", "dependentRequired", "dependentSchemas"}
-_BEYOND_A_GRAMMAR |= {"$dynamicRef", "$recursiveRef"}
+_BEYOND_A_CHECK = {"$dynamicRef", "$recursiveRef"}
 
 
 @dataclass(frozen=True)
@@ -161,12 +161,16 @@ class Constraints:
 
 @dataclass
 class ClientSchema:
-    """What cannot be enforced raises Unenforceable. If the schema is not `strict`, it is left out and noted instead."""
+    """What cannot be enforced raises Unenforceable. If the schema is not `strict`, it is left out and noted instead.
+
+    If the result `is_checked` against the schema, what only a grammar cannot do is left out and noted too.
+    """
 
     root: object
     param: str
     subject: str
     strict: bool = True
+    is_checked: bool = False
     loosened: dict[Path, Fault] = field(default_factory=dict)
 
     def fault(self, path: Path, reason: str) -> Fault:
@@ -175,6 +179,12 @@ class ClientSchema:
     def give_up(self, path: Path, reason: str) -> None:
         if self.strict:
             raise Unenforceable(self.fault(path, reason))
+        self.loosened.setdefault(path, self.fault(path, reason))
+
+    def defer(self, path: Path, reason: str) -> None:
+        """For a sound constraint that a grammar cannot express, but a check of the result can judge."""
+        if not self.is_checked:
+            self.give_up(path, reason)
         self.loosened.setdefault(path, self.fault(path, reason))
 
     def read(self) -> Constraints:
@@ -206,6 +216,8 @@ class ClientSchema:
         elif schema is not True:
             for keyword, value in schema.items():
                 if keyword in _BEYOND_A_GRAMMAR:
+                    self.defer((*path, keyword), "this keyword is not supported")
+                elif keyword in _BEYOND_A_CHECK:
                     self.give_up((*path, keyword), "this keyword is not supported")
                 elif keyword not in _KEYWORDS or (value is None and keyword != "const"):
                     continue  # an annotation, or an option that the client's library left empty
@@ -238,8 +250,10 @@ class Budget:
     costliest: Fault | None = None  # of the constraints that must not be loosened
 
     def affords(self, schema: ClientSchema, path: Path, cost: int) -> bool:
-        if not schema.strict and cost > self.allowance:
-            schema.give_up(path, "it is too costly to enforce")
+        # A checked schema has all that it asks for at the first try. A format always stays, as no check judges it.
+        may_wait = schema.is_checked and not self.allowance and path[-1] != "format"
+        if cost > self.allowance and (may_wait or not schema.strict):
+            schema.defer(path, "it is too costly to enforce")
             return False
         self.spent += cost
         if schema.strict and cost > self.highest:

@@ -54,6 +54,7 @@ class Demand:
     must_call: bool = False
     several_calls: bool = True
     response_format: JsonObject | None = None
+    can_check: bool = False  # the caller checks the answer against the format's schema, if the grammar needs that
 
 
 @dataclass(frozen=True)
@@ -62,6 +63,7 @@ class Grammar:
     loosened: Sequence[Fault]
     cost: int  # of compiling it, roughly, in walks of the vocabulary
     costliest: Fault | None  # the constraint to blame if that takes too long
+    needs_check: bool = False  # it allows answers that the response format does not
 
 
 def build(demand: Demand, allowance: int | None = ALLOWANCES[0]) -> Grammar:
@@ -75,7 +77,7 @@ def build(demand: Demand, allowance: int | None = ALLOWANCES[0]) -> Grammar:
         raise Unenforceable(Fault(param, param, (), reason)) from None
     loosened = [fault for schema in reply.schemas.values() for fault in schema.loosened.values()]
     cost = reply.budget.spent + len(reply.rules) // 100
-    return Grammar(_structural_tag(ebnf), loosened, cost, reply.budget.costliest)
+    return Grammar(_structural_tag(ebnf), loosened, cost, reply.budget.costliest, reply.needs_check)
 
 
 def words_first(syntaxes: Sequence[Syntax]) -> str:
@@ -101,14 +103,15 @@ class _Reply:
             tool.name: ClientSchema(tool.parameters, "tools", f"The parameters of the tool {tool.name!r}", tool.strict)
             for tool in demand.tools
         }
-        self.has_reached_tools = False
+        self.has_reached_tools = self.needs_check = False
         self._demand, self._markup, self._frees_arguments = demand, demand.markup, allowance is None
         self._arguments = cache(self._compile_arguments)
         self._formatted = NEVER
 
     def root(self) -> Row:
-        if self._demand.response_format:
-            formatted = ResponseFormat(self.rules, self.budget, self._demand.response_format).row()
+        if given := self._demand.response_format:
+            format = ResponseFormat(self.rules, self.budget, given, is_checked=self._demand.can_check)
+            formatted, self.needs_check = format.row(), format.needs_check
             self._formatted = NEVER if self._demand.must_call else formatted
         self.has_reached_tools = bool(self._demand.tools)
         if channels := self._markup.channels:

@@ -32,12 +32,12 @@ class Objects:
 
         least, most = constraints.counts("Properties")
         if least > max(len(required), 1):
-            self._schema.give_up(constraints.place_of("minProperties"), "above 1, it needs as many required keys")
+            self._schema.defer(constraints.place_of("minProperties"), "above 1, it needs as many required keys")
         if not members:
             inside = NEVER if most == 0 else rules.separated(other, comma, most)
             return notation.object(rules, inside, or_empty=not least)
         if most is not None and most < len(members):
-            self._schema.give_up(constraints.place_of("maxProperties"), "it is below the number of properties")
+            self._schema.defer(constraints.place_of("maxProperties"), "it is below the number of properties")
         arrange = self._shuffled if self._any_order else self._in_order
         inside = arrange(members, required, other if most is None else NEVER, comma)
         return notation.object(rules, inside, or_empty=not required and not least)
@@ -61,10 +61,10 @@ class Objects:
         patterns = [(part, source) for part in constraints.parts for source in _patterns(part)]
         for part, source in patterns:
             if reason := scalars.unreadable(source):
-                self._schema.give_up((*part.path, "patternProperties", source), reason)
+                self._scalars.leave_pattern((*part.path, "patternProperties", source), source, reason)
         listed_names = scalars.choices(names)
         if not all(scalars.admits(names, name) and (listed_names is None or name in listed_names) for name in taken):
-            self._schema.give_up(constraints.place_of("propertyNames"), "a listed property does not fit it")
+            self._schema.defer(constraints.place_of("propertyNames"), "a listed property does not fit it")
 
         keywords = "additionalProperties", "unevaluatedProperties"
         if any(value is False for value in constraints.all("unevaluatedProperties")) and not patterns:
@@ -76,7 +76,7 @@ class Objects:
                 return NEVER
         elif patterns:
             if len(patterns) > 1:
-                self._schema.give_up(constraints.place_of("patternProperties"), "only one pattern is supported")
+                self._schema.defer(constraints.place_of("patternProperties"), "only one pattern is supported")
                 return notation.member(rules, notation.other_key(rules, []), self._value(Constraints(), notation.inner))
             [(part, source)] = patterns
             place = *part.path, "patternProperties", source
@@ -89,7 +89,7 @@ class Objects:
 
     def _key(self, names: Constraints, notation: Notation) -> Row | None:
         if names.having("anyOf", "oneOf"):
-            self._schema.give_up(names.place_of("anyOf", "oneOf"), "it is not supported for the names of properties")
+            self._schema.defer(names.place_of("anyOf", "oneOf"), "it is not supported for the names of properties")
         if (listed := scalars.choices(names)) is not None:
             return self._rules.choice(*(notation.key(self._rules, name) for name in listed if isinstance(name, str)))
         return self._scalars.string(names, [notation.key_quoting]) if "string" in names.types else NEVER

@@ -53,9 +53,12 @@ FORMATS = {
 
 
 class Pattern:
-    """As in a JSON schema, it may match anywhere in the string, unless `whole`. Raises ValueError."""
+    """As in a JSON schema, it may match anywhere in the string, unless `whole`. Raises ValueError.
 
-    def __init__(self, source: str, *, whole: bool = False) -> None:
+    If `widened`, it does without its lookarounds and their like, and its rules allow more than it matches.
+    """
+
+    def __init__(self, source: str, *, whole: bool = False, widened: bool = False) -> None:
         source = re.sub(r"(?<!\\)\(\?<(?=\w+>)", "(?P<", source)  # JavaScript's named groups
         try:
             with warnings.catch_warnings(action="ignore"):
@@ -66,30 +69,31 @@ class Pattern:
         if tree.state.flags & ~(re.UNICODE | re.ASCII):
             raise ValueError("flags are not supported")
         around = () if whole else _ANY_TEXT
-        self._adopt(_plain(tree, around, around))
+        self._adopt(_plain(_widened(tree) if widened else tree, around, around))
 
     def matches(self, text: str) -> bool:
         return bool(self._compiled.search(text))
 
-    def limit_length(self, least: int, most: int | None) -> None:
-        """This can be done if one repeated character is all that varies in length. Raises ValueError."""
+    def limit_length(self, least: int, most: int | None) -> bool:
+        """Whether it could: one repeated character must be all that varies in length. Raises ValueError."""
         shortest, longest = _width(self._nodes)
         most = _parser.MAXREPEAT if most is None else most
         if least <= shortest and longest <= most:
-            return
+            return True
         varying = [place for place, node in enumerate(self._nodes) if len(set(_width([node]))) > 1]
-        if not varying:
+        if longest < least or most < shortest:
             raise ValueError("no string of that length matches the pattern")
         kind, value = self._nodes[varying[0]]
         if len(varying) > 1 or str(kind) not in _REPEATS or _width(value[2]) != (1, 1):
-            raise ValueError("it cannot be enforced together with this pattern or format")
+            return False
         fixed = shortest - value[0]
         bounds = max(value[0], least - fixed), value[1] if most == _parser.MAXREPEAT else min(value[1], most - fixed)
-        if bounds[0] > bounds[1]:
-            raise ValueError("no string of that length matches the pattern")
         nodes = list(self._nodes)
         nodes[varying[0]] = kind, (*bounds, value[2])
+        if _places(nodes, 0) > _MOST_PLACES:
+            return False
         self._adopt(nodes)
+        return True
 
     def row(self, rules: Rules, quoting: Quoting) -> Row:
         quote = literal(quoting.quote)
@@ -163,6 +167,24 @@ def _plain(nodes: _Nodes, before: _Nodes | None = None, after: _Nodes | None = N
         else:
             raise ValueError(f"{_UNSUPPORTED.get(str(kind), 'this kind of group or repetition')} is not supported")
     return [*(before or ()), *plain, *(after or ())]
+
+
+def _widened(nodes: _Nodes, *, at_start: bool = True, at_end: bool = True) -> _Nodes:
+    """Without lookarounds, word boundaries and anchors in the middle. A backreference becomes any text."""
+    nodes = [(kind, value) for kind, value in _ungrouped(nodes) if not str(kind).startswith("ASSERT")]
+    kept: list[tuple[Any, Any]] = []
+    for place, (kind, value) in enumerate(nodes):
+        is_first, is_last = at_start and place == 0, at_end and place == len(nodes) - 1
+        if str(kind) == "BRANCH":
+            kept.append((kind, (None, [_widened(branch, at_start=is_first, at_end=is_last) for branch in value[1]])))
+        elif str(kind) in _REPEATS:
+            body = _widened(value[2], at_start=False, at_end=False)
+            kept += [(kind, (*value[:2], body))] if body else []
+        elif str(kind) == "GROUPREF":
+            kept += _ANY_TEXT
+        elif str(kind) != "AT" or (is_first and "BEGINNING" in str(value)) or (is_last and "END" in str(value)):
+            kept.append((kind, value))
+    return kept
 
 
 def _ungrouped(nodes: _Nodes) -> _Nodes:

@@ -21,9 +21,15 @@ _REQUIRED: Any = object()
 class ResponseFormat:
     """Raises Unenforceable."""
 
-    def __init__(self, rules: Rules, budget: Budget, response_format: Mapping[str, Any]) -> None:
-        self._rules, self._budget = rules, budget
+    def __init__(self, rules: Rules, budget: Budget, response_format: Mapping[str, Any], *, is_checked: bool) -> None:
+        self._rules, self._budget, self._is_checked = rules, budget, is_checked
+        self._schemas: list[ClientSchema] = []
         self._whole = ClientSchema(response_format, "response_format", "response_format")
+
+    @property
+    def needs_check(self) -> bool:
+        """Whether `row` allows more than the format does."""
+        return any(schema.loosened for schema in self._schemas)
 
     def row(self) -> Row:
         row = self._format(self._whole.root, (), ())
@@ -106,7 +112,8 @@ class ResponseFormat:
 
     def _compiler(self, schema: object, path: Path) -> Compiler:
         subject = ".".join(map(str, ("response_format", *path)))
-        return Compiler(self._rules, ClientSchema(schema, "response_format", subject), self._budget)
+        self._schemas.append(ClientSchema(schema, "response_format", subject, is_checked=self._is_checked))
+        return Compiler(self._rules, self._schemas[-1], self._budget)
 
     def _regex(self, source: str, path: Path) -> Row:
         pattern = Pattern(source, whole=True)
@@ -125,6 +132,14 @@ class ResponseFormat:
 
     def _refuse(self, path: Path, reason: str) -> NoReturn:
         raise Unenforceable(self._whole.fault(path, reason))
+
+
+def loose_schema(response_format: Mapping[str, Any] | None) -> object:
+    """The schema of a reply that is to be one JSON value, unless it asks to be strict. Otherwise None."""
+    match response_format:
+        case {"type": "json_schema", "json_schema": {"schema": schema} as wrapper} if not wrapper.get("strict"):
+            return schema
+    return None
 
 
 def _is_openai_wrapper(value: object) -> bool:

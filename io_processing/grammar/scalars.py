@@ -3,13 +3,14 @@
 import json
 import math
 from collections.abc import Sequence
+from contextlib import suppress
 from fractions import Fraction
 from typing import Any
 
 from io_processing.ebnf.notation import Notation
 from io_processing.ebnf.quoting import Quoting, length_cost
 from io_processing.ebnf.rules import NEVER, Row, Rules
-from io_processing.grammar import numbers
+from io_processing.grammar import matching, numbers
 from io_processing.grammar.constraints import Budget, ClientSchema, Constraints
 from io_processing.grammar.patterns import FORMATS, Pattern
 from io_processing.json_schema import Path, type_of
@@ -40,9 +41,11 @@ class Scalars:
             (path, pattern), *others = patterns
             for other, _ in others:
                 if other[-1] == "pattern":  # a format yields to a pattern, which says more exactly what is meant
-                    self._schema.give_up(other, "a string can follow only one pattern")
+                    self._schema.defer(other, "a string can follow only one pattern")
             try:
-                pattern.limit_length(least, most)
+                if not pattern.limit_length(least, most):
+                    reason = "it cannot be enforced together with this pattern or format"
+                    self._schema.defer(constraints.place_of(*lengths), reason)
             except ValueError as error:
                 self._schema.give_up(constraints.place_of(*lengths), str(error))
             if self._budget.affords(self._schema, path, pattern.cost * len(quotings)):
@@ -66,11 +69,16 @@ class Scalars:
             return self._rules.choice(*(notation.constant(self._rules, value) for value in multiples))
         if steps:
             reason = f"it needs a minimum and a maximum with 1 to {_MOST_MULTIPLES} multiples between them"
-            self._schema.give_up(constraints.place_of("multipleOf"), reason)
+            self._schema.defer(constraints.place_of("multipleOf"), reason)
         row = (numbers.integers if whole else numbers.numbers)(self._rules, least, most)
         if row == NEVER and self.contradiction(constraints, _UPPER + _LOWER, "no number is within the bounds"):
             return self.number(constraints.without(*_UPPER, *_LOWER), notation, whole=whole)
         return row
+
+    def leave_pattern(self, path: Path, source: str, reason: str) -> None:
+        """One that no grammar can follow may still be one that a check can match."""
+        can_match = matching.search(source, "") is not None
+        (self._schema.defer if can_match else self._schema.give_up)(path, reason)
 
     def _patterns(self, constraints: Constraints) -> list[tuple[Path, Pattern]]:
         patterns: dict[str, tuple[Path, Pattern]] = {}
@@ -79,7 +87,10 @@ class Scalars:
             try:
                 patterns[source] = path, Pattern(source)
             except ValueError as error:
-                self._schema.give_up(path, str(error))
+                self.leave_pattern(path, source, str(error))
+                if self._schema.is_checked:
+                    with suppress(ValueError):
+                        patterns[source] = path, Pattern(source, widened=True)
         formats = [part for part in constraints.having("format") if part.keywords["format"] in FORMATS]
         named = [((*part.path, "format"), Pattern(FORMATS[part.keywords["format"]], whole=True)) for part in formats]
         return [*patterns.values(), *named]
@@ -109,7 +120,7 @@ def admits(constraints: Constraints, value: Any) -> bool:
 
 
 def matches(source: str, text: str) -> bool:
-    return not unreadable(source) and Pattern(source).matches(text)
+    return bool(matching.search(source, text)) if unreadable(source) else Pattern(source).matches(text)
 
 
 def unreadable(source: str) -> str:

@@ -1,20 +1,17 @@
 """Walks a value beside its schema."""
 
 import math
-import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from fractions import Fraction
 from itertools import islice
 from typing import Any
 
-import re2
-
-from io_processing.grammar import scalars
+from io_processing.grammar import matching, scalars
 from io_processing.grammar.compiler import item_path
 from io_processing.grammar.constraints import Constraints
 from io_processing.json_schema import Path
-from io_processing.validation.level import Clock, Level, Reader, Source
+from io_processing.validation.level import Clock, Level, Reader, Source, Undecided
 from io_processing.validation.wording import (
     LIMITS,
     Fault,
@@ -28,32 +25,32 @@ from io_processing.validation.wording import (
 
 MOST_BREACHES = 5
 _DEEPEST = 64
-_LONGEST_PATTERN = 1000
-_MOST_PATTERN_STEPS = 10_000_000  # RE2's worst case is the size of its program times that of the text
 
 _ROOT = Source(((),))
 _DEPENDENCIES = "dependencies", "dependentRequired", "dependentSchemas"
 _FOR_OTHER_KEYS = "additionalProperties", "unevaluatedProperties"
 _MAY_DECLARE = {"$ref", "$dynamicRef", "$recursiveRef", "allOf", "anyOf", "oneOf", "properties", "patternProperties"}
 _MAY_DECLARE |= {*_FOR_OTHER_KEYS}
-# JavaScript's slashes around an anchored pattern, and what it and Python read differently.
-_AMBIGUOUS = re.compile(r"^/\^|\$/[a-z]*$|\{,|\[\^?\]|\[\[:")
-_AMBIGUOUS_BEYOND_ASCII = re.compile(r"\\[wdsb]", re.IGNORECASE)
 
 
 class Check:
-    """Of one value. A fault is certain, but a value may pass because it could not be judged."""
+    """Of one value. A fault is certain, but a value may pass because it could not be judged.
 
-    def __init__(self, schema: object) -> None:
-        self._clock = Clock()
+    An `exact` check reads the schema by the letter, and raises Undecided rather than let a value pass unjudged.
+    """
+
+    def __init__(self, schema: object, *, exact: bool = False) -> None:
+        self._exact, self._clock = exact, Clock(exact=exact)
         reader = Reader.of(schema, self._clock)
         reader.read()
+        if exact and reader.loosened:
+            raise Undecided
         self._root = True if () in reader.loosened else schema  # too large, or no schema
         self._levels: dict[Source, Level] = {}
         self._doubts = 0  # how often something has passed unjudged
 
     def document(self, value: object) -> Iterator[Fault]:
-        if not self._level(_ROOT).is_forbidden:
+        if self._exact or not self._level(_ROOT).is_forbidden:
             yield from self._faults(value, _ROOT, (), 0)
 
     def arguments(self, value: object) -> Iterator[Fault]:
@@ -70,8 +67,15 @@ class Check:
     def _level(self, source: Source) -> Level:
         self._clock.watch()
         if source not in self._levels:
-            self._levels[source] = Level(Reader.of(self._root, self._clock), source)
+            self._levels[source] = Level(Reader.of(self._root, self._clock), source, exact=self._exact)
+            if self._levels[source].unread:
+                self._pass_unjudged()
         return self._levels[source]
+
+    def _pass_unjudged(self) -> None:
+        if self._exact:
+            raise Undecided
+        self._doubts += 1
 
     def _faults(self, value: Any, source: Source, where: Path, depth: int) -> Iterator[Fault]:
         level = self._level(source)
@@ -79,7 +83,7 @@ class Check:
         if level.is_forbidden:
             yield Fault(where, "must be left out")
         elif depth > _DEEPEST or (isinstance(value, float) and not math.isfinite(value)):
-            self._doubts += 1
+            self._pass_unjudged()
         elif value is None and level.is_nullable:
             return
         elif fault := self._own_fault(value, level, where):
@@ -90,7 +94,11 @@ class Check:
             elif isinstance(value, list):
                 yield from self._array(value, level, where, depth + 1)
             for paths in _unions(level.constraints):
-                yield from self._union(value, [Source((path,), level) for path in paths], where, depth + 1)
+                branches = [Source((path,), level) for path in paths]
+                yield from self._union(value, branches, where, depth + 1)
+                is_exclusive = self._exact and paths[0][-2] == "oneOf"
+                if is_exclusive and sum(bool(self._fits(value, branch, depth + 1)) for branch in branches) > 1:
+                    yield Fault(where, 'must fit only one of the forms under "oneOf"')
             yield from self._conditions(value, level, where, depth + 1)
 
     def _fits(self, value: object, source: Source, depth: int) -> bool | None:
@@ -98,10 +106,10 @@ class Check:
         doubts = self._doubts
         if next(self._faults(value, source, (), depth), None):
             return False
-        return True if self._doubts == doubts else None
+        return True if self._exact or self._doubts == doubts else None
 
     def _own_fault(self, value: Any, level: Level, where: Path) -> Fault | None:
-        if level.lists(value):
+        if not self._exact and level.lists(value):
             self._doubts += bool(level.constraints.having("pattern"))
             return None
         for validator in level.validators:
@@ -125,7 +133,7 @@ class Check:
         for name in (*level.required, *(name for name in needed if isinstance(name, str))):
             if name in value:
                 continue
-            if self._level(self._member(constraints, name)).is_forbidden:
+            if not self._exact and self._level(self._member(constraints, name)).is_forbidden:
                 self._doubts += 1
             else:
                 yield missing((*where, name))
@@ -135,7 +143,7 @@ class Check:
             source, place = self._member(constraints, key), (*where, key)
             inner = self._level(source)
             is_unlisted = inner.is_forbidden and source.paths[0][-1] == "additionalProperties"
-            if (
+            if not self._exact and (
                 (inner.is_forbidden if key in required else inner.defaults_to(member))  # which is as if left out
                 or (is_unlisted and any(branch.declares(key) for branch in self._branches(level)))
             ):
@@ -166,7 +174,7 @@ class Check:
             elif "additionalProperties" in part.keywords and all(it is False for it in matches.values()):
                 others.append((*part.path, "additionalProperties"))
         self._doubts += bool(listed and others)
-        return Source(tuple(listed or others))
+        return Source(tuple(listed + others if self._exact else listed or others))
 
     def _branches(self, level: Level) -> list[Level]:
         """The level, and all that may apply to the same value."""
@@ -203,13 +211,13 @@ class Check:
             yield from self._faults(item, Source(paths, item_of=level), (*where, index), depth)
             if is_unique:  # jsonschema's way is quadratic
                 self._doubts += isinstance(item, dict | list)  # within which 1 and 1.0 are not seen to be equal
-                if (text := scalars.canonical(item)) in seen and "Infinity" not in text:
+                if (text := scalars.canonical(item)) in seen and (self._exact or "Infinity" not in text):
                     yield Fault((*where, index), "must not repeat an earlier item")
                 seen.add(text)
         for part in constraints.having("contains"):
             fits = [self._fits(item, Source(((*part.path, "contains"),)), depth) for item in value]
             least, most = part.keywords.get("minContains", 1), part.keywords.get("maxContains", math.inf)
-            if least > most or part.keywords["contains"] is False:
+            if not self._exact and (least > most or part.keywords["contains"] is False):
                 self._doubts += 1
             elif len(fits) - fits.count(False) < least:
                 yield Fault(where, f'must have at least {quoted(least)} item(s) as described under "contains"')
@@ -220,7 +228,7 @@ class Check:
         """`oneOf` is read as `anyOf`, which is what most authors mean. The faults are those of the nearest branch."""
         tries = []
         for branch in branches:
-            if not self._level(branch).is_forbidden:
+            if self._exact or not self._level(branch).is_forbidden:
                 tries.append(list(islice(self._faults(value, branch, where, depth), MOST_BREACHES)))
                 if not tries[-1]:
                     return
@@ -248,24 +256,10 @@ class Check:
 
     def _matches(self, pattern: str, text: str) -> bool | None:
         self._clock.watch()
-        matches = _search(pattern, text)
-        self._doubts += matches is None
+        is_clear = self._exact or not matching.is_ambiguous(pattern, text)
+        if (matches := matching.search(pattern, text) if is_clear else None) is None:
+            self._pass_unjudged()
         return matches
-
-
-def _search(pattern: str, text: str) -> bool | None:
-    """In linear time. None if that cannot tell, as with a lookaround."""
-    if len(pattern) > _LONGEST_PATTERN or _AMBIGUOUS.search(pattern):
-        return None
-    if not text.isascii() and _AMBIGUOUS_BEYOND_ASCII.search(pattern):
-        return None
-    options = re2.Options()
-    options.log_errors, options.never_capture, options.max_mem = False, True, 1 << 19
-    try:
-        program = re2.compile(re.sub(r"(?<!\\)\\u([0-9a-fA-F]{4})", r"\\x{\1}", pattern), options)
-        return bool(program.search(text)) if program.programsize * len(text.encode()) <= _MOST_PATTERN_STEPS else None
-    except (re2.error, UnicodeError):
-        return None
 
 
 def _unions(constraints: Constraints) -> Iterator[list[Path]]:

@@ -15,6 +15,7 @@ from io_processing.json_schema import Path
 from io_processing.validation.wording import LIMITS
 
 MOST_SECONDS = 0.1  # of this thread's processor time, so that a busy machine gives the same verdict
+MOST_EXACT_SECONDS = 2.0
 _LONGEST_PATH = 100
 _MOST_PARTS = 200
 _MOST_CHOICES = 3000
@@ -30,17 +31,17 @@ _FURTHER: Mapping[str, tuple[type, ...]] = {
 }
 
 
-class OutOfTime(Exception):
-    pass
+class Undecided(Exception):
+    """The check cannot go on."""
 
 
 class Clock:
-    def __init__(self) -> None:
-        self._deadline = time.thread_time() + MOST_SECONDS
+    def __init__(self, *, exact: bool) -> None:
+        self._deadline = time.thread_time() + (MOST_EXACT_SECONDS if exact else MOST_SECONDS)
 
     def watch(self) -> None:
         if time.thread_time() > self._deadline:
-            raise OutOfTime
+            raise Undecided
 
 
 @dataclass
@@ -76,7 +77,9 @@ class Source:
 
 
 class Level:
-    def __init__(self, reader: Reader, source: Source) -> None:
+    """If `exact`, nothing is taken for a slip, and a demand stays even if no value can meet it."""
+
+    def __init__(self, reader: Reader, source: Source, *, exact: bool) -> None:
         self._outer = source.branch_of
         read = reader.at(source.paths)
         if len(read.parts) > _MOST_PARTS:
@@ -87,19 +90,20 @@ class Level:
         self.unread = {path[-1] if path else "" for path in reader.loosened}  # keywords
         self.is_forbidden = [] in read.all("type")  # the schema is `false`
         self.is_nullable = any(read.all("nullable"))
-        self.constraints = met = _satisfiable(read)
+        self.constraints = met = read if exact else _satisfiable(read)
         self.types = [name for name in met.types if name != "integer" or "number" not in met.types]
 
         self._listed = [*(value for values in met.all("enum") for value in values), *met.all("const")]
         is_short = len(self._listed) * len(met.parts) <= _MOST_CHOICES
+        self._lists = [*met.all("enum"), *([value] for value in met.all("const"))] if exact else []
         self.choices = (scalars.choices(met.without("pattern")) if is_short else None) or []
-        is_array = set(self.types) - {"null"} == {"array"}
+        is_array = not exact and set(self.types) - {"null"} == {"array"}
         self.item_choices: list[object] = self._listed if is_array and not self.choices else []  # a common slip
 
         self._names = set(met.properties)
         is_open = any(it is not False for it in met.all("additionalProperties")) or met.having("patternProperties")
         # As for the grammars, a name that is required but not among the properties is a slip.
-        self.required = [name for name in met.required if not self._names or is_open or self.declares(name)]
+        self.required = [name for name in met.required if exact or not self._names or is_open or self.declares(name)]
 
         self.is_exact = (  # what passes here passes by the letter too
             not (self.unread or self.is_nullable or met.having("oneOf", "unevaluatedProperties", "unevaluatedItems"))
@@ -111,7 +115,8 @@ class Level:
     def validators(self) -> list[Draft202012Validator]:
         """Of the type or the choices, and then of the limits."""
         first = {"enum": self.choices} if self.choices else {"type": self.types}
-        return [Draft202012Validator(it) for it in (first, *map(_limits, self.constraints.parts)) if it]
+        lists = [{"enum": values} for values in self._lists]
+        return [Draft202012Validator(it) for it in (first, *lists, *map(_limits, self.constraints.parts)) if it]
 
     def declares(self, name: str) -> bool:
         return name in self._names or bool(self._outer and self._outer.declares(name))

@@ -50,7 +50,16 @@ class ReplyFormat(RequestModel):
         for field, format in asked[1:]:
             if format != asked[0][1]:
                 raise invalid(field, f"{asked[0][0]} asks for another format; send only one")
+        match asked:
+            case [(_, {"type": "json_schema", "json_schema": wrapper}), *_] if self._asks_to_be_strict():
+                return {"type": "json_schema", "json_schema": wrapper | {"strict": True}}
         return asked[0][1] if asked else None
+
+    def _asks_to_be_strict(self) -> bool:
+        """The flag stands in OpenAI's wrapper around a schema, or in Responses beside the schema."""
+        formats = [self.text.format, self.response_format or {}]
+        places = [*formats, *(format.get("json_schema") for format in formats), self.json_schema]
+        return any(isinstance(place, dict) and place.get("strict") is True for place in places)
 
     def _formats(self) -> Iterator[tuple[str, Json]]:
         for field, format in (("text.format", self.text.format), ("response_format", self.response_format)):

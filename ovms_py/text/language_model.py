@@ -86,10 +86,10 @@ class LanguageModel(Model):
         limits = self.engine.available().limits
         grammar = await self._guide.grammar(request, prompt, limits)
         aids = choose_aids(request, prompt, self._server, limits)
-        tasks = plan(request, prompt, images, grammar, self.settings, self.processor, limits)
+        tasks = plan(request, prompt, images, grammar.text if grammar else None, self.settings, self.processor, limits)
         if aids.min_call_probability:
             tasks = [replace(task, sampling=replace(task.sampling, logprobs=True)) for task in tasks]
-        return [TurnPlan(request, prompt, task, aids) for task in tasks]
+        return [TurnPlan(request, prompt, task, aids, bool(grammar and grammar.needs_check)) for task in tasks]
 
     async def prompt(self, request: Request) -> tuple[Prompt, Sequence[PromptImage]]:
         if isinstance(request.prompt, Conversation):

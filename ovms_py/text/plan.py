@@ -50,7 +50,7 @@ def choose_aids(request: Request, prompt: Prompt, server: ServerSettings, limits
         probability = 0
     retries = server.tool_call_retries if request.tool_call_retries is None else request.tool_call_retries
     return Aids(
-        retries=retries if prompt.tools else 0,
+        retries=retries if prompt.tools or request.response_format else 0,
         min_call_probability=probability,
         thinking_budget=server.thinking_budget_tokens if budget is None else budget,
         ends_loops=server.enable_loop_guard and not request.sampling.ignore_eos,

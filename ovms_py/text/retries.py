@@ -1,4 +1,4 @@
-"""Calls that break their tool's schema: what the model is told of them, and which of its new calls replace them."""
+"""Calls and answers that break their schema: what the model is told, and which of its new calls replace them."""
 
 import json
 import re
@@ -12,6 +12,7 @@ from io_processing.validation import Breach, breaches
 # These words move a small model's accuracy: score every change with scripts/bfcl.
 _SENT = "Sent. Its result will follow. Do not call it again."
 _NOT_RUN = "Not run. {} Call again with valid arguments, or, if the user did not give them, say what is missing."
+_MISFIT = "That answer does not fit its schema. {} Write the whole answer again, with that corrected."
 _KEY = re.compile(r'"\w+":')
 
 
@@ -101,14 +102,9 @@ class CallReview:
         for held in self._held:
             results.append((held.latest.call, _NOT_RUN.format(" ".join(one.message for one in held.latest.breaches))))
         self._told = len(self._sent)
-        messages = list(conversation.messages)
         # Without ids, since a call that is still held may stand in two turns.
         turn = replace(said, tool_calls=[replace(call, id="") for call, _ in results])
-        if messages[-1].role == "assistant":  # the client had begun the turn
-            turn = merge(messages.pop(), turn)
-        messages += [turn, *(Message("tool", result) for _, result in results)]
-        variables = {**conversation.template_variables, "add_generation_prompt": True}
-        return Conversation(messages, conversation.tools, variables)
+        return _continued(conversation, turn, [Message("tool", result) for _, result in results])
 
     def _fault(self, call: ToolCall) -> FaultyCall | None:
         if call.name in self._unchecked or not (found := breaches(call, self._tools)):
@@ -136,6 +132,19 @@ class CallReview:
                 if _is_same(sent.call, call) or 0 < kept >= _share_kept(held, call):
                     return True
         return False
+
+
+def with_correction(conversation: Conversation, said: Message, found: Sequence[Breach]) -> Conversation:
+    """With the model's answer, and what is wrong with it."""
+    return _continued(conversation, said, [Message("user", _MISFIT.format(" ".join(one.message for one in found)))])
+
+
+def _continued(conversation: Conversation, turn: Message, feedback: Sequence[Message]) -> Conversation:
+    messages = list(conversation.messages)
+    if messages[-1].role == "assistant":  # the client had begun the turn
+        turn = merge(messages.pop(), turn)
+    variables = {**conversation.template_variables, "add_generation_prompt": True}
+    return Conversation([*messages, turn, *feedback], conversation.tools, variables)
 
 
 def _is_same(one: ToolCall, other: ToolCall) -> bool:

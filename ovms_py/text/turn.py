@@ -39,6 +39,7 @@ class TurnPlan:
     prompt: Prompt
     task: Generate
     aids: Aids
+    needs_check: bool = False  # its grammar allows answers that break the response format's schema
 
 
 class Turn:
@@ -126,7 +127,8 @@ class Turn:
         prompt = replace(self.plan.prompt, prefill=False, handover=read_handover(self._format, task.prompt))
         guide = self._guide.grammar_of_words if self.withheld else self._guide.grammar
         grammar = await guide(request, prompt, self._outputs.limits)
-        self._outputs.switch(replace(task, grammar=grammar, max_tokens=task.max_tokens - self._taken_back))
+        text = grammar.text if grammar else None
+        self._outputs.switch(replace(task, grammar=text, max_tokens=task.max_tokens - self._taken_back))
         self._must_restart = False
 
     # The thinking budget

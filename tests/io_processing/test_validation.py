@@ -3,7 +3,7 @@ import socket
 from typing import Annotated, Literal
 
 import pytest
-from hypothesis import given, settings
+from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 from jsonschema import Draft202012Validator
 from pydantic import BaseModel, Field
@@ -87,6 +87,8 @@ class TestVerdicts:
             ({"multipleOf": 0.01}, 0.07, 0.075, "must be a multiple of 0.01"),
             ({"pattern": r"^\d+\u00e9?$"}, "12", "a", r"must match the pattern ^\d+\u00e9?$"),
             ({"pattern": r"^\w+$"}, "José", "a b", r"must match the pattern ^\w+$"),
+            ({"pattern": "^(?!a).$"}, "b", "a", "must match the pattern ^(?!a).$"),
+            ({"pattern": "^(?!a).$"}, "b", "b\n", "must match the pattern ^(?!a).$"),
             ({"not": {"const": "root"}}, "me", "root", 'must not be {"const": "root"}'),
             ({"contains": TEXT}, [1, "a"], [1], 'must have at least 1 item(s) as described under "contains"'),
             # One odd or impossible keyword leaves the others in force.
@@ -100,10 +102,9 @@ class TestVerdicts:
             (TEXT | {"minLength": 3, "maxLength": 2}, "a", 1, "must be a string"),
             ({"allOf": [TEXT, WHOLE], "maxLength": 1}, "a", "ab", "must have at most 1 character(s)"),
             (TEXT | {"pattern": "/^a$/i"}, "a", 1, "must be a string"),
-            (TEXT | {"pattern": "^(?!a)"}, "a", 1, "must be a string"),
             (TEXT | {"pattern": "("}, "a", 1, "must be a string"),
             (TEXT | {"$ref": "#/nowhere"}, "a", 1, "must be a string"),
-            (TEXT | {"not": {"pattern": "^(?!a)"}}, "a", 1, "must be a string"),
+            (TEXT | {"not": {"pattern": "("}}, "a", 1, "must be a string"),
             (TEXT | {"if": {"type": "odd"}, "then": False, "else": False}, "a", 1, "must be a string"),
         ],
     )
@@ -223,9 +224,11 @@ class TestVerdicts:
             ({"not": {"pattern": "^(a+)+$"}}, json.dumps("a" * 99 + "!")),
             ({"enum": ["a" * 99 + "!"], "pattern": "^(a+)+$"}, json.dumps("a" * 99 + "!")),
             ({"pattern": "((a{1000}){1000}){1000}"}, '"b"'),
+            ({"pattern": "(?=a)((a{1000}){1000}){1000}"}, '"b"'),
+            ({"pattern": "^(?=a)(a|aa)+$"}, json.dumps("a" * 99 + "!")),
             ({"pattern": "a"}, r'"\ud800"'),
         ],
-        ids=range(11),
+        ids=range(13),
     )
     def test_a_hard_argument_does_not_hide_the_next(self, schema, value):
         assert messages(taking(x=schema, y=TEXT), f'{{"x": {value}, "y": 1}}') == ['"y" must be a string.']
@@ -272,3 +275,28 @@ def test_what_is_valid_by_the_letter_is_no_breach_and_junk_breaks_nothing(schema
         for value in values:
             assert not (list(Check(schema).document(value)) and Draft202012Validator(schema).is_valid(value))
             list(Check(taking(a=junk)).arguments({"a": value}))
+
+
+@settings(max_examples=100, deadline=None)
+@given(SCHEMAS, st.lists(VALUES, min_size=5, max_size=5))
+def test_an_exact_check_agrees_with_jsonschema(schema, values):
+    assume('"enum": []' not in json.dumps(schema))  # which is read as malformed
+    for value in values:
+        assert (not json_breaches(json.dumps(value), schema, exact=True)) == Draft202012Validator(schema).is_valid(
+            value
+        )
+
+
+@pytest.mark.parametrize(
+    ("schema", "text"),
+    [
+        ({"pattern": "^(?=a)(a|aa)+$"}, json.dumps("a" * 99 + "!")),
+        ({"not": {"pattern": "("}}, '"a"'),
+        ({"items": {"$ref": "other.json"}}, "[1]"),
+        ({"multipleOf": 7}, "1" * 5000),
+        ({"uniqueItems": True}, '[{"a": 1}, {"a": 1.0}]'),
+    ],
+    ids=range(5),
+)
+def test_an_exact_check_lets_nothing_pass_unjudged(schema, text):
+    assert json_breaches(text, schema, exact=True)

@@ -5,6 +5,7 @@ from dataclasses import replace
 
 from io_processing.grammar.constraints import Fault
 from io_processing.grammar.demand import ALLOWANCES, Demand, Grammar, Markup, words_first
+from io_processing.grammar.response_format import loose_schema
 from io_processing.prompt import Prompt
 from ovms_py.engine.protocol import Limits
 from ovms_py.errors import InvalidRequest, invalid
@@ -24,8 +25,8 @@ class Guide:
         self._format = processor.output_format
         self._preflight = preflight
 
-    async def grammar(self, request: Request, prompt: Prompt, limits: Limits) -> str | None:
-        """An XGrammar structural tag, or None if the reply is free. Raises InvalidRequest."""
+    async def grammar(self, request: Request, prompt: Prompt, limits: Limits) -> Grammar | None:
+        """None if the reply is free. Raises InvalidRequest."""
         tools = prompt.tools if self._format.family else ()
         must_call = request.tool_choice not in ("auto", "none")
         if must_call and not tools:
@@ -42,29 +43,31 @@ class Guide:
             must_call=must_call,
             several_calls=request.parallel_tool_calls and isinstance(request.tool_choice, str),
             response_format=request.response_format,
+            # With its special tokens, a reply is not JSON.
+            can_check=request.skip_special_tokens and loose_schema(request.response_format) is not None,
         )
         try:
             check_features(request, limits, guided=True)
             if prompt.prefill and demand.response_format and not demand.markup.is_reasoning:
                 message = "response_format cannot be enforced on an answer that the last message has begun."
                 raise InvalidRequest(message, param="response_format")
-            return (await checked(self._preflight, demand)).text
+            return await checked(self._preflight, demand)
         except InvalidRequest as error:
             if is_asked_for:
                 raise
             _log.info("Tool calls are not guided in this request. %s", error.message)
             return None
 
-    async def grammar_of_words(self, request: Request, prompt: Prompt, limits: Limits) -> str | None:
+    async def grammar_of_words(self, request: Request, prompt: Prompt, limits: Limits) -> Grammar | None:
         """For an answer that may not begin with a call."""
         if request.response_format:
             return await self.grammar(request, replace(prompt, tools=()), limits)
-        return words_first(self._format.syntaxes)
+        return Grammar(words_first(self._format.syntaxes), (), 0, None)
 
 
 async def checked(preflight: Preflight, demand: Demand) -> Grammar:
     """The tightest grammar that passes the pre-flight. Raises InvalidRequest."""
-    can_loosen = not all(tool.strict for tool in demand.tools)
+    can_loosen = demand.can_check or not all(tool.strict for tool in demand.tools)
     for allowance in ALLOWANCES if can_loosen else ALLOWANCES[:1]:
         outcome = await preflight.build(demand, allowance)
         if isinstance(outcome, Grammar):

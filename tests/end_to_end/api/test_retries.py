@@ -1,9 +1,10 @@
-"""A call that breaks its schema is tried again in hidden turns, and the client sees one ordinary reply."""
+"""A call or an answer that breaks its schema is tried again in hidden turns, and the client sees one ordinary reply."""
 
 import json
 
 import anthropic
 import ollama
+import openai
 import pytest
 
 from scripts.support import playback
@@ -24,6 +25,8 @@ REPLIES = {
     "both again": OSLO + LIMA,
     "question": "Which city?",
     "broken": call("get_weather", "{Lima"),
+    "twice": '{"tags": ["sea", "sea"]}',
+    "once": '{"tags": ["sea", "sand"]}',
 }
 # The variable `cues` says what the model plays in each of its turns.
 TEMPLATE = (
@@ -196,3 +199,61 @@ def test_inspect_the_metrics_and_the_log_show_what_happened(server, play):
     assert "Sorry." in "".join(run["text"] for run in inspection["retries"][1])
     assert [now - then for now, then in zip(counts(), before, strict=True)] == [2, 1, 2]
     wait_until(lambda: "breaches=2 retries=2" in server.log[logged:], 30)
+
+
+TAGS = {"properties": {"tags": {"items": {"type": "string"}, "uniqueItems": True}}, "required": ["tags"]}
+LOOSE = {"type": "json_schema", "json_schema": {"name": "tags", "schema": TAGS}}
+CONVERSATIONS = {
+    "/v1/chat/completions": {"messages": QUESTION, "response_format": LOOSE},
+    "/v1/responses": {"input": QUESTION, "text": {"format": {"type": "json_schema", "name": "tags", "schema": TAGS}}},
+    "/v1/messages": {"messages": QUESTION, "output_config": {"format": {"type": "json_schema", "schema": TAGS}}},
+    "/api/chat": {"messages": QUESTION, "format": TAGS},
+    "/api/generate": {"prompt": "Tag it.", "format": TAGS},
+}
+
+
+@pytest.mark.parametrize("stream", [False, True])
+@pytest.mark.parametrize("route", CONVERSATIONS)
+def test_only_an_answer_that_fits_is_sent(server, play, route, stream):
+    def post(*replies):
+        body = {"model": MODEL, "stream": stream} | CONVERSATIONS[route] | turns(play, *replies)
+        return server.http.post(route, json=body)
+
+    mended, failed = post("twice", "once"), post("twice", "twice", "twice", "once")
+    assert mended.status_code == 200 and "sand" in mended.text and "does not fit" not in mended.text
+    assert failed.status_code == (200 if stream else 422)
+    assert "must not repeat an earlier item" in failed.text and "sea" not in failed.text
+
+
+def test_a_mended_answer_is_one_reply_with_its_own_logprobs(server, play):
+    reply = ask(server, play, "twice", "once", tools=[], response_format=LOOSE, logprobs=True)
+    [choice] = reply["choices"]
+    assert (choice["message"]["content"], choice["finish_reason"]) == (REPLIES["once"], "stop")
+    assert "".join(each["token"] for each in choice["logprobs"]["content"][:-1]) == REPLIES["once"]
+    assert reply["usage"]["completion_tokens"] == play.lengths["twice"] + play.lengths["once"] + 2
+
+
+def test_a_client_raises_on_an_answer_that_does_not_fit(server, play):
+    asked = {"model": MODEL, "prompt": play.cue("twice") + "\nassistant:\n", "extra_body": {"response_format": LOOSE}}
+    with pytest.raises(openai.UnprocessableEntityError, match="must not repeat"):
+        server.openai.completions.create(**asked)
+    with pytest.raises(openai.APIError, match="does not fit the schema"):
+        list(server.openai.completions.create(**asked, stream=True))
+
+
+def test_a_cut_answer_and_a_call_are_not_judged_as_answers(server, play):
+    [cut] = ask(server, play, "twice", response_format=LOOSE, max_tokens=4)["choices"]
+    assert cut["finish_reason"] == "length" and REPLIES["twice"].startswith(cut["message"]["content"])
+    assert arguments(ask(server, play, "good", response_format=LOOSE)["choices"][0]["message"]) == [IN_OSLO]
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {"response_format": LOOSE | {"json_schema": LOOSE["json_schema"] | {"strict": True}}},
+        {"text": {"format": {"type": "json_schema", "schema": TAGS, "strict": True}}},
+        {"response_format": LOOSE, "skip_special_tokens": False},
+    ],
+)
+def test_what_no_grammar_can_promise_is_refused_if_strict(server, fields):
+    assert "uniqueItems" in protocols.refusal(server, "chat/completions", messages=QUESTION, **fields)["message"]
