@@ -42,4 +42,4 @@ OPENAI_ERRORS = ErrorFormat(
     schema=Error,
     base_url_advice="The base URL of an OpenAI client must end in /v1, and hold it once.",
 )
-RESPONSES_ERRORS = replace(OPENAI_ERRORS, paths=re.compile(".*/responses$"), body=_responses_error_body)
+RESPONSES_ERRORS = replace(OPENAI_ERRORS, paths=re.compile(".*/responses(/compact)?$"), body=_responses_error_body)

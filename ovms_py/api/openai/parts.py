@@ -16,9 +16,12 @@ class ImageUrl(RequestModel):
 
 
 class ImagePart(RequestModel):
-    type: Literal["image_url", "input_image"]
+    type: Literal["image_url", "input_image", "computer_screenshot"]
     file_id: Annotated[None, refuse("this server stores no files; send the image as a data URL")] = None
     image_url: str | ImageUrl = Field(description="A data URL, or an address or path that the server allows.")
+
+    def image(self, field: str) -> Image:
+        return Image(self.image_url if isinstance(self.image_url, str) else self.image_url.url, field)
 
 
 class ThinkingPart(RequestModel):
@@ -37,7 +40,7 @@ class EncryptedPart(RequestModel):
 class AttachmentPart(RequestModel):
     """Refused in the user's last message. Elsewhere the model reads that it was left out."""
 
-    type: Literal["file", "input_file", "input_audio", "audio_url", "video_url"]
+    type: Literal["file", "input_file", "input_audio", "audio_url", "video_url", "input_video_reference"]
 
 
 Part = Annotated[TextPart | ImagePart | ThinkingPart | EncryptedPart | AttachmentPart | UnknownPart, ByType()]
@@ -52,8 +55,8 @@ def content_parts(content: Parts, field: str) -> Iterator[ContentPart]:
         match part:
             case TextPart():
                 yield part.text
-            case ImagePart(image_url=url):
-                yield Image(url if isinstance(url, str) else url.url, f"{field}[{index}]")
+            case ImagePart():
+                yield part.image(f"{field}[{index}]")
             case AttachmentPart():
                 yield Unreadable(f"an attachment of type {part.type!r}", f"{field}[{index}]")
 

@@ -35,6 +35,10 @@ REPLIES = {
     "namespace": call("crm__find", '{"city": "Oslo"}'),
     "short name": call("find", '{"city": "Oslo"}'),
     "two tools": OSLO + call("get_time", "{}"),
+    "shell": call("shell", '{"commands": ["ls"]}'),
+    "local_shell": call("local_shell", '{"command": ["ls", "-l"]}'),
+    "apply_patch": call("apply_patch", '{"type": "create_file", "path": "a.txt", "diff": "one\\n\\ntwo\\n"}'),
+    "computer": call("computer", '{"type": "click", "x": 3, "y": 4}'),
     "answer": thought("Now I know.") + ANSWER,
 }
 TEMPLATE = (

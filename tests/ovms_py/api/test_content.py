@@ -82,7 +82,7 @@ def test_stored_images_are_told_from_those_of_later_requests():
         body = ResponsesRequest(
             model="m", input=[{"role": "user", "content": [{"type": "input_image", "image_url": source}]}]
         )
-        history = history_of(body, history.with_reply(History()))
+        history = history_of(body, history.with_reply({}))
     images = [image for message in history.messages for image in message.images]
     assert [image.source for image in images] == list("abc") and len({image.field for image in images}) == 3
 

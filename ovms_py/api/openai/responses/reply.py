@@ -17,15 +17,23 @@ from ovms_py.api.http.wire import Json, new_id
 from ovms_py.api.logprobs import token_entry
 from ovms_py.api.openai.choices import SSE_UNTIL_DONE
 from ovms_py.api.openai.errors import error_body
+from ovms_py.api.openai.responses import compaction
 from ovms_py.api.openai.responses.request import ResponsesRequest
 from ovms_py.api.openai.responses.tools import Toolbox
 from ovms_py.api.replying import Reply
-from ovms_py.errors import RequestError
+from ovms_py.errors import RequestError, invalid
 from ovms_py.text.request import ChoiceEvent, Finished, TokenLogprob
 
 _BODY = r'(?:[^"\\]|\\.)*+'  # of a JSON string
 _FIRST_STRING = re.compile(rf'\{{?"{_BODY}": "')
 _STRING_SO_FAR = re.compile(_BODY)
+_ID_PREFIXES = {
+    "tool_search_call": "tsc_",
+    "shell_call": "sh_",
+    "local_shell_call": "lsh_",
+    "apply_patch_call": "apc_",
+    "computer_call": "cu_",
+}
 
 
 class ResponseUsage(TypedDict):
@@ -191,7 +199,7 @@ class ResponsesReply(Reply):
             case Content(text):
                 yield from self._write(_MessageItem, text)
             case CallStart(name, call_id):
-                yield from self._start_call(name, call_id)
+                yield from self._start_call(ToolCall(name, "{}", call_id))
             case ArgumentsPiece(text) if self._call:
                 yield from self._extend_call(self._call, self._call.text_in(text))
             case CallAbandoned() if self._call:
@@ -267,9 +275,9 @@ class ResponsesReply(Reply):
             yield self._event(f"{item.part_event}.done", **item.place, part=part)
             yield self._done(item.item(status, [part]))
 
-    def _start_call(self, name: str, call_id: str) -> Iterator[Json]:
+    def _start_call(self, call: ToolCall) -> Iterator[Json]:
         yield from self._close("completed")
-        self._call = _open_call(self._toolbox.item(ToolCall(name, "{}", call_id)), len(self._output))
+        self._call = _open_call(self._toolbox.item(call), len(self._output))
         if self._call:
             yield self._event("output_item.added", output_index=len(self._output), item=self._call.opening())
 
@@ -280,15 +288,15 @@ class ResponsesReply(Reply):
 
     def _finish_call(self, whole: ToolCall) -> Iterator[Json]:
         if not self._call:
-            yield from self._start_call(whole.name, whole.id)
+            yield from self._start_call(whole)
         call, self._call, item = self._call, None, self._toolbox.item(whole)
         if call:
             text = item[call.field]
             yield from self._extend_call(call, call.rest_of(text))
             yield self._event(f"{call.event}.done", **call.place, **{call.field: text})
             yield self._done(call.finished(text))
-        else:  # a search, which has no events for its arguments
-            item |= {"id": new_id("tsc_"), "status": "in_progress"}
+        else:  # a search or a built-in tool, which has no events for its arguments
+            item |= {"id": new_id(_ID_PREFIXES[item["type"]]), "status": "in_progress"}
             yield self._event("output_item.added", output_index=len(self._output), item=item)
             yield self._done(item | {"status": "completed"})
 
@@ -307,3 +315,40 @@ class ResponsesReply(Reply):
 
     def _event(self, kind: str, /, **fields: object) -> Json:
         return {"type": f"response.{kind}", "sequence_number": next(self._sequence), **fields}
+
+
+class CompactionReply(ResponsesReply):
+    """Its only item holds what the model wrote. A summary that was cut makes the response incomplete, with no item."""
+
+    _summary = ""
+
+    def add(self, index: int, event: ChoiceEvent) -> Iterator[Json]:
+        if isinstance(event, Content):
+            self._summary += event.text
+        elif isinstance(event, Finished) and event.reason == "stop":
+            if not (summary := self._summary.strip()):
+                raise RequestError("The model wrote no summary. Try again.", code="compaction_failed")
+            item = {"id": new_id("cmp_"), "type": "compaction", "encrypted_content": compaction.packed(summary)}
+            yield self._event("output_item.added", output_index=0, item=item)
+            yield self._done(item)
+
+
+class CompactedResponse(TypedDict):
+    id: str
+    object: Literal["response.compaction"]
+    created_at: int
+    output: Annotated[list[Json], Field(description="The next request's input begins with these items.")]
+    usage: ResponseUsage | None
+
+
+class CompactReply(CompactionReply):
+    """As the route for compaction answers. Its output replaces the input, so it repeats what outlasts a summary."""
+
+    retained: Sequence[Json] = ()
+
+    def whole(self) -> Json:
+        if not self._output:
+            raise invalid("input", "the context has no room left for the summary; compact the conversation sooner")
+        whole = super().whole()
+        shared = {name: whole[name] for name in ("id", "created_at", "usage")}
+        return shared | {"object": "response.compaction", "output": [*self.retained, *self._output]}

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Annotated, Literal
+from typing import Annotated, Literal, Self
 
 from pydantic import Field, field_validator
 
@@ -12,7 +12,6 @@ from ovms_py.api.fields import (
     ByType,
     ConversationRequest,
     Items,
-    Name,
     TokenLimit,
     excluded_tools,
     refuse,
@@ -21,36 +20,22 @@ from ovms_py.api.fields import (
 from ovms_py.api.http.body import RequestModel
 from ovms_py.api.http.wire import Json
 from ovms_py.api.logprobs import LogprobFields
-from ovms_py.api.openai.responses.items import Item
-from ovms_py.api.openai.responses.tools import SEARCH, AnyTool, Flat, HostedTool, Toolbox, flat_name
+from ovms_py.api.openai.responses import compaction
+from ovms_py.api.openai.responses.items import CompactionTrigger, History, Item
+from ovms_py.api.openai.responses.tools import AnyTool, NamedReference, Reference, Toolbox, TypeReference
 from ovms_py.api.thinking import Effort, ThinkingOptions
 from ovms_py.api.tool_search import callable_tools
 from ovms_py.errors import invalid
 from ovms_py.text.request import NamedTool, Request, ToolChoice
 
 
-class NamedChoice(Flat):
-    type: Literal["function", "custom"] = "function"
-    name: Name
-    namespace: str | None = None
-
-
-class NamespaceChoice(RequestModel):
-    type: Literal["namespace"]
-    name: Name
-
-
 class AllowedChoice(RequestModel):
     type: Literal["allowed_tools"]
     mode: Literal["auto", "required"] = "auto"
-    tools: Items[Annotated[NamedChoice | NamespaceChoice | HostedTool, ByType()]]
+    tools: Items[Reference]
 
-    def names(self, toolbox: Toolbox) -> list[str]:
-        names = [flat_name(each.namespace, each.name) for each in self.tools if isinstance(each, NamedChoice)]
-        names += toolbox.names_in({each.name for each in self.tools if isinstance(each, NamespaceChoice)})
-        if any(each.type == SEARCH for each in self.tools):
-            names += [tool.name for tool in toolbox.functions() if tool.name == SEARCH]
-        return names
+
+ObjectChoice = Annotated[NamedReference | AllowedChoice | TypeReference, ByType()]
 
 
 class ReasoningOptions(ThinkingOptions):
@@ -69,7 +54,7 @@ class ResponsesRequest(LogprobFields, ConversationRequest):
     previous_response_id: str | None = None
     store: bool = True
     tools: Items[AnyTool] = Field([], max_length=limits.TOOLS)
-    tool_choice: Literal["auto", "none", "required"] | NamedChoice | AllowedChoice = "auto"
+    tool_choice: Literal["auto", "none", "required"] | ObjectChoice = "auto"
     reasoning: ReasoningOptions = ReasoningOptions()
     max_output_tokens: TokenLimit = None
     metadata: dict[str, str] = Field({})
@@ -84,6 +69,20 @@ class ResponsesRequest(LogprobFields, ConversationRequest):
     def wants_logprobs(self) -> bool:
         return super().wants_logprobs or "message.output_text.logprobs" in self.include
 
+    @property
+    def compacts(self) -> bool:
+        return isinstance(self.input, list) and any(isinstance(item, CompactionTrigger) for item in self.input[-1:])
+
+    def updated_by(self, history: History) -> Self:
+        """With the settings that the conversation has changed."""
+        changes: dict[str, object] = {}
+        for update in history.updates:
+            if update.reasoning.effort:
+                changes["reasoning"] = self.reasoning.model_copy(update={"effort": update.reasoning.effort})
+            if update.text:
+                changes |= {"text": update.text, "response_format": None}
+        return self.model_copy(update=changes)
+
     def translate(self, history: Sequence[Message], toolbox: Toolbox) -> Request:
         """`history` holds the input too."""
         messages = [Message("system", self.instructions), *history] if self.instructions else history
@@ -91,23 +90,35 @@ class ResponsesRequest(LogprobFields, ConversationRequest):
             raise invalid("input", "there is nothing to respond to")
         if len(messages) > limits.MESSAGES:
             raise invalid("input", f"the conversation has grown past {limits.MESSAGES} messages")
-        tools, withheld = toolbox.functions(), toolbox.indirect()
+        if self.compacts:
+            asking = [*messages, Message("user", compaction.INSTRUCTION)]
+            return replace(self._request(asking), response_format=None, tool_choice="none")
+        tools, withheld = toolbox.functions(), toolbox.withheld()
         choice: ToolChoice
         match self.tool_choice:
-            case NamedChoice(name=name, namespace=namespace):
-                choice = NamedTool(flat_name(namespace, name))
-            case AllowedChoice(mode=choice) as allowed:
-                withheld |= excluded_tools(allowed.names(toolbox), tools)
+            case AllowedChoice(mode=choice, tools=allowed):
+                withheld |= excluded_tools(toolbox.names_of(allowed), tools)
+            case NamedReference() | TypeReference():
+                if not (names := toolbox.names_of([self.tool_choice])):
+                    problem = f"the model has no tool of the type {self.tool_choice.type!r}. Hosted tools are left out"
+                    raise invalid("tool_choice.type", problem)
+                choice = NamedTool(names[0])
             case _:
                 choice = self.tool_choice
         tools = callable_tools([tool for tool in tools if tool.name not in withheld], toolbox.found, choice)
+        request = replace(
+            self._request(messages),
+            unchecked_tools=toolbox.custom(),
+            stream_arguments_by_tool=dict.fromkeys(toolbox.built_in(), False),  # their items can only be sent whole
+        )
+        return with_tools(request, tools, choice, withheld | toolbox.short_names(withheld))
+
+    def _request(self, messages: Sequence[Message]) -> Request:
         conversation = self.conversation(messages, self.thinking_variables(self.reasoning.effort))
         limit = self.max_output_tokens or self.max_tokens
-        request = self.request(
+        return self.request(
             conversation, max_tokens=limit, logprobs=self.wants_logprobs, top_logprobs=self.top_logprobs
         )
-        request = replace(request, unchecked_tools=toolbox.custom())
-        return with_tools(request, tools, choice, withheld | toolbox.short_names(withheld))
 
     def repeated(self) -> Json:
         """The settings that a response repeats, but for the tools."""

@@ -29,7 +29,7 @@ def size_of(history: History) -> int:
     calls = [call for each in messages for call in each.tool_calls]
     texts += [text for call in calls for text in (call.name, call.arguments, call.id)]
     texts += [image.source for each in messages for image in each.images]
-    texts += [tool.model_dump_json() for tool in (*history.added, *history.found)]
+    texts += [each.model_dump_json() for each in (*history.added, *history.found, *history.updates)]
     return sum(map(sys.getsizeof, texts)) + _OBJECT_BYTES * (len(messages) + len(calls))
 
 

@@ -1,7 +1,7 @@
 """The protocol's kinds of tool, as the plain functions that a model knows, and back."""
 
 import json
-from collections.abc import Container, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from typing import Annotated, Any, ClassVar, Literal
 
@@ -13,6 +13,7 @@ from ovms_py.api import limits
 from ovms_py.api.fields import ByType, Callers, Function, Items, Name, is_direct
 from ovms_py.api.http.body import RequestModel, decode
 from ovms_py.api.http.wire import Json
+from ovms_py.api.openai.responses.built_in import BuiltInTool, function_name
 from ovms_py.api.tool_search import announcement
 from ovms_py.errors import InvalidRequest, invalid
 
@@ -78,9 +79,49 @@ class Namespace(RequestModel):
     tools: Items[Annotated[FunctionTool | CustomTool | HostedTool, ByType()]] = Field(max_length=limits.TOOLS)
 
 
-OneTool = FunctionTool | CustomTool | SearchTool
+OneTool = FunctionTool | CustomTool | SearchTool | BuiltInTool
 AnyTool = Annotated[OneTool | Namespace | HostedTool, ByType()]
 _Member = tuple[Namespace | None, OneTool]
+
+
+class NamedReference(Flat):
+    type: Literal["function", "custom"] = "function"
+    name: Name
+    namespace: str | None = None
+
+
+class NamespaceReference(RequestModel):
+    type: Literal["namespace"]
+    name: Name
+
+
+class TypeReference(RequestModel):
+    """To a tool that has no name of its own, such as shell."""
+
+    type: str
+
+
+Reference = Annotated[NamedReference | NamespaceReference | TypeReference, ByType()]
+
+
+class Definition(RequestModel):
+    definition: AnyTool
+
+
+class Restoration(RequestModel):
+    reference: Reference
+
+
+class ToolUpdate(RequestModel):
+    add: Items[Definition | Restoration] = Field([], max_length=limits.TOOLS)
+    remove: Items[Reference] = Field([], max_length=limits.TOOLS)
+    replace: Items[Definition | Restoration] | None = Field(None, max_length=limits.TOOLS)
+
+    def definitions(self) -> list[AnyTool]:
+        return [entry.definition for entry in self.replace or self.add if isinstance(entry, Definition)]
+
+    def restored(self) -> list[Reference]:
+        return [entry.reference for entry in self.replace or self.add if isinstance(entry, Restoration)]
 
 
 def flat_name(namespace: str | None, name: str) -> str:
@@ -95,9 +136,16 @@ class Toolbox:
     """The tools of one request, under the names that the model sees.
 
     Besides its own, there are those that its input `added` to the list, and those `found` in the conversation.
+    The input's `updates` define more, and turn any of them off and on.
     """
 
-    def __init__(self, tools: Sequence[AnyTool], added: Sequence[AnyTool] = (), found: Sequence[AnyTool] = ()) -> None:
+    def __init__(
+        self,
+        tools: Sequence[AnyTool],
+        added: Sequence[AnyTool] = (),
+        found: Sequence[AnyTool] = (),
+        updates: Sequence[ToolUpdate] = (),
+    ) -> None:
         self._tools = [tool for tool in tools if not _is_hosted(tool)]
         self._by_name: dict[str, _Member] = {}
         for name, member in _members(tools):
@@ -105,12 +153,20 @@ class Toolbox:
                 raise invalid("tools", f"two tools would be called {name!r}")
             self._by_name[name] = member
         self._by_name |= _members(added)
+        self._by_name |= _members([tool for update in updates for tool in update.definitions()])
         can_search = any(isinstance(tool, SearchTool) for _, tool in self._by_name.values())
         self._listed = {name for name, (_, tool) in self._by_name.items() if not (can_search and _is_deferred(tool))}
         self.found = {name: member for name, member in _members(found) if name not in self._listed}
         self._by_name |= self.found
         if len(self._by_name) > limits.TOOLS:
             raise invalid("tools", f"there are more than {limits.TOOLS}, with those in namespaces and in the input")
+        self._removed: set[str] = set()
+        for update in updates:
+            self._apply(update)
+
+    def _apply(self, update: ToolUpdate) -> None:
+        self._removed.update(self.names_of(update.remove) if update.replace is None else self._by_name)
+        self._removed -= {*self.names_of(update.restored()), *dict(_members(update.definitions()))}
 
     def functions(self) -> list[Tool]:
         """A namespace's description goes to its first listed tool only, or a long one would be multiplied."""
@@ -123,13 +179,26 @@ class Toolbox:
             introduced.add((id(namespace), deferred))
         return functions
 
-    def names_in(self, namespaces: Container[str]) -> list[str]:
-        return [name for name, (namespace, _) in self._by_name.items() if namespace and namespace.name in namespaces]
+    def names_of(self, references: Sequence[Reference]) -> list[str]:
+        """A tool that is referred to by name need not exist. One that is left out has no name."""
+        names = [flat_name(each.namespace, each.name) for each in references if isinstance(each, NamedReference)]
+        namespaces = {each.name for each in references if isinstance(each, NamespaceReference)}
+        types = {function_name(each.type) for each in references if isinstance(each, TypeReference)}
+        return names + [
+            name
+            for name, (namespace, tool) in self._by_name.items()
+            if (namespace.name in namespaces if namespace else function_name(tool.type) in types)
+        ]
 
-    def indirect(self) -> set[str]:
-        """The tools that the model itself may not call."""
+    def withheld(self) -> set[str]:
+        """The tools that were removed, or that the model itself may not call."""
         own = ((name, tool) for name, (_, tool) in self._by_name.items() if not isinstance(tool, SearchTool))
-        return {name for name, tool in own if not is_direct(tool.allowed_callers)}
+        return self._removed.intersection(self._by_name) | {
+            name for name, tool in own if not is_direct(tool.allowed_callers)
+        }
+
+    def built_in(self) -> set[str]:
+        return {name for name, (_, tool) in self._by_name.items() if isinstance(tool, BuiltInTool)}
 
     def custom(self) -> set[str]:
         """The tools that take free text, which any arguments can become."""
@@ -151,11 +220,13 @@ class Toolbox:
         return offered
 
     def item(self, call: ToolCall) -> Json:
-        """A call in the shape of its tool. One to a tool that nobody listed is passed on as a function's."""
+        """A call in the shape of its tool. One that no listed tool can take is passed on as a function's."""
         namespace, tool = self._by_name.get(call.name, (None, None))
         if isinstance(tool, SearchTool):
             arguments = _search_arguments(call.arguments)
             return {"type": "tool_search_call", "call_id": call.id, "execution": "client", "arguments": arguments}
+        if isinstance(tool, BuiltInTool) and (typed := tool.item(call)):
+            return typed
         item = {"call_id": call.id, "name": tool.name if tool else call.name}
         if namespace:
             item["namespace"] = namespace.name
@@ -165,11 +236,13 @@ class Toolbox:
 
 
 def _is_hosted(tool: AnyTool) -> bool:
+    if isinstance(tool, BuiltInTool):
+        return tool.is_hosted
     return isinstance(tool, HostedTool) or (isinstance(tool, SearchTool) and tool.execution == "server")
 
 
 def _is_deferred(tool: OneTool) -> bool:
-    return not isinstance(tool, SearchTool) and bool(tool.defer_loading)
+    return isinstance(tool, FunctionTool | CustomTool) and bool(tool.defer_loading)
 
 
 def _members(tools: Sequence[AnyTool]) -> Iterator[tuple[str, _Member]]:
@@ -183,6 +256,8 @@ def _members(tools: Sequence[AnyTool]) -> Iterator[tuple[str, _Member]]:
 def _function(name: str, namespace: Namespace | None, tool: OneTool) -> Tool:
     if isinstance(tool, SearchTool):
         return Tool(name, tool.description, tool.parameters or _SEARCH_PARAMETERS)
+    if isinstance(tool, BuiltInTool):
+        return tool.tool()
     about = [namespace.description if namespace else "", tool.description]
     if isinstance(tool, FunctionTool):
         return replace(tool.tool(), name=name, description="\n".join(filter(None, about)))
