@@ -215,7 +215,7 @@ def _echoes(body: CompletionRequest, vocabulary: Vocabulary) -> list[str]:
 
 @router.post("/completions", response_model=Completion, responses=CompletionReply.framing.responses)
 async def create_completion(body: CompletionRequest, http: HttpRequest) -> Response:
-    """The continuation of a text, or of several, or what belongs before a suffix. No chat template or parser is involved."""
+    """The continuation of each text, or what belongs before a suffix. No chat template or parser is involved."""
     requests, echoes = body.translate(), []
     if body.echo:
         async with registry_of(http).use(body.model, LanguageModel) as model:

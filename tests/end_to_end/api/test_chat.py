@@ -13,7 +13,7 @@ from tests.end_to_end.api.protocols import (
     refusal,
     user,
 )
-from tests.end_to_end.api.script import CHAT_TOOLS, DIGITS
+from tests.end_to_end.api.script import CHAT_TOOLS, DIGITS, REPLIES
 
 HELLO = user("Hello")
 TIME_TOOL = {"type": "function", "function": {"name": "get_time"}}
@@ -203,7 +203,9 @@ def image(part):
         ({"modalities": ["text", "audio"]}, "modalities[1]"),
         ({"audio": {"voice": "a"}}, "audio"),
         ({"web_search_options": {}}, "web_search_options"),
-        ({"functions": [{"name": "f"}]}, "functions"),
+        ({"functions": [{"name": "f"}], "tools": CHAT_TOOLS}, "functions"),
+        ({"functions": [{"name": "f"}], "function_call": {"name": "g"}}, "function_call"),
+        ({"max_tokens": -2}, "max_tokens"),
         ({"guided_regex": "a+"}, "guided_regex"),
         ({"chat_template": "{{ 1 }}"}, "chat_template"),
         ({"reasoning_effort": "heroic"}, "reasoning_effort"),
@@ -230,6 +232,8 @@ def test_a_bad_chat_request_names_its_field(server, fields, param):
         ({"prompt": [10**9]}, "prompt"),
         ({"prompt": ["a", [10**9]]}, "prompt"),
         ({"suffix": "}"}, "suffix"),
+        ({"suffix": "}", "echo": True}, "suffix"),
+        ({"suffix": "}", "prompt": [1, 2]}, "suffix"),
         ({"logprobs": 21}, "logprobs"),
         ({"prompt": [1] * 200, "n": 128, "logprobs": 20, "echo": True}, "echo"),
         ({"max_tokens": 0}, "max_tokens"),
@@ -259,3 +263,30 @@ def test_a_wrong_path_or_method_gets_an_error_object(server):
     response = server.http.get("/v1/chat/completions")
     assert (response.status_code, response.headers["allow"]) == (405, "POST")
     assert response.json()["error"]["type"] == "invalid_request_error"
+
+
+@pytest.mark.parametrize("function_call", ["auto", {"name": "get_weather"}])
+def test_the_older_functions_are_answered_in_their_own_form(server, play, function_call):
+    asked = {"model": MODEL, "functions": [CHAT_TOOLS[0]["function"]], "function_call": function_call}
+    asked |= {"messages": play.messages("two tools"), "max_tokens": 200}
+    called = {"name": "get_weather", "arguments": '{"city": "Oslo"}'}
+    [choice] = server.openai.chat.completions.create(**asked).choices
+    assert (choice.finish_reason, choice.message.tool_calls) == ("function_call", None)
+    assert choice.message.function_call.to_dict() == called
+    with server.openai.chat.completions.stream(**asked, extra_body={"stream_tool_arguments": True}) as stream:
+        [streamed] = stream.get_final_completion().choices
+    assert (streamed.finish_reason, streamed.message.function_call.to_dict()) == ("function_call", called)
+
+    result = {"role": "function", "name": "get_weather", "content": play.cue("answer")}
+    messages = [*HELLO, choice.message.to_dict(), result]
+    reply = chat(server, functions=asked["functions"], function_call="none", messages=messages)
+    turns = f'assistant: {{"name": "get_weather", "arguments": {{"city": "Oslo"}}}}\ntool: {result["content"]}'
+    assert turns in prompt_of(reply) and "Tools:" not in prompt_of(reply)
+    assert reply["choices"][0]["finish_reason"] == "stop"
+
+
+def test_a_limit_of_minus_one_is_none(server, play):
+    for limit in ("max_tokens", "max_completion_tokens"):
+        assert chat(server, messages=play.messages("text"), **{limit: -1})["choices"][0]["finish_reason"] == "stop"
+    prompt = play.cue("text") + "\nassistant:\n"
+    assert completion(server, prompt=prompt, max_tokens=-1)["choices"][0]["text"] == REPLIES["text"]

@@ -201,7 +201,7 @@ def test_images_take_the_path_of_the_other_protocols(server):
         ("generate", {"prompt": "Hi", "options": {"top_p": 2}}, 400, "options.top_p"),
         ("generate", {"prompt": "Hi", "context": [1, 2, 3]}, 400, "context"),
         ("generate", {"prompt": "Hi", "raw": True, "system": "Be brief."}, 400, "system"),
-        ("generate", {"prompt": "Hi", "suffix": "}"}, 400, "suffix: not supported"),
+        ("generate", {"prompt": "Hi", "suffix": "}"}, 400, "has no fill-in-the-middle tokens"),
         ("embed", {"input": "Hi"}, 400, "not embeddings"),
         ("nothing", {}, 404, "Not Found"),
     ],
@@ -214,15 +214,20 @@ def test_a_refusal_is_one_string(server, route, body, status, words):
 def test_the_repository_cannot_be_changed(client, tmp_path):
     (tmp_path / "blob").write_bytes(b"weights")
     for change in (
-        lambda: list(client.pull(MODEL, stream=True)),
+        lambda: list(client.pull("acme/other", stream=True)),
         lambda: client.push(MODEL),
         lambda: client.copy(MODEL, "other"),
         lambda: client.create("other", from_=MODEL),
         lambda: client.create_blob(tmp_path / "blob"),
         lambda: client.delete(MODEL),
     ):
-        with pytest.raises(ollama.ResponseError, match=r"cannot be changed over HTTP.*403"):
+        with pytest.raises(ollama.ResponseError, match=r"(cannot be changed over HTTP|neither makes nor uploads).*403"):
             change()
+
+
+def test_a_pull_of_a_served_model_succeeds_where_pulling_is_off(client):
+    assert client.pull(LATEST.upper()).status == "success"
+    assert [line.status for line in client.pull(MODEL, stream=True)] == ["pulling manifest", "success"]
 
 
 def test_a_foreign_page_is_kept_out(server):
@@ -347,6 +352,28 @@ def test_the_oldest_turns_make_room(shelf):
     assert CONTEXT * 7 / 8 - 20 < reply["prompt_eval_count"] <= CONTEXT * 7 / 8
     for body in ({"messages": messages, "truncate": False}, {"messages": [*turns, *user("word " * CONTEXT)]}):
         assert "maximum context length" in post(shelf, "chat", **body).json()["error"]
+
+
+def test_the_oldest_calls_of_one_turn_make_room(shelf):
+    messages = [{"role": "system", "content": "Be brief."}, *user("Old"), {"role": "assistant"}, *user("Count")]
+    for n in range(50):
+        calls = [{"function": {"name": name, "arguments": {"n": n}}} for name in "fg"]
+        messages += [
+            {"role": "assistant", "tool_calls": calls},
+            *({"role": "tool", "content": f"{it}{n}"} for it in "fg"),
+        ]
+    reply = post(shelf, "chat", messages=messages).json()
+    kept = prompt_of(reply)
+    assert kept.startswith('system: Be brief.\nuser: Count\nassistant: {"name": "f"')
+    assert kept.endswith("tool: f49\ntool: g49\nassistant:\n") and kept.count('"name"') == kept.count("tool: ") > 2
+    assert reply["prompt_eval_count"] <= CONTEXT * 7 / 8
+    messages[-1]["content"] = "word " * CONTEXT
+    assert "maximum context length" in post(shelf, "chat", messages=messages).json()["error"]
+
+
+def test_a_name_matches_in_any_letter_case(shelf):
+    assert shelf.ollama.chat("Model:LATEST", user("Hi"), options={"num_predict": 1}).model == "Model:LATEST"
+    assert shelf.ollama.show("ACME/MiniLM:V2").capabilities == ["embedding"]
 
 
 def test_an_empty_request_loads_or_unloads(shelf):

@@ -14,14 +14,15 @@ from ovms_py.engine.protocol import Limits
 from ovms_py.engine.scheduler import Scheduler
 from ovms_py.errors import NotFound, SetupError, Unavailable
 from ovms_py.kinds import TEXT
+from ovms_py.memory import GIGABYTE, Memory
+from ovms_py.serving import budget, reports
 from ovms_py.serving import model as model_module
-from ovms_py.serving import reports
 from ovms_py.serving.model import FilesChanged, Model
 from ovms_py.serving.registry import Registry
 from ovms_py.serving.states import TRANSITIONS, Backoff, Event, State
 from ovms_py.settings import Catalog, ModelSettings, ServerSettings
 
-PROCESSOR = SimpleNamespace(builders={}, output_format=None, context_length=4096, takes_images=False)
+PROCESSOR = SimpleNamespace(builders={}, output_format=None, context_length=4096, takes_images=False, infill=None)
 
 
 class Machine:
@@ -29,7 +30,7 @@ class Machine:
 
     def __init__(self):
         self.in_memory, self.loads, self.broken, self.most = [], [], set(), 0
-        self.catalog = Catalog(())
+        self.catalog, self.limits = Catalog(()), Limits("CPU", "batching", cache_tokens=1088)
         self.may_finish_loading, self.may_die = asyncio.Event(), asyncio.Event()
         self.may_finish_loading.set()
         self.may_die.set()
@@ -65,7 +66,7 @@ class Machine:
             await turns(3)
             self.in_memory.remove(folder)
 
-        scheduler = Scheduler(Limits("CPU", "batching", cache_tokens=1088), 1, print)
+        scheduler = Scheduler(self.limits, 1, print)
         engine = SimpleNamespace(fault=None, pid=None, scheduler=scheduler, stop_if_using=lambda files: turns(0))
         engine.crashed = asyncio.Future()
         model = Model(version, server)
@@ -139,6 +140,53 @@ def test_the_longest_idle_model_makes_room(machine):
             await ask(registry, "c")
             await asyncio.create_task(ask(registry, "b"))
             assert machine.in_memory == ["a", "b"]
+
+
+@pytest.fixture
+def ten_gigabytes(machine, monkeypatch):
+    """Each model's name starts with the size of its weights in GB. Other programs hold `machine.taken`."""
+
+    def host_memory():
+        on_host = [] if machine.limits.gpu_bytes else machine.in_memory
+        return Memory(10 * GIGABYTE, (10 - machine.taken - sum(int(name[0]) for name in on_host)) * GIGABYTE)
+
+    machine.taken = 0
+    monkeypatch.setattr(budget, "weights_size", lambda path: int(path.name[0]) * GIGABYTE)
+    monkeypatch.setattr(budget, "host_memory", host_memory)
+    return {"load_on_demand": True, "repository": Path("/absent")}
+
+
+@pytest.mark.parametrize(
+    ("limits", "taken", "asked", "left"),
+    [
+        ({}, 0, "4a 1b 3c", "4a 1b 3c"),
+        ({}, 0, "4a 1b 3c 4a 2d", "3c 4a 2d"),
+        ({}, 0, "4a 1b 9c", "9c"),
+        ({"cache_bytes": 3 * GIGABYTE}, 0, "4a 3c", "3c"),
+        ({}, 4, "4a 3c", "3c"),
+        ({"gpu_bytes": 6 * GIGABYTE}, 0, "4a 1b 3c", "1b 3c"),
+        ({"gpu_bytes": 24 * GIGABYTE}, 0, "9a 9b", "9a 9b"),
+    ],
+    ids=["all fit", "the longest idle", "several", "a cache counts", "other programs", "a small GPU", "a large GPU"],
+)
+def test_under_serve_idle_models_make_room_in_memory(machine, ten_gigabytes, limits, taken, asked, left):
+    machine.limits = replace(machine.limits, **limits)
+
+    @run
+    async def scenario():
+        registry = await machine.serve(*set(asked.split()), **ten_gigabytes)
+        for name in asked.split():
+            await ask(registry, name)
+            machine.taken = taken
+        assert set(machine.in_memory) == set(left.split())
+
+
+def test_under_serve_models_that_are_asked_for_together_take_turns(machine, ten_gigabytes):
+    @run
+    async def scenario():
+        registry = await machine.serve("6a", "6b", "6c", **ten_gigabytes)
+        assert await asyncio.gather(*(ask(registry, name) for name in registry.names())) == ["6a", "6b", "6c"]
+        assert machine.most == 1
 
 
 def test_steady_traffic_does_not_keep_another_model_out(machine):

@@ -19,7 +19,7 @@ from ovms_py.settings import Catalog, ModelSettings, ServerSettings
 from ovms_py.text import preamble
 from ovms_py.text.request import Request
 
-PROCESSOR = SimpleNamespace(builders={}, output_format=None, context_length=4096, takes_images=False)
+PROCESSOR = SimpleNamespace(builders={}, output_format=None, context_length=4096, takes_images=False, infill=None)
 
 
 def known(system):
