@@ -42,7 +42,7 @@ class _ModelInfo:
 
     @classmethod
     async def of(cls, name: str, registry: Registry) -> "_ModelInfo":
-        created, profile = registry.created(name), await registry.describe(name)
+        profile, created = await registry.describe(name), registry.created(name)
         return cls(profile, await asyncio.to_thread(lambda: profile.folder.summary), created)
 
     def entry(self, name: str) -> Json:

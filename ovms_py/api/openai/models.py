@@ -54,7 +54,7 @@ async def get_model(name: str, http: HttpRequest) -> Response:
 
 
 async def _model(registry: Registry, name: str) -> ModelEntry:
-    created, profile = registry.created(name), await registry.describe(name)
+    profile, created = await registry.describe(name), registry.created(name)
     kind = profile.kind
     parameters = {
         ("tools", "tool_choice"): profile.tools,
