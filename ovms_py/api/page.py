@@ -1,11 +1,16 @@
-"""The page at `/`, and the files that it loads."""
+"""The page at `/`, the files that it loads, and the models that it suggests."""
 
 import hashlib
+from collections.abc import Iterator
 from functools import cache
 from importlib.resources import files
+from importlib.resources.abc import Traversable
 from pathlib import PurePosixPath
 
 from fastapi import APIRouter, HTTPException, Request, Response
+
+from ovms_py.api.http.wire import JsonResponse
+from ovms_py.serving.suggestions import suggestions
 
 router = APIRouter(include_in_schema=False)
 
@@ -37,11 +42,17 @@ def index(request: Request) -> Response:
     return _serve(_INDEX, request)
 
 
-@router.api_route("/page/{name}", methods=["GET", "HEAD"])
+@router.api_route("/page/{name:path}", methods=["GET", "HEAD"])
 def asset(name: str, request: Request) -> Response:
     if name not in _files() or name == _INDEX:  # whose relative links hold only at `/`
         raise HTTPException(404)
     return _serve(name, request)
+
+
+@router.get("/v1/suggested")
+def suggested() -> Response:
+    """Not under /page, which needs no key: this tells of the machine. A pull over HTTP can give a model no flags."""
+    return JsonResponse({"models": [vars(model) for model in suggestions() if not model.flags]})
 
 
 def _serve(name: str, request: Request) -> Response:
@@ -56,7 +67,12 @@ def _serve(name: str, request: Request) -> Response:
 def _files() -> dict[str, tuple[bytes, str]]:
     """A request only picks from this table, so no path is ever built from what a client sent."""
     return {
-        file.name: (file.read_bytes(), media_type)
-        for file in (files("ovms_py") / "page").iterdir()
-        if (media_type := _MEDIA_TYPES.get(PurePosixPath(file.name).suffix))
+        str(path): (file.read_bytes(), media_type)
+        for path, file in _walk(files("ovms_py") / "page", PurePosixPath())
+        if (media_type := _MEDIA_TYPES.get(path.suffix))
     }
+
+
+def _walk(folder: Traversable, path: PurePosixPath) -> Iterator[tuple[PurePosixPath, Traversable]]:
+    for entry in folder.iterdir():
+        yield from _walk(entry, path / entry.name) if entry.is_dir() else [(path / entry.name, entry)]

@@ -14,6 +14,28 @@ export const button = (text, className, onclick) => element("button", { type: "b
 
 export const count = (number, noun) => `${number.toLocaleString("en")} ${noun}${number === 1 ? "" : "s"}`;
 
+export const capitalised = (text) => text.replace(/^./, (first) => first.toUpperCase());
+
+export function byteSize(bytes) {
+  const [unit, size] = Object.entries({ GB: 1e9, MB: 1e6 }).find(([, size]) => bytes >= size) ?? ["kB", 1e3];
+  return `${(bytes / size).toFixed(unit === "GB" ? 1 : 0)} ${unit}`;
+}
+
+/** Leaves equal text alone, or a selection in it would be lost, and a screen reader would read it again. */
+export function setText(node, text) {
+  if (node.textContent !== text) node.textContent = text;
+}
+
+/** Opens a dialog, and resolves to the value of the button that closed it. That of Escape is empty. */
+export async function ask(dialog) {
+  if (!dialog.open) {
+    dialog.returnValue = "";
+    dialog.showModal();
+  }
+  await new Promise((resolve) => dialog.addEventListener("close", resolve, { once: true }));
+  return dialog.returnValue;
+}
+
 /** Enter acts, Shift+Enter breaks the line, and the Enter that confirms an input method's word does neither. */
 export function onEnter(field, act) {
   field.addEventListener("keydown", (event) => {

@@ -1,6 +1,6 @@
 // The API key, and the dialog that asks for it.
 
-import { byId } from "./dom.js";
+import { ask, byId } from "./dom.js";
 import { thisTab } from "./storage.js";
 
 let key = thisTab.get("key") ?? "";
@@ -16,11 +16,9 @@ export async function askForKey() {
   const dialog = byId("key-dialog");
   if (!dialog.open) {
     byId("key-problem").hidden = !key;
-    byId("key").value = dialog.returnValue = "";
-    dialog.showModal();
+    byId("key").value = "";
   }
-  await new Promise((resolve) => dialog.addEventListener("close", resolve, { once: true }));
-  if (!dialog.returnValue) return false;
+  if (!(await ask(dialog))) return false;
   key = byId("key").value.trim();
   thisTab.set("key", key);
   return true;

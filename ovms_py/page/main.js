@@ -1,40 +1,36 @@
 // Connects the page's controls to the chat.
 
-import * as chat from "./chat.js";
+import { onChange } from "./changes.js";
+import * as chat from "./chat/chat.js";
+import { startDraft } from "./chat/draft.js";
+import { showHint } from "./chat/hints.js";
 import { button, byId, onEnter } from "./dom.js";
-import { startDraft, takeDraft, whenRead } from "./draft.js";
-import { EXAMPLES } from "./examples.js";
-import { refreshModels, watchModels } from "./models.js";
-import { startSetup } from "./setup.js";
-import { offer } from "./tools.js";
+import { refreshModels, watchModels } from "./models/watch.js";
+import { EXAMPLES } from "./setup/examples.js";
+import { startSetup } from "./setup/setup.js";
+import { lend, takeBackLent } from "./setup/tools.js";
 import { showView } from "./views.js";
 
 const message = byId("message");
 
-async function send() {
-  await whenRead();
-  const draft = chat.isRunning() ? null : takeDraft();
-  if (draft) chat.say(draft);
-}
-
 function suggestion(example) {
   return button(example.question, "", () => {
-    offer(example);
+    lend(example);
     chat.say({ text: example.question });
   });
 }
 
 function newChat() {
   chat.clear();
+  takeBackLent();
   showView("chat");
   message.focus();
-  refreshModels();
 }
 
-onEnter(message, send);
+onEnter(message, () => chat.sendDraft());
 byId("composer").onsubmit = (event) => {
   event.preventDefault();
-  send();
+  chat.sendDraft();
 };
 // Send and Stop take each other's place, so the second half of a double click on one lands on the other.
 byId("send").onclick = (event) => {
@@ -45,10 +41,16 @@ byId("stop").onclick = (event) => {
 };
 byId("new-chat").onclick = newChat;
 byId("suggestions").append(...EXAMPLES.map(suggestion));
+byId("get-model").onclick = () => {
+  showView("models");
+  byId("models").focus();
+};
+byId("models").addEventListener("show", () => refreshModels());
 document.addEventListener("keydown", (event) => {
-  if (event.key === "Escape" && !event.isComposing) chat.stop();
+  if (event.key === "Escape" && !event.isComposing && !byId("delete-dialog").open) chat.stop();
 });
 
+onChange(showHint);
 startSetup();
 startDraft();
 newChat();

@@ -36,6 +36,7 @@ class WithheldCall(BaseModel):
 
 class Inspection(BaseModel):
     prompt: list[TokenRun]
+    images: int = Field(description="In the prompt. Those that the model cannot see are left out of it.")
     reply: list[TokenRun] = Field(description="All that the model wrote for the first choice, in its first try.")
     retries: list[list[TokenRun]] = Field(description="What it wrote in each hidden turn after that.")
     breaches: list[FaultyCall]
@@ -52,6 +53,7 @@ def inspection(generation: Generation) -> Json:
     counts = first.reader.parser.counts
     return Inspection(
         prompt=list(token_runs(generation.prompts[0].ids, vocabulary)),
+        images=len(generation.prompts[0].images),
         reply=list(token_runs(first.tokens, vocabulary)),
         retries=[list(token_runs(turn.tokens, vocabulary)) for turn in retries],
         breaches=[

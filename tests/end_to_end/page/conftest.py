@@ -8,11 +8,9 @@ from playwright.sync_api import expect, sync_playwright
 
 from scripts.support import playback
 from scripts.support.launcher import MODEL, serve
-from tests.end_to_end.page.script import REPLIES, SECOND_MODEL, Visit
+from tests.end_to_end.page.script import GRAPH, REPLIES, SECOND_MODEL, Visit
 
 BROWSERS = ("chromium", "chromium-browser", "google-chrome")
-GRAPH = """node { calculator: "HttpLLMCalculator" node_options { [type.googleapis.com/mediapipe.LLMCalculatorOptions] {
-  models_path: "./" tool_parser: "hermes3" reasoning_parser: "qwen3" } } }"""
 
 
 @pytest.fixture(scope="session")
@@ -48,8 +46,9 @@ def visit(browser):
     """Opens a server's page. Every test also checks that it threw nothing, kept the policy and stayed at home."""
     visits = []
 
-    def open_page(server, **options):
-        visits.append(Visit(browser.new_context(**{"viewport": {"width": 1280, "height": 800}} | options), server.url))
+    def open_page(server, with_tool=True, beside=None, **options):
+        options = {"viewport": {"width": 1280, "height": 800}} | options
+        visits.append(Visit(beside.page.context if beside else browser.new_context(**options), server.url, with_tool))
         return visits[-1]
 
     yield open_page

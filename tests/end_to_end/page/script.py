@@ -2,6 +2,14 @@
 
 from playwright.sync_api import expect
 
+GRAPH = """node { calculator: "HttpLLMCalculator" node_options { [type.googleapis.com/mediapipe.LLMCalculatorOptions] {
+  models_path: "./" tool_parser: "hermes3" reasoning_parser: "qwen3" } } }"""
+TRANSFER = """([type, name, bytes]) => {
+    const data = new DataTransfer();
+    data.items.add(new File([new Uint8Array(bytes)], name, { type: "image/png" }));
+    const options = { clipboardData: data, dataTransfer: data, bubbles: true, cancelable: true };
+    return document.activeElement.dispatchEvent(new (type === "paste" ? ClipboardEvent : DragEvent)(type, options));
+}"""
 MARKUP = '<img src=x onerror="document.title=1"><script>document.title=1</script><b>&amp;</b>'
 SECOND_MODEL = "acme/<b>second"
 TIP = '{"name": "calculate_tip", "arguments": {"bill_total": 100, "tip_percentage": 18}}'
@@ -29,7 +37,7 @@ _REPORT_VIOLATIONS = "addEventListener('securitypolicyviolation', (e) => reportF
 
 
 class Visit:
-    def __init__(self, context, url):
+    def __init__(self, context, url, with_tool):
         self.faults, self.bodies = [], []
         self.page = page = context.new_page()
         self._url = url
@@ -39,6 +47,9 @@ class Visit:
         page.on("pageerror", lambda error: self.faults.append(f"uncaught: {error}"))
         page.on("request", self._note_request)
         page.goto(url)
+        if with_tool:  # without a pointer, as a narrow screen hides the button
+            page.locator("#examples").get_by_text("calculate_tip").dispatch_event("click")
+        self.picker = page.get_by_role("combobox", name="Model")
         self.message = page.get_by_role("textbox", name="Message")
         self.replies = page.get_by_role("article")
         self.reply = self.replies.last

@@ -160,8 +160,8 @@ def test_the_inspector_says_why_there_is_no_call(tab, model):
 
 
 def test_choices_reach_the_server_and_outlive_a_reload(tab, model):
-    expect(tab.page.get_by_label("Model").get_by_role("option")).to_have_text([MODEL, SECOND_MODEL])
-    tab.page.get_by_label("Model").select_option(SECOND_MODEL)
+    expect(tab.picker.get_by_role("option")).to_have_text([MODEL, SECOND_MODEL])
+    tab.picker.select_option(SECOND_MODEL)
     editor = tab.page.get_by_label("Tools as JSON")
     editor.fill(editor.input_value().replace("Calculate the tip", "Work out the tip"))
     tab.button("get_weather").click()
@@ -176,10 +176,34 @@ def test_choices_reach_the_server_and_outlive_a_reload(tab, model):
     expect(tab.page.locator("#prompt")).to_contain_text("Work out the tip")
 
 
-def test_a_suggested_question_brings_its_tool(tab):
-    tab.page.get_by_role("button", name="weather in Oslo").click()
-    tab.wait_for_reply(1)
-    assert "get_weather" in [tool["function"]["name"] for tool in tab.bodies[0]["tools"]]
+def test_no_tool_is_on_until_a_suggested_question_brings_one_for_its_chat(visit, server, model):
+    tab = visit(server, with_tool=False)
+    for start_again in (tab.button("New chat").click, tab.page.reload):
+        tab.page.get_by_role("button", name="weather in Oslo").click()
+        tab.wait_for_reply(1)
+        tab.say(model.cue("greeting"))
+        assert [tool["function"]["name"] for tool in tab.bodies[-1]["tools"]] == ["get_weather"]
+        start_again()
+        expect(tab.page.locator("#tools-state")).to_have_text("No tools: plain chat.")
+
+
+def test_two_tabs_share_their_settings_and_each_keeps_its_model(visit, server, tab, model):
+    other = visit(server, with_tool=False, beside=tab)
+    tab.picker.select_option(SECOND_MODEL)
+    other.picker.select_option(MODEL)
+    tab.button("get_weather").click()
+    tab.page.get_by_label("System prompt").fill("Be brief.")
+    expect(other.page.get_by_label("System prompt")).to_have_value("Be brief.")
+    other.button("create_event").click()
+    other.page.get_by_label("Temperature").fill("0")
+    expect(tab.page.get_by_label("Temperature")).to_have_value("0")
+    for each, name in ((tab, SECOND_MODEL), (other, MODEL)):
+        expect(each.page.locator("#tools-state")).to_have_text("3 tools: calculate_tip, get_weather, create_event")
+        each.page.reload()
+        each.say(model.cue("greeting"))
+        (body,) = each.bodies
+        assert (body["model"], body["temperature"], len(body["tools"])) == (name, 0, 3)
+        assert body["messages"][0]["content"] == "Be brief."
 
 
 def test_tools_may_be_pasted_as_other_apis_write_them(tab, model):

@@ -21,15 +21,16 @@ def test_every_file_is_served_with_its_type_whatever_the_system_says(monkeypatch
     monkeypatch.setitem(mimetypes.types_map, ".js", "text/plain")  # as the Windows registry often has it
     app = FastAPI()
     app.include_router(page.router)
-    for file in (files("ovms_py") / "page").iterdir():
-        response = TestClient(app).get("/" if file.name == "index.html" else f"/page/{file.name}")
+    root = files("ovms_py")
+    for file in root.glob("page/**/*.*"):
+        response = TestClient(app).get("/" if file.name == "index.html" else f"/{file.relative_to(root).as_posix()}")
         assert response.content == file.read_bytes()
         assert response.headers["content-type"].partition(";")[0] == TYPES[file.name.rpartition(".")[2]]
         assert response.headers["x-content-type-options"] == "nosniff"
         assert response.headers["content-security-policy"].startswith("default-src 'none';")
 
 
-@pytest.mark.parametrize("name", ["missing.js", "..%2Fserver.py", "..%5Cserver.py", "index.html"])
+@pytest.mark.parametrize("name", ["missing.js", "..%2Fserver.py", "..%5Cserver.py", "index.html", "chat"])
 def test_nothing_else_is_served(server, name):
     assert server.http.get(f"/page/{name}").status_code == 404
 
@@ -37,7 +38,7 @@ def test_nothing_else_is_served(server, name):
 def test_an_unchanged_file_is_not_sent_again(server):
     known = {"If-None-Match": server.http.head("/page/main.js").headers["etag"]}
     assert server.http.get("/page/main.js", headers=known).status_code == 304
-    assert server.http.get("/page/chat.js", headers=known).status_code == 200
+    assert server.http.get("/page/chat/chat.js", headers=known).status_code == 200
 
 
 def test_an_inspection_comes_only_when_asked_for(server, model):

@@ -2,26 +2,21 @@
 
 import base64
 import io
-import json
+import re
 
 import pytest
 from PIL import Image
 from playwright.sync_api import expect
 
 from scripts.support.launcher import MODEL
-from tests.end_to_end.page.script import SECOND_MODEL
+from tests.end_to_end.page.script import SECOND_MODEL, TRANSFER
 from tests.support.pictures import data_url, quarters, saved
 
 pytestmark = pytest.mark.slow
 
 PNG = saved(quarters())
+SVG = b'<svg xmlns="http://www.w3.org/2000/svg" width="9" height="9"><rect width="9" height="9"/></svg>'
 TOO_LONG = "1 " * 80_000
-TRANSFER = """([type, name, bytes]) => {
-    const data = new DataTransfer();
-    data.items.add(new File([new Uint8Array(bytes)], name, { type: "image/png" }));
-    const options = { clipboardData: data, dataTransfer: data, bubbles: true, cancelable: true };
-    return document.activeElement.dispatchEvent(new (type === "paste" ? ClipboardEvent : DragEvent)(type, options));
-}"""
 
 
 def test_images_come_by_button_paste_or_drop_and_go_back_if_the_model_cannot_see(tab, model):
@@ -30,12 +25,14 @@ def test_images_come_by_button_paste_or_drop_and_go_back_if_the_model_cannot_see
     with page.expect_file_chooser() as chooser:
         tab.button("Add an image").click()
     chooser.value.set_files([{"name": name, "mimeType": "", "buffer": file} for name, file in files.items()])
-    expect(page.get_by_role("alert")).to_have_text("notes.txt is not an image that this browser can read.")
+    expect(page.get_by_role("alert")).to_contain_text("notes.txt could not be read as an image. Attach a PNG")
+    page.locator("#chooser").set_input_files({"name": "logo.svg", "mimeType": "image/svg+xml", "buffer": SVG})
+    expect(page.get_by_role("alert")).to_contain_text("logo.svg is an SVG drawing")
     tab.button("Remove extra.png").click()
     for way in ("paste", "drop"):
         assert not page.evaluate(TRANSFER, [way, f"{way}.png", list(PNG)])  # the browser's own action is prevented
     tab.send("What is this?")
-    expect(page.get_by_role("alert")).to_contain_text("Not sent. messages[0].content[0]")
+    expect(page.get_by_role("alert")).to_have_text("Not sent. Could not process image: this model takes text only")
     *images, text = tab.bodies[0]["messages"][0]["content"]
     urls = [image["image_url"]["url"] for image in images]
     assert text == {"type": "text", "text": "What is this?"} and urls[2:] == [data_url(PNG)] * 2
@@ -49,48 +46,6 @@ def test_images_come_by_button_paste_or_drop_and_go_back_if_the_model_cannot_see
         tab.button(f"Remove {name}").click()
     tab.say(model.cue("greeting"))
     assert tab.bodies[-1]["messages"] == model.messages("greeting")
-
-
-def test_the_editor_names_a_fault(tab):
-    editor, state = tab.page.get_by_label("Tools as JSON"), tab.page.locator("#tools-state")
-    city = {"city": {"type": "string"}}
-    for tools, fault in [
-        ({"name": "f", "parameters": {"properties": {"a": {"type": "str"}}}}, 'properties.a has the type "str"'),
-        ({"name": "f", "parameters": {"properties": {"a": {"$ref": "#/$defs/A"}}}}, "#/$defs/A, which does not exist"),
-        ([{"name": "f"}, {"function": {"name": "f"}}], "More than one tool is named f"),
-        ({"name": ""}, "Tool 1 has an empty name"),
-        ({"name": "f", "paramters": {}}, 'the unknown key "paramters"'),
-        ({"function": {"name": "f"}, "parameters": {}}, '"parameters" belongs inside "function"'),
-        ({"name": "f", "properties": city}, '"properties" belongs inside "parameters"'),
-        ({"name": "f", "parameters": city}, 'belongs inside "properties"'),
-    ]:
-        editor.fill(json.dumps(tools))
-        expect(state).to_contain_text(fault)
-        expect(editor).to_have_attribute("aria-invalid", "true")
-    properties = {"type": {"anyOf": [{"$ref": "#/$defs/a~1b"}, {"type": ["null"]}]}, "tree": {"items": {"$ref": "#"}}}
-    schema = {"$defs": {"a/b": {"enum": [{"type": "str"}]}}, "properties": properties, "additionalProperties": False}
-    editor.fill(json.dumps({"tools": [{"name": "f", "inputSchema": schema, "annotations": {}}]}))
-    expect(state).to_have_text("1 tool: f")
-
-
-def test_an_example_leaves_the_users_text_alone(tab, model):
-    editor, state = tab.page.get_by_label("Tools as JSON"), tab.page.locator("#tools-state")
-    own = '{"name":"get_weather",  "description":"]\\",", "parameters":{"maximum": 12345678901234567891}}'
-    for text in (own, f"[{own}]", f'{{"stop": [], "tools": [{own}], "n": [1]}}'):
-        editor.fill(text)
-        tab.button("get_weather").click()
-        expect(editor).to_have_value(text)
-        for name, names in [
-            ("calculate_tip", "2 tools: get_weather, calculate_tip"),
-            ("create_event", "3 tools: get_weather, calculate_tip, create_event"),
-            ("calculate_tip", "2 tools: get_weather, create_event"),
-            ("create_event", "1 tool: get_weather"),
-        ]:
-            tab.button(name).dispatch_event("click")
-            expect(state).to_have_text(names)
-            assert own in editor.input_value()
-    tab.say(model.cue("greeting"))
-    assert tab.bodies[0]["tools"][0]["function"]["parameters"] == {"maximum": 12345678901234567891}
 
 
 def test_what_is_too_long_goes_back_and_a_required_call_can_be_answered(tab, model):
@@ -126,19 +81,60 @@ def test_a_double_click_on_stop_only_stops(tab, model):
     assert len(tab.bodies) == 1
 
 
-def test_the_page_recovers_from_a_proxys_502_and_follows_the_servers_models(tab, model):
-    page, options = tab.page, tab.page.get_by_label("Model").get_by_role("option")
+def test_the_page_recovers_from_a_proxys_502_and_follows_the_servers_models(tab, model, server):
+    page, options = tab.page, tab.picker.get_by_role("option")
     expect(options).to_have_text([MODEL, SECOND_MODEL])
     page.route("**/v1/**", lambda route: route.fulfill(status=502, content_type="text/html", body="<h1>Bad</h1>"))
     tab.say(model.cue("greeting"))
     expect(page.get_by_role("alert")).to_contain_text(["HTTP status 502"] * 2)
     page.unroute("**/v1/**")
-    page.route("**/v1/models", lambda route: route.fulfill(json={"data": [{"id": SECOND_MODEL}]}))
+    second = server.http.get("/v1/models").json()["data"][1:]
+    page.route("**/v1/models", lambda route: route.fulfill(json={"data": second}))
     expect(options).to_have_text([SECOND_MODEL])
     tab.button("Try again").click()
     expect(tab.reply.locator(".text")).to_have_text("Hello, 世界 🙂")
     expect(page.get_by_role("alert")).to_have_count(0)
     assert tab.bodies[-1]["model"] == SECOND_MODEL
+
+
+def test_a_proxys_own_answers_are_put_in_plain_words(tab, model):
+    problem = tab.page.get_by_role("alert")
+    for status, words in [
+        (200, "with a web page. It may want you to sign in"),
+        (401, "with HTTP status 401. It may want you to sign in"),
+        (413, "with HTTP status 413. The request is larger than it allows."),
+        (504, "with HTTP status 504. It gave up waiting"),
+    ]:
+        answer = {"status": status, "content_type": "text/html", "body": "<h1>nginx</h1>"}
+        tab.page.route("**/chat/completions", lambda route, _, answer=answer: route.fulfill(**answer))
+        tab.send(model.cue("greeting"))
+        expect(problem).to_contain_text(f"A proxy answered in the server's place, {words}")
+        tab.button("New chat").click()
+    tab.page.route("**/v1/models", lambda route: route.fulfill(content_type="text/html", body="<h1>Sign in</h1>"))
+    expect(problem).to_contain_text("with a web page")
+
+
+def test_a_reply_stays_until_another_try_has_a_whole_one(tab, model):
+    page, result = tab.page, tab.page.get_by_label("Result of calculate_tip")
+    tab.say(model.cue("call"))
+    result.fill(model.cue("answer"))
+    half = 'data: {"choices": [{"delta": {"content": "Half"}}]}\n\n'
+    for fail, words in [
+        (lambda route: route.abort(), "does not answer"),
+        (lambda route: route.fulfill(content_type="text/event-stream", body=half), "broke off"),
+        (lambda route: route.fulfill(status=413, content_type="text/html", body="<h1>No</h1>"), "larger than"),
+    ]:
+        page.route("**/chat/completions", fail, times=1)
+        tab.button("Try again").click()
+        expect(page.get_by_role("alert")).to_contain_text(re.compile(f"The earlier reply stays.*{words}"))
+        expect(tab.replies.locator(".text")).to_have_text(["Let me work that out."])
+    page.route("**/chat/completions", lambda route: None)  # it never answers
+    tab.button("Try again").click()
+    tab.button("Stop").click()
+    page.unroute_all(behavior="ignoreErrors")
+    result.press("Enter")
+    expect(tab.reply.locator(".text")).to_have_text("The tip is $18.")
+    assert [message["role"] for message in tab.bodies[-1]["messages"]] == ["user", "assistant", "tool"]
 
 
 def test_reasoning_is_shown_apart_and_can_be_folded(tab, model):

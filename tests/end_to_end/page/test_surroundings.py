@@ -40,7 +40,7 @@ def test_the_key_is_asked_for_and_a_lost_server_is_reported(visit, model, tmp_pa
 
 
 def test_an_unreachable_server_is_reported(tab, model):
-    expect(tab.page.get_by_label("Model")).not_to_have_value("")
+    expect(tab.picker).not_to_have_value("")
     tab.page.context.set_offline(True)
     tab.say(model.cue("greeting"))
     expect(tab.reply.get_by_role("alert")).to_contain_text("The server does not answer")
@@ -53,9 +53,11 @@ def test_a_narrow_screen_shows_one_view_at_a_time_and_nothing_overflows(visit, s
     tab = visit(server, **PHONE)
     tab.say(f"{'u' * 200} {model.cue('wide')}")
     expect(tab.button("Send")).to_be_in_viewport(ratio=1)
-    views = {"Chat": "#chat", "Tools": "#setup", "Inspector": "#inspector"}
+    views = {"Chat": "#chat", "Tools": "#setup", "Inspector": "#inspector", "Models": "#models"}
     for name, selector in views.items():
         tab.button(name).tap()
+        if name == "Models":
+            expect(tab.page.locator("#stored li")).to_have_count(2)
         assert [each for each in views.values() if tab.page.locator(each).is_visible()] == [selector]
         assert tab.page.evaluate(TOO_WIDE) == []
     tab.button("Chat").tap()
@@ -68,6 +70,9 @@ def test_text_is_legible_in_both_schemes(visit, server, model, scheme):
     tab = visit(server, color_scheme=scheme)
     tab.say(f"<think> {model.cue('call')}")
     colours = tab.page.evaluate(COLOURS_OF_TEXT)
+    tab.button("Models").click()
+    expect(tab.page.locator("#stored")).to_contain_text("Loaded on")
+    colours += tab.page.evaluate(COLOURS_OF_TEXT)
     assert len(colours) > 20
     assert [(text, ink, paper) for text, ink, paper in colours if contrast(ink, paper) < 4.5] == []  # WCAG AA
     assert all((luminance(paper) < 0.5) == (scheme == "dark") for text, _, paper in colours if text == "ovms-py")

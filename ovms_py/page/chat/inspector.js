@@ -1,6 +1,6 @@
 // The prompt and the raw reply, with control tokens set apart from text that only spells them.
 
-import { byId, count, element, note } from "./dom.js";
+import { byId, count, element, note } from "../dom.js";
 import { findings } from "./findings.js";
 
 const SHOWN_REPEATS = 3;

@@ -1,20 +1,22 @@
 // The panel of tools and settings, as the fields of a request.
 
-import { byId } from "./dom.js";
-import { EXAMPLES } from "./examples.js";
-import { lasting } from "./storage.js";
-import { withTool } from "./tool-text.js";
+import { byId } from "../dom.js";
+import { shared } from "../storage.js";
 import { readTools, startTools } from "./tools.js";
 
 const form = byId("setup");
 const fields = form.elements;
 
 export function startSetup() {
-  fields.tools.value = withTool("", EXAMPLES[0].tool);
-  for (const field of form.querySelectorAll("[name]")) field.value = lasting.get(field.name) ?? field.value;
-  form.oninput = ({ target }) => lasting.set(target.name, target.value);
-  form.onsubmit = (event) => event.preventDefault();
   startTools();
+  for (const field of form.querySelectorAll("[name]")) {
+    const keep = shared(field.name, (value) => {
+      field.value = value;
+      field.dispatchEvent(new Event("change"));
+    });
+    field.addEventListener("input", () => keep(field.value));
+  }
+  form.onsubmit = (event) => event.preventDefault();
 }
 
 /** Throws if a field cannot be used. */

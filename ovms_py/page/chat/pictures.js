@@ -1,6 +1,6 @@
 // An image file, made ready to send and to show. It is shown on a canvas, so the policy need not allow more sources.
 
-import { element } from "./dom.js";
+import { element } from "../dom.js";
 
 const SENT_AS_THEY_ARE = ["image/png", "image/jpeg", "image/webp", "image/gif"];
 const LARGE_BYTES = 4 * 2 ** 20; // every turn sends it again
@@ -9,8 +9,11 @@ const PREVIEW_PIXELS = 400 * 400;
 
 /** Gives `{name, url, preview}`. Throws an error that is fit to show. */
 export async function readPicture(file) {
+  if (file.type === "image/svg+xml") {
+    throw new Error(`${file.name} is an SVG drawing, and a model sees only pixels. Attach a PNG or a screenshot.`);
+  }
   const bitmap = await createImageBitmap(file).catch(() => {
-    throw new Error(`${file.name} is not an image that this browser can read.`);
+    throw new Error(`${file.name} could not be read as an image. Attach a PNG, JPEG, WebP or GIF.`);
   });
   try {
     const isFit = SENT_AS_THEY_ARE.includes(file.type) && file.size <= LARGE_BYTES;

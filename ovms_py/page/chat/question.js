@@ -1,6 +1,6 @@
 // A message of the user's, in the conversation and in the transcript.
 
-import { element } from "./dom.js";
+import { element } from "../dom.js";
 
 export class Question {
   constructor({ text, pictures = [] }) {

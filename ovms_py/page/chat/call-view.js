@@ -1,11 +1,13 @@
 // A tool call in the transcript, and the field for its result.
 
-import { element, note, onEnter } from "./dom.js";
+import { element, note, onEnter } from "../dom.js";
 
 export class CallView {
   #result = element("div", { className: "result", hidden: true });
+  // The arguments stay as they were sent: parsing them here would round long numbers.
+  #arguments = new Text();
 
-  constructor({ function: { name, arguments: text } }, onDone) {
+  constructor(name, onDone) {
     this.field = element("textarea", {
       rows: 1,
       placeholder: "What the tool returns",
@@ -14,8 +16,15 @@ export class CallView {
     });
     onEnter(this.field, onDone);
     const title = element("h3", {}, note("Tool call"), " ", element("code", {}, name));
-    // The arguments stay as they were sent: parsing them here would round long numbers.
-    this.node = element("section", { className: "call" }, title, element("pre", {}, text), this.#result);
+    this.node = element("section", { className: "call" }, title, element("pre", {}, this.#arguments), this.#result);
+  }
+
+  write(piece) {
+    this.#arguments.appendData(piece);
+  }
+
+  showBroken() {
+    this.#show(note("This call was cut short or could not be read, so it takes no result."));
   }
 
   askForResult() {

@@ -1,6 +1,7 @@
 // The tool editor. Its text is the only state: the example buttons edit it, and show what it holds.
 
-import { byId, button, count } from "./dom.js";
+import { changed } from "../changes.js";
+import { byId, button, count } from "../dom.js";
 import { EXAMPLES } from "./examples.js";
 import { schemaOf, toolFaults } from "./tool-faults.js";
 import { withoutTool, withTool } from "./tool-text.js";
@@ -9,6 +10,11 @@ const SHOWN_FAULTS = 3;
 const editor = byId("tools");
 const state = byId("tools-state");
 const toggles = new Map(EXAMPLES.map((example) => [example, button(example.name, "", () => toggle(example))]));
+
+let toolCount = 0;
+let ownText = null; // the user's, while the editor holds an example that was lent to one chat
+
+export const countTools = () => toolCount;
 
 /** The tools, as a chat request writes them. */
 export function readTools() {
@@ -21,14 +27,27 @@ export function readTools() {
 
 export function startTools() {
   byId("examples").append(...toggles.values());
-  editor.addEventListener("input", showState);
+  for (const event of ["input", "change"]) {
+    editor.addEventListener(event, () => {
+      ownText = null;
+      showState();
+    });
+  }
   showState();
 }
 
-/** Turns an example on, unless the editor already has it or holds text that would be lost. */
-export function offer(example) {
-  const chip = toggles.get(example);
-  if (chip.ariaPressed === "false") chip.click();
+/** Turns an example on for this chat alone, as a tool that nobody asked for spoils a small model's other answers. */
+export function lend(example) {
+  if (toggles.get(example).disabled || writtenTools().some((tool) => nameOf(tool) === example.name)) return;
+  ownText ??= editor.value;
+  editor.value = withTool(editor.value, example.tool);
+  showState();
+}
+
+export function takeBackLent() {
+  editor.value = ownText ?? editor.value;
+  ownText = null;
+  showState();
 }
 
 /** Takes a list or one tool, with or without the `function` wrapper, as each is met in documentation. */
@@ -66,7 +85,7 @@ function toggle(example) {
     return;
   }
   editor.value = index < 0 ? withTool(editor.value, example.tool) : withoutTool(editor.value, index);
-  editor.dispatchEvent(new Event("input", { bubbles: true }));
+  editor.dispatchEvent(new Event("input"));
 }
 
 function showState() {
@@ -78,13 +97,16 @@ function showState() {
   } catch (error) {
     faults = [error.message];
   }
-  state.textContent = faults.length ? faults.slice(0, SHOWN_FAULTS).join("\n") : summary(tools);
+  const more = faults.length > SHOWN_FAULTS ? [`And ${faults.length - SHOWN_FAULTS} more.`] : [];
+  state.textContent = faults.length ? [...faults.slice(0, SHOWN_FAULTS), ...more].join("\n") : summary(tools);
   state.classList.toggle("bad", faults.length > 0);
   editor.ariaInvalid = String(faults.length > 0);
   for (const [example, chip] of toggles) {
     chip.disabled = !tools;
     chip.ariaPressed = String(tools?.some((tool) => isExample(tool, example)) ?? false);
   }
+  toolCount = tools?.length ?? 0;
+  changed();
 }
 
 function summary(tools) {

@@ -1,6 +1,6 @@
 // Why a reply did or did not give a call, in words. Each finding rests on what the server reported.
 
-import { count } from "./dom.js";
+import { count } from "../dom.js";
 
 export function findings(reply) {
   const { broken_calls: broken, reply: runs, breaches, retries, withheld_call: withheld } = reply.inspection;
@@ -12,15 +12,16 @@ export function findings(reply) {
     ...breaches.map(({ name, messages }) => `A call of ${name} broke its schema. ${messages.join(" ")}`),
     retries.length && `The model was told so, and tried again in ${count(retries.length, "hidden turn")}.`,
     withheld && `A call of ${withheld.name} was withheld, as its probability was ${withheld.probability.toFixed(2)}.`,
-    isCut && "The token limit cut the reply short.",
+    isCut && `The ${reply.filledTheContext ? "end of the context" : "token limit"} cut the reply short.`,
     spelled.length &&
       `The reply spells ${spelled.join(", ")} in ordinary tokens. ` +
         (reply.calls.length
           ? "Only under a grammar does that count as the token."
           : "To the parser that is just text."),
   ];
+  const isExplained = (broken || breaches.length || withheld) && !reply.calls.length;
   return [
-    ...((broken || breaches.length || withheld) && !reply.calls.length ? [] : [{ text: outcome(reply), isWarning: false }]),
+    ...(isExplained ? [] : [{ text: outcome(reply), isWarning: false }]),
     ...warnings.filter(Boolean).map((text) => ({ text, isWarning: true })),
   ];
 }

@@ -1,8 +1,9 @@
 // The message that is being written: its text, and the images that came by button, paste or drop.
 
-import { button, byId, element } from "./dom.js";
+import { changed } from "../changes.js";
+import { button, byId, element } from "../dom.js";
+import { showView } from "../views.js";
 import { readPicture } from "./pictures.js";
-import { showView } from "./views.js";
 
 const message = byId("message");
 const chooser = byId("chooser");
@@ -22,6 +23,8 @@ export function startDraft() {
   document.addEventListener("drop", (event) => whenFiles(event, () => attach([...event.dataTransfer.files])));
 }
 
+export const countAttached = () => pictures.length;
+
 /** Resolves once the images that were added have been read. */
 export const whenRead = () => reading;
 
@@ -40,8 +43,11 @@ export function restoreDraft(draft) {
   setPictures([...draft.pictures, ...pictures]);
 }
 
-export function showProblem(text) {
-  Object.assign(byId("draft-problem"), { textContent: text, hidden: !text });
+/** `remedies` are buttons. */
+export function showProblem(text, ...remedies) {
+  const problem = byId("draft-problem");
+  problem.replaceChildren(element("p", {}, text), element("div", { className: "actions" }, ...remedies));
+  problem.hidden = !text;
 }
 
 function onPaste(event) {
@@ -81,6 +87,7 @@ function attach(files) {
 function setPictures(all) {
   pictures = all;
   byId("attached").replaceChildren(...all.map(removable));
+  changed();
 }
 
 function removable(picture) {

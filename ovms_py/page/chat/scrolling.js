@@ -1,6 +1,6 @@
 // Keeps the end of the transcript in sight, unless the reader has scrolled back. It costs one layout a frame.
 
-import { byId } from "./dom.js";
+import { byId } from "../dom.js";
 
 const NEAR_THE_END = 32; // pixels
 const scroller = byId("scroller");
