@@ -6,7 +6,7 @@ RUN apt-get update && apt-get install -y --no-install-recommends python3-venv
 COPY pyproject.toml README.md /source/
 COPY ovms_py /source/ovms_py
 COPY io_processing /source/io_processing
-# EXTRAS=[export] adds the conversion of PyTorch models, and torch with it.
+# EXTRAS=[export] builds the exporter in. Otherwise the first conversion sets it up in /opt/cache.
 ARG EXTRAS=""
 RUN python3 -m venv /opt/ovms-py && /opt/ovms-py/bin/pip install --no-cache-dir "/source${EXTRAS}"
 
@@ -21,7 +21,7 @@ RUN --mount=type=bind,source=scripts/deploy,target=/deploy \
     && useradd --uid 5000 --create-home ovms \
     && install -d -o ovms /models /opt/cache
 COPY --from=build /opt/ovms-py /opt/ovms-py
-ENV PATH=/opt/ovms-py/bin:$PATH OVMS_MODEL_REPOSITORY_PATH=/models HF_HOME=/tmp/hub
+ENV PATH=/opt/ovms-py/bin:$PATH OVMS_MODEL_REPOSITORY_PATH=/models HF_HOME=/tmp/hub XDG_CACHE_HOME=/opt/cache
 USER ovms
 EXPOSE 8000
 HEALTHCHECK --start-period=10m CMD ["python3", "-c", "import urllib.request as r; r.build_opener(r.ProxyHandler({})).open('http://127.0.0.1:8000/v2/health/ready', timeout=5)"]
