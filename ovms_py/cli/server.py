@@ -217,7 +217,7 @@ def _banner(registry: Registry, settings: ServerSettings, url: str) -> str:
     if settings.repository and registry.statuses():
         lines.append(f"The models in {settings.repository}:")
     elif settings.repository:
-        lines.append(f"{settings.repository} holds no model yet. Get one on that page, or with `ovms-py pull`.")
+        lines.append(f"{settings.repository} holds no model yet. `ovms-py pull` suggests some.")
     for name, status in registry.statuses().items():
         state = _describe(loaded[name]) if name in loaded else status.error or "loads on its first request"
         lines.append(f"  {name}: {aliases.get(name, state)}")

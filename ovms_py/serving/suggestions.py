@@ -32,14 +32,14 @@ class Suggestion:
 
 
 KNOWN = (
-    Suggestion("ibm-granite/granite-4.0-350m", "quick, calls tools", 0.7 * _GB, 0.4 * _GB, 3 * _GB, "252 of 400"),
+    Suggestion("ibm-granite/granite-4.0-350m", "calls tools", 0.7 * _GB, 0.4 * _GB, 3 * _GB, "252 of 400"),
     Suggestion("HuggingFaceTB/SmolLM2-1.7B-Instruct", "calls tools", 3.4 * _GB, 1.7 * _GB, 6 * _GB, "70 of 100"),
     Suggestion("HuggingFaceTB/SmolLM3-3B", "reasons", 6.2 * _GB, 3.1 * _GB, 12 * _GB, "13 of 24"),
     Suggestion("HuggingFaceTB/SmolVLM-256M-Instruct", "reads images", 0.5 * _GB, 0.3 * _GB, 3 * _GB),
     Suggestion("OpenVINO/Qwen3-0.6B-int4-ov", "reasons", 0.4 * _GB, 0.4 * _GB, 1.5 * _GB),
     Suggestion("OpenVINO/Qwen3-4B-int4-ov", "reasons", 2.3 * _GB, 2.3 * _GB, 6 * _GB),
     Suggestion("OpenVINO/Qwen3-8B-int4-ov", "reasons", 5 * _GB, 5 * _GB, 12 * _GB, needs="GPU"),
-    Suggestion("OpenVINO/Qwen3-8B-int4-cw-ov", "reasons, on the NPU", 5 * _GB, 5 * _GB, 12 * _GB, needs="NPU"),
+    Suggestion("OpenVINO/Qwen3-8B-int4-cw-ov", "for the NPU", 5 * _GB, 5 * _GB, 12 * _GB, needs="NPU"),
 )
 
 
