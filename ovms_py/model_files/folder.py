@@ -10,7 +10,7 @@ from xml.etree import ElementTree
 
 from ovms_py.errors import SetupError
 from ovms_py.kinds import describes_eagle3
-from ovms_py.model_files import gguf, graph_facts, layout
+from ovms_py.model_files import gguf, graph_facts, layout, sentencepiece_model
 from ovms_py.model_files.fingerprint import content_digest
 from ovms_py.model_files.graph_facts import GraphFacts
 from ovms_py.model_files.provenance import Provenance, read_provenance
@@ -58,7 +58,9 @@ class ModelFolder:
     def lacks_openvino_tokenizer(self) -> bool:
         """Whether the engine must be given one that is made from tokenizer.json."""
         graphs = (layout.TOKENIZER_GRAPH, layout.DETOKENIZER_GRAPH)
-        return (self.path / "tokenizer.json").is_file() and not all((self.path / name).exists() for name in graphs)
+        if (self.path / "tokenizer.json").is_file():
+            return not all((self.path / name).exists() for name in graphs)
+        return sentencepiece_model.is_only_source(self.path)
 
     @cached_property
     def config(self) -> dict[str, Any]:

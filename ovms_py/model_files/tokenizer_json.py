@@ -8,6 +8,7 @@ from typing import Any
 import tokenizers
 
 from ovms_py.errors import SetupError
+from ovms_py.model_files import sentencepiece_model
 from ovms_py.model_files.text import read_text
 
 # Byte-level BPE shows the printable bytes as themselves, and the others as the characters from U+0100 on.
@@ -22,18 +23,22 @@ _HTML_TAG = re.compile(
 )
 
 
+def has_tokenizer_json(folder: Path) -> bool:
+    """Or a SentencePiece file that is read in its place."""
+    return (folder / "tokenizer.json").is_file() or sentencepiece_model.is_only_source(folder)
+
+
 def load_tokenizer_json(folder: Path, settings: Mapping[str, Any]) -> tokenizers.Tokenizer:
     """`settings` are those of tokenizer_config.json."""
-    path = folder / "tokenizer.json"
-    text = read_text(path)
     try:
-        tokenizer = tokenizers.Tokenizer.from_str(text)
-    except Exception as error:  # the library raises nothing narrower
-        raise SetupError(f"{path} is not a valid tokenizer: {error}") from error
-    # transformers also honours tokens that only tokenizer_config.json declares.
-    try:
-        declared = sorted((int(token), entry) for token, entry in (settings.get("added_tokens_decoder") or {}).items())
-        missing = [tokenizers.AddedToken(**entry) for token, entry in declared if tokenizer.id_to_token(token) is None]
+        entries = (settings.get("added_tokens_decoder") or {}).items()
+        declared = dict(sorted({int(token): tokenizers.AddedToken(**entry) for token, entry in entries}.items()))
+        if sentencepiece_model.is_only_source(folder):
+            tokenizer = sentencepiece_model.load(folder, settings, declared)
+        else:
+            tokenizer = _read(folder / "tokenizer.json")
+        # transformers also honours tokens that only tokenizer_config.json declares.
+        missing = [entry for token, entry in declared.items() if tokenizer.id_to_token(token) is None]
     except (AttributeError, TypeError, ValueError, OverflowError) as error:
         raise SetupError(f"{folder / 'tokenizer_config.json'}: added_tokens_decoder is malformed: {error}") from error
     tokenizer.add_tokens(missing)
@@ -41,6 +46,14 @@ def load_tokenizer_json(folder: Path, settings: Mapping[str, Any]) -> tokenizers
     texts = (text for _, text in named_tokens(settings) if text not in known)
     tokenizer.add_special_tokens([text for text in texts if tokenizer.token_to_id(text) is not None])
     return tokenizer
+
+
+def _read(path: Path) -> tokenizers.Tokenizer:
+    text = read_text(path)
+    try:
+        return tokenizers.Tokenizer.from_str(text)
+    except Exception as error:  # the library raises nothing narrower
+        raise SetupError(f"{path} is not a valid tokenizer: {error}") from error
 
 
 def named_tokens(settings: Mapping[str, Any]) -> Iterator[tuple[str, str]]:

@@ -7,7 +7,7 @@ from ovms_py.errors import SetupError
 from ovms_py.model_files.folder import ModelFolder
 from ovms_py.model_files.layout import tokenizer_graph
 from ovms_py.model_files.text import read_json, read_text
-from ovms_py.model_files.tokenizer_json import load_tokenizer_json, named_tokens
+from ovms_py.model_files.tokenizer_json import has_tokenizer_json, load_tokenizer_json, named_tokens
 from ovms_py.processor import damage, openvino_tokenizer
 from ovms_py.processor.description import Description, TemplateText
 from ovms_py.processor.tokenizer import from_library
@@ -29,7 +29,7 @@ def read_folder(model: ModelFolder, *, generates: bool) -> Description:
     rt_info = _rt_info(folder)
 
     special_tokens = dict(named_tokens(settings))
-    if (folder / "tokenizer.json").exists():
+    if has_tokenizer_json(folder):
         loaded = load_tokenizer_json(folder, settings)
         repair = damage.repair(model, loaded, generates=generates)
         tokenizer = from_library(loaded)

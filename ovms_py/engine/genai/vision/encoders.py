@@ -9,13 +9,12 @@ from typing import Any
 
 import numpy
 import openvino
-import openvino_genai
 from numpy.typing import NDArray
 
 from ovms_py.engine.genai.configs import plugin_properties
+from ovms_py.engine.genai.vision.token_ids import vocabulary_of
 from ovms_py.engine.protocol import PromptImage
 from ovms_py.errors import SetupError
-from ovms_py.model_files.code_page import path_for_genai
 from ovms_py.model_files.folder import ModelFolder
 from ovms_py.model_files.tiling import PHI_TILE, Size
 
@@ -111,9 +110,10 @@ class _MiniCpm(Encoder):
     def __init__(self, folder: ModelFolder, device: str, properties: Mapping[str, Any]) -> None:
         super().__init__(folder, device, properties)
         self._resampler = self._compile("resampler")
-        ids = openvino_genai.Tokenizer(path_for_genai(folder.path)).encode("".join(self._MARKS), False).input_ids.data
-        if ids.size != len(self._MARKS):
-            raise SetupError(f"{folder.path}: the tokenizer lacks an image's tokens. --text_only serves text.")
+        vocabulary = vocabulary_of(folder)
+        if missing := [mark for mark in self._MARKS if mark.encode() not in vocabulary]:
+            raise SetupError(f"{folder.path}: the tokenizer lacks {missing[0]!r}. --text_only serves text.")
+        ids = numpy.array([[vocabulary[mark.encode()] for mark in self._MARKS]], numpy.int64)
         self._marks = _output(self._compile("text_embeddings"), ids)[:, None]
 
     def _encode(self, image: PromptImage) -> Floats:

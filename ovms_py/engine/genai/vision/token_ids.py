@@ -19,6 +19,7 @@ from ovms_py.errors import SetupError
 from ovms_py.model_files.code_page import path_for_genai
 from ovms_py.model_files.folder import ModelFolder
 from ovms_py.model_files.layout import VISION_LANGUAGE_GRAPH
+from ovms_py.model_files.tokenizer_json import load_tokenizer_json, token_pieces
 
 _DIGITS, _ZERO = 7, 5_000_000  # ids can be negative
 
@@ -83,9 +84,16 @@ def _digits(token: int) -> str:
     return str(_ZERO + token)
 
 
+def vocabulary_of(folder: ModelFolder) -> Mapping[bytes, int]:
+    if folder.lacks_openvino_tokenizer:
+        pieces = token_pieces(load_tokenizer_json(folder.path, folder.tokenizer_config))
+        return {piece: token for token, piece in enumerate(pieces)}
+    return dict(openvino_genai.Tokenizer(path_for_genai(folder.path)).get_vocab())
+
+
 def _own_ids(folder: ModelFolder) -> Mapping[str, int]:
     assert folder.vision
-    vision, vocabulary = folder.vision, openvino_genai.Tokenizer(path_for_genai(folder.path)).get_vocab()
+    vision, vocabulary = folder.vision, vocabulary_of(folder)
     if missing := [
         name for name in vision.own_tokens if name.encode() not in vocabulary and name != vision.video_token
     ]:

@@ -21,9 +21,11 @@ from ovms_py.engine.protocol import Generate, Load, Sampling, Tokens
 from ovms_py.errors import InvalidRequest, SetupError
 from ovms_py.images import Picture
 from ovms_py.kinds import EMBEDDINGS, RERANK, TEXT, Kind
+from ovms_py.model_files import sentencepiece_model
 from ovms_py.model_files.folder import ModelFolder
 from ovms_py.model_files.layout import is_vision_export, language_graph
 from ovms_py.model_files.provenance import Check
+from ovms_py.model_files.tokenizer_json import load_tokenizer_json
 from ovms_py.processor import Processor, read_processor
 from ovms_py.repository.export.checks import samples
 from ovms_py.repository.export.checks.samples import DOCUMENTS, QUERY, TOKENIZER_TEXTS, ImageReference, Reference
@@ -55,6 +57,10 @@ def compare(conversion: Conversion) -> list[Check]:
 
 
 def _tokenizers(conversion: Conversion, reference: Reference) -> Iterator[Check]:
+    if sentencepiece_model.is_only_source(conversion.output):  # OpenVINO's is then not used
+        served = load_tokenizer_json(conversion.output, ModelFolder(conversion.output).tokenizer_config)
+        yield _same_ids(sentencepiece_model.FILE, lambda text: served.encode(text).ids, reference)
+        return
     if (path := conversion.output / "tokenizer.json").exists():
         copied = tokenizers.Tokenizer.from_file(str(path))
         copied.no_padding()
