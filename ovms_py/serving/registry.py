@@ -199,9 +199,9 @@ class Registry:
         for spelling in (name, name.removesuffix(_LATEST), name + _LATEST):
             if spelling in self._main_names:
                 return self.slots[self._main_names[spelling]]
-        plain = name.lower().removesuffix(_LATEST)
+        plain = _plain(name)
         listed = [*self._main_names, *self._catalog.refused]
-        found = {self._main_names.get(each) for each in listed if each.lower().removesuffix(_LATEST) == plain}
+        found = {self._main_names.get(each) for each in listed if _plain(each) == plain}
         return self.slots[main] if len(found) == 1 and (main := found.pop()) else None
 
     def _slot(self, name: str) -> Slot:
@@ -212,6 +212,11 @@ class Registry:
         else:
             message = f"The model {name[:200]!r} does not exist. Served here: {', '.join(self.names()) or 'none'}."
         raise NotFound(message, param="model", code="model_not_found")
+
+
+def _plain(name: str) -> str:
+    """An app that has pulled hf.co/ORG/NAME asks for it by that name."""
+    return name.lower().removesuffix(_LATEST).removeprefix("hf.co/").removeprefix("huggingface.co/")
 
 
 def _check_kind(name: str, settings: ModelSettings, service: type[Model]) -> None:
