@@ -4,6 +4,7 @@ import hashlib
 import json
 import ssl
 import subprocess
+import sys
 import threading
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
@@ -92,6 +93,24 @@ def files_of(folder: Path) -> dict[str, bytes]:
     """Without what the engine derives into hidden folders."""
     names = (path.relative_to(folder).as_posix() for path in folder.rglob("*") if path.is_file())
     return {name: (folder / name).read_bytes() for name in names if not name.startswith(".")}
+
+
+def into_cache(cache: Path, name: str, files: dict[str, bytes], branch: str = "main", *, links: bool = True) -> Path:
+    """Stores a revision as huggingface_hub does, and gives its snapshot. On Windows that seldom may make links."""
+    entry = cache / f"models--{name.replace('/', '--')}"
+    snapshot = entry / "snapshots" / _commit(files)
+    for folder in (snapshot, entry / "blobs", entry / "refs"):
+        folder.mkdir(parents=True, exist_ok=True)
+    (entry / "refs" / branch).write_text(snapshot.name)
+    for file, content in files.items():
+        (snapshot / file).unlink(missing_ok=True)
+        if links and sys.platform != "win32":
+            blob = hashlib.sha256(content).hexdigest()
+            (entry / "blobs" / blob).write_bytes(content)
+            (snapshot / file).symlink_to(f"../../blobs/{blob}")
+        else:
+            (snapshot / file).write_bytes(content)
+    return snapshot
 
 
 def _commit(files: dict[str, bytes]) -> str:
