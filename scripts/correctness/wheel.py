@@ -1,4 +1,7 @@
-"""Installs ovms-py as a user would, in a new environment outside the checkout, and serves a model with it."""
+"""Installs ovms-py as a user would, in a new environment outside the checkout, and serves a model with it.
+
+With --convert the model comes from the real hub, so the exporter is set up too, in an empty cache folder.
+"""
 
 import contextlib
 import json
@@ -13,8 +16,10 @@ from scripts.support.checkout import ROOT, python_in
 from scripts.support.command import ScriptError, argument_parser, run
 from scripts.support.launcher import MODEL, Server, serve
 from scripts.support.mock_hub import files_of, running_hub
+from scripts.support.processes import clean_environment
 from scripts.support.tested_models import pulled
 
+CONVERTED = "HuggingFaceTB/SmolLM2-135M-Instruct"
 PACKAGES = ("ovms_py", "io_processing")
 TOOL = {"type": "function", "function": {"name": "get_time", "parameters": {"type": "object", "properties": {}}}}
 
@@ -23,6 +28,7 @@ def main(argv: Sequence[str]) -> int:
     parser = argument_parser("check wheel", __doc__)
     parser.add_argument("--git", action="store_true", help="install the last commit by its git URL, not a wheel")
     parser.add_argument("--model_path", type=Path, help="(default: SmolLM2-135M)")
+    parser.add_argument("--convert", action="store_true", help="convert SmolLM2-135M, which takes minutes and 2 GB")
     given = parser.parse_args(argv)
     model = (given.model_path or pulled("small")).resolve()
     require(model.is_dir(), f"{model} does not exist.")
@@ -35,6 +41,9 @@ def main(argv: Sequence[str]) -> int:
             hub.models[MODEL] = files_of(model)
             with serve("--source_model", MODEL, command=[python.with_name("ovms-py")], env=hub.env) as server:
                 check_serving(server)
+        if given.convert:
+            convert_and_serve(python, Path(scratch))
+            check_contents(python, from_git=given.git)
     print("The installed package pulls and serves a model without torch.")
     return 0
 
@@ -62,6 +71,16 @@ def check_contents(python: Path, *, from_git: bool) -> None:
     ]
     missing = [name for name in expected if not (site / name).is_file()]
     require(not missing, f"The package lacks {', '.join(missing)}.")
+
+
+def convert_and_serve(python: Path, scratch: Path) -> None:
+    env = clean_environment() | {"XDG_CACHE_HOME": str(scratch / "cache")}
+    flags = ("--source_model", CONVERTED, "--model_name", MODEL)
+    with serve(*flags, command=[python.with_name("ovms-py")], env=env, seconds=3600) as server:
+        print(server.log)
+        check_serving(server)
+    size = sum(path.stat().st_size for path in (scratch / "cache").glob("ovms-py/*/exporter-*/**/*"))
+    print(f"The exporter takes {size / 1e9:.2f} GB.")
 
 
 def check_serving(server: Server) -> None:

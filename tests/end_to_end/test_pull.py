@@ -142,8 +142,9 @@ def test_a_hub_that_is_down_is_named(hub, repository):
     assert hub.env["HF_ENDPOINT"] in complaint(hub.pull(NAME, repository))
 
 
-def test_without_the_export_extra_the_error_says_what_to_install(hub, repository):
+def test_an_exporter_that_cannot_be_set_up_is_named_before_the_weights_are_fetched(hub, repository, tmp_path):
     hub.models[NAME] = PYTORCH
+    hub.env |= {"XDG_CACHE_HOME": str(tmp_path / "cache"), "PIP_NO_INDEX": "1", "PIP_FIND_LINKS": str(tmp_path)}
     lean = [sys.executable, "-c", "import sys; sys.modules['optimum'] = None; import ovms_py.cli as c; c.main()"]
     assert 'pip install "ovms-py[export]"' in complaint(hub.pull(NAME, repository, command=lean))
     assert "model.safetensors" not in hub.downloads

@@ -5,34 +5,25 @@ import os
 import shlex
 import subprocess
 import sys
-import zipfile
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
 from ovms_py.errors import SetupError
-from ovms_py.repository.export import releases
+from ovms_py.repository.export import installer, releases
 from ovms_py.repository.export.conversion import Bounds
 from ovms_py.repository.export.stages import environment_with
+from tests.support.wheels import use_index
 
 OLD = Bounds("1.0", "1.5")
 
 
 @pytest.fixture(autouse=True)
 def wheels(tmp_path, monkeypatch):
-    (folder := tmp_path / "wheels").mkdir()
+    add = use_index(tmp_path, monkeypatch)
     others = [(name, importlib.metadata.version(name)) for name in ("numpy", "huggingface_hub")]
     for name, version in [("transformers", "1.4"), ("transformers", "1.6"), *others]:
-        with zipfile.ZipFile(folder / f"{name}-{version}-py3-none-any.whl", "w") as wheel:
-            about = f"{name}-{version}.dist-info"
-            wheel.writestr(f"{name}/__init__.py", f"made_up = {version!r}")
-            wheel.writestr(f"{about}/METADATA", f"Metadata-Version: 2.1\nName: {name}\nVersion: {version}\n")
-            wheel.writestr(f"{about}/WHEEL", "Wheel-Version: 1.0\nRoot-Is-Purelib: true\nTag: py3-none-any\n")
-            wheel.writestr(f"{about}/RECORD", "")
-    settings = {"PIP_NO_INDEX": "1", "PIP_FIND_LINKS": folder.as_uri(), "XDG_CACHE_HOME": str(tmp_path / "my cache")}
-    for key, value in settings.items():
-        monkeypatch.setenv(key, value)
-    monkeypatch.delenv("HF_HUB_OFFLINE", raising=False)
+        add(name, version)
 
 
 def test_the_installed_release_is_used_where_it_will_do(tmp_path):
@@ -41,13 +32,13 @@ def test_the_installed_release_is_used_where_it_will_do(tmp_path):
 
 
 def test_racing_pulls_share_one_folder_that_only_the_exporter_sees(monkeypatch):
-    def watched(command, scratch):
-        install(command, scratch)
+    def watched(command, scratch, activity):
+        install(command, scratch, activity)
         made.append((scratch, next(scratch.rglob("transformers/__init__.py")).stat().st_ino))
 
-    install, made = releases._install, []
-    monkeypatch.setattr(releases, "_install", watched)
-    installed, cache = importlib.metadata.version("transformers"), releases._cache()
+    install, made = installer.run, []
+    monkeypatch.setattr(installer, "run", watched)
+    installed, cache = importlib.metadata.version("transformers"), installer.cache()
     (cache / ".of-a-killed-pull/packages").mkdir(parents=True)
     with ThreadPoolExecutor() as pool:
         [folder] = set(pool.map(releases.provide, "ab", (OLD, OLD)))
