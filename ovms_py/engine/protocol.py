@@ -200,6 +200,7 @@ class Limits:
     gpu_bytes: int = 0  # all the memory of the discrete GPU that it runs on, if it does
     agreement: str | None = None  # of a GPU or an NPU with the CPU, as the check at load measured it
     max_kv_per_reply: int | None = None  # with cache eviction, the most that one reply adds to the cache
+    min_prompt: int = 1
     max_prompt: int | None = None
     max_prompt_flag: str = ""  # what raises max_prompt
     max_total: int | None = None  # a reply is cut where it and its prompt reach this

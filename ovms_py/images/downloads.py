@@ -1,11 +1,14 @@
 """Images on the hosts that --allowed_media_domains names."""
 
 import asyncio
+import ssl
 from collections.abc import Sequence
 from functools import cache
+from http.cookiejar import CookieJar
 
 import httpx
 
+from ovms_py import network
 from ovms_py.images import limits
 from ovms_py.images.limits import Unusable, check_bytes
 
@@ -13,7 +16,7 @@ _ANY_HOST = "all"
 # Images are compressed already, and a small reply must not unpack to a huge one.
 _HEADERS = {"User-Agent": "ovms-py", "Accept": "image/png,image/jpeg,image/webp,image/gif,image/avif,*/*;q=0.1"}
 _HEADERS["Accept-Encoding"] = "identity"
-_certificates = cache(httpx.create_ssl_context)
+_certificates = cache(network.certificates)
 
 
 async def download(source: str, allowed: Sequence[str]) -> bytes:
@@ -21,9 +24,9 @@ async def download(source: str, allowed: Sequence[str]) -> bytes:
     if not allowed:
         raise Unusable("this server fetches no URLs. Send a data: URL, or start it with --allowed_media_domains")
     try:
-        client = httpx.AsyncClient(headers=_HEADERS, verify=await asyncio.to_thread(_certificates), timeout=None)
-        async with client, asyncio.timeout(limits.DOWNLOAD_SECONDS):
-            return await _follow(client, httpx.URL(source), allowed)
+        certificates = await asyncio.to_thread(_certificates)
+        async with asyncio.timeout(limits.DOWNLOAD_SECONDS):
+            return await _follow(httpx.URL(source), allowed, certificates)
     except TimeoutError:
         raise Unusable(f"the download took more than {limits.DOWNLOAD_SECONDS} seconds") from None
     except (httpx.InvalidURL, ValueError):
@@ -34,10 +37,13 @@ async def download(source: str, allowed: Sequence[str]) -> bytes:
         raise Unusable(f"the download failed: {cause}") from None
 
 
-async def _follow(client: httpx.AsyncClient, url: httpx.URL, allowed: Sequence[str]) -> bytes:
+async def _follow(url: httpx.URL, allowed: Sequence[str], certificates: ssl.SSLContext) -> bytes:
+    cookies = CookieJar()
     for redirects in range(limits.REDIRECTS + 1):
         _check_host(url, allowed, "the URL redirects to" if redirects else "the URL names")
-        async with client.stream("GET", url) as response:
+        transport = httpx.AsyncHTTPTransport(verify=certificates, proxy=network.proxy_for(url))
+        client = httpx.AsyncClient(transport=transport, headers=_HEADERS, cookies=cookies, timeout=None)
+        async with client, client.stream("GET", url) as response:
             if response.next_request is None:
                 return await _receive(response)
             url = response.next_request.url

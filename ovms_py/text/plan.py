@@ -72,6 +72,8 @@ def plan(
     check_features(request if sampling.best_of > 1 else replace(request, sampling=sampling), limits, guided=False)
     _check_amounts(request.sampling, model, limits)
     _check_tokens(request, prompt.ids, processor, limits)
+    if 0 < len(prompt.ids) < limits.min_prompt:
+        raise invalid(request.prompt_field, f"this model's draft needs a prompt of {limits.min_prompt} tokens or more")
     if limits.greedy == "always" or (grammar and limits.greedy == "guided"):
         sampling = replace(sampling, temperature=0)
     max_tokens = _reply_length(request, len(prompt.ids), model, processor, limits)

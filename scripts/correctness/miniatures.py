@@ -7,7 +7,7 @@ pass every check of the pull. Its greedy replies must equal transformers' for pr
 sent again, and that go on from a shorter one, and the prefix cache must have been used.
 
 One whose name ends in -resaved is then loaded and saved by a newer transformers, as a fine-tune is, and must still give
-the published model's replies.
+the published model's replies. `eagle3` is a random draft for SmolLM2, whose replies it must leave as they are.
 """
 
 import json
@@ -28,7 +28,7 @@ from ovms_py.kinds import TEXT
 from ovms_py.model_files.provenance import read_provenance
 from ovms_py.repository.export import plan, releases, stages
 from ovms_py.repository.export.conversion import Bounds, Stage
-from scripts.support import miniature_lora, miniature_mistral, miniature_resaved, miniature_source
+from scripts.support import miniature_eagle3, miniature_lora, miniature_mistral, miniature_resaved, miniature_source
 from scripts.support.checkout import ROOT
 from scripts.support.command import ScriptError, argument_parser, run
 from scripts.support.launcher import MODEL, Server, serve_model
@@ -36,7 +36,7 @@ from scripts.support.miniature_configs import CONFIGS
 from scripts.support.processes import clean_environment
 from scripts.support.tested_models import COMMAND, EXACT, pulled
 
-_LORA = "lora"
+_LORA, _EAGLE3 = "lora", "eagle3"
 _INSTALLED, _NEWEST = Bounds(), Bounds("5.27.1", "5.27.1")
 _RESAVED = {  # the release of transformers that saves each
     "qwen3-next-resaved": _INSTALLED,
@@ -47,18 +47,18 @@ _RESAVED = {  # the release of transformers that saves each
     "granite-4-resaved": _NEWEST,
     "granite-4-h-resaved": _NEWEST,
 }
-NAMES = (*CONFIGS, *_RESAVED, *miniature_mistral.REPOSITORIES, _LORA)
+NAMES = (*CONFIGS, *_RESAVED, *miniature_mistral.REPOSITORIES, _LORA, _EAGLE3)
 
 
 @dataclass(frozen=True)
 class Outcome:
     equal: int
     replies: int
-    cached_tokens: int
+    cached_tokens: int | None  # None if the model has no prefix cache
 
     @property
     def agrees(self) -> bool:
-        return self.equal == self.replies and self.cached_tokens > 0
+        return self.equal == self.replies and self.cached_tokens != 0
 
 
 def build(name: str, source: Path) -> None:
@@ -124,17 +124,36 @@ def _complete(server: Server, prompt: list[int], tokens: int) -> Any:
     return response.json()
 
 
+def compare_with_eagle3(source: Path, repository: Path) -> Outcome:
+    main = pulled("small")
+    miniature_eagle3.build(main, source)
+    flags = ["--source_model", main, "--draft_source_model", source, "--model_repository_path", repository]
+    _run([*COMMAND, "--pull", *flags, "--weight-format=int4"])
+    replies = []
+    for folder in (main, repository / main.name):
+        with serve_model(folder, "--plugin_config", json.dumps(EXACT)) as server, ThreadPoolExecutor() as pool:
+            answers = pool.map(lambda prompt: _complete(server, prompt, 24), miniature_eagle3.prompts(main))
+            replies.append([answer["choices"][0]["text"] for answer in answers])
+            log = server.log
+    if "not safe with an EAGLE3 draft" not in log:
+        raise ScriptError(f"The draft was not used:\n{log}")
+    return Outcome(sum(alone == drafted for alone, drafted in zip(*replies, strict=True)), len(replies[0]), None)
+
+
 def _check(name: str, work: Path) -> bool:
     source, repository = work / "source", work / "repository"
     for earlier in (source, work / "source-base", repository):  # the second is an adapter's
         shutil.rmtree(earlier, ignore_errors=True)
     try:
-        build(name, source)
-        outcome = compare(saved_cases(source), pull(source, repository))
+        if name == _EAGLE3:
+            outcome = compare_with_eagle3(source, repository)
+        else:
+            build(name, source)
+            outcome = compare(saved_cases(source), pull(source, repository))
     except (ScriptError, SetupError) as error:
         print(f"FAIL {name}: {error}", flush=True)
         return False
-    figures = f"{outcome.equal} of {outcome.replies} replies equal, {outcome.cached_tokens} tokens from the cache"
+    figures = f"{outcome.equal} of {outcome.replies} replies equal, {outcome.cached_tokens or 0} tokens from the cache"
     print(f"{'ok  ' if outcome.agrees else 'FAIL'} {name}: {figures}", flush=True)
     return outcome.agrees
 

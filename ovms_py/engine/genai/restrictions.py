@@ -48,7 +48,9 @@ def restricted(
         # That pipeline picks its tokens without the sampler, which applies grammars.
         conflicts["grammar",] = "guided generation cannot be used with a draft model on an NPU"
     # The engine samples past a grammar when it verifies draft tokens, and EAGLE3 cannot sample at all.
-    return replace(limits, conflicts=conflicts, greedy="always" if draft.eagle3_mode else "guided")
+    if draft.eagle3_mode:  # its own prompt is the model's without the first token
+        return replace(limits, conflicts=conflicts, greedy="always", min_prompt=2)
+    return replace(limits, conflicts=conflicts, greedy="guided")
 
 
 def _under_prefix_caching(speculates: bool, has_negative_ids: bool) -> dict[tuple[str, ...], str]:

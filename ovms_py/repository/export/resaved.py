@@ -46,7 +46,7 @@ def readable(folder: Path, copy: Path, major: int) -> Path:
     if copy.exists():
         return copy
     config, settings = read_json(folder / "config.json"), read_json(folder / _TOKENIZER_CONFIG)
-    weights = checkpoint.read(folder)
+    weights = checkpoint.read(folder) if any(folder.glob("model*.safetensors")) else {}  # transformers 5 saves no other
     new_config, new_settings = _with_mamba_layers(config), settings
     new_weights = {_published_name(name): read for name, read in weights.items()}
     if major < 5:

@@ -59,7 +59,7 @@ class Batching:
 
         self._widens = False  # the trial makes its own changes to its steps
         self._widens = may_widen and self._widening_works()
-        self.complete([configs.WARMUP])
+        self.complete([replace(configs.WARMUP, prompt=[0] * plan.limits.min_prompt)])
         # Given gigabytes or no size, the engine tells only the share in use: see what the trial's one block was.
         metrics = self.pipeline.get_metrics()
         cache = self._plan.kv_cache
