@@ -62,5 +62,6 @@ def _encoder(pieces: Sequence[bytes]) -> openvino.Model:
 def _decoder(pieces: Sequence[bytes]) -> openvino.Model:
     ids = op.parameter([-1, -1], numpy.int64)
     pipeline = TokenizerPipeline()
-    pipeline.add_steps([VocabDecoderStep(list(pieces), []), FuseStep(), UTF8ValidateStep(UTF8ReplaceMode.REPLACE)])
+    decode = VocabDecoderStep(list(pieces), [len(pieces)])  # with no token to skip, GenAI cannot compile it
+    pipeline.add_steps([decode, FuseStep(), UTF8ValidateStep(UTF8ReplaceMode.REPLACE)])
     return openvino.Model(pipeline.create_decoding_pipeline(op.convert(ids, "i32").outputs()), [ids])

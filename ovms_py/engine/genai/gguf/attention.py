@@ -8,7 +8,7 @@ import math
 
 import numpy as np
 import openvino as ov
-import openvino.opset15 as op
+import openvino.opset13 as op
 from openvino.utils.node_factory import NodeFactory
 
 from ovms_py.engine.genai.gguf.block import Block, scalar, scaled, soft_capped
@@ -34,7 +34,7 @@ class Attention:
         kv_heads = block.setting("attention.head_count_kv", heads)
         size = block.setting("attention.key_length", block.setting("embedding_length") // heads)
         size = block.setting("attention.key_length_swa", size) if window else size
-        sources = _projections(block, heads * size, kv_heads * size)
+        sources = _projections(block, heads * size * (1 + self._architecture.gates_attention), kv_heads * size)
         gate = None
         if self._architecture.gates_attention:  # each head's query is followed by its gate
             name, rows = sources["q"]
@@ -115,7 +115,7 @@ class Attention:
         is_earlier = op.less_equal(keys, queries)
         is_real = op.convert(op.unsqueeze(self._graph.mask, [1, 2]), "boolean")
         if self._architecture.positions == "alibi":
-            bias = op.convert(keys, "f32") * op.constant(_slopes(block.setting("attention.head_count")))
+            bias = op.constant(_slopes(block.setting("attention.head_count"))) * op.convert(keys, "f32")
             for _ in range(2):
                 bias = op.reshape(bias, [0, 0, 0, -1], True)
             return op.select(op.logical_not(op.logical_and(is_earlier, is_real)), _HIDDEN, bias)
@@ -136,7 +136,7 @@ def _projections(block: Block, queries: int, keys: int) -> dict[str, tuple[str, 
     names = {"q": "attn_q", "k": "attn_k", "v": "attn_v"}
     if block.architecture.norms_values and not block.has("attn_v"):
         names["v"] = "attn_k"
-    if block.shape("attn_q")[0] != queries * (1 + block.architecture.gates_attention):
+    if block.shape("attn_q")[0] != queries:
         raise Unservable(f"has {block.shape('attn_q')[0]} rows of queries, where its header makes {queries}")
     return {part: (name, block.rows(name) if block.has(name) else np.arange(0)) for part, name in names.items()}
 

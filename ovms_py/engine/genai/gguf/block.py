@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 import openvino as ov
-import openvino.opset15 as op
+import openvino.opset13 as op
 from openvino.op.util import Variable, VariableInfo
 
 from ovms_py.engine.genai.gguf.architectures import ARCHITECTURES
@@ -22,9 +22,11 @@ class Graph:
         self.architecture, self.weights = ARCHITECTURES[headers[0].architecture], Weights(headers)
         self.settings, self.read_settings = headers[0].settings, set[str]()
         self.ids, self.mask, self.positions = (
-            op.parameter([-1, -1], np.int64, name) for name in ("input_ids", "attention_mask", "position_ids")
+            op.parameter([-1, -1], np.int64, name=name) for name in ("input_ids", "attention_mask", "position_ids")
         )
-        self.beams = op.parameter([-1], np.int32, "beam_idx")
+        self.beams = op.parameter([-1], np.int32, name="beam_idx")
+        for given in (self.ids, self.mask, self.positions, self.beams):
+            given.output(0).set_names({given.friendly_name})
         self.sinks: list[ov.Node] = []
         self._variables: dict[str, Variable] = {}
         self._batch = op.gather(op.shape_of(self.ids), [0], 0)
@@ -64,6 +66,10 @@ class Block:
     def rows(self, name: str) -> Any:
         """All of a matrix's, to choose from."""
         return np.arange(self.shape(name)[-2])
+
+    def part(self, inputs: ov.Node, name: str, joined: str, rows: slice) -> ov.Node:
+        """A projection that newer files store as some rows of the matrix `joined`."""
+        return self.linear(inputs, joined, self.rows(joined)[rows]) if self.has(joined) else self.linear(inputs, name)
 
     def values(self, name: str, shape: Sequence[int] | None = None, rows: Rows = None) -> ov.Node:
         return self._weights.values(self._named(name), shape, rows)

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 import numpy as np
 import openvino as ov
-import openvino.opset15 as op
+import openvino.opset13 as op
 
 from ovms_py.engine.genai.gguf import recurrent
 from ovms_py.engine.genai.gguf.attention import Attention
@@ -77,7 +77,7 @@ def _layer(block: Block, attention: Attention, states: ov.Node, own_inputs: ov.O
         fed = feed_forward(block, states, normed)
         states = states + scaled(block.norm(fed, "post_ffw_norm") if block.has("post_ffw_norm") else fed, scale)
     if own_inputs is not None:
-        gated = activated(block, block.linear(states, "inp_gate")) * own_inputs
+        gated = op.multiply(activated(block, block.linear(states, "inp_gate")), own_inputs)
         states = states + block.norm(block.linear(gated, "proj"), "post_norm")
     return states * block.values("layer_output_scale") if block.has("layer_output_scale") else states
 
@@ -85,7 +85,7 @@ def _layer(block: Block, attention: Attention, states: ov.Node, own_inputs: ov.O
 def _mix_tokens(block: Block, attention: Attention, inputs: ov.Node) -> ov.Node:
     if block.has("shortconv.conv.weight"):
         return recurrent.short_convolution(block, inputs)
-    if block.has("ssm_beta"):
+    if block.has("ssm_norm"):
         return recurrent.gated_delta_net(block, inputs)
     if block.has("ssm_x"):
         return recurrent.mamba(block, inputs)

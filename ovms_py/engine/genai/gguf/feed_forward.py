@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 import numpy as np
 import openvino as ov
-import openvino.opset15 as op
+import openvino.opset13 as op
 from openvino.opset17 import grouped_matmul
 
 from ovms_py.engine.genai.gguf.block import Block, scalar, scaled

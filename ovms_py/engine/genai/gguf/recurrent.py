@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 import openvino as ov
-import openvino.opset15 as op
+import openvino.opset13 as op
 
 from ovms_py.engine.genai.gguf.block import Block, scalar
 
@@ -28,7 +28,11 @@ def gated_delta_net(block: Block, inputs: ov.Node) -> ov.Node:
     """Qwen3.5's linear attention."""
     key_heads, heads = block.setting("ssm.group_count"), block.setting("ssm.time_step_rank")
     key_size, size = block.setting("ssm.state_size"), block.setting("ssm.inner_size") // heads
-    mixed = op.swish(_convolved(block, block.linear(inputs, "attn_qkv"), "ssm_conv1d"))
+    mixed = block.part(inputs, "attn_qkv", "attn_qkv_gate", slice(-heads * size))
+    gate = block.part(inputs, "attn_gate", "attn_qkv_gate", slice(-heads * size, None))
+    rate = op.sigmoid(block.part(inputs, "ssm_beta", "ssm_beta_alpha", slice(heads)))
+    decay = block.part(inputs, "ssm_alpha", "ssm_beta_alpha", slice(heads, None))
+    mixed = op.swish(_convolved(block, mixed, "ssm_conv1d"))
     query, key, value = op.variadic_split(mixed, -1, [key_heads * key_size] * 2 + [heads * size]).outputs()
 
     def unit_vectors(values: ov.Output) -> ov.Node:
@@ -46,12 +50,11 @@ def gated_delta_net(block: Block, inputs: ov.Node) -> ov.Node:
     query = unit_vectors(query)
     query /= op.power(op.convert(op.gather(op.shape_of(query), 3, 0), "f32"), scalar(0.5, 0))
     value = op.transpose(op.reshape(value, [0, 0, heads, size], True), [*_SWAP, 3])
-    decay = block.values("ssm_a") * op.softplus(block.linear(inputs, "ssm_alpha") + block.values("ssm_dt.bias"))
-    rate = op.sigmoid(block.linear(inputs, "ssm_beta"))
+    decay = block.values("ssm_a") * op.softplus(decay + block.values("ssm_dt.bias"))
     sequences = [query, unit_vectors(key), value, op.transpose(decay, _SWAP), op.transpose(rate, _SWAP)]
     read = op.transpose(_scanned(block, step, sequences, [heads, key_size, size], like=value), [*_SWAP, 3])
     read = op.reshape(block.norm(read, "ssm_norm"), [0, 0, heads * size], True)
-    return block.linear(read * op.swish(block.linear(inputs, "attn_gate")), "ssm_out")
+    return block.linear(read * op.swish(gate), "ssm_out")
 
 
 def mamba(block: Block, inputs: ov.Node) -> ov.Node:
@@ -118,8 +121,10 @@ def _scanned(
         loop.set_invariant_input(parameter, constant.output(0))
     all_outputs, last_state = (loop.get_iter_value(result.output(0), -1) for result in reversed(results))
     loop.validate_and_infer_types()
-    block.graph.keep(name, last_state)
-    return all_outputs
+    both = op.concat([op.reshape(each, [-1], False) for each in (all_outputs, last_state)], 0)
+    cut = op.reduce_prod(op.shape_of(like), [0], True)
+    block.graph.keep(name, op.reshape(op.slice(both, cut, [_END], [1], [0]), op.shape_of(carried[0]), False))
+    return op.reshape(op.slice(both, [0], cut, [1], [0]), op.shape_of(like), False)
 
 
 def _state_name(block: Block, kind: str) -> str:

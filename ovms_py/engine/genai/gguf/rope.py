@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 import openvino as ov
-import openvino.opset15 as op
+import openvino.opset13 as op
 from numpy.typing import NDArray
 
 from ovms_py.engine.genai.gguf.block import Block, scalar, scaled

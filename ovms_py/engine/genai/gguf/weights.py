@@ -15,7 +15,7 @@ from xml.etree import ElementTree
 
 import numpy as np
 import openvino as ov
-import openvino.opset15 as op
+import openvino.opset13 as op
 from numpy.typing import NDArray
 
 from ovms_py.engine.genai.gguf import quants
@@ -160,9 +160,7 @@ class Weights:
     def _constants(self, name: str, rows: Rows, repack: Callable[[Any], quants.Arrays], *layouts: _Layout) -> list[Any]:
         part, tensor = self._tensors[name]
         label = f"{name}.{len(self._copies)}"
-        constants = [op.parameter(list(shape), kind, f"{label}.{at}") for at, (kind, shape) in enumerate(layouts)]
-        for constant in constants:
-            constant.output(0).set_names(set())
+        constants = [op.parameter(list(shape), kind, name=f"{label}.{at}") for at, (kind, shape) in enumerate(layouts)]
         if rows is not None and len(tensor.shape) == 3:  # the same rows of each expert
             rows = (np.arange(tensor.shape[0])[:, None] * tensor.shape[1] + rows).ravel()
         self._copies.append(_Copy(part, tensor, rows, repack, constants))
