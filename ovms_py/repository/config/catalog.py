@@ -12,7 +12,7 @@ from ovms_py.repository.config.config_json import Entry, read_config
 from ovms_py.repository.config.graph import GRAPH_FILE, Graph, read_graph, stored_graph
 from ovms_py.repository.config.model_settings import default_graph, graph_folder, model_settings
 from ovms_py.repository.paths import is_plain_text, locate, stays_inside
-from ovms_py.repository.versions import allowed_versions, current_version, has_versions, numbered_versions
+from ovms_py.repository.versions import allowed_versions, current_version, has_versions
 from ovms_py.settings import Catalog, ModelSettings
 
 logger = logging.getLogger(__name__)
@@ -128,4 +128,5 @@ def _has_only_versions(folder: Path) -> bool:
     version = current_version(folder)
     if not (language_graph(version) or (version / GRAPH_FILE).exists() or any(version.glob("*.gguf"))):
         return False
-    return bool(hub_cache_entry(folder)) or set(_model_folders(folder)) <= set(numbered_versions(folder).values())
+    inside = (model.relative_to(folder).as_posix() for model in _model_folders(folder))
+    return bool(hub_cache_entry(folder)) or all(name.isdecimal() for name in inside)
