@@ -115,7 +115,7 @@ def test_the_version_is_shown_without_importing_a_heavy_library(run):
 @pytest.mark.parametrize(
     ("line", "status", "said"),
     [
-        ("", 1, "Say what to serve"),
+        ("--rest_port 0", 1, "Say what to serve"),
         ("--model-path .", 2, "Did you mean --model_path?"),
         ("--pull --list_models", 2, "not allowed with"),
         ("--rest_port http", 2, "--rest_port: 'http' is not a whole number"),

@@ -18,6 +18,7 @@ from ovms_py.cli.verbs.chat import Chat, converse
 from ovms_py.errors import SetupError
 from ovms_py.model_files.layout import language_graph
 from ovms_py.repository.config.catalog import stored_names
+from ovms_py.repository.versions import current_version
 
 logger = logging.getLogger(__name__)
 
@@ -53,19 +54,20 @@ def _served(given: Namespace) -> Iterator[tuple[Remote, str]]:
     """A server that has the model, and its name there."""
     repository = translate.repository(given)
     stored, (running, served) = stored_names(repository), _running_server(given)
-    is_path = os.path.exists(given.model) and given.model not in (*served, *stored)  # noqa: PTH110 (Path's raises)
-    name = None if is_path else names.find(given.model, served, stored, names.SUGGESTED)
+    known = [*stored, *names.tags(repository, stored)]
+    is_path = os.path.exists(given.model) and given.model not in (*served, *known)  # noqa: PTH110 (Path's raises)
+    name = None if is_path else names.find(given.model, served, known, names.SUGGESTED)
     if running and name in served:
         yield running, str(name)
         return
     written = name or given.model.removesuffix(":latest")
-    if is_path and (Path(written).is_file() or language_graph(Path(written))):
+    if is_path and (Path(written).is_file() or language_graph(current_version(Path(written)))):
         given.model_path, running = Path(written), None  # it is ready to serve where it lies
     elif name in stored and not translate.flags_given(given, *translate.PULL_FLAGS):
         given.model_path, given.model_name = repository / written, written
     else:
         given.source_model = written
-    with names.correcting(written, [*served, *stored]):
+    with names.correcting(written, [*served, *known]):
         read_catalog = one_model.catalog_reader(given)
     catalog = read_catalog()
     if not catalog.models:

@@ -1,17 +1,13 @@
-"""A conversation in the terminal. It speaks Ollama's chat, for which the server leaves out turns that no longer fit.
-
-Answers and calls go to standard output, and all else to standard error, so that a pipe gets only the answer.
-"""
+"""A conversation in the terminal. It speaks Ollama's chat, for which the server leaves out turns that no longer fit."""
 
 import asyncio
-import json
 import sys
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 from typing import Any
 
-from prompt_toolkit import PromptSession, print_formatted_text
+from prompt_toolkit import PromptSession
 from prompt_toolkit.completion import WordCompleter
 from prompt_toolkit.formatted_text import FormattedText
 from prompt_toolkit.output import create_output
@@ -19,10 +15,10 @@ from prompt_toolkit.output import create_output
 from ovms_py.cli.progress_line import spinner
 from ovms_py.cli.remote import Remote
 from ovms_py.cli.terminal import printable
+from ovms_py.cli.verbs.display import FAINT, ReplyView, aside
 from ovms_py.cli.verbs.prompts import Message, user_message
 from ovms_py.errors import SetupError
 
-_FAINT = "ansibrightblack"
 _QUOTES = '"""'
 _COMMANDS = {
     "/clear": "forget the conversation",
@@ -37,8 +33,6 @@ Ctrl-C stops a reply. The up arrow brings back what you typed.
 Put \"\"\" before and after a message of several lines.
 To show the model an image, type its path or drop the file here.
 """
-_SETTINGS = {"think": ("think", True), "nothink": ("think", False), "verbose": ("is_verbose", True)}
-_SETTINGS["quiet"] = ("is_verbose", False)
 
 
 @dataclass
@@ -79,61 +73,25 @@ class Chat:
     async def _stream(self, messages: list[Message], reply: Message) -> None:
         system = [{"role": "system", "content": self.system}] if self.system else []
         body = {"model": self.model, "messages": system + messages, "tools": self.tools, "think": self.think}
-        view, line = _ReplyView(), dict[str, Any]()
+        view, line = ReplyView(), dict[str, Any]()
         with ExitStack() as waiting, view:
             waiting.enter_context(spinner(""))
             async for line in self.server.stream("/api/chat", body):
                 if "error" in line:
                     raise SetupError(printable(str(line["error"])))
-                content, thinking, calls = map(line["message"].get, ("content", "thinking", "tool_calls"))
-                for name, part in (("content", content), ("thinking", thinking), ("tool_calls", calls)):
-                    reply[name] += part or type(reply[name])()
-                thinking = thinking if self.shows_reasoning else None
-                if content or thinking or calls:
+                part = {"thinking": "", "tool_calls": []} | line["message"]
+                for name in ("thinking", "content", "tool_calls"):
+                    reply[name] += part[name]
+                shown = part["thinking"] if self.shows_reasoning else "", part["content"], part["tool_calls"]
+                if any(shown):
                     waiting.close()
-                    view.show(thinking or "", content or "", calls or [])
+                    view.show(*shown)
         if not line.get("done"):
             raise SetupError("The server broke off the reply.")
         if line["done_reason"] == "length":
-            _aside("The reply was cut short: it reached a limit, or only repeated itself.\n")
+            aside("The reply was cut short: it reached a limit, or only repeated itself.\n")
         if self.is_verbose:
-            _aside(_speed(line))
-
-
-class _ReplyView:
-    """Reasoning, the answer and each call begin on a line of their own."""
-
-    def __init__(self) -> None:
-        self._is_reasoning = self._is_mid_line = False
-
-    def __enter__(self) -> None:
-        pass
-
-    def __exit__(self, *error: object) -> None:
-        self._end_line()
-
-    def show(self, reasoning: str, answer: str, calls: Sequence[Any]) -> None:
-        if reasoning and not self._is_reasoning:
-            self._end_line()
-            self._is_reasoning = True
-            self._write("Thinking...\n")
-        self._write(reasoning)
-        if self._is_reasoning and (answer or calls):
-            self._end_line()
-            self._write("...done thinking.\n\n")
-            self._is_reasoning = False
-        self._write(answer)
-        for function in (call["function"] for call in calls):
-            self._end_line()
-            self._write(f"Call: {function['name']}({json.dumps(function['arguments'], ensure_ascii=False)})\n")
-
-    def _write(self, text: str) -> None:
-        if text := text.replace("\r", ""):
-            (_aside if self._is_reasoning else _answer)(text)
-            self._is_mid_line = not text.endswith("\n")
-
-    def _end_line(self) -> None:
-        self._write("\n" * self._is_mid_line)
+            aside(_speed(line))
 
 
 def converse(chat: Chat) -> None:
@@ -147,14 +105,14 @@ def converse(chat: Chat) -> None:
     )
 
     def ask(label: str, hint: str = "") -> str:
-        return session.prompt(printable(label), placeholder=FormattedText([(_FAINT, hint)]))
+        return session.prompt(printable(label), placeholder=FormattedText([(FAINT, hint)]))
 
     while True:
         try:
             try:
                 text = _read_message(ask)
             except KeyboardInterrupt:
-                _aside("Ctrl-D or /bye leaves the chat.\n")
+                aside("Ctrl-D or /bye leaves the chat.\n")
                 continue
             if _is_command(text):
                 _obey(chat, text)
@@ -163,7 +121,7 @@ def converse(chat: Chat) -> None:
         except EOFError:
             return
         except KeyboardInterrupt:
-            _aside("Stopped.\n\n")
+            aside("Stopped.\n\n")
         except SetupError as error:
             print(printable(str(error)), end="\n\n", file=sys.stderr)
 
@@ -188,7 +146,7 @@ def _take_turn(chat: Chat, message: Message, ask: Callable[..., str]) -> None:
         finally:
             if chat.messages[-1]["tool_calls"] is calls:  # a call without its result would spoil the next turn
                 chat.messages[-1]["tool_calls"] = []
-    _aside("\n")
+    aside("\n")
 
 
 def _result(call: Any, ask: Callable[..., str]) -> Message:
@@ -209,13 +167,16 @@ def _obey(chat: Chat, text: str) -> None:
             raise EOFError
         case ["/clear"]:
             chat.messages.clear()
-            _aside("The conversation is forgotten.\n")
+            aside("The conversation is forgotten.\n")
         case ["/set", "system", *instructions]:
             chat.system = "".join(instructions)
-            _aside("Set.\n")
-        case ["/set", word] if word in _SETTINGS:
-            setattr(chat, *_SETTINGS[word])
-            _aside("Set.\n")
+            aside("Set.\n")
+        case ["/set", "think" | "nothink" as word]:
+            chat.think = word == "think"
+            aside("Set.\n")
+        case ["/set", "verbose" | "quiet" as word]:
+            chat.is_verbose = word == "verbose"
+            aside("Set.\n")
         case ["/?" | "/help", *_]:
             print(*(f"  {name:<18}{does}" for name, does in _COMMANDS.items()), _HELP, sep="\n", file=sys.stderr)
         case _:
@@ -228,14 +189,3 @@ def _speed(last: dict[str, Any]) -> str:
         f"{last['prompt_eval_count']} tokens read in {reading:.1f} s, "
         f"{last['eval_count']} written at {last['eval_count'] / writing:.1f} a second\n"
     )
-
-
-def _answer(text: str) -> None:
-    print(printable(text), end="", flush=True)
-
-
-def _aside(text: str) -> None:
-    if sys.stderr.isatty():  # prompt_toolkit knows how each of Windows' consoles takes a colour
-        print_formatted_text(FormattedText([(_FAINT, printable(text))]), end="", file=sys.stderr, flush=True)
-    else:
-        print(printable(text), end="", file=sys.stderr, flush=True)

@@ -2,6 +2,7 @@
 
 import json
 import logging
+import os
 from argparse import Namespace
 from collections.abc import Callable
 from contextlib import suppress
@@ -21,7 +22,7 @@ from ovms_py.model_files.provenance import read_provenance
 from ovms_py.progress import human_size
 from ovms_py.repository.config.catalog import RepositoryReader, stored_names
 from ovms_py.repository.config.graph import Graph
-from ovms_py.repository.pull.sources import is_stored_name
+from ovms_py.repository.pull.sources import is_stored_name, on_hub, stored_gguf, why_not_deleted_by_tag
 from ovms_py.repository.pull.staging import Staging
 from ovms_py.serving.suggestions import this_machine
 
@@ -51,36 +52,43 @@ def _pull(given: Namespace) -> None:
         return _suggest(given)
     repository = translate.repository(given)
     stored = stored_names(repository)
-    found = None if Path(given.model).is_dir() else names.find(given.model, stored, names.SUGGESTED)
+    stored += names.tags(repository, stored)
+    is_folder = os.path.isdir(given.model) and given.model not in stored  # noqa: PTH112 (Path's raises)
+    found = None if is_folder else names.find(given.model, stored, names.SUGGESTED)
     given.source_model = found or given.model.removesuffix(":latest")
     if found in stored and (record := read_provenance(repository / str(found))) and record.is_local:
         given.source_model, given.model_name = record.source, found
     with names.correcting(given.source_model, stored):
         source = one_model.source(given)
-        record = read_provenance(modes.served(repository / source.name)[1])
-        update = bool(record and record.source == source.location) and not _has_model_flags(given)
+        folder = repository / source.name
+        file = stored_gguf(source, folder)
+        record = read_provenance(folder / file if file else modes.served(folder)[1])
+        is_from_there = record is not None and record.source == source.location and bool(file or not source.gguf_tag)
+        update = is_from_there and not translate.flags_given(given, *translate.MODEL_FLAGS)
         model, _ = one_model.store_flags(given, update=update)
     state = "is ready" if model.fetched else "is up to date" if update else "is already"
     print(f"{model.name} {state} in {repository}")
 
 
-def _has_model_flags(given: Namespace) -> bool:
-    return bool(translate.flags_given(given, *translate.MODEL_FLAGS))
-
-
 def _list_stored(given: Namespace) -> None:
     repository = translate.repository(given)
-    models = [_facts(repository, name) for name in stored_names(repository)]
+    models = [model for name in stored_names(repository) for model in _models_in(repository, name)]
     if given.json:
         print(json.dumps(models, indent=2))
     elif models:
-        print(table([("NAME", "KIND", "PRECISION", "SIZE", "MODIFIED"), *map(_row, models)]))
+        print(table([("NAME", "KIND", "WEIGHTS", "SIZE", "MODIFIED"), *map(_row, models)]))
     else:
         print(f"{repository} holds no model. `ovms-py pull` suggests some.")
 
 
-def _facts(repository: Path, name: str) -> dict[str, Any]:
+def _models_in(repository: Path, name: str) -> list[dict[str, Any]]:
+    """A folder can hold several GGUF files, and each takes its own room."""
     kind, weights = modes.served(repository / name)
+    tagged = {file: tag for tag, file in reversed(names.tags(repository, [name]).items())}
+    return [_facts(each, kind, file) for file, each in ({weights: name} | tagged).items()]
+
+
+def _facts(name: str, kind: str | None, weights: Path) -> dict[str, Any]:
     folder = ModelFolder(weights)
     modified, files = None, folder.summary
     with suppress(OSError):
@@ -95,13 +103,13 @@ def _facts(repository: Path, name: str) -> dict[str, Any]:
         "modified": modified,
         "source": files.source,
         "revision": files.revision,
-        "path": str(repository / name),
+        "path": str(weights),
     }
 
 
 def _row(model: dict[str, Any]) -> list[str]:
-    modified = (model["modified"] or "")[:16].replace("T", " ")
-    cells = (model["name"], model["kind"], model["precision"], human_size(model["size_bytes"]), modified)
+    kind, modified = (model["kind"] or "").removesuffix("_generation"), (model["modified"] or "").partition("T")[0]
+    cells = (model["name"], kind, model["precision"], human_size(model["size_bytes"]), modified)
     return [cell or "-" for cell in cells]
 
 
@@ -140,18 +148,27 @@ def _remove(given: Namespace) -> None:
     """Only by its whole name. If any name is wrong, nothing is deleted."""
     repository = translate.repository(given)
     stored = stored_names(repository)
-    wanted = list(dict.fromkeys(name.removesuffix(":latest").replace("\\", "/").rstrip("/") for name in given.models))
-    for name in wanted:
-        is_unfinished = is_stored_name(name) and Staging(repository / name).folder.is_dir()
-        if not (name in stored or is_unfinished):
-            hint = names.nearest(name, stored) or " `ovms-py ls` shows what it holds."
-            raise SetupError(f"{repository} holds no model {name}.{hint}")
+    wanted = list(dict.fromkeys(_to_delete(repository, stored, written) for written in given.models))
     for name in wanted:
         modes.delete(given, name)
         if not given.json:
             print(f"Deleted {name}")
     if given.json:
         print(json.dumps([{"name": name, "path": str(repository / name)} for name in wanted], indent=2))
+
+
+def _to_delete(repository: Path, stored: list[str], written: str) -> str:
+    name, tags = written.removesuffix(":latest").replace("\\", "/").rstrip("/"), names.tags(repository, stored)
+    if name in tags:
+        source = on_hub(name)
+        if reason := why_not_deleted_by_tag(source, repository / source.name):
+            raise SetupError(f"{reason}\nTo be rid of that one alone, delete the file {tags[name]}.")
+        return source.name
+    is_unfinished = is_stored_name(name) and Staging(repository / name).folder.is_dir()
+    if name not in stored and not is_unfinished:
+        hint = names.nearest(name, [*stored, *tags]) or " `ovms-py ls` shows what it holds."
+        raise SetupError(f"{repository} holds no model {name}.{hint}")
+    return name
 
 
 VERBS: dict[str, Callable[[Namespace], None]] = {

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from ovms_py.cli.terminal import table
 from ovms_py.errors import SetupError
-from ovms_py.progress import human_size
+from ovms_py.model_files.layout import gguf_tags, stored_ggufs
 from ovms_py.repository.pull.sources import NoSuchModel
 from ovms_py.serving.suggestions import KNOWN, Machine, suggestions
 
@@ -17,6 +17,12 @@ SUGGESTED = [model.name for model in KNOWN]
 _WITHOUT_ORGANISATION = re.compile(r"\w[\w.-]{0,99}(:[\w.-]{1,99})?")
 # Parts of a name that people leave out, as Ollama's names do.
 _USUAL_ENDING = re.compile(r"(-(instruct|it|int\d|fp16|ov|gguf))+$")
+
+
+def tags(repository: Path, stored: Iterable[str]) -> dict[str, Path]:
+    """The GGUF files in these folders, by their names of the form ORG/NAME:TAG."""
+    files = {name: gguf_tags(stored_ggufs(repository / name)) for name in stored}
+    return {f"{name}:{tag}": repository / name / file for name in files for tag, file in files[name].items()}
 
 
 def find(written: str, *lists: Iterable[str]) -> str | None:
@@ -64,9 +70,9 @@ def advice(verb: str, stored: list[str], machine: Machine) -> str:
     if fitting:
         rows = [
             (
-                " ".join([model.name, *model.flags]),
-                human_size(model.download_bytes),
-                human_size(model.size_bytes),
+                model.name,
+                f"{model.download_bytes / 1e9:.1f} GB",
+                f"{model.size_bytes / 1e9:.1f} GB",
                 model.score or "-",
                 model.about,
             )
@@ -80,6 +86,7 @@ def advice(verb: str, stored: list[str], machine: Machine) -> str:
             "differ, so they do not rank the models. The OpenVINO ones start soonest, as they\n"
             "need no conversion, but we have not run them, and their sizes are estimates."
         )
+        parts += [f"Give {model.name} the flag {' '.join(model.flags)}." for model in fitting if model.flags]
     else:
         parts.append(f"None of the models that we know fits this machine ({has}).")
     names = [*(stored if verb == "run" else ()), *(model.name for model in fitting), "ORG/NAME"]

@@ -12,21 +12,22 @@ from ovms_py.cli import flags, translate, values
 from ovms_py.user_cache import user_models
 
 _OVERVIEW = """\
-ovms-py runs language models on Intel CPUs, GPUs and NPUs, with reliable tool calls.
+ovms-py runs language models on Intel CPUs, GPUs and NPUs, with tool calls.
 
 {verbs}
-  check               try this machine's CPU, GPU and NPU, and get the fastest flags
+  check               try this machine's devices, and get the fastest flags
 
 examples:
-  ovms-py run                                    see which models suit this machine
-  ovms-py run ibm-granite/granite-4.0-350m       chat; the first run pulls the model
+  ovms-py run                                see which models suit this machine
+  ovms-py run ibm-granite/granite-4.0-350m   chat; the first run pulls the model
   ovms-py run granite-4.0-350m "Why is ice slippery?"
   git diff | ovms-py run granite-4.0-350m "Write a commit message"
   ovms-py run SmolVLM-256M-Instruct "What is in ./photo.jpg?"
-  ovms-py serve                                  for apps, at http://127.0.0.1:8000/v1
+  ovms-py serve                              for apps: http://127.0.0.1:8000/v1
 
 Models are kept in {repository}.
-`ovms-py COMMAND --help` explains a command, and `ovms-py --help` the flags of OpenVINO Model Server.
+`ovms-py COMMAND --help` explains a command.
+`ovms-py --help` lists the flags, which are those of OpenVINO Model Server.
 """
 
 _FLAGS = {name: flag for group in flags.GROUPS.values() for name, flag in group.items()}
@@ -58,7 +59,7 @@ class _Verb:
 _VERBS = {
     "run": _Verb(
         "MODEL [PROMPT]",
-        "chat with a model, or get one answer; pulls it if need be",
+        "chat with a model or get one answer; pulls it if need be",
         {
             "model": _ONE,
             "prompt": {"nargs": "*", "metavar": "PROMPT", "help": "answer this and exit; it may hold an image's path"},
@@ -70,7 +71,7 @@ _VERBS = {
         },
         shown=("target_device", "weight-format", "max_context", *_REPOSITORY, "rest_port"),
         others=(*_PULLING, *_MODEL, *_REPLIES, *_ADDRESS, "chat_template"),
-        note="Piped input comes before PROMPT. A server at --rest_port answers if it has the model.\n"
+        note="Piped input comes before PROMPT. If a server at --rest_port has the model, it answers. "
         "The other flags for pulling and for a model work too: `ovms-py --help` lists them.",
     ),
     "serve": _Verb(
@@ -78,7 +79,7 @@ _VERBS = {
         "serve every stored model over HTTP, each loaded on demand",
         shown=(*_ADDRESS[:3], *_REPOSITORY, "target_device", "idle_unload_seconds", "max_loaded_models"),
         others=[name for name in _FLAGS if name not in _FOR_ONE_MODEL],
-        note="Idle models make room when the next one does not fit in memory.\n"
+        note="Idle models make room when the next one does not fit in memory. "
         "The server's other flags work too, and a flag for a model applies to all: `ovms-py --help` lists them.",
     ),
     "pull": _Verb(
@@ -151,7 +152,7 @@ def _parser(name: str, verb: _Verb) -> argparse.ArgumentParser:
         description=f"{verb.summary[0].upper()}{verb.summary[1:]}.",
         epilog=verb.note,
         allow_abbrev=False,
-        formatter_class=lambda prog: argparse.RawDescriptionHelpFormatter(prog, max_help_position=32),
+        formatter_class=lambda prog: argparse.HelpFormatter(prog, max_help_position=32),
     )
     for argument, options in verb.own.items():
         parser.add_argument(argument, **options)
@@ -186,11 +187,15 @@ def _refusal(verb: str, word: str) -> str:
     if flag.removeprefix("--") in _FLAGS:
         return f"{verb} does not take {flag}. `ovms-py {verb} --help` says what it takes."
     close = difflib.get_close_matches(flag, [own for own in _VERBS[verb].own if own.startswith("-")], n=1, cutoff=0.75)
+    if flag == "--port":  # among the flags it is OVMS's port for gRPC, and has no effect
+        close = ["--rest_port"]
     return f"{flag} is not a flag. {f'Did you mean {close[0]}?' if close else flags.hint(flag)}"
 
 
 def _command_hint(word: str) -> str:
     commands = {name: f"ovms-py {name}" for name in (*_VERBS, *_OTHER_WORDS, "check", "help")} | _INSTEAD
+    if "/" in word:
+        return f"Did you mean `ovms-py run {word}`?"
     if close := difflib.get_close_matches(word.lower(), commands, n=1):
         return f"Did you mean `{commands[close[0]]}`?"
-    return f"Did you mean `ovms-py run {word}`?" if "/" in word else "`ovms-py help` lists the commands."
+    return "`ovms-py help` lists the commands."

@@ -15,6 +15,7 @@ from ovms_py.engine.scheduler import Scheduler
 from ovms_py.errors import NotFound, SetupError, Unavailable
 from ovms_py.kinds import TEXT
 from ovms_py.memory import GIGABYTE, Memory
+from ovms_py.model_files.folder import ModelFolder
 from ovms_py.serving import budget, reports
 from ovms_py.serving import model as model_module
 from ovms_py.serving.model import FilesChanged, Model
@@ -151,7 +152,7 @@ def ten_gigabytes(machine, monkeypatch):
         return Memory(10 * GIGABYTE, (10 - machine.taken - sum(int(name[0]) for name in on_host)) * GIGABYTE)
 
     machine.taken = 0
-    monkeypatch.setattr(budget, "weights_size", lambda path: int(path.name[0]) * GIGABYTE)
+    monkeypatch.setattr(ModelFolder, "weights_bytes", property(lambda folder: int(folder.path.name[0]) * GIGABYTE))
     monkeypatch.setattr(budget, "host_memory", host_memory)
     return {"load_on_demand": True, "repository": Path("/absent")}
 
