@@ -5,6 +5,7 @@ import pytest
 from ovms_py import memory
 from ovms_py.engine.protocol import Limits
 from ovms_py.memory import WORKER_BYTES, Memory
+from ovms_py.model_files.folder import ModelFolder
 from ovms_py.model_files.layout import weights_size
 from ovms_py.serving import budget
 from ovms_py.settings import ModelSettings, SchedulerSettings, ServerSettings
@@ -45,7 +46,7 @@ class Machine:
     WEIGHTS = 2 * GB - WORKER_BYTES
 
     def __init__(self, monkeypatch, names, **server):
-        monkeypatch.setattr(budget, "weights_size", lambda path: self.WEIGHTS)
+        monkeypatch.setattr(ModelFolder, "weights_bytes", self.WEIGHTS)
         monkeypatch.setattr(budget, "host_memory", lambda: Memory(16 * GB, 16 * GB))
         self.budget = budget.MemoryBudget(ServerSettings(**server))
         self.budget.listed = [ModelSettings(name, Path(name)) for name in names]
