@@ -35,8 +35,15 @@ def _weights(config: Config, weights: Weights) -> Weights:
 
 def _register() -> None:
     from optimum.exporters.openvino import __main__ as exporter
+    from optimum.exporters.openvino import model_patcher
 
-    exporter._NATIVE_DRAFT_MODEL_CLASSES[_ARCHITECTURE] = exporter._CUSTOM_DRAFT_MODEL_MAP.pop(_ARCHITECTURE)[1]
+    # optimum takes a class of its own modules for a wrapper, and then cannot tell its library.
+    class Draft(model_patcher.LlamaEagle3ForCausalLM):  # type: ignore[misc]
+        pass
+
+    setattr(model_patcher, _ARCHITECTURE, Draft)
+    exporter._NATIVE_DRAFT_MODEL_CLASSES[_ARCHITECTURE] = _ARCHITECTURE
+    del exporter._CUSTOM_DRAFT_MODEL_MAP[_ARCHITECTURE]
 
 
 ADAPTER = Adapter(describes_eagle3, _config, _weights, _register)
