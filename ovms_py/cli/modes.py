@@ -24,7 +24,7 @@ from ovms_py.repository.config.graph import GRAPH_FILE, stored_graph
 from ovms_py.repository.config.model_settings import default_graph, graph_folder
 from ovms_py.repository.paths import locate, stays_inside
 from ovms_py.repository.pull.resources import human_size
-from ovms_py.repository.pull.sources import Source, is_stored_name, on_hub, stored_gguf, why_not_deleted_by_tag
+from ovms_py.repository.pull.sources import Source, is_stored_name, on_hub, stored_gguf
 from ovms_py.repository.versions import current_version
 from ovms_py.settings import Catalog, ServerSettings
 
@@ -121,17 +121,20 @@ def _update_model(given: Namespace) -> None:
 def _delete_model(given: Namespace) -> None:
     name = _stored_name(given)
     if given.gguf_filename:
-        raise SetupError(f"--delete_model deletes all of {name}. To be rid of one GGUF file, delete that file.")
-    folder = translate.repository(given) / name
-    if given.source_model and (reason := why_not_deleted_by_tag(one_model.source(given), folder)):
-        raise SetupError(reason)
-    delete(given, name)
-    print(f"Deleted {folder}")
+        raise SetupError(f"--delete_model deletes all of {name}. For one GGUF file, give --source_model {name}:TAG.")
+    folder, file = translate.repository(given) / name, None
+    source = one_model.source(given) if given.source_model else None
+    if source and source.gguf_tag and not (file := stored_gguf(source, folder)):
+        raise SetupError(f"{folder} holds no GGUF file for the tag {source.gguf_tag}.")
+    delete(given, name, file)
+    print(f"Deleted {folder / (file or '')}")
 
 
-def delete(given: Namespace, name: str) -> None:
+def delete(given: Namespace, name: str, gguf_file: str | None = None) -> None:
     root = translate.repository(given)
-    pull.delete(root, name)
+    pull.delete(root, name, [gguf_file] if gguf_file else None)
+    if (root / name).exists():
+        return
     path = translate.config_path(given) or root / config_json.CONFIG_FILE
     with suppress(SetupError):
         for entry in config_json.read_config(path).entries:

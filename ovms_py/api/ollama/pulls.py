@@ -1,6 +1,7 @@
 """The pulls that a server runs for its clients. They take turns, as each may need most of the memory and the disk."""
 
 import asyncio
+import logging
 import threading
 import time
 from collections.abc import AsyncIterator, Callable
@@ -10,6 +11,8 @@ from typing import Protocol
 
 from ovms_py.errors import Conflict, InvalidRequest, Overloaded, RequestError, Unavailable
 from ovms_py.progress import TICK_SECONDS, Cancelled, Phase, Progress, ProgressLog, report, watching
+
+logger = logging.getLogger(__name__)
 
 MOST_PULLS = 8  # running or waiting
 _CLEAN_UP_SECONDS = 3  # at shutdown. A pull that is cut off instead loses nothing either
@@ -65,6 +68,8 @@ class Pull:
 
     def cancel(self, error: RequestError | None = None) -> None:
         """It stops at its next report. A client that is still there gets `error` at once."""
+        if not (self._is_cancelled or self.ended.done()):
+            logger.info("Stopping the pull of %s. %s", self.model, error or "Its client has left.")
         self._is_cancelled = True
         if error:
             self._news.put_nowait(error)

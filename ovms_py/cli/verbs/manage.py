@@ -22,7 +22,7 @@ from ovms_py.model_files.provenance import read_provenance
 from ovms_py.progress import human_size
 from ovms_py.repository.config.catalog import RepositoryReader, stored_names
 from ovms_py.repository.config.graph import Graph
-from ovms_py.repository.pull.sources import is_stored_name, on_hub, stored_gguf, why_not_deleted_by_tag
+from ovms_py.repository.pull.sources import is_stored_name, stored_gguf
 from ovms_py.repository.pull.staging import Staging
 from ovms_py.serving.suggestions import this_machine
 
@@ -148,27 +148,28 @@ def _remove(given: Namespace) -> None:
     """Only by its whole name. If any name is wrong, nothing is deleted."""
     repository = translate.repository(given)
     stored = stored_names(repository)
-    wanted = list(dict.fromkeys(_to_delete(repository, stored, written) for written in given.models))
-    for name in wanted:
-        modes.delete(given, name)
+    wanted = {_to_delete(repository, stored, written): written.removesuffix(":latest") for written in given.models}
+    for (name, file), written in wanted.items():
+        if not (file and (name, None) in wanted):
+            modes.delete(given, name, file)
         if not given.json:
-            print(f"Deleted {name}")
+            print(f"Deleted {written if file else name}")
     if given.json:
-        print(json.dumps([{"name": name, "path": str(repository / name)} for name in wanted], indent=2))
+        paths = [{"name": name, "path": str(repository / name / (file or ""))} for name, file in wanted]
+        print(json.dumps(paths, indent=2))
 
 
-def _to_delete(repository: Path, stored: list[str], written: str) -> str:
+def _to_delete(repository: Path, stored: list[str], written: str) -> tuple[str, str | None]:
+    """A folder, and the one GGUF file in it that a tag means."""
     name, tags = written.removesuffix(":latest").replace("\\", "/").rstrip("/"), names.tags(repository, stored)
     if name in tags:
-        source = on_hub(name)
-        if reason := why_not_deleted_by_tag(source, repository / source.name):
-            raise SetupError(f"{reason}\nTo be rid of that one alone, delete the file {tags[name]}.")
-        return source.name
+        folder = name.rpartition(":")[0]
+        return folder, tags[name].relative_to(repository / folder).as_posix()
     is_unfinished = is_stored_name(name) and Staging(repository / name).folder.is_dir()
     if name not in stored and not is_unfinished:
         hint = names.nearest(name, [*stored, *tags]) or " `ovms-py ls` shows what it holds."
         raise SetupError(f"{repository} holds no model {name}.{hint}")
-    return name
+    return name, None
 
 
 VERBS: dict[str, Callable[[Namespace], None]] = {

@@ -14,7 +14,7 @@ the model's folder, so any thread or process may make them. A pull has four step
 
 import errno
 import logging
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
@@ -22,14 +22,14 @@ from pathlib import Path
 from ovms_py.errors import SetupError
 from ovms_py.model_files.filesystem import is_in_use, remove_tree
 from ovms_py.model_files.folder import ModelFolder
-from ovms_py.model_files.layout import TEXT_GRAPH, hub_cache_entry, language_graph
+from ovms_py.model_files.layout import TEXT_GRAPH, hub_cache_entry, language_graph, stored_ggufs
 from ovms_py.model_files.provenance import Provenance, Quantisation, read_provenance, record_path, write_provenance
 from ovms_py.progress import Phase, Progress, report
 from ovms_py.repository.config.catalog import list_models
-from ovms_py.repository.config.graph import GRAPH_FILE, read_graph
+from ovms_py.repository.config.graph import GRAPH_FILE, read_graph, write_graph
 from ovms_py.repository.config.model_settings import model_settings
 from ovms_py.repository.export.conversion import NPU_FORMATS, WEIGHT_FORMATS, ExportSettings
-from ovms_py.repository.paths import locked
+from ovms_py.repository.paths import locate, locked
 from ovms_py.repository.pull.build import build_model, convert_gguf, list_files
 from ovms_py.repository.pull.resources import NoRoom
 from ovms_py.repository.pull.sources import NEWEST, FolderFiles, Source, SourceFiles, is_stored_name, stored_gguf
@@ -51,7 +51,7 @@ def pull(source: Source, destination: Path, *, overwrite: bool = False, update: 
     newer revision, and `overwrite` pulls again even if there is none.
     """
     source = replace(source, gguf_filename=stored_gguf(source, destination))
-    if not (overwrite or update) and _is_already_pulled(source, destination):
+    if not (overwrite or update) and is_already_pulled(source, destination):
         _log_what_is_reused(source, destination)
         return False
     refuse_to_write(destination)
@@ -59,7 +59,7 @@ def pull(source: Source, destination: Path, *, overwrite: bool = False, update: 
     staging = Staging(destination)
     with _disk_errors(source, destination), locked(destination):
         staging.recover()
-        if not (overwrite or update) and _is_already_pulled(source, destination):
+        if not (overwrite or update) and is_already_pulled(source, destination):
             staging.clear()
             return False
         return _pull(source, staging, destination, overwrite)
@@ -73,10 +73,12 @@ def recover(destination: Path) -> None:
             staging.recover()
 
 
-def delete(repository: Path, name: str, check: Callable[[], None] | None = None) -> None:
+def delete(
+    repository: Path, name: str, only: Sequence[str] | None = None, check: Callable[[], None] | None = None
+) -> None:
     """Also deletes what an unfinished pull has left. Of a link to a model elsewhere, only the link goes.
 
-    `check` runs under the lock, and may refuse.
+    `only` names the GGUF files to delete, and other weights then stay. `check` runs under the lock, and may refuse.
     """
     folder = repository / name
     if not (is_stored_name(name) and folder.parent.resolve().is_relative_to(repository.resolve())):
@@ -90,7 +92,9 @@ def delete(repository: Path, name: str, check: Callable[[], None] | None = None)
         staging.recover()
         if check:
             check()
-        if name in list_models(repository):
+        if only is not None and (not only or language_graph(folder) or set(stored_ggufs(folder)) - set(only)):
+            _delete_ggufs(staging, folder, only)
+        elif name in list_models(repository):
             holds_model = _holds_model(folder) or numbered_versions(folder) or _graph_leads_to_weights(folder)
             if not (folder.is_symlink() or holds_model):
                 raise SetupError(f"{folder} has a {GRAPH_FILE} but no model that is served here, so it is not deleted.")
@@ -99,6 +103,15 @@ def delete(repository: Path, name: str, check: Callable[[], None] | None = None)
     with suppress(OSError):
         for parent in folder.parents[: len(Path(name).parts) - 1]:
             parent.rmdir()
+
+
+def _delete_ggufs(staging: Staging, folder: Path, files: Sequence[str]) -> None:
+    """A graph that named one of them goes on to serve other weights, with the same settings."""
+    for file in files:
+        staging.delete_gguf(file)
+        if (graph := readable_graph(folder)) and locate(graph.options["models_path"], folder) == locate(file, folder):
+            other = "./" if language_graph(folder) else stored_ggufs(folder)[0]
+            write_graph(folder / GRAPH_FILE, graph.kind, {"models_path": other})
 
 
 def _weights(source: Source, folder: Path) -> Path:
@@ -111,7 +124,7 @@ def _is_there(source: Source, destination: Path) -> bool:
     return not source.gguf_tag and (bool(language_graph(destination)) or any(destination.rglob("*.gguf")))
 
 
-def _is_already_pulled(source: Source, destination: Path) -> bool:
+def is_already_pulled(source: Source, destination: Path) -> bool:
     if not _is_there(source, destination):
         return False
     record = read_provenance(_weights(source, destination))

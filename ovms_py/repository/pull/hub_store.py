@@ -16,8 +16,8 @@ from ovms_py.repository.config.catalog import stored_names
 from ovms_py.repository.config.graph import GRAPH_FILE, write_graph
 from ovms_py.repository.config.model_settings import default_graph
 from ovms_py.repository.export import installer
-from ovms_py.repository.pull import delete, pull
-from ovms_py.repository.pull.sources import NoSuchModel, Source, on_hub, why_not_deleted_by_tag
+from ovms_py.repository.pull import delete, is_already_pulled, pull
+from ovms_py.repository.pull.sources import NoSuchModel, Source, on_hub, stored_gguf
 from ovms_py.repository.pull.staging import Staging
 from ovms_py.repository.pull.user_files import is_link, own_files, readable_graph
 
@@ -49,27 +49,23 @@ class HubStore:
             raise RequestError(str(error)) from None
 
     def why_kept(self, name: str) -> str | None:
-        stored = self._find(name)
-        return self._why_tag_is_kept(name, stored) or _why_kept(stored, self._repository / stored, _QUICK_BYTES)
+        stored, only = self._find(name)
+        return _why_kept(stored, self._repository / stored, only, _QUICK_BYTES)
 
     def delete(self, name: str) -> None:
         def refuse_to_lose_anything() -> None:
-            if reason := self._why_tag_is_kept(name, stored) or _why_kept(stored, self._repository / stored):
+            if reason := _why_kept(stored, self._repository / stored, only):
                 raise Conflict(reason)
 
         def refuse_to_wait(_: Progress) -> None:
             raise Conflict(f"Another program is pulling {stored}. Delete it when that has ended.")
 
-        stored = self._find(name)
+        stored, only = self._find(name)
         try:
             with watching(refuse_to_wait):
-                delete(self._repository, stored, refuse_to_lose_anything)
+                delete(self._repository, stored, only, refuse_to_lose_anything)
         except SetupError as error:
             raise RequestError(str(error)) from None
-
-    def _why_tag_is_kept(self, name: str, stored: str) -> str | None:
-        is_tagged = name.removesuffix(_LATEST) != stored
-        return why_not_deleted_by_tag(_on_hub(name), self._repository / stored) if is_tagged else None
 
     def _as_stored(self, source: Source) -> Source:
         """The hub ignores letter case, so a second spelling must not make a second copy."""
@@ -77,15 +73,22 @@ class HubStore:
         alike = [name for name in stored if name.lower() == source.name.lower()]
         return source if source.name in stored or len(alike) != 1 else replace(source, name=alike[0])
 
-    def _find(self, name: str) -> str:
-        """The name of a stored model, or of an unfinished pull."""
+    def _find(self, name: str) -> tuple[str, list[str] | None]:
+        """A folder's name, and which of its GGUF files are meant. None means all of the model.
+
+        A tag or a revision that is not stored means no file, but only the unfinished pull of it.
+        """
         stored = stored_names(self._repository)
         if name.removesuffix(_LATEST) in stored:
-            return name.removesuffix(_LATEST)
+            return name.removesuffix(_LATEST), None
         with suppress(InvalidRequest):
-            found = self._as_stored(_on_hub(name)).name
-            if found in stored or Staging(self._repository / found).folder.is_dir():
-                return found
+            source = self._as_stored(_on_hub(name))
+            folder = self._repository / source.name
+            source = replace(source, gguf_filename=stored_gguf(source, folder))
+            if source.name in stored and is_already_pulled(source, folder):
+                return source.name, [source.gguf_filename] if source.gguf_filename else None
+            if Staging(folder).folder.is_dir():
+                return source.name, []
         raise NotFound(f"The model {name!r} does not exist.", param="model", code="model_not_found")
 
 
@@ -114,12 +117,12 @@ def _not_from_hub(name: str, folder: Path) -> str | None:
     return None
 
 
-def _why_kept(name: str, folder: Path, largest: float = float("inf")) -> str | None:
+def _why_kept(name: str, folder: Path, only: list[str] | None, largest: float = float("inf")) -> str | None:
     """Files of more than `largest` bytes are taken to be unchanged."""
     problem = None
     if any(record.is_local for model in Staging(folder).finished_models() for record in _records(model).values()):
         problem = "has a conversion of a folder that waits to be installed"
-    elif any(folder.glob("*")) and not (problem := _not_from_hub(name, folder)):
+    elif only != [] and any(folder.glob("*")) and not (problem := _not_from_hub(name, folder)):
         records = _records(folder)
         pulled = {file: digest for record in records.values() for file, digest in (record.files or {}).items()}
         own = set(own_files(folder, pulled, largest))

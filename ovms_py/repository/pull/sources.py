@@ -83,15 +83,6 @@ def stored_gguf(source: Source, folder: Path) -> str | None:
     return pick_gguf(stored_ggufs(folder), source.gguf_tag)
 
 
-def why_not_deleted_by_tag(source: Source, folder: Path) -> str | None:
-    """A deletion takes the whole folder, so a tag may stand for it only if its file is the only one there."""
-    if not source.gguf_tag or not any(folder.glob("*")):
-        return None
-    if not language_graph(folder) and stored_ggufs(folder) == [stored_gguf(source, folder)]:
-        return None
-    return f"{source.name} holds other weights than {source.gguf_tag}. Delete {source.name} to be rid of them all."
-
-
 def is_stored_name(name: str) -> bool:
     """Whether it leads to a folder inside the repository that is not hidden."""
     parts = name.replace("\\", "/").split("/")

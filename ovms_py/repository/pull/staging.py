@@ -21,6 +21,7 @@ from pathlib import Path
 
 from ovms_py.model_files.filesystem import discard, flush, hard_link, make_scratch_folder, move, remove_tree, rename
 from ovms_py.model_files.handover import handover
+from ovms_py.model_files.layout import gguf_parts
 from ovms_py.model_files.provenance import record_path
 from ovms_py.repository.paths import backup_path
 from ovms_py.repository.pull.sources import WEIGHT_SUFFIXES, FolderFiles, SourceFiles
@@ -138,6 +139,13 @@ class Staging:
         with handover(self._destination) as when_free:
             when_free(partial(self._destination.replace, self.model))  # so that nobody sees half a model
             when_free(partial(remove_tree, self.model.parent, 0))
+
+    def delete_gguf(self, first: str) -> None:
+        """With its other parts, and its record."""
+        file = self._destination / first
+        with handover(self._destination) as when_free:
+            for path in (*gguf_parts(file), record_path(file)):
+                when_free(partial(path.unlink, missing_ok=True))
 
     def holds_weights(self) -> bool:
         return any(set(WEIGHT_SUFFIXES) & set(path.suffixes) for path in self._downloads.rglob("*"))

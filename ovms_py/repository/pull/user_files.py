@@ -38,7 +38,7 @@ _METADATA = (
 # What the server derives from a model, and makes again.
 _CACHES = (
     *(".batching-checks", ".int8-activations", ".int8-products", ".positions", ".text-only"),
-    *(".from-embeddings", ".from-ids", ".from-ids-stateful", ".logits-hook"),
+    *(".from-embeddings", ".from-ids", ".from-ids-stateful", ".logits-hook", ".converted"),
 )
 # The options of a graph that suit only the model that they were chosen for.
 _MODEL_OPTIONS = ("tool_parser", "reasoning_parser", "pooling", "draft_models_path")
@@ -62,7 +62,7 @@ def own_files(folder: Path, pulled: Mapping[str, str | None], largest: float) ->
     """Those that the digests in `pulled` do not prove a pull's. One of more than `largest` bytes is not read."""
     for name in _names(folder, folder):
         path, digest = folder / name, pulled.get(name)
-        if PurePosixPath(name).parts[0] in _CACHES:
+        if set(PurePosixPath(name).parts) & set(_CACHES):
             continue
         if not digest or is_link(path) or (path.stat().st_size <= largest and _digest(path) != digest):
             yield name

@@ -128,9 +128,8 @@ def test_each_gguf_file_of_a_folder_is_a_model(capsys):
         (folder / f"chat-{tag}.gguf").write_bytes(b"GGUF")
     main(["ls", "--json"])
     assert {"acme/chat:Q4_K_M", "acme/chat:Q8_0"} <= {it["name"] for it in json.loads(capsys.readouterr().out)}
-    with pytest.raises(SystemExit, match="holds other weights"):
-        main(["rm", "acme/chat:Q8_0"])
-    (folder / "chat-Q4_K_M.gguf").unlink()
+    main(["rm", "acme/chat:Q4_K_M"])
+    assert [file.name for file in folder.glob("*.gguf")] == ["chat-Q8_0.gguf"]
     main(["rm", "acme/chat:Q8_0"])
     assert not folder.exists()
 
