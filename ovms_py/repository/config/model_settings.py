@@ -8,7 +8,14 @@ from typing import Any
 from ovms_py.errors import SetupError
 from ovms_py.kinds import EMBEDDINGS, Kind, describes_eagle3
 from ovms_py.model_files.folder import ModelFolder
-from ovms_py.model_files.layout import TEXT_GRAPH, first_gguf_part, hub_cache_entry, is_vision_export, language_graph
+from ovms_py.model_files.layout import (
+    TEXT_GRAPH,
+    gguf_models,
+    hub_cache_entry,
+    is_vision_export,
+    language_graph,
+    stored_ggufs,
+)
 from ovms_py.repository.config.graph import GRAPH_FILE, Graph, Options, pooling_for_ovms
 from ovms_py.repository.paths import locate
 from ovms_py.repository.recognition import NotServed, recognise, refuse_other_kinds, refuse_other_pipelines
@@ -94,6 +101,8 @@ def _draft(folder: Path, options: Options, main: SchedulerSettings) -> DraftSett
         return None
     scheduler = _scheduler(main, options, prefix="draft_")
     path = current_version(locate(options["draft_models_path"], folder))
+    if not language_graph(path) and stored_ggufs(path):
+        path = locate(_find_weights(path), path)
     return DraftSettings(
         path=path,
         device=options.get("draft_device") or None,
@@ -113,9 +122,7 @@ def _find_weights(folder: Path) -> str:
     refuse_other_kinds(folder, names)
     if language_graph(folder):
         return "./"
-    if hub_cache_entry(folder):  # publishers give a quantisation with several parts a folder of its own
-        names |= {file.relative_to(folder).as_posix() for file in folder.glob("*/*.gguf")}
-    ggufs = sorted(name for name in names if name.endswith(".gguf") and name == first_gguf_part(name))
+    ggufs = stored_ggufs(folder) if hub_cache_entry(folder) else gguf_models(names)
     if len(ggufs) == 1:
         return ggufs[0]
     if ggufs:

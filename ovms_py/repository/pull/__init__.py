@@ -107,8 +107,11 @@ def delete(
 
 def _delete_ggufs(staging: Staging, folder: Path, files: Sequence[str]) -> None:
     """A graph that named one of them goes on to serve other weights, with the same settings."""
+    from ovms_py.engine.genai.gguf.store import discard_conversion  # OpenVINO is slow to import
+
     for file in files:
         staging.delete_gguf(file)
+        discard_conversion(folder / file)
         if (graph := readable_graph(folder)) and locate(graph.options["models_path"], folder) == locate(file, folder):
             other = "./" if language_graph(folder) else stored_ggufs(folder)[0]
             write_graph(folder / GRAPH_FILE, graph.kind, {"models_path": other})

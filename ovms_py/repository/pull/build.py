@@ -59,28 +59,29 @@ def build_model(source: Source, files: SourceFiles, staging: Staging) -> Provena
 
 def convert_gguf(file: Path) -> None:
     """Now, if it needs that, so that its first load is as quick as any other."""
-    from ovms_py.engine.genai.gguf import store
-
     if (model := ModelFolder(file)).why_converted:
+        from ovms_py.engine.genai.gguf import store  # OpenVINO is slow to import
+
         store.converted(model)
 
 
 def _judge_gguf(files: SourceFiles, parts: Sequence[str]) -> int:
     """Refuses what cannot be served, and gives the size of its conversion, if any. Downloads only the headers."""
-    from ovms_py.engine.genai.gguf import store  # OpenVINO is slow to import
-
     label = f"{parts[0]} of {files.name}"
     try:
         headers = [gguf.parse_header(partial(files.start_of, part)) for part in parts]
     except ValueError as error:
         raise SetupError(f"{label} is not a usable GGUF file: {error}. Choose another.") from None
     gguf.check_parts(label, headers, [files.sizes[part] for part in parts])
-    if is_converted := gguf.beyond_the_engine(headers):
-        store.refuse_unservable(label, headers)
+    if not gguf.beyond_the_engine(headers):
+        refuse_unknown_tokenizer(label, headers[0].metadata)
+        return 0
+    from ovms_py.engine.genai.gguf import store
+
+    store.refuse_unservable(label, headers)
     refuse_unknown_tokenizer(label, headers[0].metadata)
-    if is_converted:
-        store.announce(label, headers)
-    return gguf.converted_size(headers) if is_converted else 0
+    store.announce(label, headers)
+    return gguf.converted_size(headers)
 
 
 def _take_ready_model(source: Source, download: Download, model: Path) -> None:

@@ -53,7 +53,7 @@ def with_conversions(load: Load, *, makes_them: bool) -> Load:
         if found := _existing(model, cache_dir):
             return found
         model.check(needs_detokenizer=False)
-        refuse_unservable(model.path, model.gguf_headers)
+        _graph(model.path, model.gguf_headers)
         if not makes_them:
             return model
         announce(model.path, model.gguf_headers)
@@ -63,7 +63,9 @@ def with_conversions(load: Load, *, makes_them: bool) -> Load:
 
 
 def refuse_unservable(label: object, headers: Sequence[gguf.Header]) -> None:
+    """Given whole headers, with the vocabulary."""
     _graph(label, headers)
+    _pieces(label, headers[0])
 
 
 def announce(label: object, headers: Sequence[gguf.Header]) -> None:
@@ -95,13 +97,26 @@ def converted(model: ModelFolder, cache_dir: str | None = None) -> ModelFolder:
     )
 
 
+def discard_conversion(file: Path) -> None:
+    """Of a pulled file, which may already be gone."""
+    with suppress(OSError):
+        _discard_outdated(file.parent / _HOME, file)
+
+
 def vocabulary_graphs(file: Path) -> dict[str, openvino.Model]:
     """The engine's tokenizer for a file that is converted."""
-    header = {key.removeprefix("tokenizer.ggml."): value for key, value in gguf.read_header(file).metadata.items()}
-    to_bytes = byte_level_piece if header["model"] == "gpt2" else sentence_piece
-    tokens = zip(header["tokens"], header["token_type"], strict=True)
-    pieces = [text.encode() if kind == gguf.CONTROL_TOKEN else to_bytes(text) for text, kind in tokens]
-    return vocabulary.graphs(pieces, {key: header[key] for key in ("bos_token_id", "eos_token_id") if key in header})
+    header = gguf.read_header(file)
+    named = {name: header.metadata.get(f"tokenizer.ggml.{name}") for name in ("bos_token_id", "eos_token_id")}
+    return vocabulary.graphs(_pieces(file, header), {name: token for name, token in named.items() if token is not None})
+
+
+def _pieces(label: object, header: gguf.Header) -> list[bytes]:
+    try:
+        model, texts, kinds = (header.metadata[f"tokenizer.ggml.{key}"] for key in ("model", "tokens", "token_type"))
+        to_bytes, tokens = byte_level_piece if model == "gpt2" else sentence_piece, zip(texts, kinds, strict=True)
+        return [text.encode() if kind == gguf.CONTROL_TOKEN else to_bytes(text) for text, kind in tokens]
+    except (AttributeError, KeyError, TypeError, ValueError):
+        raise SetupError(f"{label} has no tokenizer that is whole.\n{gguf.USE_OTHER_WEIGHTS}") from None
 
 
 def _graph(label: object, headers: Sequence[gguf.Header]) -> tuple[openvino.Model, Weights]:
