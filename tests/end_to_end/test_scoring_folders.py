@@ -15,7 +15,7 @@ from ovms_py.kinds import EMBEDDINGS
 from ovms_py.repository.config.graph import read_graph, write_graph
 from scripts.support.launcher import serve, serve_model
 from scripts.support.mock_hub import files_of, running_hub
-from scripts.support.tested_models import TESTED, pulled
+from scripts.support.tested_models import EXACT, TESTED, pulled
 from tests.conftest import SAME_ON_ANY_CPU
 from tests.support.embedders import (
     TEXTS,
@@ -169,4 +169,65 @@ def test_a_reranker_from_ovms_scores_as_our_own_export(tmp_path, layout):
         too_long = ["a " * 1000]
         for name in folders:
             assert scores(name) == scores("own")
-            assert rerank(name, too_long) == rerank("own", too_long)
+            assert rerank(name, too_long) == rerank("own", too_long) | {"model": name}
+
+
+def as_ovms_once_exported(folder, own_export, source, kind, options=""):
+    """For its older calculators: two classic models, which record the config files inside them."""
+    tokenizer = transformers.AutoTokenizer.from_pretrained(source)
+    graphs = {
+        kind: (openvino.Core().read_model(own_export / "openvino_model.xml"), "config.json"),
+        "tokenizer": (convert_tokenizer(tokenizer, add_special_tokens=kind == "embeddings"), "tokenizer_config.json"),
+    }
+    for part, (graph, config) in graphs.items():
+        for key, value in json.loads((own_export / config).read_text()).items():
+            graph.set_rt_info(str(value), ["model_info", key])
+        if "xlm" in folder.name:  # as in the tokenizers of 2024
+            graph.set_rt_info("", "processed_post_processor_template")
+        (folder / part / "2").mkdir(parents=True)
+        (folder / part / "2/model.xml").write_text("an earlier version")
+        openvino.save_model(graph, folder / part / "10/model.xml", compress_to_fp16=False)
+    name = f"{kind.title()}Calculator"
+    options = options and f"node_options: {{ [type.googleapis.com / mediapipe.{name}Options]: {{ {options} }} }}"
+    sessions = 'node { calculator: "OpenVINOModelServerSessionCalculator" }\n' * 2
+    (folder / "graph.pbtxt").write_text(f'{sessions}node {{ calculator: "{name}" {options} }}')
+    listed = [
+        {"name": "t", "base_path": "tokenizer"},
+        {"name": "m", "base_path": kind, "target_device": "CPU", "plugin_config": {"NUM_STREAMS": 1, **EXACT}},
+    ]
+    write_json(folder / "subconfig.json", {"model_config_list": [{"config": entry} for entry in listed]})
+
+
+def test_the_graphs_and_folders_of_ovmss_older_calculators(tmp_path):
+    rerankers = {"bert": (pulled("rerank"), TESTED["rerank"])}
+    rerankers["xlm"] = miniature("xlm-roberta-classifier"), miniature_source("xlm-roberta-classifier")
+    for name, paths in rerankers.items():
+        as_ovms_once_exported(tmp_path / name, *paths, "rerank", "max_allowed_chunks: 3" if name == "bert" else "")
+    options = "normalize_embeddings: false, pooling: MEAN"
+    as_ovms_once_exported(tmp_path / "embedder", pulled("embeddings"), TESTED["embeddings"], "embeddings", options)
+    entries = [{"name": name, "base_path": name} for name in (*rerankers, "embedder")]
+    write_json(tmp_path / "config.json", {"mediapipe_config_list": entries, "model_config_list": []})
+
+    with serve("--config_path", tmp_path / "config.json") as server:
+
+        def rerank(name, texts):
+            return server.http.post("/rerank", json={"model": name, "query": QUERY, "texts": texts, "raw_scores": True})
+
+        for name, (_, source) in rerankers.items():
+            logits = CrossEncoder(str(source)).predict([(QUERY, text) for text in DOCUMENTS], activation_fn=lambda x: x)
+            scores = [rank["score"] for rank in sorted(rerank(name, DOCUMENTS).json(), key=lambda rank: rank["index"])]
+            assert scores == pytest.approx(logits, abs=0.3 if name == "bert" else 0.01)  # 8-bit weights
+        assert rerank("xlm", ["a " * 1600]).is_success
+        assert "more than 3 chunks" in rerank("bert", ["a " * 1600]).text
+        reply = server.openai.embeddings.create(model="embedder", input=TEXTS)
+    found = numpy.array([item.embedding for item in reply.data])
+    lengths = numpy.linalg.norm(found, axis=1)
+    assert lengths.min() > 2
+    assert (found * reference_vectors(TESTED["embeddings"])).sum(1) / lengths == pytest.approx(1, abs=0.005)
+
+    graph = tmp_path / "embedder/graph.pbtxt"
+    before, text = read_graph(graph), graph.read_text()
+    assert (before.options["device"], before.options["plugin_config"]["NUM_STREAMS"]) == ("CPU", 1)
+    write_graph(graph, EMBEDDINGS, {"truncate": True})
+    assert read_graph(graph).options == {**before.options, "truncate": True}
+    assert graph.with_name("graph.pbtxt.previous").read_text() == text

@@ -27,8 +27,8 @@ def load_tokenizer(model: Path) -> genai.Tokenizer:
     if not is_split_export(model):
         return genai.Tokenizer(path_for_genai(model))
     # GenAI finds a tokenizer only under its usual name. From memory, it takes one only together with a detokenizer.
-    silent = openvino.Model([op.result(op.constant(numpy.array([""])))], [op.parameter([-1, -1], numpy.int64)])
-    return genai.Tokenizer(*_read(tokenizer_graph(model)), *_serialised(silent))
+    _, unused = vocabulary.graphs([b"?"], {}).values()
+    return genai.Tokenizer(*_read(tokenizer_graph(model)), *_serialised(unused))
 
 
 class BlankModel:
