@@ -26,6 +26,13 @@ export function setText(node, text) {
   if (node.textContent !== text) node.textContent = text;
 }
 
+/** Likewise for a sentence of the server's, whose `commands` and --flags are set as code. */
+export function setAdvice(node, text) {
+  if (node.textContent === text.replaceAll("`", "")) return;
+  const parts = text.split(/(`[^`]+`|\B--\w+)/).map((part) => part.replaceAll("`", ""));
+  node.replaceChildren(...parts.map((part, index) => (index % 2 ? element("code", {}, part) : part)).filter(Boolean));
+}
+
 /** Opens a dialog, and resolves to the value of the button that closed it. That of Escape is empty. */
 export async function ask(dialog) {
   if (!dialog.open) {

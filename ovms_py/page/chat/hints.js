@@ -18,7 +18,8 @@ function hint(model) {
     return `This goes with ${count(tools, "tool")}. For a description from a small model, switch the tools off.`;
   }
   const seeing = chatModels().find(takesPictures)?.id ?? "a vision model";
+  const images = (attached || earlier) > 1 ? "images" : "image";
   return attached
-    ? `${model.id} takes only text. Remove the ${attached > 1 ? "images" : "image"}, or pick ${seeing}.`
-    : `${model.id} takes only text, so it does not see the ${count(earlier, "image")} in this chat.`;
+    ? `${model.id} takes only text. Remove the ${images}, or pick ${seeing}.`
+    : `${model.id} takes only text, so it does not see the ${images} in this chat.`;
 }

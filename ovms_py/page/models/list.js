@@ -13,7 +13,7 @@ let latest = 0;
 export async function fillList(options) {
   const turn = ++latest;
   const { models } = await get("v1/stored", options);
-  const names = models.map((model) => model.name);
+  const names = models.map((model) => model.name).sort(new Intl.Collator("en").compare);
   const hasChanged = JSON.stringify(names) !== JSON.stringify([...rows.keys()]);
   // Telling what may be deleted reads each model's folder, so a poll asks only if the list has changed.
   if (hasChanged || !permissions || !options?.isPoll) permissions = await get("api/permissions", options);

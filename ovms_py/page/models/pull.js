@@ -1,6 +1,6 @@
 // Getting a model from the hub: the form, the server's suggestions, and the progress of each pull.
 
-import { button, byId, byteSize, capitalised, element, note, setText } from "../dom.js";
+import { button, byId, byteSize, capitalised, element, note, setAdvice, setText } from "../dom.js";
 import { get, streamPull } from "../server.js";
 import { refreshModels } from "./watch.js";
 
@@ -19,11 +19,16 @@ addEventListener("beforeunload", (event) => {
 
 export async function showPulling({ allowed, reason }, storedNames) {
   byId("pull-form").hidden = byId("suggested").hidden = !allowed;
-  setText(byId("pull-refusal"), reason ?? "");
+  setAdvice(byId("pull-refusal"), reason ?? "");
   if (allowed && !suggestions.size) {
     for (const model of (await get("v1/suggested")).models) suggestions.set(model.name, suggestion(model));
     byId("suggested-models").replaceChildren(...suggestions.values());
-    byId("suggested").open = !storedNames.length;
+  }
+  // Only on a change, as the user may have opened or closed the suggestions.
+  const isFirst = allowed && !storedNames.length;
+  if (byId("first-model").hidden === isFirst) {
+    byId("first-model").hidden = !isFirst;
+    byId("suggested").open = isFirst;
   }
   for (const [name, item] of suggestions) item.hidden = storedNames.includes(name);
 }

@@ -1,6 +1,6 @@
 // One model in the list, and its buttons.
 
-import { ask, button, byId, byteSize, count, element, setText } from "../dom.js";
+import { ask, button, byId, byteSize, count, element, setAdvice, setText } from "../dom.js";
 import { send } from "../server.js";
 import { showView } from "../views.js";
 import { chatModels, pick, takesPictures } from "./picker.js";
@@ -33,7 +33,7 @@ export class Row {
     this.#model = model;
     setText(this.#facts, facts(model, chatModel).join(" · "));
     setText(this.#state, state(model).join(" · "));
-    setText(this.#remark, whyNot ?? "");
+    setAdvice(this.#remark, whyNot ?? "");
     setText(this.#error, model.error ?? "");
     this.node.classList.toggle("loaded", Boolean(model.loaded));
     this.#buttons.Chat.hidden = !chatModel;
@@ -92,7 +92,7 @@ function state({ loaded }) {
   const time = unloadsAt && new Date(unloadsAt * 1000).toLocaleTimeString([], { timeStyle: "short" });
   return [
     `Loaded on ${device}`,
-    `${byteSize(memory)} of memory${device === "CPU" ? "" : ", besides the device's own"}`,
+    `${byteSize(memory)} of ${device === "CPU" ? "memory" : "system memory"}`, // a GPU's own is not counted
     context && `context of ${count(context, "token")}`,
     running && `${running} running`,
     waiting && `${waiting} waiting`,

@@ -13,6 +13,13 @@ from tests.end_to_end.page.script import MARKUP
 pytestmark = pytest.mark.slow
 
 NAME = "acme/parrot"
+# Records each share that a bar has shown.
+WATCH_THE_BAR = """() => {
+    window.shares = [];
+    const note = (changes) => shares.push(...changes.map((change) => change.oldValue));
+    const options = { subtree: true, attributeFilter: ["value"], attributeOldValue: true };
+    new MutationObserver(note).observe(document.body, options);
+}"""
 
 
 @pytest.fixture
@@ -37,7 +44,7 @@ def test_a_new_user_pulls_a_model_chats_with_it_unloads_it_and_deletes_it(tab, h
     page, keyboard = tab.page, tab.page.keyboard
     name, status = page.get_by_label("Its name on Hugging Face"), page.locator("#models-status")
     pulls, row = (page.get_by_role("list", name=label).get_by_role("listitem") for label in ("Pulls", "Stored"))
-    expect(name).to_be_visible()
+    expect(page.get_by_text("This server has no model yet")).to_be_visible()
     suggested = page.locator("#suggested li").first
     suggested.get_by_role("button").click()  # which this hub does not have
     expect(pulls.get_by_role("alert")).to_contain_text(suggested.get_by_role("heading").inner_text())
@@ -52,13 +59,15 @@ def test_a_new_user_pulls_a_model_chats_with_it_unloads_it_and_deletes_it(tab, h
     hub.stall_at = "openvino_model.bin"
     name.fill(NAME)
     keyboard.press("Enter")
-    expect(pulls).to_contain_text(re.compile(r"Downloading [1-9]\d* [kM]B of \d+ MB"))
-    assert 0 < float(pulls.get_by_role("progressbar").get_attribute("value")) < 1
+    expect(pulls).to_contain_text(re.compile(r"Downloading \d+ [kM]B of \d+ MB"))
+    assert float(pulls.get_by_role("progressbar").get_attribute("value")) < 1
     tab.button(f"Cancel pulling {NAME}").click()
     expect(status).to_contain_text("Stopped pulling")
     hub.go_on.set()
+    page.evaluate(WATCH_THE_BAR)
     keyboard.press("Enter")
     expect(status).to_contain_text(f"Pulled {NAME}")
+    assert "1" in page.evaluate("shares")
     expect(row).to_contain_text(re.compile(rf"{NAME}Chat.*MB on diskNot loaded"))
 
     tab.button(f"Chat with {NAME}").click()

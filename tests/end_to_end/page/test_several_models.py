@@ -69,7 +69,7 @@ def test_a_dropped_picture_is_described_and_a_model_that_cannot_see_it_says_so(p
     expect(plain.reply).not_to_contain_text("did not see")
 
     plain.picker.select_option("short")
-    expect(hint).to_have_text("short takes only text, so it does not see the 1 image in this chat.")
+    expect(hint).to_have_text("short takes only text, so it does not see the image in this chat.")
     plain.button("Try again").click()
     expect(page.get_by_role("alert")).to_contain_text(re.compile("earlier reply stays.*takes text only"))
     expect(plain.reply.locator(".text")).to_contain_text("circle")
