@@ -115,6 +115,18 @@ MINIATURES = {
         config={"mm_tokens_per_image": 64},
         processor={"image_seq_length": 64},
     ),
+    "internvl": Miniature(
+        "internvl",
+        _in_order("<IMG_CONTEXT>\n"),
+        {"start_image_token": "<img>", "end_image_token": "</img>", "video_token": "<video>"}
+        | dict.fromkeys(("image_token", "context_image_token"), "<IMG_CONTEXT>"),
+        {"model_type": "qwen2"},
+        _PATCHES | {"layer_scale_init_value": 1.0},
+        {"image_processor_type": "GotOcr2ImageProcessorFast", "size": _SQUARE, "max_patches": 12}
+        | {"image_mean": [0.485, 0.456, 0.406], "image_std": [0.229, 0.224, 0.225]},
+        sizes=((150, 290), (100, 100)),
+        processor={"image_seq_length": 16},
+    ),
     "llava": Miniature(
         "llava",
         _IMAGES_FIRST,

@@ -13,6 +13,7 @@ from io_processing.conversation import Conversation, Image, Message
 from ovms_py.engine.genai.guards import at_admission
 from ovms_py.engine.genai.vision import encoder_hook
 from ovms_py.engine.protocol import Generate, Sampling
+from ovms_py.errors import InvalidRequest
 from ovms_py.images.picture import decode
 from ovms_py.processor import read_processor
 from ovms_py.settings import ModelSettings, SchedulerSettings
@@ -74,6 +75,13 @@ def test_qwens_images_are_encoded_one_by_one_as_transformers_encodes_them_togeth
     asked = cases(MINIATURES["qwen3_vl"].sizes)
     expected = replies_of_transformers(vision_source("qwen3_vl"), asked)
     assert vision.compare(vision_miniature("qwen3_vl"), "batching", asked, expected).mismatches == []
+
+
+@pytest.mark.parametrize("setup", ["batching", "stateful"])
+def test_internvls_tiles_give_the_replies_of_transformers(setup):
+    asked = cases(MINIATURES["internvl"].sizes)
+    expected = replies_of_transformers(vision_source("internvl"), asked)
+    assert vision.compare(vision_miniature("internvl"), setup, asked, expected).mismatches == []
 
 
 @pytest.mark.parametrize(("name", "image_bytes"), [("gemma3", 64 * 64 * 4), ("qwen3_vl", 2 * 9 * 64 * 4)])
@@ -182,7 +190,10 @@ def test_another_architecture_is_served_as_text_and_says_so(model, tmp_path, cap
     config = json.loads((folder / "config.json").read_text()) | {"model_type": "mistral3"}
     (folder / "config.json").write_text(json.dumps(config))
     settings = ModelSettings("model", folder)
-    assert not read_processor(settings).takes_images
+    with pytest.raises(InvalidRequest, match=r"takes text only.*its architecture, mistral3"):
+        prompt_images.visible(
+            Conversation([Message("user", "", images=[Image("", "image")])]), read_processor(settings)
+        )
     assert "served as a text model" in caplog.text
     graphs = {file.name for file in plan_of(settings).graph_folder().glob("*model.xml")}
     assert graphs == {"openvino_model.xml"}

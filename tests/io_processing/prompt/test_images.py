@@ -44,6 +44,12 @@ def test_a_spelled_tag_stays_text_beside_a_real_one():
     assert prompt.ids.count(made._format.vocabulary.require("[GO]")) == 1
 
 
+def test_a_tag_may_number_the_images_of_all_turns():
+    turns = showing(user("{a}"), one=0), replace(user("b"), role="assistant"), showing(user("c"), two=0)
+    text = build(PLAIN, *turns, tag=ImageTag("[GO]", "#{number}[GO]", "[GO]")).text
+    assert text.index("#0[GO]{a}") < text.index("#1[GO]c")
+
+
 def test_bare_tags_never_touch():
     prompt = build(PLAIN, showing(user(""), one=0, two=0), tag=ImageTag("[GO]", "[GO]", "[GO]"))
     assert "[GO]\n[GO]" in prompt.text

@@ -18,10 +18,10 @@ any_size = st.tuples(st.integers(1, 65_535), st.integers(1, 64)).flatmap(lambda 
 
 @pytest.fixture(scope="module")
 def vision_of(tmp_path_factory):
-    def read(model_type, processor):
+    def read(model_type, processor, **config):
         folder = tmp_path_factory.mktemp(model_type)
         (folder / VISION_LANGUAGE_GRAPH).touch()
-        (folder / "config.json").write_text(json.dumps({"model_type": model_type}))
+        (folder / "config.json").write_text(json.dumps({"model_type": model_type, **config}))
         (folder / "preprocessor_config.json").write_text(json.dumps(processor))
         return ModelFolder(folder).vision
 
@@ -69,8 +69,11 @@ def test_the_engine_takes_any_image_that_was_fitted_for_qwen_as_it_is(vision_of)
 
 def test_another_architecture_has_no_vision_input(vision_of):
     assert vision_of("mistral3", {}) is None
+    assert vision_of("minicpmv", {}, version=4.5) is None
 
 
 def test_missing_settings_are_named(vision_of):
     with pytest.raises(SetupError, match=r"patch_size.*--text_only"):
         vision_of("gemma4", {})
+    with pytest.raises(SetupError, match=r"sub_GN.*--text_only"):
+        vision_of("phi3_v", {"num_crops": 4})
