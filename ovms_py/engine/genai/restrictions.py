@@ -48,7 +48,10 @@ def restricted(
         # That pipeline picks its tokens without the sampler, which applies grammars.
         conflicts["grammar",] = "guided generation cannot be used with a draft model on an NPU"
     # The engine samples past a grammar when it verifies draft tokens, and EAGLE3 cannot sample at all.
-    if draft.eagle3_mode:  # its own prompt is the model's without the first token
+    if draft.eagle3_mode:
+        # The engine would apply the grammar to the draft too, whose ids are not the model's, and fail for all requests.
+        conflicts["grammar",] = "guided generation cannot be used with an EAGLE3 draft. Serve the model without it"
+        # The draft's prompt is the model's without its first token.
         return replace(limits, conflicts=conflicts, greedy="always", min_prompt=2)
     return replace(limits, conflicts=conflicts, greedy="guided")
 

@@ -37,3 +37,8 @@ def test_a_draft_makes_guided_replies_greedy_and_an_eagle_all():
     drafts = (None, DraftSettings(Path()), DraftSettings(Path(), eagle3_mode=True))
     stated = [restricted(Limits("CPU", "batching"), draft).greedy for draft in drafts]
     assert stated == ["on request", "guided", "always"]
+
+
+def test_an_eagle3_draft_is_spared_what_would_break_its_pipeline():
+    limits = restricted(Limits("CPU", "batching"), DraftSettings(Path(), eagle3_mode=True))
+    assert "EAGLE3" in limits.conflicts["grammar",] and limits.min_prompt == 2
