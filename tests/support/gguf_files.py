@@ -1,39 +1,37 @@
 """Miniature GGUF models with random weights."""
 
+import struct
+
 import gguf
 import numpy as np
 from gguf import GGMLQuantizationType as Type
-from tokenizers.pre_tokenizers import ByteLevel
+
+from scripts.support.gguf_miniatures import TOKENIZER, TOKENS, add_keys, finish
 
 WIDTH, HEADS, KV_HEADS, LAYERS = 256, 4, 2, 2  # the width of a K-quant's block
-TOKENS = ["<|endoftext|>", *sorted(ByteLevel.alphabet()), "ab"]
 
 
-def write(folder, architecture="llama", *, types=None, keys=None, vectors=None, head=64, tensors_a_part=0):
+def write(
+    folder, architecture="llama", *, types=None, keys=None, vectors=None, head=64, tensors_a_part=0, name="model"
+):
     """Gives the file, or its first part.
 
     A matrix is Q8_0, unless `types` has part of its name. `keys` change the header, where None leaves one out.
     `vectors` gives the length of each further tensor by its name, in which {} stands for each layer.
     """
     folder.mkdir(exist_ok=True)
-    out = gguf.GGUFWriter(folder / "model.gguf", architecture, split_max_tensors=tensors_a_part)
-    for key, value in (_keys(head) | (keys or {})).items():
-        if value is not None:
-            kind = gguf.GGUFValueType.UINT32 if type(value) is int else gguf.GGUFValueType.get_type(value)
-            out.add_key_value(key.format(architecture), value, kind)
+    out = gguf.GGUFWriter(folder / f"{name}.gguf", architecture, split_max_tensors=tensors_a_part)
+    add_keys(out, {key.format(architecture): it for key, it in (_keys(head) | (keys or {})).items() if it is not None})
     random = np.random.default_rng(0)
-    for pattern, shape in (_shapes(head) | {name: (size,) for name, size in (vectors or {}).items()}).items():
-        for name in dict.fromkeys(pattern.format(layer) for layer in range(LAYERS)):
+    for pattern, shape in (_shapes(head) | {each: (size,) for each, size in (vectors or {}).items()}).items():
+        for tensor in dict.fromkeys(pattern.format(layer) for layer in range(LAYERS)):
             if len(shape) == 1:
-                out.add_tensor(name, random.normal(1, 0.5, shape).astype(np.float32))
+                out.add_tensor(tensor, random.normal(1, 0.5, shape).astype(np.float32))
             else:
-                kind = Type[next((kind for part, kind in (types or {}).items() if part in name), "Q8_0")]
-                out.add_tensor(name, _matrix(random, shape, kind), raw_dtype=kind)
-    out.write_header_to_file()
-    out.write_kv_data_to_file()
-    out.write_tensors_to_file()
-    out.close()
-    return min(folder.glob("model*.gguf"))
+                kind = Type[next((kind for part, kind in (types or {}).items() if part in tensor), "Q8_0")]
+                out.add_tensor(tensor, random_matrix(random, shape, kind), raw_dtype=kind)
+    finish(out)
+    return min(folder.glob(f"{name}*.gguf"))
 
 
 def _keys(head):
@@ -49,13 +47,7 @@ def _keys(head):
         "{}.attention.layer_norm_rms_epsilon": 1e-5,
         "{}.rope.dimension_count": head,
         "{}.rope.freq_base": 5000.0,
-        "tokenizer.ggml.model": "gpt2",
-        "tokenizer.ggml.pre": "qwen2",
-        "tokenizer.ggml.tokens": TOKENS,
-        "tokenizer.ggml.token_type": [3] + [1] * (len(TOKENS) - 1),
-        "tokenizer.ggml.merges": ["a b"],
-        "tokenizer.ggml.bos_token_id": 0,
-        "tokenizer.ggml.eos_token_id": 0,
+        **TOKENIZER,
     }
 
 
@@ -74,10 +66,28 @@ def _shapes(head):
     }
 
 
-def _matrix(random, shape, kind):
-    if not kind.name.endswith("_K"):
+def random_matrix(random, shape, kind):
+    """The package cannot make most types. Any bytes will do for a block, if they stand for small weights."""
+    if kind.name in ("F32", "F16", "BF16", "Q8_0", "Q4_0", "Q4_1"):
         return gguf.quantize(random.normal(0, 0.08, shape).astype(np.float32), kind)
-    # The package cannot make K-quants. Any bytes will do, if each block's own scales are small.
-    blocks = random.integers(0, 256, (shape[0], shape[1] // WIDTH, gguf.GGML_QUANT_SIZES[kind][1]), np.uint8)
-    blocks.view(np.float16)[..., slice(-1, None) if kind == Type.Q6_K else slice(2)] = 2**-14
-    return blocks.reshape(shape[0], -1)
+    weights, size = gguf.GGML_QUANT_SIZES[kind]
+    blocks = random.integers(0, 256, (4000, size), np.uint8)
+    if kind == Type.NVFP4:  # it has four scales
+        blocks[:, :4] %= 32
+    with np.errstate(all="ignore"):
+        peaks = np.abs(gguf.dequantize(blocks.reshape(1, -1), kind).reshape(len(blocks), -1)).max(axis=1)
+    return random.choice(blocks[(peaks > 0.03) & (peaks < 0.3)], (*shape[:-1], shape[-1] // weights)).reshape(
+        *shape[:-1], -1
+    )
+
+
+def stand_in(content=b""):
+    """A header that a pull accepts, with no tensors, and then any content."""
+
+    def text(value):
+        return struct.pack("<Q", len(value)) + value.encode()
+
+    named = text("general.architecture") + struct.pack("<I", 8) + text("llama")
+    return (
+        b"GGUF" + struct.pack("<IQQ", 3, 0, 2) + named + text("general.file_type") + struct.pack("<II", 4, 7) + content
+    )

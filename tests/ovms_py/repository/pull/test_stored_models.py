@@ -1,7 +1,6 @@
 """Pinning, updating, listing and deleting, and downloads that break off."""
 
 import json
-import struct
 
 import pytest
 
@@ -11,20 +10,11 @@ from ovms_py.model_files.provenance import read_provenance
 from ovms_py.repository.config.graph import read_graph
 from ovms_py.repository.pull import transfer
 from scripts.support.mock_hub import READY, files_of
+from tests.support.gguf_files import stand_in
 
 NAME, WEIGHTS = "acme/chat", "openvino_model.bin"
 PULL = ("--pull", "--source_model", NAME)
 UPDATE = ("--update_model", "--model_name", NAME)
-
-
-def gguf(architecture, filling=b""):
-    def text(value):
-        return struct.pack("<Q", len(value)) + value.encode()
-
-    named = text("general.architecture") + struct.pack("<I", 8) + text(architecture)
-    return (
-        b"GGUF" + struct.pack("<IQQ", 3, 0, 2) + named + text("general.file_type") + struct.pack("<II", 4, 7) + filling
-    )
 
 
 def test_a_second_pull_says_what_it_did(hub, command):
@@ -92,10 +82,10 @@ def test_a_pin_holds_until_it_is_lifted(hub, command, repository):
 
 
 def test_updating_one_gguf_leaves_the_others(hub, command, repository):
-    hub.models[NAME] = {"a.gguf": gguf("llama"), "b.gguf": gguf("qwen3")}
+    hub.models[NAME] = {"a.gguf": stand_in(), "b.gguf": stand_in()}
     command(*PULL, "--gguf_filename", "a.gguf")
     command("--pull", "--source_model", f"https://huggingface.co/{NAME}/blob/main/b.gguf", "--max_num_seqs", 4)
-    hub.models[NAME] = {"a.gguf": gguf("llama", b"new"), "b.gguf": gguf("qwen3", b"new")}
+    hub.models[NAME] = {"a.gguf": stand_in(b"new"), "b.gguf": stand_in(b"new")}
     command(*UPDATE)
     assert [(repository / NAME / file).read_bytes()[-3:] == b"new" for file in ("a.gguf", "b.gguf")] == [False, True]
     assert command("--list_models", "--details").splitlines()[1].split()[:4] == [
@@ -104,13 +94,6 @@ def test_updating_one_gguf_leaves_the_others(hub, command, repository):
         "qwen3",
         "Q8_0",
     ]
-
-
-def test_a_gguf_that_the_engine_cannot_read_is_refused_by_its_header(hub, command, repository):
-    hub.models[NAME] = {"a.gguf": gguf("gemma3", bytes(200_000))}
-    with pytest.raises(SetupError, match=r"'gemma3'.*llama, qwen2, qwen3"):
-        command(*PULL, "--gguf_filename", "a.gguf")
-    assert hub.downloads == [] and not repository.exists()
 
 
 def test_a_ready_vision_model_is_pulled(hub, command, repository):

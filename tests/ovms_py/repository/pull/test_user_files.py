@@ -16,6 +16,7 @@ from ovms_py.model_files.provenance import Check, Provenance, Quantisation, read
 from ovms_py.repository.config.graph import read_graph
 from ovms_py.repository.pull import transfer
 from scripts.support.mock_hub import READY
+from tests.support.gguf_files import stand_in
 
 NAME, WEIGHTS = "acme/chat", "openvino_model.bin"
 PULL = ("--pull", "--source_model", NAME)
@@ -269,7 +270,7 @@ def test_a_draft_model_keeps_the_users_files_too(hub, command, folder):
 def test_a_gguf_file_is_replaced_only_if_it_is_as_pulled(hub, command, folder):
     pull = (*OVERWRITE, "--gguf_filename", "q8/a.gguf")
     for weights in (b"first", b"second"):
-        hub.models[NAME] = {"q8/a.gguf": weights}
+        hub.models[NAME] = {"q8/a.gguf": stand_in(weights)}
         command(*pull)
     assert not saved_copies(folder)
     (folder / "q8/a.gguf").write_bytes(b"with my template")
@@ -278,22 +279,22 @@ def test_a_gguf_file_is_replaced_only_if_it_is_as_pulled(hub, command, folder):
     (folder / "q8/a.gguf.provenance.json").unlink()
     command(*pull)
     assert saved_copies(folder) == {"q8/a.gguf.previous": b"with my template", "q8/a.gguf.previous.2": b"copied here"}
-    assert (folder / "q8/a.gguf").read_bytes() == b"second"
+    assert (folder / "q8/a.gguf").read_bytes() == stand_in(b"second")
 
 
 def test_gguf_files_stay_when_an_export_joins_them(hub, command, folder):
-    hub.models[NAME] = READY | {"a.gguf": b"weights"}
+    hub.models[NAME] = READY | {"a.gguf": stand_in()}
     command(*PULL, "--gguf_filename", "a.gguf", "--max_num_seqs", 4)
     command(*OVERWRITE)
-    assert (folder / "a.gguf").read_bytes() == b"weights" and read_provenance(folder / "a.gguf")
+    assert (folder / "a.gguf").read_bytes() == stand_in() and read_provenance(folder / "a.gguf")
     assert read_graph(folder / "graph.pbtxt").options.items() >= {"models_path": "./", "max_num_seqs": 4}.items()
 
 
 def test_an_interrupted_update_never_leaves_gguf_parts_of_two_revisions(hub, command, folder, monkeypatch):
     first, second = parts = [f"m-0000{number}-of-00002.gguf" for number in (1, 2)]
-    hub.models[NAME] = dict.fromkeys(parts, b"old")
+    hub.models[NAME] = dict.fromkeys(parts, stand_in(b"old"))
     command(*PULL, "--gguf_filename", first)
-    hub.models[NAME], rename = dict.fromkeys(parts, b"new"), Path.replace
+    hub.models[NAME], rename = dict.fromkeys(parts, stand_in(b"new")), Path.replace
 
     def interrupted(path, target):
         if target == folder / first:
@@ -303,7 +304,7 @@ def test_an_interrupted_update_never_leaves_gguf_parts_of_two_revisions(hub, com
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
         patch.setattr(Path, "replace", interrupted)
         command(*UPDATE)
-    assert (folder / second).read_bytes() == b"new" and not (folder / first).exists()
+    assert (folder / second).read_bytes() == stand_in(b"new") and not (folder / first).exists()
     command(*UPDATE)
     assert hub.models[NAME].items() <= read(folder).items() and not saved_copies(folder)
 

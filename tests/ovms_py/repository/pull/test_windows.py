@@ -19,6 +19,7 @@ from ovms_py.repository.pull import hub as hub_module
 from ovms_py.repository.pull.sources import Source
 from ovms_py.settings import ModelSettings
 from scripts.support.mock_hub import READY, files_of
+from tests.support.gguf_files import stand_in
 from tests.support.windows import impose_rules
 
 NAME, WEIGHTS = "acme/chat", "openvino_model.bin"
@@ -168,9 +169,9 @@ def test_a_download_outlives_a_failed_rename(hub, command, folder, programs):
 
 def test_the_parts_of_a_gguf_model_are_replaced_all_or_not_at_all(hub, command, folder, programs):
     first, second = parts = [f"m-0000{number}-of-00002.gguf" for number in (1, 2)]
-    hub.models[NAME] = dict.fromkeys(parts, b"old")
+    hub.models[NAME] = dict.fromkeys(parts, stand_in(b"old"))
     command(*PULL, "--gguf_filename", first)
-    before, hub.models[NAME] = files_of(folder), dict.fromkeys(parts, b"new")
+    before, hub.models[NAME] = files_of(folder), dict.fromkeys(parts, stand_in(b"new"))
     programs.open_files = lambda: [folder / second]
     with pytest.raises(SetupError, match="Access is denied"):
         command(*UPDATE)
