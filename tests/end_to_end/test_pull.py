@@ -19,6 +19,7 @@ from ovms_py.settings import ModelSettings
 from scripts.support.launcher import serve
 from scripts.support.mock_hub import READY, files_of, running_hub
 from scripts.support.processes import is_running, wait_until
+from tests.support.gguf_files import stand_in
 
 pytestmark = pytest.mark.slow
 
@@ -94,8 +95,8 @@ def test_a_draft_model_goes_inside_the_main_one(hub, repository):
 
 def test_only_the_named_gguf_and_its_parts_are_fetched(hub, repository):
     parts = ["q8/m-00001-of-00002.gguf", "q8/m-00002-of-00002.gguf"]
-    hub.models[NAME] = {name: name.encode() for name in ["m-q4.gguf", "m-q5.gguf", *parts]}
-    assert "--gguf_filename: m-q4.gguf, m-q5.gguf" in complaint(hub.pull(NAME, repository))
+    hub.models[NAME] = {name: stand_in(name.encode()) for name in ["m-q4.gguf", "m-q5.gguf", *parts]}
+    assert "It has: m-q4.gguf, m-q5.gguf" in complaint(hub.pull(f"{NAME}:Q2_K", repository))
     assert parts[0] in complaint(hub.pull(NAME, repository, "--gguf_filename", parts[1]))
     for name in (parts[0], "m-q4.gguf"):
         assert hub.pull(NAME, repository, "--gguf_filename", name).returncode == 0
