@@ -3,13 +3,13 @@
 import difflib
 import re
 from collections.abc import Collection, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from ovms_py.cli.terminal import table
 from ovms_py.errors import SetupError
 from ovms_py.model_files.layout import gguf_tags, stored_ggufs
-from ovms_py.repository.pull.sources import NoSuchModel
+from ovms_py.repository.pull.sources import NoSuchModel, on_hub
 from ovms_py.serving.suggestions import KNOWN, Machine, suggestions
 
 SUGGESTED = [model.name for model in KNOWN]
@@ -27,7 +27,7 @@ def tags(repository: Path, stored: Iterable[str]) -> dict[str, Path]:
 
 def find(written: str, *lists: Iterable[str]) -> str | None:
     """In the first list that has it. Letter case, `:latest` and a unique name's organisation may be left out."""
-    wanted, known = written.removesuffix(":latest").replace("\\", "/"), [list(names) for names in lists]
+    wanted, known = _without_host(written).removesuffix(":latest").replace("\\", "/"), [list(names) for names in lists]
     if any(wanted in names for names in known):
         return wanted
     for names in known:
@@ -91,6 +91,14 @@ def advice(verb: str, stored: list[str], machine: Machine) -> str:
         parts.append(f"None of the models that we know fits this machine ({has}).")
     names = [*(stored if verb == "run" else ()), *(model.name for model in fitting), "ORG/NAME"]
     return "\n\n".join([*parts, f"Try: ovms-py {verb} {names[0]}"])
+
+
+def _without_host(written: str) -> str:
+    """Unless the URL also picks a revision or a file."""
+    with suppress(SetupError):
+        if not ((source := on_hub(written)).revision or source.gguf_filename):
+            return source.served_name
+    return written
 
 
 def _stem(name: str) -> str:

@@ -82,6 +82,8 @@ def test_a_mistake_gets_one_line(capsys, line, said):
         ("a/Chat", "a/Chat"),
         ("a/chat:latest", "a/Chat"),
         ("CHAT", "a/Chat"),
+        ("hf.co/a/Chat", "a/Chat"),
+        ("a/Chat@v2", None),
         ("granite-4.0-350m", GRANITE),
         ("b/chat", None),
     ],
