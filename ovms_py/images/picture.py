@@ -17,7 +17,7 @@ Image.MAX_IMAGE_PIXELS = limits.JPEG_PIXELS // 2  # Pillow warns above this, and
 warnings.filterwarnings("ignore", module=r"PIL\.")  # the flaws of a client's file are nothing for the log
 
 _FORMATS = ("PNG", "JPEG", "WEBP", "GIF", "BMP", "AVIF")  # JPEG takes in MPO
-_JPEG_START, _JPEG_END = b"\xff\xd8", b"\xff\xd9"
+_JPEG_START, _JPEG_END, _JPEG_TABLES, _JPEG_SCAN_HEADER = b"\xff\xd8", b"\xff\xd9", b"\xff\xc4", b"\xff\xda"
 _JPEG_SCAN = re.compile(rb"\xff\xda\x00[\x08\x0a\x0c\x0e]")
 _UPRIGHT = {
     2: Image.Transpose.FLIP_LEFT_RIGHT,
@@ -43,7 +43,7 @@ def decode(file: bytes) -> Picture:
     """The format is told from the bytes. An animation gives its first frame. Raises Unusable."""
     is_cut = file.startswith(_JPEG_START) and not _has_end(file)
     try:
-        with Image.open(io.BytesIO(file + _JPEG_END if is_cut else file), formats=_FORMATS) as opened:
+        with Image.open(io.BytesIO(_with_end(file) if is_cut else file), formats=_FORMATS) as opened:
             _check_size(opened, file)
             size = _kept_size(*opened.size)
             opened.draft(None, size)
@@ -81,7 +81,14 @@ def _check_size(image: Image.Image, file: bytes) -> None:
 
 def _has_end(jpeg: bytes) -> bool:
     """A thumbnail has an end of its own, but that comes before the last scan."""
-    return jpeg.rfind(_JPEG_END) > jpeg.rfind(b"\xff\xda")
+    return jpeg.rfind(_JPEG_END) > jpeg.rfind(_JPEG_SCAN_HEADER)
+
+
+def _with_end(jpeg: bytes) -> bytes:
+    """A progressive JPEG has tables and a header before each scan. One of those that is itself cut is dropped."""
+    last = max(jpeg.rfind(_JPEG_TABLES), jpeg.rfind(_JPEG_SCAN_HEADER))
+    length = max(int.from_bytes(jpeg[last + 2 : last + 4]), 2)
+    return (jpeg if last + 2 + length <= len(jpeg) else jpeg[:last]) + _JPEG_END
 
 
 def _lacks_rows(jpeg: Image.Image) -> bool:

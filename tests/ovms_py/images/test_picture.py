@@ -76,10 +76,10 @@ def test_a_windows_screenshot_with_an_alpha_mask(alphas, first):
     assert shows(bmp(2, -2, 32, 3, masks, pixels, header_size=124), first, GREEN, BLUE, WHITE)
 
 
-@pytest.mark.parametrize("missing", [1, 2, 3, 40])
 @pytest.mark.parametrize("options", [{}, {"progressive": True}, {"comment": b"\xff\xd9 as a thumbnail ends"}], ids=str)
-def test_a_jpeg_without_its_last_bytes(missing, options):
-    assert shows(saved(quarters(640, 480), "JPEG", **options)[:-missing], RED, GREEN, BLUE, WHITE)
+def test_a_jpeg_without_its_last_bytes(options):
+    file = saved(quarters(320, 240), "JPEG", **options)
+    assert all(shows(file[:-missing], RED, GREEN, BLUE, WHITE) for missing in range(1, 70))
 
 
 def test_a_whole_jpeg_may_be_grey():
@@ -165,6 +165,7 @@ def test_a_file_that_cannot_be_used_gets_the_cause(file, cause):
         decode(file)
 
 
+@pytest.mark.filterwarnings("ignore::PIL.Image.DecompressionBombWarning")
 @fuzzed(150)
 @given(st.sampled_from(KINDS), st.integers(0, 700), st.binary(min_size=1, max_size=4))
 def test_a_damaged_file_is_decoded_or_refused(kind, at, damage):

@@ -50,11 +50,35 @@ def wary(processor):
     return replace(processor, encode=encode)
 
 
-@pytest.mark.parametrize(("query", "document", "label"), [("a", HUGE, "documents"), (HUGE, "a", "query")], ids=[1, 2])
-def test_a_huge_text_is_refused_without_being_encoded_whole(settings, wary, query, document, label):
-    with pytest.raises(InvalidRequest, match=r"has \d+ characters") as raised:
-        RerankerInputs(settings, wary).tasks(query, [document])
-    assert (raised.value.param, raised.value.code) == (label, "context_length_exceeded")
+def test_a_huge_query_is_cut_and_a_huge_document_split_without_being_encoded_whole(settings, processor, wary):
+    document = "".join(f"Line {number}:  caf\u00e9s,\n\tand so on. " for number in range(2000))
+    tasks, owners = RerankerInputs(settings, wary).tasks(HUGE, ["", document])
+    empty, *rows = (list(row) for task in tasks for row in task.ids)
+    half = processor.context_length // 2
+    assert empty == processor.encode(HUGE[:99_999])[:half] and all(row[:half] == empty for row in rows)
+    assert [token for row in rows for token in row[half:]] == processor.encode(document)
+    assert owners == [0] + [1] * len(rows) and {len(row) for row in rows[:-1]} == {processor.context_length}
+
+
+def test_each_chunk_ends_as_the_prompt_that_the_client_wrote_for_a_decoder(settings, processor):
+    end = "<|im_end|>\n<|im_start|>assistant\n"
+    (task,), _ = RerankerInputs(settings, replace(processor, context_length=20)).tasks("a", [" word" * 20 + end])
+    assert [list(row) for row in task.ids] == [processor.encode("a" + " word" * count + end) for count in (13, 7)]
+
+
+def test_too_many_chunks_are_refused_before_the_rest_is_encoded(settings, processor):
+    encoded = []
+
+    def encode(text, **options):
+        encoded.append(text)
+        return processor.encode(text, **options)
+
+    inputs = RerankerInputs(replace(settings, max_allowed_chunks=3), replace(processor, encode=encode))
+    assert inputs.tasks("a", ["b"] * 3)[1] == [0, 1, 2]
+    for documents in (["b"] * 4, [HUGE]):
+        with pytest.raises(InvalidRequest, match=r"more than 3 chunks.*--max_allowed_chunks"):
+            inputs.tasks("a", documents)
+    assert sum(map(len, encoded)) < len(HUGE) / 4
 
 
 def test_a_huge_text_is_truncated_without_being_encoded_whole(settings, processor, wary):

@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from ovms_py.errors import SetupError
-from ovms_py.kinds import EMBEDDINGS, TEXT
+from ovms_py.kinds import EMBEDDINGS, RERANK, TEXT
 from ovms_py.repository.config.graph import Graph, read_graph, write_graph
 from ovms_py.repository.config.model_settings import model_settings
 from ovms_py.repository.recognition import NotServed
@@ -176,6 +176,17 @@ def test_retrieval_graphs_use_ovms_field_names(path):
         normalize=False,
         truncate=True,
     )
+
+
+def test_a_rerankers_limits(path):
+    write_graph(path, RERANK, {"models_path": "./", "max_allowed_chunks": 7, "max_position_embeddings": 128})
+    model = model_settings("m", path.parent, read_graph(path), None)
+    assert (model.max_allowed_chunks, model.max_context) == (7, 128)
+
+
+def test_an_older_calculator_without_its_models_is_told_where_they_belong(path):
+    with pytest.raises(SetupError, match=r"rerank/1/model\.xml or tokenizer/1/model\.xml"):
+        read(path, 'node { calculator: "RerankCalculator" }')
 
 
 @fuzzed(100)
