@@ -50,7 +50,10 @@ class HubStore:
 
     def why_kept(self, name: str) -> str | None:
         stored, only = self._find(name)
-        return _why_kept(stored, self._repository / stored, only, _QUICK_BYTES)
+        try:
+            return _why_kept(stored, self._repository / stored, only, _QUICK_BYTES)
+        except OSError as error:
+            return f"The files of {stored} cannot be read: {error.strerror}."
 
     def delete(self, name: str) -> None:
         def refuse_to_lose_anything() -> None:
