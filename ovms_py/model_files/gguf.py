@@ -25,6 +25,7 @@ TYPES |= {21: ("IQ3_S", 256, 110), 22: ("IQ2_S", 256, 82), 23: ("IQ4_XS", 256, 1
 TYPES |= {34: ("TQ1_0", 256, 54), 35: ("TQ2_0", 256, 66), 39: ("MXFP4", 32, 17), 40: ("NVFP4", 64, 36)}
 FLOAT_TYPES, FOUR_BIT_TYPES = ("F32", "F16", "BF16"), ("Q4_0", "Q4_1", "Q4_K")
 # For each weight after a conversion, with its share of the scales. OpenVINO has no kernel for the other types.
+# It has one for MXFP4, but not in a mixture of experts, which is where files use that.
 _CONVERTED_BITS = {"F32": 32, "F16": 16, "BF16": 16, "Q8_0": 8.5, "Q4_0": 4.5, "Q4_1": 5, "Q4_K": 5}
 
 NORMAL_TOKEN, UNKNOWN_TOKEN, CONTROL_TOKEN, USER_TOKEN = 1, 2, 3, 4  # in tokenizer.ggml.token_type

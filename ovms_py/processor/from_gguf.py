@@ -91,7 +91,7 @@ def _build_tokenizer(header: dict[str, Any]) -> Tokenizer:
     tokenizer = _byte_level(header) if kind == "gpt2" else _sentencepiece(header)
     tokenizer.add_tokens(
         [
-            AddedToken(text, special=sort != USER_TOKEN, normalized=False)
+            AddedToken(text, special=sort != USER_TOKEN, normalized=False, rstrip=_swallows_blanks(header, text))
             for text, sort in zip(tokens, header["token_type"], strict=True)
             if sort in (UNKNOWN_TOKEN, CONTROL_TOKEN, USER_TOKEN)
         ]
@@ -100,6 +100,15 @@ def _build_tokenizer(header: dict[str, Any]) -> Tokenizer:
         start = [("start", header["bos_token_id"])]
         tokenizer.post_processor = processors.TemplateProcessing(single="start $A", special_tokens=start)
     return tokenizer
+
+
+def _is_phi3(header: dict[str, Any]) -> bool:
+    """GGUF has no keys for what its tokenizer does after a control token."""
+    return header.get("general.architecture") == "phi3" and header["model"] == "llama"
+
+
+def _swallows_blanks(header: dict[str, Any], token: str) -> bool:
+    return _is_phi3(header) and token not in ("<unk>", "<s>", "<|endoftext|>")
 
 
 def _byte_level(header: dict[str, Any]) -> Tokenizer:
@@ -122,7 +131,8 @@ def _sentencepiece(header: dict[str, Any]) -> Tokenizer:
     tokenizer = Tokenizer(models.BPE(ids, merges, byte_fallback=True))
     steps = [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse()]
     adds_space = header.get("add_space_prefix", True)
-    tokenizer.pre_tokenizer = pre_tokenizers.Metaspace(prepend_scheme="first" if adds_space else "never", split=False)
+    scheme = "never" if not adds_space else "always" if _is_phi3(header) else "first"
+    tokenizer.pre_tokenizer = pre_tokenizers.Metaspace(prepend_scheme=scheme, split=False)
     tokenizer.decoder = decoders.Sequence([*steps, decoders.Strip(" ", left=int(adds_space))])
     return tokenizer
 

@@ -1,7 +1,8 @@
 """A tiny random GGUF model of each architecture, with what llama.cpp computes from it.
 
 The headers in gguf_miniatures.jsonl are those that llama.cpp's converter wrote for miniatures from transformers, and
-for `deci` a Llama's with parts of layers taken out. `scripts/check gguf record` writes the log-probabilities.
+for `deci` a Llama's with parts of layers taken out. They lack two settings that llama.cpp ignores: Phi-3's
+window and `yarn_truncate`. `scripts/check gguf record` writes the log-probabilities.
 """
 
 import json

@@ -81,13 +81,13 @@ def random_matrix(random, shape, kind):
     )
 
 
-def stand_in(content=b""):
+def stand_in(content=b"", architecture="llama"):
     """A header that a pull accepts, with no tensors, and then any content."""
 
     def text(value):
         return struct.pack("<Q", len(value)) + value.encode()
 
-    named = text("general.architecture") + struct.pack("<I", 8) + text("llama")
+    named = text("general.architecture") + struct.pack("<I", 8) + text(architecture)
     return (
         b"GGUF" + struct.pack("<IQQ", 3, 0, 2) + named + text("general.file_type") + struct.pack("<II", 4, 7) + content
     )

@@ -60,9 +60,14 @@ def _unpacked(kind: str, rows: Bytes) -> tuple[Bytes, Floats, Floats]:
         packed = packed.reshape(-1, GROUP)
     else:  # 16 bytes hold a group's two halves
         lowest, packed = -8 * scales if kind == "Q4_0" else factors[:, 1:].astype(np.float32), blocks[:, -16:]
-    codes = np.concatenate([packed & 15, packed >> 4], axis=1)
-    return codes.reshape(-1, GROUP), scales.reshape(-1, 1), lowest.reshape(-1, 1)
+    return _nibbles(packed), scales.reshape(-1, 1), lowest.reshape(-1, 1)
+
+
+def _nibbles(packed: Bytes) -> Bytes:
+    """GGUF packs the first half of a row in the low bits, and the second half in the high ones."""
+    return np.concatenate([packed & 15, packed >> 4], axis=1).reshape(-1, GROUP)
 
 
 def _paired(codes: Bytes) -> Bytes:
+    """OpenVINO packs neighbours."""
     return codes[:, 0::2] | codes[:, 1::2] << 4

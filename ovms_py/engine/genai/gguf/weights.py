@@ -107,7 +107,7 @@ class Weights:
         is a product of its own, with the sums of the groups of inputs, which is 32 times smaller.
         """
         kind, shape = self.tensor(name).kind, self._shape(self.tensor(name), rows)
-        if kind not in FOUR_BIT_TYPES or kind == "Q4_0" or __import__("os").environ.get("GGUF_ZP"):
+        if kind not in FOUR_BIT_TYPES or kind == "Q4_0":
             return op.matmul(inputs, self.matrix(name, rows), False, True)
         codes, groups = _grouped(shape)
         layouts = (ov.Type.i4, codes), groups, (ov.Type.f16, codes[:-1])

@@ -82,10 +82,10 @@ def test_a_pin_holds_until_it_is_lifted(hub, command, repository):
 
 
 def test_updating_one_gguf_leaves_the_others(hub, command, repository):
-    hub.models[NAME] = {"a.gguf": stand_in(), "b.gguf": stand_in()}
+    hub.models[NAME] = {"a.gguf": stand_in(), "b.gguf": stand_in(b"", "qwen3")}
     command(*PULL, "--gguf_filename", "a.gguf")
     command("--pull", "--source_model", f"https://huggingface.co/{NAME}/blob/main/b.gguf", "--max_num_seqs", 4)
-    hub.models[NAME] = {"a.gguf": stand_in(b"new"), "b.gguf": stand_in(b"new")}
+    hub.models[NAME] = {"a.gguf": stand_in(b"new"), "b.gguf": stand_in(b"new", "qwen3")}
     command(*UPDATE)
     assert [(repository / NAME / file).read_bytes()[-3:] == b"new" for file in ("a.gguf", "b.gguf")] == [False, True]
     assert command("--list_models", "--details").splitlines()[1].split()[:4] == [
