@@ -1,0 +1,1 @@
+"""Real apps, run by their recipes in docs/clients.md."""
