@@ -93,7 +93,7 @@ class ModelFolder:
     def graph(self) -> GraphFacts:
         """Of the language model."""
         if self.is_gguf:
-            return graph_facts.of_gguf(self.gguf_headers[0].metadata)
+            return graph_facts.of_gguf(self.gguf_headers)
         return _read_graph(self.graph_file) if self.graph_file else GraphFacts()
 
     @cached_property

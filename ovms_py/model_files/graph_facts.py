@@ -5,8 +5,9 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
 from xml.etree import ElementTree
+
+from ovms_py.model_files.gguf import Header
 
 _ELEMENTS = {"f32": "fp32", "f16": "fp16", "i8": "int8", "u8": "int8", "i4": "int4", "u4": "int4"}
 _SMALLEST_GROUP = 10
@@ -73,20 +74,27 @@ def of_xml(file: Path) -> GraphFacts:
     )
 
 
-def of_gguf(metadata: Mapping[str, Any]) -> GraphFacts:
+def of_gguf(parts: Sequence[Header]) -> GraphFacts:
     """Exact for a file that the engine reads itself. Any other gets its facts from its conversion, once it has one."""
+    settings, tensors = parts[0].settings, {name: it for part in parts for name, it in part.tensors.items()}
+    convolutions = [it for name, it in tensors.items() if name.endswith(("shortconv.conv.weight", "ssm_conv1d.weight"))]
 
     def number(key: str, default: int = 1) -> int:
-        value = metadata.get(f"{metadata.get('general.architecture')}.{key}")
+        value = settings.get(key)
+        if isinstance(value, list):  # one for each layer
+            value = max((each for each in value if isinstance(each, int)), default=0)
         return value if isinstance(value, int) and 0 < value < 2**20 else default
 
     queries, precision = number("attention.head_count"), None
-    if isinstance(file_type := metadata.get("general.file_type"), int):
+    if isinstance(file_type := settings.get("general.file_type"), int):
         precision = _GGUF_TYPES.get(file_type)
     size = number("attention.key_length", number("embedding_length") // queries)
     layer = [Heads(number("attention.head_count_kv", queries), size, are_keys) for are_keys in (True, False)]
     return GraphFacts(
-        layer * number("block_count"),
+        layer * (number("block_count") - len(convolutions)),
+        state_values=sum(
+            math.prod(it.shape) + number("ssm.inner_size", 0) * number("ssm.state_size") for it in convolutions
+        ),
         precision=precision,
         has_4_bit_weights=(precision or "").startswith("Q4"),
         runtime_options={"KV_CACHE_PRECISION": "f16"} if precision in ("F32", "F16") else {},

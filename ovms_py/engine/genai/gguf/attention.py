@@ -131,6 +131,8 @@ class Attention:
 def _projections(block: Block, queries: int, keys: int) -> dict[str, tuple[str, np.ndarray]]:
     """The matrix and its rows, for the queries, keys and values. Without a matrix of their own, values are as keys."""
     if block.has("attn_qkv"):
+        if block.shape("attn_qkv")[0] <= queries + keys:
+            raise Unservable(f"has {block.shape('attn_qkv')[0]} rows of attention, too few for the heads in its header")
         rows = np.split(block.rows("attn_qkv"), [queries, queries + keys])
         return {part: ("attn_qkv", its) for part, its in zip("qkv", rows, strict=True)}
     names = {"q": "attn_q", "k": "attn_k", "v": "attn_v"}

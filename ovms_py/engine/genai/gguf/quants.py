@@ -5,9 +5,7 @@ Each function takes the bytes of some rows, and gives the arrays that stand for 
 
 from typing import Any
 
-import gguf
 import numpy as np
-from gguf.quants import Q4_K
 from numpy.typing import NDArray
 
 GROUP = 32
@@ -18,6 +16,8 @@ Arrays = tuple[NDArray[Any], ...]
 
 
 def floats(kind: str, rows: Bytes) -> Floats:
+    import gguf  # it can take a second to import, which every worker would pay
+
     return np.asarray(gguf.dequantize(rows, gguf.GGMLQuantizationType[kind]), np.float32)
 
 
@@ -51,11 +51,13 @@ def four_bits_with_zero_points(kind: str, rows: Bytes) -> Arrays:
 
 def _unpacked(kind: str, rows: Bytes) -> tuple[Bytes, Floats, Floats]:
     """A row for each group: its integers from 0 to 15, its scale, and what 0 stands for."""
+    import gguf
+
     blocks = rows.reshape(-1, gguf.GGML_QUANT_SIZES[gguf.GGMLQuantizationType[kind]][1])
     factors = blocks[:, :4].view(np.float16)
     scales = factors[:, :1].astype(np.float32)
     if kind == "Q4_K":  # 32 bytes hold two groups
-        steps, minimums = Q4_K.get_scale_min(blocks[:, 4:16])
+        steps, minimums = gguf.quants.Q4_K.get_scale_min(blocks[:, 4:16])
         scales, lowest, packed = scales * steps, -factors[:, 1:].astype(np.float32) * minimums, blocks[:, 16:]
         packed = packed.reshape(-1, GROUP)
     else:  # 16 bytes hold a group's two halves
