@@ -219,6 +219,7 @@ def test_the_graphs_and_folders_of_ovmss_older_calculators(tmp_path):
             assert scores == pytest.approx(logits, abs=0.3 if name == "bert" else 0.01)  # 8-bit weights
         assert rerank("xlm", ["a " * 1600]).is_success
         assert "more than 3 chunks" in rerank("bert", ["a " * 1600]).text
+        assert server.openai.embeddings.create(model="embedder", input="a " * 900).usage.total_tokens == 512
         reply = server.openai.embeddings.create(model="embedder", input=TEXTS)
     found = numpy.array([item.embedding for item in reply.data])
     lengths = numpy.linalg.norm(found, axis=1)
@@ -228,6 +229,6 @@ def test_the_graphs_and_folders_of_ovmss_older_calculators(tmp_path):
     graph = tmp_path / "embedder/graph.pbtxt"
     before, text = read_graph(graph), graph.read_text()
     assert (before.options["device"], before.options["plugin_config"]["NUM_STREAMS"]) == ("CPU", 1)
-    write_graph(graph, EMBEDDINGS, {"truncate": True})
-    assert read_graph(graph).options == {**before.options, "truncate": True}
+    write_graph(graph, EMBEDDINGS, {"max_context": 64})
+    assert read_graph(graph).options == {**before.options, "max_context": 64}
     assert graph.with_name("graph.pbtxt.previous").read_text() == text

@@ -31,6 +31,8 @@ def implied_options(folder: Path, kind: Kind) -> dict[str, Any]:
             "is not beside it. Move the two models there, or pull the model again with --overwrite_models."
         )
     path, options = folder / _SUBCONFIG, dict[str, Any](models_path="./")
+    if kind == EMBEDDINGS:
+        options["truncate"] = True  # as its tokenizer did in OVMS
     for entry in read_config(path).entries if path.exists() else ():
         if entry.folder(path).name == kind.name:
             given = entry.model_extra or {}
