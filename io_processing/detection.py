@@ -24,6 +24,7 @@ class Verdict(Generic[F]):
     parser: str | F | None  # a name, or else a format that was learned from the template
     reason: str
     built_in_tools: bool = False
+    is_guess: bool = False  # only the vocabulary speaks for it, which a model may share with others of its family
 
     def __str__(self) -> str:
         return f"{self.name or 'none'} ({self.reason})"
@@ -66,7 +67,7 @@ def detect_reasoning_parser(
     for finding, place in places.items():
         for format in formats:
             if isinstance(format.syntax, ThinkTags) and (tags := [tag for tag in format.syntax.tags if tag in place]):
-                return Verdict(format.name, f"{finding} {tags[0]}")
+                return Verdict(format.name, f"{finding} {tags[0]}", is_guess=place is vocabulary.control_tokens)
     return Verdict(None, "neither the template nor the vocabulary has reasoning tags")
 
 

@@ -34,7 +34,9 @@ class Objects:
         if least > max(len(required), 1):
             self._schema.defer(constraints.place_of("minProperties"), "above 1, it needs as many required keys")
         if not members:
-            inside = NEVER if most == 0 else rules.separated(other, comma, most)
+            # A key may come twice, so counting them only steers the model, and a check has the last word.
+            more = max(least - 1, 0) if self._schema.is_checked and (most is None or least <= most) else 0
+            inside = NEVER if most == 0 else other + rules.repeat(comma + other, more, most and most - 1)
             return notation.object(rules, inside, or_empty=not least)
         if most is not None and most < len(members):
             self._schema.defer(constraints.place_of("maxProperties"), "it is below the number of properties")

@@ -1,8 +1,12 @@
-"""Code completion on granite-4.0-350m, against transformers."""
+"""Code completion, against transformers, and checked schemas on granite-4.0-350m."""
+
+import shutil
 
 import ollama
 import pytest
+from pydantic import BaseModel, HttpUrl
 
+from scripts.support import playback
 from scripts.support.launcher import MODEL, serve_model
 from scripts.support.tested_models import TESTED, pulled
 from tests.conftest import SAME_ON_ANY_CPU
@@ -23,17 +27,20 @@ def server():
 @pytest.fixture(scope="module")
 def reference():
     """The number of the prompt's tokens, and the middle."""
-    from transformers import AutoModelForCausalLM, AutoTokenizer
+    from transformers import AutoModelForCausalLM, PreTrainedTokenizerFast
 
-    tokenizer = AutoTokenizer.from_pretrained(TESTED["granite"])
-    model, ids = AutoModelForCausalLM.from_pretrained(TESTED["granite"], dtype="float32"), tokenizer(WRITTEN).input_ids
-    *middle, end = model.generate(**tokenizer(WRITTEN, return_tensors="pt"), max_new_tokens=24)[0, len(ids) :].tolist()
+    # AutoTokenizer puts GPT-2's rule for words in place of the one in the model's tokenizer.json.
+    tokenizer = PreTrainedTokenizerFast.from_pretrained(TESTED["granite"])
+    model = AutoModelForCausalLM.from_pretrained(TESTED["granite"], dtype="float32")
+    [ids] = prompt = tokenizer(WRITTEN, return_tensors="pt").input_ids
+    # transformers 5.5 fails with a cache for a Granite that has no Mamba layer.
+    *middle, end = model.generate(prompt, max_new_tokens=24, use_cache=False)[0, len(ids) :].tolist()
     assert end == tokenizer.eos_token_id
     return len(ids), tokenizer.decode(middle)
 
 
 def complete(server, **fields):
-    return server.openai.completions.create(model=MODEL, **{"temperature": 0, "max_tokens": 24} | fields)
+    return server.openai.completions.create(model=MODEL, temperature=0, max_tokens=24, **fields)
 
 
 @pytest.mark.parametrize("fields", [{"prompt": PREFIX, "suffix": SUFFIX}, {"prompt": WRITTEN}], ids=["suffix", "raw"])
@@ -58,3 +65,24 @@ def test_a_token_that_ends_a_middle_stops_it_unseen(server, fields, token):
     [[forced]] = server.http.post("/v3/tokenize", json={"model": MODEL, "text": [token]}).json()["tokens"]
     reply = complete(server, **fields, logit_bias={forced: 100})
     assert (reply.choices[0].text, reply.choices[0].finish_reason, reply.usage.completion_tokens) == ("", "stop", 1)
+
+
+def test_a_model_that_only_has_the_tokens_for_reasoning_answers_in_its_format(server):
+    class Library(BaseModel):
+        page: HttpUrl
+
+    client, schema = ollama.Client(server.url, trust_env=False), Library.model_json_schema()
+    for seed in range(4):
+        reply = client.generate(
+            MODEL, "Name a library's web page.", format=schema, options={"seed": seed, "num_predict": 3}
+        )
+        assert reply.response.startswith("{") and not reply.thinking
+    reply = client.generate(MODEL, "Give Wikipedia's URL as JSON.", format=schema, options={"temperature": 0})
+    assert "wikipedia" in Library.model_validate_json(reply.response).page.host
+
+
+def test_a_base_model_continues_a_prompt_that_is_not_marked_raw(tmp_path):
+    play = playback.build({"code": " = 1"}, after_cue="")
+    folder = shutil.copytree(play.folder, tmp_path / "base", ignore=shutil.ignore_patterns("chat_template.*"))
+    with serve_model(folder) as server:
+        assert ollama.Client(server.url, trust_env=False).generate(MODEL, play.cue("code")).response == " = 1"

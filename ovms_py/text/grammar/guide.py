@@ -22,7 +22,7 @@ _log = logging.getLogger(__name__)
 class Guide:
     def __init__(self, settings: ModelSettings, processor: Processor, preflight: Preflight) -> None:
         self._guides_tools = settings.enable_tool_guided_generation
-        self._format = processor.output_format
+        self._processor, self._format = processor, processor.output_format
         self._preflight = preflight
 
     async def grammar(self, request: Request, prompt: Prompt, limits: Limits) -> Grammar | None:
@@ -38,7 +38,7 @@ class Guide:
         if not is_asked_for and not (self._guides_tools and tools):
             return None
         demand = Demand(
-            markup=Markup.of(self._format, prompt.handover) if prompt.handover else Markup(),
+            markup=self._markup(request, prompt),
             tools=[replace(tool, description="") for tool in tools],
             must_call=must_call,
             several_calls=request.parallel_tool_calls and isinstance(request.tool_choice, str),
@@ -63,6 +63,13 @@ class Guide:
         if request.response_format:
             return await self.grammar(request, replace(prompt, tools=()), limits)
         return Grammar(words_first(self._format.syntaxes), (), 0, None)
+
+    def _markup(self, request: Request, prompt: Prompt) -> Markup:
+        """A model that does not think, once its prose is barred, flees into a reasoning block and never answers."""
+        markup = Markup.of(self._format, prompt.handover) if prompt.handover else Markup()
+        if request.response_format and not markup.written and self._processor.reasoning_parser.is_guess:
+            return replace(markup, think=None)
+        return markup
 
 
 async def checked(preflight: Preflight, demand: Demand) -> Grammar:

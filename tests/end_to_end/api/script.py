@@ -37,8 +37,8 @@ REPLIES = {
     "two tools": OSLO + call("get_time", "{}"),
     "shell": call("shell", '{"commands": ["ls"]}'),
     "local_shell": call("local_shell", '{"command": ["ls", "-l"]}'),
-    "apply_patch": call("apply_patch", '{"type": "create_file", "path": "a.txt", "diff": "one\\n\\ntwo\\n"}'),
-    "computer": call("computer", '{"type": "click", "x": 3, "y": 4}'),
+    "apply_patch": call("apply_patch", '{"operation": "create_file", "path": "a.txt", "diff": "one\\n\\ntwo\\n"}'),
+    "computer": call("computer", '{"action": "click", "x": 3, "y": 4}'),
     "answer": thought("Now I know.") + ANSWER,
 }
 TEMPLATE = (

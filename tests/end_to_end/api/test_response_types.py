@@ -70,7 +70,7 @@ def test_the_others_are_left_out(server):
             {"type": "computer"},
             {"actions": [CLICK]},
             {"output": {"type": "computer_screenshot", "image_url": "data:image/png;base64,AAAA"}},
-            "image",
+            '{"action": "click", "x": 3, "y": 4, "button": "left"}}\ntool: [',
         ),
         ({"type": "computer_use_preview", **SCREEN}, {"action": CLICK}, {}, "800 by 600"),
     ],

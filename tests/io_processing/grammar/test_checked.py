@@ -37,7 +37,7 @@ SCHEMAS = {
     "both ends": (TEXT | {"allOf": [{"pattern": "^a"}, {"pattern": "z$"}]}, "abz", "bz", "ab"),
     "not": (TEXT | {"not": {"const": "root"}}, "me", 1, "root"),
     "oneOf": ({"oneOf": [{"type": "number"}, {"type": "integer"}]}, 1.5, "a", 1),
-    "keys": (of(Annotated[dict[str, int], Field(min_length=2)]), {"a": 1, "b": 2}, {}, {"a": 1}),
+    "pairs": ({"properties": {"a": {}, "b": {}}, "dependentRequired": {"a": ["b"]}}, {"b": 1}, [], {"a": 1}),
 }
 
 
@@ -64,6 +64,12 @@ def test_the_grammar_and_the_check_share_the_work(schema, fits, barred, found):
 def test_what_the_grammar_can_do_needs_no_check(schema, fitting, others):
     grammar, texts = checked(schema), list(map(json.dumps, fitting + others))
     assert not grammar.needs_check and allowed(grammar.text, texts) == texts[: len(fitting)]
+
+
+def test_keys_are_counted_by_the_grammar_and_told_apart_by_the_check():
+    schema = of(Annotated[dict[str, int], Field(min_length=2, max_length=2)])
+    texts = ['{"a": 1, "b": 2}', '{"a": 1, "a": 2}', '{"a": 1}', '{"a": 1, "b": 2, "c": 3}']
+    assert allowed(checked(schema).text, texts) == texts[:2] and json_breaches(texts[1], schema, exact=True)
 
 
 def test_costly_constraints_are_left_to_the_check_at_the_second_try_but_for_a_format():

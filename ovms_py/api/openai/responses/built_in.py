@@ -29,11 +29,11 @@ _ACTIONS = {
 }
 
 
-def _one_of_types(needs: Mapping[str, Sequence[str]], **properties: Json) -> Json:
-    """One flat object, which small models and XML calls get right more often than a union of objects."""
-    cases = [{"properties": {"type": {"const": kind}}, "required": list(names)} for kind, names in needs.items()]
-    properties = {"type": {"type": "string", "enum": list(needs)}, **properties}
-    return {"type": "object", "properties": properties, "required": ["type"], "anyOf": cases}
+def _one_of(key: str, needs: Mapping[str, Sequence[str]], **properties: Json) -> Json:
+    """One flat object, in which `key` says the type. A small model takes a key named `type` for the tool's name."""
+    cases = [{"properties": {key: {"const": kind}}, "required": list(names)} for kind, names in needs.items()]
+    properties = {key: {"type": "string", "enum": list(needs)}, **properties}
+    return {"type": "object", "properties": properties, "required": [key], "anyOf": cases}
 
 
 def _only(arguments: Json, *names: str) -> Json:
@@ -49,7 +49,7 @@ def _local_shell_fields(arguments: Json) -> Json:
 
 
 def _patch_fields(arguments: Json) -> Json:
-    operation = _only(arguments, "type", *_OPERATIONS[arguments["type"]])
+    operation = {"type": arguments["operation"], **_only(arguments, *_OPERATIONS[arguments["operation"]])}
     if operation["type"] == "create_file":
         operation["diff"] = _as_additions(operation["diff"])
     return {"operation": operation}
@@ -64,7 +64,7 @@ def _as_additions(diff: str) -> str:
 
 
 def _computer_fields(arguments: Json) -> Json:
-    action = _only(arguments, "type", *_ACTIONS[arguments["type"]])
+    action = {"type": arguments["action"], **_only(arguments, *_ACTIONS[arguments["action"]])}
     if action["type"] == "click":
         action["button"] = arguments.get("button", "left")
     return {"actions": [action], "pending_safety_checks": []}
@@ -96,12 +96,13 @@ _FUNCTIONS = {
     "apply_patch": _Function(
         "Create, update or delete one file. In the diff of a new file, each line starts with +. In an update, each "
         "change starts with a line @@, and then each line with - to remove it, + to add it, or a space to keep it.",
-        _one_of_types(_OPERATIONS, path=_TEXT, diff=_TEXT),
+        _one_of("operation", _OPERATIONS, path=_TEXT, diff=_TEXT),
         _patch_fields,
     ),
     "computer": _Function(
         "Use the mouse or the keyboard, and get a screenshot. Positions are in pixels from the top left.",
-        _one_of_types(
+        _one_of(
+            "action",
             _ACTIONS,
             **dict.fromkeys(("x", "y", "scroll_x", "scroll_y"), _WHOLE),
             button={"type": "string", "enum": ["left", "right", "wheel", "back", "forward"]},
@@ -122,7 +123,8 @@ def function_name(kind: str) -> str:
 
 def past_arguments(name: str, actions: Sequence[Json]) -> str:
     """The arguments that a call's item stands for. Only another server's item can have several actions."""
-    shown = [_only(action, *_FUNCTIONS[name].parameters["properties"]) for action in actions]
+    typed = (action | dict.fromkeys(("operation", "action"), action.get("type")) for action in actions)
+    shown = [_only(action, *_FUNCTIONS[name].parameters["properties"]) for action in typed]
     return json.dumps(shown[0] if len(shown) == 1 else {"actions": shown}, ensure_ascii=False)
 
 

@@ -1,15 +1,27 @@
 """Compaction: the model sums a conversation up, and the summary then stands for it."""
 
 import base64
+from collections.abc import Sequence
 
+from io_processing.conversation import SYSTEM_ROLES, Message
 from io_processing.vocabulary import well_formed
 
-INSTRUCTION = (
-    "Write a summary of our conversation, which will replace it. Say what I asked for, what has been done and found, "
-    "and what is left to do. Keep names, numbers and paths exactly. Write only the summary."
+_INSTRUCTION = (
+    "Write a short summary of this conversation, with what is done and what is left to do. "
+    "Keep all names, numbers and paths."
 )
 INTRODUCTION = "This is a summary of our conversation so far. Go on from there.\n\n"
 _MARK = "summary:"
+
+
+def question(messages: Sequence[Message]) -> Message:
+    """The turns are quoted, since a small model that is given them as its own goes on with their task instead."""
+    turns = []
+    for message in messages:
+        if message.role not in SYSTEM_ROLES:
+            calls = [f"{call.name}({call.arguments})" for call in message.tool_calls]
+            turns.append(f"{message.role}: " + "\n".join(filter(None, [message.content, *calls])))
+    return Message("user", "\n\n".join(["Here is a conversation.", *turns, _INSTRUCTION]))
 
 
 def packed(summary: str) -> str:

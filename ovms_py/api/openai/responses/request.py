@@ -91,8 +91,7 @@ class ResponsesRequest(LogprobFields, ConversationRequest):
         if len(messages) > limits.MESSAGES:
             raise invalid("input", f"the conversation has grown past {limits.MESSAGES} messages")
         if self.compacts:
-            asking = [*messages, Message("user", compaction.INSTRUCTION)]
-            return replace(self._request(asking), response_format=None, tool_choice="none")
+            return replace(self._request([compaction.question(messages)]), response_format=None, tool_choice="none")
         tools, withheld = toolbox.functions(), toolbox.withheld()
         choice: ToolChoice
         match self.tool_choice:
