@@ -58,7 +58,7 @@ def scored_merges(pieces: Iterable[tuple[str, float]], ids: Mapping[str, int]) -
 def _read(path: Path, *, is_legacy: bool) -> Any:
     """Refuses a file whose tokens `load` would not reproduce."""
     from google.protobuf.message import DecodeError
-    from sentencepiece.sentencepiece_model_pb2 import ModelProto
+    from sentencepiece.sentencepiece_model_pb2 import ModelProto  # type: ignore[attr-defined]
 
     try:
         model = ModelProto.FromString(path.read_bytes())

@@ -175,7 +175,7 @@ def _merged(grid: Floats) -> Floats:
 def _in_lines(grid: Floats, line_end: Any) -> Floats:
     rows, _, width = grid.shape
     ends = numpy.broadcast_to(numpy.asarray(line_end, numpy.float32), (rows, 1, width))
-    return numpy.concatenate([grid, ends], 1).reshape(-1, width)
+    return numpy.reshape(numpy.concatenate([grid, ends], 1), (-1, width))
 
 
 def _shrunk(pixels: Floats, axis: int) -> Floats:
@@ -183,9 +183,9 @@ def _shrunk(pixels: Floats, axis: int) -> Floats:
     step = pixels.shape[axis] // PHI_TILE
     centres = numpy.arange(PHI_TILE) * step + step // 2
     if step % 2:
-        return pixels.take(centres, axis)
+        return numpy.asarray(pixels.take(centres, axis))
     neighbours = [pixels.take(centres + shift, axis, mode="clip") for shift in range(-2, 2)]
-    return numpy.stack(neighbours, -1) @ _MIDPOINT
+    return numpy.asarray(numpy.stack(neighbours, -1) @ _MIDPOINT)
 
 
 def _buckets(count: int, buckets: int) -> NDArray[numpy.intp]:

@@ -29,7 +29,7 @@ def _register() -> None:
     from transformers.models.internvl.modeling_internvl import InternVLMultiModalProjector
     from transformers.models.llava import modeling_llava
 
-    class Projector(InternVLMultiModalProjector):
+    class Projector(InternVLMultiModalProjector):  # type: ignore[misc]
         def __init__(self, config: Any) -> None:
             super().__init__(config)
             vision, self._step = config.vision_config, round(1 / config.downsample_ratio)
