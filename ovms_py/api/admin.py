@@ -67,8 +67,8 @@ class ServerStatus(BaseModel):
 
 class StoredModel(BaseModel):
     name: str
-    kind: str | None = Field(None, description="Null if it cannot be served.")
-    size_bytes: int | None = Field(None, description="On disk.")
+    kind: str | None = Field(default=None, description="Null if it cannot be served.")
+    size_bytes: int | None = Field(default=None, description="On disk.")
     precision: str | None = None
     error: str | None = Field(description="Why it cannot be served, or did not load.")
     loaded: LoadedModel | None = None

@@ -17,13 +17,13 @@ from ovms_py.cli.terminal import table, versions
 from ovms_py.errors import SetupError
 from ovms_py.model_files.folder import ModelFolder
 from ovms_py.model_files.provenance import read_provenance
+from ovms_py.progress import human_size
 from ovms_py.repository import pull
 from ovms_py.repository.config import config_json
 from ovms_py.repository.config.catalog import CatalogReader, list_models
 from ovms_py.repository.config.graph import GRAPH_FILE, stored_graph
 from ovms_py.repository.config.model_settings import default_graph, graph_folder
 from ovms_py.repository.paths import locate, stays_inside
-from ovms_py.repository.pull.resources import human_size
 from ovms_py.repository.pull.sources import Source, is_stored_name, on_hub, stored_gguf
 from ovms_py.repository.versions import current_version
 from ovms_py.settings import Catalog, ServerSettings
