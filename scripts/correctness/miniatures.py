@@ -128,7 +128,7 @@ def compare_with_eagle3(source: Path, repository: Path) -> Outcome:
     main = pulled("small")
     miniature_eagle3.build(main, source)
     flags = ["--source_model", main, "--draft_source_model", source, "--model_repository_path", repository]
-    _run([*COMMAND, "--pull", *flags, "--weight-format=int4"])
+    _run([*COMMAND, "--pull", *map(str, flags), "--weight-format=int4"])
     replies = []
     for folder in (main, repository / main.name):
         with serve_model(folder, "--plugin_config", json.dumps(EXACT)) as server, ThreadPoolExecutor() as pool:

@@ -298,11 +298,17 @@ class _Planner:
         if setup.is_hybrid:
             decision = Decision("Eviction", "without cache eviction", "recurrent layers lack it", overrules_user=True)
             setup = setup.with_scheduler(decision, cache_eviction_config=None)
+        defaults = self._folder.generation_config
+        penalises = defaults.get("repetition_penalty") not in (None, 1)
+        if setup.has_eagle3_draft and (
+            penalises or defaults.get("frequency_penalty") or defaults.get("presence_penalty")
+        ):
+            setup = setup.without_speculation("its generation_config.json sets a penalty, which EAGLE3 cannot take")
         if setup.scheduler.enable_prefix_caching and setup.scheduler.cache_eviction_config is None:
             if self._findings.misreads_negative_ids:
                 setup = setup.without_speculation("its draft tokens could not be kept out of the prefix cache")
             # Nearly every reply would go one token at a time (see HideDraftTokens), which is slower than no drafts.
-            if self._folder.generation_config.get("repetition_penalty") not in (None, 1) and not setup.has_eagle3_draft:
+            if penalises:
                 reason = (
                     "its generation_config.json sets a repetition penalty, which needs --enable_prefix_caching false"
                 )

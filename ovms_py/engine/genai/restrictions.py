@@ -8,6 +8,7 @@ from ovms_py.settings import DraftSettings, is_npu
 _UNGUIDABLE = "cannot be used with guided generation"
 _UNBATCHED = "needs continuous batching; this model runs stateful"
 _OR_NO_CACHING = "or serve the model with --enable_prefix_caching false"
+_PENALTIES = ("repetition_penalty", "frequency_penalty", "presence_penalty")
 _ALWAYS: dict[tuple[str, ...], str] = {
     ("best_of", "stream"): "a beam search cannot be streamed",
     ("best_of", "penalty"): "a beam search cannot apply a frequency, presence or repetition penalty",
@@ -49,8 +50,10 @@ def restricted(
         conflicts["grammar",] = "guided generation cannot be used with a draft model on an NPU"
     # The engine samples past a grammar when it verifies draft tokens, and EAGLE3 cannot sample at all.
     if draft.eagle3_mode:
-        # The engine would apply the grammar to the draft too, whose ids are not the model's, and fail for all requests.
-        conflicts["grammar",] = "guided generation cannot be used with an EAGLE3 draft. Serve the model without it"
+        # The engine would look up the model's ids in the draft's smaller vocabulary too, which breaks the pipeline.
+        why = "cannot be used with an EAGLE3 draft. Leave it out, or serve the model without that draft"
+        conflicts |= {(feature,): why for feature in (*_PENALTIES, "min_tokens")}
+        conflicts["grammar",] = f"guided generation {why}"
         # The draft's prompt is the model's without its first token.
         return replace(limits, conflicts=conflicts, greedy="always", min_prompt=2)
     return replace(limits, conflicts=conflicts, greedy="guided")

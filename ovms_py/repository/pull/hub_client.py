@@ -66,7 +66,7 @@ def model_info(name: str, revision: str | None) -> huggingface_hub.ModelInfo:
         response.read()
     try:
         listing: dict[str, Any] = response.json()
-        return huggingface_hub.ModelInfo(**listing)
+        return huggingface_hub.ModelInfo(**listing)  # type: ignore[no-untyped-call]
     except (ValueError, TypeError, KeyError):
         raise NotAHub from None
 

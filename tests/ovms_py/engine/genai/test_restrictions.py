@@ -41,4 +41,6 @@ def test_a_draft_makes_guided_replies_greedy_and_an_eagle_all():
 
 def test_an_eagle3_draft_is_spared_what_would_break_its_pipeline():
     limits = restricted(Limits("CPU", "batching"), DraftSettings(Path(), eagle3_mode=True))
-    assert "EAGLE3" in limits.conflicts["grammar",] and limits.min_prompt == 2
+    for feature in ("grammar", "repetition_penalty", "frequency_penalty", "presence_penalty", "min_tokens"):
+        assert "EAGLE3" in limits.conflicts[feature,]
+    assert limits.min_prompt == 2
