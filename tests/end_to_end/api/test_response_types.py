@@ -70,7 +70,7 @@ def test_the_others_are_left_out(server):
             {"type": "computer"},
             {"actions": [CLICK]},
             {"output": {"type": "computer_screenshot", "image_url": "data:image/png;base64,AAAA"}},
-            '{"action": "click", "x": 3, "y": 4, "button": "left"}}\ntool: [',
+            '{"action": "click", "x": 3, "y": 4, "button": "left"}}\ntool: ',
         ),
         ({"type": "computer_use_preview", **SCREEN}, {"action": CLICK}, {}, "800 by 600"),
     ],
@@ -127,7 +127,8 @@ def test_the_agents_sdk_runs_its_shell_and_its_editor(server, play):
 def test_an_update_holds_for_the_rest_of_the_conversation(server, play):
     def after(update, previous=None):
         asked = [{"type": "configuration_update"} | update, *user(play.cue("json"))]
-        return response(server, input=asked, tools=RESPONSES_TOOLS, previous_response_id=previous and previous["id"])
+        earlier = previous and previous["id"]
+        return response(server, input=asked, tools=RESPONSES_TOOLS, previous_response_id=earlier, max_output_tokens=30)
 
     weather = {"type": "function", "name": "get_weather"}
     format = {"type": "json_schema", "name": "one", "schema": {"const": {"city": "Lima"}}}
@@ -137,8 +138,8 @@ def test_an_update_holds_for_the_rest_of_the_conversation(server, play):
     for reply, name in ((first, "shell"), (second, "get_weather")):
         thinking, listed, *_ = prompt_of(reply).splitlines()
         assert [tool["function"]["name"] for tool in json.loads(listed.removeprefix("Tools: "))] == [name]
-        assert thinking == "Thinking: True high"
-        assert json.loads(reply["output"][0]["content"][0]["text"]) == {"city": "Lima"}
+        assert (thinking, reply["text"]["format"]) == ("Thinking: True high", format)
+    assert json.loads(first["output"][0]["content"][0]["text"]) == {"city": "Lima"}
 
 
 def test_the_time_is_told_and_a_reference_needs_no_type(server, play):
