@@ -15,6 +15,7 @@ from ovms_py.model_files.gguf import (
     USER_TOKEN,
     read_header,
 )
+from ovms_py.model_files.sentencepiece_model import scored_merges
 from ovms_py.processor.description import Description, TemplateText
 from ovms_py.processor.from_folder import sampling_defaults, template_files
 from ovms_py.processor.tokenizer import from_library
@@ -141,13 +142,6 @@ def _listed_merges(header: dict[str, Any]) -> list[tuple[str, ...]]:
     return [tuple(merge.split(" ")) for merge in header["merges"]]
 
 
-def _scored_merges(header: dict[str, Any], ids: Mapping[str, int]) -> list[tuple[str, ...]]:
-    """SentencePiece keeps no merges: it joins whichever two neighbours make the piece with the best score."""
+def _scored_merges(header: dict[str, Any], ids: Mapping[str, int]) -> list[tuple[str, str]]:
     pieces = zip(header["tokens"], header["scores"], header["token_type"], strict=True)
-    return [
-        (text[:cut], text[cut:])
-        for text, _, sort in sorted(pieces, key=lambda piece: -piece[1])
-        if sort == NORMAL_TOKEN
-        for cut in range(1, len(text))
-        if text[:cut] in ids and text[cut:] in ids
-    ]
+    return scored_merges(((text, score) for text, score, sort in pieces if sort == NORMAL_TOKEN), ids)
