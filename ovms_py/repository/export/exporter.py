@@ -144,8 +144,9 @@ def _install_the_rest(folder: Path, torch_metadata: Path, scratch: Path) -> None
     limits = "".join(f"{each.name}{each.specifier}\n" for each in for_serving)
     (scratch / "limits.txt").write_text(limits, encoding="ascii")
     aside = shutil.move(torch_metadata, scratch)  # or the placeholder would replace the real one
-    arguments = ("--prefix", folder, "--constraint", "limits.txt", *placeholders, *map(str, _export_extra()))
-    installer.run(installer.command(*arguments), scratch, "installing optimum-intel and transformers")
+    wanted = map(str, (*placeholders, *_export_extra()))
+    command = installer.command("--prefix", folder, "--constraint", "limits.txt", *wanted)
+    installer.run(command, scratch, "installing optimum-intel and transformers")
     for wheel in placeholders:
         remove_tree(packages / wheel.name.replace("-py3-none-any.whl", ".dist-info"))
     shutil.move(aside, packages)

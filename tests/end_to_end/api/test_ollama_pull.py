@@ -59,17 +59,16 @@ def delete(server, name=NAME, **options):
 
 
 @contextmanager
-def stalled_pull(hub, server, stays=True):
+def stalled_pull(hub, server, repository, stays=True):
     """Gives its lines, from half way through the weights."""
     hub.stall_at = WEIGHTS
     hub.go_on.clear()
-    hub.stalled.clear()
     try:
         # This is what Open WebUI sends.
         with server.http.stream("POST", "/api/pull", json={"name": NAME, "insecure": True}) as response:
             lines = (json.loads(line) for line in response.iter_lines())
             assert next(lines) == {"status": "pulling manifest"}
-            assert hub.stalled.wait(60)
+            wait_until(lambda: any(repository.rglob(f"{WEIGHTS}.incomplete")), 60)
             yield lines if stays else response.close()
     finally:
         hub.stall_at = None
@@ -127,9 +126,9 @@ def test_a_model_with_a_users_file_is_kept(client, server, repository):
     notes.unlink()
 
 
-def test_pulls_take_turns_and_one_model_is_fetched_once(hub, server, client):
+def test_pulls_take_turns_and_one_model_is_fetched_once(hub, server, client, repository):
     hub.downloads.clear()
-    with stalled_pull(hub, server) as first:
+    with stalled_pull(hub, server, repository) as first:
         later = [client.pull(name, stream=True) for name in (NAME, "acme/other")]
         for lines in later:
             assert [next(lines).status for _ in range(2)] == ["pulling manifest", "waiting for another pull"]
@@ -142,15 +141,15 @@ def test_pulls_take_turns_and_one_model_is_fetched_once(hub, server, client):
 
 
 def test_a_client_that_leaves_stops_its_pull_and_the_next_one_resumes(hub, server, client, repository):
-    with stalled_pull(hub, server, stays=False):
+    with stalled_pull(hub, server, repository, stays=False):
         wait_until(lambda: "Its client has left" in server.log, 30)
     wait_until(lambda: "The next pull goes on" in server.log, 30)
     assert not (repository / NAME).exists()
     assert client.pull(NAME).status == "success" and hub.starts[WEIGHTS] > 0
 
 
-def test_deleting_a_model_cancels_its_pull_and_frees_the_download(hub, server, client):
-    with ThreadPoolExecutor() as pool, stalled_pull(hub, server) as lines:
+def test_deleting_a_model_cancels_its_pull_and_frees_the_download(hub, server, client, repository):
+    with ThreadPoolExecutor() as pool, stalled_pull(hub, server, repository) as lines:
         deletion = pool.submit(delete, server)
         assert "cancelled" in list(lines)[-1]["error"]
     assert deletion.result().status_code == 200
@@ -209,7 +208,7 @@ def test_beyond_loopback_it_takes_a_key_and_the_flag(hub, tmp_path):
 
 @pytest.mark.skipif(sys.platform == "win32", reason="needs POSIX signals")
 def test_a_shutdown_does_not_wait_for_a_pull(hub, tmp_path):
-    with serving(hub, tmp_path, "--drain_seconds", 600) as server, stalled_pull(hub, server) as lines:
+    with serving(hub, tmp_path, "--drain_seconds", 600) as server, stalled_pull(hub, server, tmp_path) as lines:
         server.process.terminate()
         assert "shutting down" in list(lines)[-1]["error"]
         assert server.process.wait(60) == 0 and "Traceback" not in server.log
