@@ -1,11 +1,13 @@
-"""Runs tests against servers that have the lowest release of each dependency that pyproject.toml allows.
+"""Runs tests with the lowest release of each dependency that pyproject.toml allows.
 
-The tests and their clients stay in the checkout's environment. Arguments go on to pytest, in place of the default tests.
+Arguments go on to pytest, in place of the default tests. Those that need PyTorch or an SDK may not run, as these ask for
+newer releases.
 """
 
 import os
 import subprocess
 import sys
+import sysconfig
 import tempfile
 import tomllib
 import venv
@@ -16,23 +18,41 @@ from packaging.requirements import Requirement
 
 from scripts.support.checkout import ROOT, python_in
 from scripts.support.command import ScriptError, argument_parser, run
-from scripts.support.tested_models import SERVER_PYTHON
+from scripts.support.tested_models import pulled
 
-DEFAULT_TESTS = ("tests/end_to_end/api",)
+# Between them, they use every dependency.
+DEFAULT_TESTS = (
+    "tests/end_to_end/test_client_requests.py::test_a_request",
+    "tests/end_to_end/test_gguf.py::test_an_ollama_blob_is_served_with_grammars_and_logits_and_its_folder_is_left_alone",
+    "tests/end_to_end/test_verbs.py::test_the_first_run_pulls_and_chats_without_a_server",
+    "tests/io_processing/test_validation.py",
+    "tests/ovms_py/api/test_app.py",
+    "tests/ovms_py/images/test_picture.py",
+    "tests/ovms_py/repository/config",
+    "tests/ovms_py/repository/pull/test_hub.py",
+    "tests/ovms_py/serving/test_metrics.py",
+)
+_MODELS = ("small", "granite", "vision", "embeddings", "rerank")
 
 
 def main(argv: Sequence[str]) -> int:
     _, tests = argument_parser("check lowest", __doc__).parse_known_args(argv)
     project = tomllib.loads((ROOT / "pyproject.toml").read_text(encoding="utf-8"))["project"]
     pins = [lowest(Requirement(each)) for each in project["dependencies"]]
+    for role in _MODELS:  # here, where the exporter is installed
+        pulled(role)
     with tempfile.TemporaryDirectory() as scratch:
         venv.create(scratch, symlinks=os.name != "nt")
         python = python_in(Path(scratch))
         install = [sys.executable, "-m", "pip", "--python", str(python), "install", "--quiet", "--no-compile"]
         if subprocess.run([*install, "--editable", str(ROOT), *pins]).returncode:
             raise ScriptError("The lowest releases cannot be installed together. pip gives the cause above.")
-        pytest = [sys.executable, "-m", "pytest", *(tests or DEFAULT_TESTS)]
-        return subprocess.run(pytest, cwd=ROOT, env=os.environ | {SERVER_PYTHON: str(python)}).returncode
+        # The tests' own tools come from this environment, which is searched last.
+        packages = Path(sysconfig.get_path("purelib", "venv", {"base": scratch}))
+        (packages / "tools.pth").write_text(sysconfig.get_path("purelib"))
+        environment = os.environ | {"PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"}
+        pytest = [str(python), "-m", "pytest", "-q", *(tests or DEFAULT_TESTS)]
+        return subprocess.run(pytest, cwd=ROOT, env=environment).returncode
 
 
 def lowest(requirement: Requirement) -> str:

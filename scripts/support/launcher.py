@@ -7,15 +7,17 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import httpx
-from openai import OpenAI
 from prometheus_client.parser import text_string_to_metric_families
 
 from scripts.support.command import ScriptError
 from scripts.support.processes import clean_environment, free_port, wait_until
 from scripts.support.tested_models import COMMAND
+
+if TYPE_CHECKING:
+    from openai import OpenAI
 
 MODEL = "model"  # the name that `serve_model` serves a folder under
 READY = "/v2/health/ready"
@@ -28,7 +30,9 @@ class Server:
         self.http = httpx.Client(base_url=self.url, trust_env=False, timeout=300)
 
     @cached_property
-    def openai(self) -> OpenAI:
+    def openai(self) -> "OpenAI":
+        from openai import OpenAI  # not above: it cannot be imported beside our lowest dependencies
+
         return OpenAI(base_url=f"{self.url}/v1", api_key="unused", max_retries=0, timeout=300)
 
     @property

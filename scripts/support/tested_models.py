@@ -1,6 +1,5 @@
 """The real models that tests and scripts use, pulled once into the checkout's repository."""
 
-import os
 import subprocess
 import sys
 import tomllib
@@ -12,8 +11,7 @@ from scripts.support.command import ScriptError
 
 REPOSITORY = ROOT / "models"
 TESTED: dict[str, str] = tomllib.loads((REPOSITORY / "tested.toml").read_text(encoding="utf-8"))
-SERVER_PYTHON = "SERVER_PYTHON"  # a variable that has the tests run the product from another environment
-COMMAND = [os.environ.get(SERVER_PYTHON, sys.executable), "-m", "ovms_py"]
+COMMAND = [sys.executable, "-m", "ovms_py"]
 # By default OpenVINO rounds as suits the CPU, to bfloat16 or to 8 bits, and a small model then says other words.
 EXACT = {"INFERENCE_PRECISION_HINT": "f32", "KV_CACHE_PRECISION": "f32", "DYNAMIC_QUANTIZATION_GROUP_SIZE": 0}
 
@@ -24,7 +22,7 @@ def pulled(model: str, bits: int = 8) -> Path:
     if not language_graph(repository / name):
         flags = ["--pull", "--source_model", name, "--model_repository_path", str(repository)]
         flags += [] if bits == 8 else ["--weight-format", f"int{bits}"]
-        if subprocess.run([sys.executable, "-m", "ovms_py", *flags]).returncode:
+        if subprocess.run([*COMMAND, *flags]).returncode:
             raise ScriptError(f"{model} is no folder here, and could not be pulled.")
     return repository / name
 
