@@ -1,7 +1,7 @@
 """Runs tests with the lowest release of each dependency that pyproject.toml allows.
 
-Arguments go on to pytest, in place of the default tests. Those that need PyTorch or an SDK may not run, as these ask for
-newer releases.
+Arguments go on to pytest, in place of the default tests. Those that need PyTorch or an SDK may not run, as these ask
+for newer releases.
 """
 
 import os
