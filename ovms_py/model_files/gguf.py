@@ -24,6 +24,7 @@ TYPES |= {17: ("IQ2_XS", 256, 74), 18: ("IQ3_XXS", 256, 98), 19: ("IQ1_S", 256, 
 TYPES |= {21: ("IQ3_S", 256, 110), 22: ("IQ2_S", 256, 82), 23: ("IQ4_XS", 256, 136), 29: ("IQ1_M", 256, 56)}
 TYPES |= {34: ("TQ1_0", 256, 54), 35: ("TQ2_0", 256, 66), 39: ("MXFP4", 32, 17), 40: ("NVFP4", 64, 36)}
 FLOAT_TYPES, FOUR_BIT_TYPES = ("F32", "F16", "BF16"), ("Q4_0", "Q4_1", "Q4_K")
+OFFSET_TYPES = ("Q4_1", "Q4_K", "Q5_1", "Q5_K")  # each group of weights has an offset beside its scale
 # For each weight after a conversion, with its share of the scales. OpenVINO has no kernel for the other types.
 # It has one for MXFP4, but not in a mixture of experts, which is where files use that.
 _CONVERTED_BITS = {"F32": 32, "F16": 16, "BF16": 16, "Q8_0": 8.5, "Q4_0": 4.5, "Q4_1": 5, "Q4_K": 5}
@@ -159,7 +160,8 @@ def check_parts(label: object, parts: Sequence[Header], sizes: Sequence[int | No
 
 
 def converted_size(parts: Sequence[Header]) -> int:
-    return int(sum(math.prod(it.shape) * _CONVERTED_BITS.get(it.kind, 8.5) for it in _tensors(parts).values()) / 8)
+    bits = dict.fromkeys(OFFSET_TYPES, 9.0) | _CONVERTED_BITS
+    return int(sum(math.prod(it.shape) * bits.get(it.kind, 8.5) for it in _tensors(parts).values()) / 8)
 
 
 def widened_types(parts: Sequence[Header]) -> list[str]:

@@ -11,11 +11,11 @@ from typing import Any
 
 import gguf
 import numpy as np
-from tokenizers.pre_tokenizers import ByteLevel
+from tokenizers import pre_tokenizers
 
 FILE = Path(__file__).with_suffix(".jsonl")
 CASES = {case["name"]: case for case in map(json.loads, FILE.read_text(encoding="utf-8").splitlines())}
-TOKENS = ["<|endoftext|>", *sorted(ByteLevel.alphabet()), "ab"]
+TOKENS = ["<|endoftext|>", *sorted(pre_tokenizers.ByteLevel.alphabet()), "ab"]
 TOKENIZER = {
     "tokenizer.ggml.model": "gpt2",
     "tokenizer.ggml.pre": "qwen2",

@@ -13,6 +13,7 @@ from ovms_py.engine.genai.gguf.block import Block, scalar
 
 _END = np.iinfo(np.int64).max
 _SWAP = [0, 2, 1]  # tokens, with channels or heads
+_Step = tuple[ov.Node, ov.Node]  # the next state, and a token's output
 
 
 def short_convolution(block: Block, inputs: ov.Node) -> ov.Node:
@@ -84,9 +85,6 @@ def _convolved(block: Block, inputs: ov.Node, name: str) -> ov.Node:
     result = op.group_convolution(whole, block.values(name, [channels, 1, 1, length]), [1], [0], [0], [1])
     start = op.gather(op.shape_of(new), [2], 0) * op.constant([-1], np.int64)
     return op.transpose(op.slice(result, start, [_END], [1], [2]), _SWAP)
-
-
-_Step = tuple[ov.Node, ov.Node]  # the next state, and a token's output
 
 
 def _scanned(

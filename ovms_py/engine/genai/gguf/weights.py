@@ -20,7 +20,7 @@ from numpy.typing import NDArray
 
 from ovms_py.engine.genai.gguf import quants
 from ovms_py.engine.genai.gguf.quants import GROUP
-from ovms_py.model_files.gguf import FLOAT_TYPES, FOUR_BIT_TYPES, Header, Tensor
+from ovms_py.model_files.gguf import FLOAT_TYPES, FOUR_BIT_TYPES, OFFSET_TYPES, Header, Tensor
 from ovms_py.progress import Phase, Progress, report
 
 Rows = NDArray[np.intp] | None  # those to take of a tensor, in order; None takes all
@@ -73,10 +73,8 @@ class Weights:
     def values(self, name: str, shape: Sequence[int] | None = None, rows: Rows = None) -> ov.Node:
         """A small tensor, in float32. Of a vector, `rows` are its elements."""
         tensor = self.tensor(name)
-        if len(tensor.shape) == 1 and rows is not None:
-            taken, rows, count = rows, None, len(rows)
-        else:
-            taken, count = None, math.prod(self._shape(tensor, rows))
+        taken, rows = (rows, None) if len(tensor.shape) == 1 else (None, rows)
+        count = math.prod(self._shape(tensor, rows)) if taken is None else len(taken)
         layout = ov.Type.f32, np.empty(count, np.bool_).reshape(shape or self._shape(tensor, rows)).shape
 
         def repack(data: quants.Bytes) -> quants.Arrays:
@@ -107,11 +105,13 @@ class Weights:
         is a product of its own, with the sums of the groups of inputs, which is 32 times smaller.
         """
         kind, shape = self.tensor(name).kind, self._shape(self.tensor(name), rows)
-        if kind not in FOUR_BIT_TYPES or kind == "Q4_0":
+        if kind not in OFFSET_TYPES:
             return op.matmul(inputs, self.matrix(name, rows), False, True)
         codes, groups = _grouped(shape)
-        layouts = (ov.Type.i4, codes), groups, (ov.Type.f16, codes[:-1])
-        *parts, offsets = self._constants(name, rows, partial(quants.four_bits, kind), *layouts)
+        is_narrow = kind in FOUR_BIT_TYPES
+        repack = partial(quants.four_bits if is_narrow else quants.eight_bits_with_offsets, kind)
+        layouts = (ov.Type.i4 if is_narrow else ov.Type.i8, codes), groups, (ov.Type.f16, codes[:-1])
+        *parts, offsets = self._constants(name, rows, repack, *layouts)
         sums = op.reduce_sum(op.reshape(inputs, [0, 0, *codes[1:]], True), -1)
         offsets = op.convert(offsets, "f32", name=f"{_WIDENS}.{offsets.friendly_name}")
         return op.matmul(inputs, _decompressed(shape, *parts), False, True) + op.matmul(sums, offsets, False, True)

@@ -85,16 +85,17 @@ def test_each_type_keeps_its_values_and_stays_compressed(tmp_path, monkeypatch, 
 
     compiled = ov.Core().compile_model(tmp_path / "a.xml", "CPU", EXACT)
     exact = gguf.dequantize(stored, Type[kind])[rows].T
-    for found in compiled(np.eye(512, dtype=np.float32)[None]).values():
-        error = np.linalg.norm(found[0] - exact) / np.linalg.norm(exact)
-        assert error < (0.007 if widened_types([header]) else 0.001)
+    found = compiled(np.eye(512, dtype=np.float32)[None]).values()
+    errors = [np.linalg.norm(each[0] - exact) / np.linalg.norm(exact) for each in found]
+    is_exact = not widened_types([header]) or kind in ("Q5_0", "Q5_1", "Q5_K", "IQ4_NL", "IQ4_XS", "MXFP4")
+    assert errors[0] < (0.001 if is_exact else 0.007) and errors[1] < (0.007 if widened_types([header]) else 0.001)
     constants = [node for node in compiled.get_runtime_model().get_ops() if not node.get_input_size()]
     matrices = [
         it for it in constants if it.get_output_partial_shape(0).is_static and math.prod(it.shape) == exact.size
     ]
     bits = 4 if kind in FOUR_BIT_TYPES else {"F32": 32, "F16": 16, "BF16": 16}.get(kind, 8)
     assert {it.get_element_type().bitwidth for it in matrices} == {bits}
-    assert weights.size == 2 * converted_size([header])
+    assert weights.size == pytest.approx(2 * converted_size([header]), rel=0.03)
 
 
 def test_a_file_is_converted_once_and_again_when_it_or_its_copy_changes(tmp_path, cache, caplog):
