@@ -58,7 +58,7 @@ def locked(folder: Path, holder: str = "pull into") -> Iterator[None]:
         logger.info("Waiting for another %s %s", holder, folder)
     while not lock.is_locked:
         report(Progress(Phase.PREPARE, "waiting for another pull"))
-        with suppress(Timeout):
+        with suppress(Timeout, FileNotFoundError):  # the holder removes the file as it lets go
             lock.acquire(timeout=TICK_SECONDS)
     try:
         yield
