@@ -3,7 +3,7 @@
 import asyncio
 import logging
 import threading
-import time
+from collections import deque
 from collections.abc import AsyncIterator, Callable
 from concurrent.futures import Future
 from contextlib import suppress
@@ -52,27 +52,33 @@ def in_thread(work: Callable[[], object]) -> "asyncio.Future[None]":
 class Pull:
     def __init__(self, model: str, work: Callable[[], None], turn: threading.Semaphore) -> None:
         self.model = model
-        self._loop, self._log = asyncio.get_running_loop(), ProgressLog()
-        self._news: asyncio.Queue[Progress | Exception | None] = asyncio.Queue()  # None is success
+        self._log = ProgressLog()
+        self._reports: deque[Progress] = deque()  # from the pull's thread, until the client gets them
+        self._latest: Progress | None = None
         self._is_cancelled = False
-        self._told, self._told_at = Progress(Phase.PREPARE, ""), 0.0
+        self._why_cancelled: RequestError | None = None
         self.ended = in_thread(lambda: self._run(work, turn))
-        self.ended.add_done_callback(lambda ended: self._news.put_nowait(ended.exception()))  # type: ignore[arg-type]
+        self.ended.add_done_callback(asyncio.Future.exception)  # or asyncio complains of one that no client is told
 
     async def steps(self) -> AsyncIterator[Progress]:
-        """Ends with the pull, and raises its error."""
-        while news := await self._news.get():
-            if isinstance(news, Exception):
-                raise news
-            yield news
+        """Each step, and a download's latest count a few times a second. Ends with the pull, and raises its error."""
+        has_ended = False
+        while not has_ended:
+            await asyncio.wait([self.ended], timeout=TICK_SECONDS)
+            if self._why_cancelled:
+                raise self._why_cancelled
+            has_ended = self.ended.done()
+            batch = [self._reports.popleft() for _ in range(len(self._reports))]
+            for progress in batch:
+                if progress is batch[-1] or not 0 < progress.done < progress.total:
+                    yield progress
+        self.ended.result()
 
     def cancel(self, error: RequestError | None = None) -> None:
-        """It stops at its next report. A client that is still there gets `error` at once."""
+        """It stops at its next report. A client that is still there gets `error` without waiting for that."""
         if not (self._is_cancelled or self.ended.done()):
             logger.info("Stopping the pull of %s. %s", self.model, error or "Its client has left.")
-        self._is_cancelled = True
-        if error:
-            self._news.put_nowait(error)
+        self._is_cancelled, self._why_cancelled = True, error or self._why_cancelled
 
     def _run(self, work: Callable[[], None], turn: threading.Semaphore) -> None:
         with suppress(Cancelled), watching(self._watch):
@@ -84,14 +90,12 @@ class Pull:
                 turn.release()
 
     def _watch(self, progress: Progress) -> None:
-        """Passes on each new step, and the bytes of a download a few times a second."""
         if self._is_cancelled:
             raise Cancelled
         self._log(progress)
-        is_midway = progress.total == self._told.total and 0 < progress.done < progress.total
-        if progress != self._told and not (is_midway and time.monotonic() < self._told_at + TICK_SECONDS):
-            self._told, self._told_at = progress, time.monotonic()
-            self._loop.call_soon_threadsafe(self._news.put_nowait, progress)
+        if progress != self._latest:
+            self._latest = progress
+            self._reports.append(progress)
 
 
 class Pulls:
