@@ -12,7 +12,7 @@ def use_index(tmp_path, monkeypatch):
         monkeypatch.setenv(key, value)
     monkeypatch.delenv("HF_HUB_OFFLINE", raising=False)
 
-    def add(name, version, *requirements, extras=(), files=None):
+    def add(name, version, *requirements, extras=(), files=None, is_pure=True):
         fields = ["Metadata-Version: 2.1", f"Name: {name}", f"Version: {version}"]
         fields += [f"Requires-Dist: {requirement}" for requirement in requirements]
         fields += [f"Provides-Extra: {extra}" for extra in extras]
@@ -21,7 +21,9 @@ def use_index(tmp_path, monkeypatch):
             for path, text in ({"__init__.py": f"made_up = {version!r}"} | (files or {})).items():
                 wheel.writestr(f"{name}/{path}", text)
             wheel.writestr(f"{about}/METADATA", "\n".join(fields) + "\n")
-            wheel.writestr(f"{about}/WHEEL", "Wheel-Version: 1.0\nRoot-Is-Purelib: true\nTag: py3-none-any\n")
+            wheel.writestr(
+                f"{about}/WHEEL", f"Wheel-Version: 1.0\nRoot-Is-Purelib: {str(is_pure).lower()}\nTag: py3-none-any\n"
+            )
             wheel.writestr(f"{about}/RECORD", "")
 
     return add

@@ -99,6 +99,9 @@ def _set_up(name: str, folder: Path) -> None:
     remove_tree(folder)
     (scratch := folder / "tmp").mkdir(parents=True)
     try:
+        if sys.platlibdir == "lib64":  # as on Fedora. The link, which a venv has too, keeps all packages in one place
+            (folder / "lib").mkdir()
+            (folder / "lib64").symlink_to("lib")
         torch, has_cuda = _choose_torch(scratch)
         _announce(name, folder, *(_CUDA_SIZES if has_cuda else _CPU_SIZES))
         installer.run(installer.command("--prefix", folder, "--no-deps", torch), scratch, "installing PyTorch")

@@ -32,7 +32,7 @@ def add_wheel(tmp_path, monkeypatch):
     add("optimum_intel", "2.4.0", "torch", "torchvision", "openvino", "openvino-tokenizers", "tokenizers")
     for name, version in {"peft": "0.22", "mistral_common": "1.13", "transformers": "5.5", "sympy": "1.0"}.items():
         add(name, version)
-    for name, version in [("tokenizers", "0.22"), ("tokenizers", "1.0"), ("transformers", "5.6")]:
+    for name, version in [("tokenizers", "0.99"), ("tokenizers", "1.0"), ("transformers", "5.6")]:
         add(name, version)
     return add
 
@@ -54,7 +54,7 @@ def test_racing_pulls_set_up_one_exporter_with_the_build_for_cpus(add_wheel, cap
         list(pool.map(exporter.provide, "ab"))
     assert caplog.text.count("to download") == 1
     others = {"optimum_intel": "2.4.0", "peft": "0.22", "mistral_common": "1.13", "sympy": "1.0"}
-    assert installed() == {"torch": "2.13.0+cpu", "transformers": "5.5", "tokenizers": "0.22", **others}
+    assert installed() == {"torch": "2.13.0+cpu", "transformers": "5.5", "tokenizers": "0.99", **others}
     assert output_of("import torch; print(torch.made_up)") == "2.13.0+cpu"
     with installer.forbidden():
         exporter.provide("c")
@@ -62,8 +62,13 @@ def test_racing_pulls_set_up_one_exporter_with_the_build_for_cpus(add_wheel, cap
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="only Linux has such a build")
-def test_a_cuda_build_comes_without_the_libraries_that_it_does_not_call(add_wheel):
-    add_wheel("torch", "2.14.1", *FOR_GPUS, files={"__init__.py": NEEDS_CUBLAS, "lib/libtorch_global_deps.so": ""})
+def test_on_fedora_a_cuda_build_comes_without_the_libraries_that_it_does_not_call(add_wheel, tmp_path, monkeypatch):
+    """That system's Python installs compiled packages into lib64, and the others into lib."""
+    (tmp_path / "sitecustomize.py").write_text("import sys; sys.platlibdir = 'lib64'")
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path))
+    monkeypatch.setattr(sys, "platlibdir", "lib64")
+    files = {"__init__.py": NEEDS_CUBLAS, "lib/libtorch_global_deps.so": ""}
+    add_wheel("torch", "2.14.1", *FOR_GPUS, files=files, is_pure=False)
     parts = ("nvidia-cublas; extra == 'cublas'", "nvidia-cuda-runtime; extra == 'cudart'")
     add_wheel("cuda_toolkit", "13", *parts, extras=("cublas", "cudart"))
     add_wheel("nvidia_cuda_runtime", "13")
