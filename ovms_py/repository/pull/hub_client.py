@@ -2,6 +2,7 @@
 
 import logging
 import os
+import re
 import ssl
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -77,7 +78,7 @@ def asking(name: str, revision: str | None) -> Iterator[None]:
     if constants.HF_HUB_OFFLINE:
         raise SetupError(f"{name} would have to be pulled, and HF_HUB_OFFLINE forbids that.")
     _set_up()
-    hub = constants.ENDPOINT
+    hub = _shown_address()
     try:
         _refuse_malformed_token()
         yield
@@ -120,7 +121,7 @@ def _network_remedy(error: Exception) -> str:
 
 
 def _explain_refusal(name: str, error: errors.HfHubHTTPError) -> str:
-    hub, status = constants.ENDPOINT, error.response.status_code
+    hub, status = _shown_address(), error.response.status_code
     said = _one_line(error.server_message or "").rstrip(".")
     answer = f"HTTP {status}: {said}" if said else f"HTTP {status}"
     has_token = "authorization" in error.response.request.headers
@@ -157,6 +158,11 @@ def _refuse_malformed_token() -> None:
     header = utils.build_hf_headers().get("authorization", "")  # type: ignore[attr-defined]
     if not (header.isascii() and header.isprintable()):
         raise SetupError(f"The token in {_token_origin()} has characters that no token has. Copy it again.")
+
+
+def _shown_address() -> str:
+    """Without a mirror's password, since these messages reach a server's clients too."""
+    return re.sub(r"(?<=://)[^/]*@", "", constants.ENDPOINT)
 
 
 def _token_origin() -> str:

@@ -78,6 +78,24 @@ def test_a_refused_token_is_named_in_the_hubs_words(hub, refusal, monkeypatch, a
     assert message in said and remedy in said and "in HF_TOKEN" in said and "made-up-token" not in said
 
 
+@pytest.mark.parametrize("answer", [(404, b"", {}), PAGE])
+def test_a_mirrors_password_is_not_printed(hub, refusal, monkeypatch, answer):
+    monkeypatch.setattr(constants, "ENDPOINT", hub.env["HF_ENDPOINT"].replace("//", "//me:sesame@"))
+    hub.answers[LISTING] = [answer]
+    assert hub.env["HF_ENDPOINT"] in (said := refusal()) and "sesame" not in said
+
+
+def test_the_token_does_not_follow_a_download_to_another_server(hub, refusal, monkeypatch, tmp_path):
+    monkeypatch.setattr(constants, "HF_HUB_DISABLE_IMPLICIT_TOKEN", False)
+    monkeypatch.setenv("HF_TOKEN", "made-up-token")
+    with running_hub(tmp_path) as other:
+        other.models, other.gated[NAME] = hub.models, "made-up-token"
+        hub.answers["config.json"] = [
+            (302, b"", {"Location": f"{other.env['HF_ENDPOINT']}/{NAME}/resolve/main/config.json"})
+        ]
+        assert "then set HF_TOKEN" in refusal() and other.requests == 1
+
+
 def test_a_token_in_curly_quotes_is_not_printed(refusal, monkeypatch):
     monkeypatch.setattr(constants, "HF_HUB_DISABLE_IMPLICIT_TOKEN", False)
     monkeypatch.setenv("HF_TOKEN", "“made-up-token”")
