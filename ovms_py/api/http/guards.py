@@ -22,8 +22,9 @@ _PRIVATE_NAME = re.compile(r"[^.]+|.+\.(localhost|local|lan|internal|home\.arpa|
 # PowerShell, monitors and crawlers begin their user agent as browsers do.
 _BROWSER = re.compile(r"Mozilla/(?!.*(PowerShell/|compatible;))")
 _PROXY_HEADERS = ("forwarded", "via", "x-forwarded-for", "x-forwarded-host", "x-forwarded-proto", "x-real-ip")
-# A name that ends in .internal is how a container reaches its host's loopback.
-_THIS_MACHINE = re.compile(r"localhost|127(\.\d+){3}|::1|0\.0\.0\.0|host\.(docker|containers)\.internal")
+_THIS_MACHINE = re.compile(r"localhost|127(\.\d+){3}|::1|0\.0\.0\.0")
+# How a container reaches its host's loopback. A network's DNS can give these names to a foreign page too.
+_CONTAINER_HOSTS = ("host.docker.internal", "host.containers.internal")
 
 
 class _Guard(ABC):
@@ -106,7 +107,8 @@ class RebindingGuard(_Guard):
 def is_proxied(scope: Scope) -> bool:
     """For a server on loopback. A proxy adds a header, passes on its own name or, as nginx does, speaks HTTP/1.0."""
     headers = Headers(scope=scope)
-    is_asked_directly = _THIS_MACHINE.fullmatch(_split(f"//{headers.get('host', '')}").hostname or "")
+    host = _split(f"//{headers.get('host', '')}").hostname or ""
+    is_asked_directly = _THIS_MACHINE.fullmatch(host) or (host in _CONTAINER_HOSTS and "origin" not in headers)
     return not is_asked_directly or scope["http_version"] == "1.0" or any(name in headers for name in _PROXY_HEADERS)
 
 

@@ -10,6 +10,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from ovms_py.errors import Conflict, InvalidRequest, NotFound, RequestError, SetupError
+from ovms_py.model_files.layout import language_graph, stored_ggufs
 from ovms_py.model_files.provenance import Provenance, read_provenance, record_path
 from ovms_py.progress import Progress, watching
 from ovms_py.repository.config.catalog import stored_names
@@ -23,6 +24,7 @@ from ovms_py.repository.pull.user_files import is_link, own_files, readable_grap
 
 _LATEST = ":latest"  # Ollama's apps add it to a name
 _QUICK_BYTES = 1_000_000  # a quick look reads no larger file
+_LONGEST_PART = 200  # of a name, in bytes. File systems allow 255, and a pull adds to it
 
 
 class HubStore:
@@ -36,7 +38,8 @@ class HubStore:
         source = self._as_stored(_on_hub(name))
         folder = self._repository / source.name
         try:
-            if source.name.partition("/")[0] in set(stored_names(self._repository)) - {source.name}:
+            # In any letter case, as on Windows.
+            if any(source.name.lower().startswith(f"{other.lower()}/") for other in stored_names(self._repository)):
                 raise Conflict(f"{source.name} would be stored inside another model. Pull it on the server.")
             if any(folder.glob("*")) and (problem := _not_from_hub(source.name, folder)):
                 raise Conflict(f"{source.name} is not pulled, since the model that is stored as that {problem}.")
@@ -97,9 +100,13 @@ class HubStore:
 
 def _on_hub(name: str) -> Source:
     try:
-        return on_hub(name.removesuffix(_LATEST))
+        source = on_hub(name.removesuffix(_LATEST))
     except SetupError as error:
         raise InvalidRequest(f"Only a model on the hub can be pulled here. {error}", param="model") from None
+    path = f"{source.name}/{source.gguf_filename or ''}".encode(errors="replace")
+    if max(map(len, path.split(b"/"))) > _LONGEST_PART:
+        raise InvalidRequest("That name is too long for a model on the hub.", param="model")
+    return source
 
 
 def _records(folder: Path) -> dict[Path, Provenance]:
@@ -122,6 +129,8 @@ def _not_from_hub(name: str, folder: Path) -> str | None:
 
 def _why_kept(name: str, folder: Path, only: list[str] | None, largest: float = float("inf")) -> str | None:
     """Files of more than `largest` bytes are taken to be unchanged."""
+    from huggingface_hub import constants  # slow to import
+
     problem = None
     if any(record.is_local for model in Staging(folder).finished_models() for record in _records(model).values()):
         problem = "has a conversion of a folder that waits to be installed"
@@ -134,6 +143,11 @@ def _why_kept(name: str, folder: Path, only: list[str] | None, largest: float = 
             own.discard(GRAPH_FILE)
         if own:
             problem = f"has files that no pull is known to have written, such as {min(own)}"
+        elif constants.HF_HUB_OFFLINE:
+            problem = "is on a server where HF_HUB_OFFLINE is set"
+        elif only is None and len(stored_ggufs(folder)) + bool(language_graph(folder)) > 1:
+            # An app lists each as a model of its own, and whoever deletes one does not mean the others.
+            return f"{name} holds several sets of weights. Delete its GGUF files one by one, each as {name}:TAG."
     return problem and f"{name} {problem}, so a pull could not bring it back. On the server, `ovms-py rm` deletes it."
 
 

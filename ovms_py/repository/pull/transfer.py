@@ -60,6 +60,7 @@ def download(url: str, partial: Path, size: int | None, meter: Meter) -> None:
                 raise
             logger.info("The download broke off, and goes on in %s s: %s", pause, str(error).partition("\n")[0])
             time.sleep(pause)
+            meter.advance(0)  # so that a pull can be cancelled while nothing arrives
 
 
 def start_of(url: str, size: int) -> bytes:

@@ -100,6 +100,8 @@ def test_gguf_files_are_pulled_used_and_deleted_by_their_tags(hub, client, repos
     assert client.generate(f"hf.co/{name}:Q5_0", "ab", raw=True, options={"num_predict": 1}).done
     with pytest.raises(ollama.ResponseError, match="does not exist"):
         client.delete(f"{name}:Q4_K_M")
+    with pytest.raises(ollama.ResponseError, match="one by one"):
+        client.delete(f"{name}:latest")
     client.delete(f"hf.co/{name}:Q5_0")
     assert {model.model for model in client.list().models} == {f"{name}:latest", f"{name}:Q8_0"}
     assert not list((repository / name).rglob("*.bin"))
@@ -163,6 +165,7 @@ def test_deleting_a_model_cancels_its_pull_and_frees_the_download(hub, server, c
         {"Origin": "http://tauri.localhost"},
         {"Origin": "http://localhost:3000", "Sec-Fetch-Site": "same-origin"},
         {"Origin": "http://box.lan", "Host": "box.lan"},
+        {"Origin": "http://host.docker.internal:8000", "Host": "host.docker.internal:8000"},
         {"Host": "llm.example"},
         {"X-Forwarded-For": "127.0.0.1"},
         {"Forwarded": "for=127.0.0.1"},

@@ -3,11 +3,14 @@
 import json
 import shutil
 from dataclasses import replace
+from types import SimpleNamespace
 
 import pytest
+from huggingface_hub import constants
 
 from ovms_py.errors import Conflict, InvalidRequest, NotFound, RequestError
 from ovms_py.model_files.provenance import Check, Quantisation, read_provenance, write_provenance
+from ovms_py.progress import Cancelled, watching
 from ovms_py.repository.export import exporter, plan, stages
 from ovms_py.repository.export.conversion import Bounds
 from ovms_py.repository.paths import locked
@@ -54,6 +57,23 @@ def test_a_name_never_means_a_folder(store, repository, tmp_path, monkeypatch):
     assert not repository.exists() and files_of(folder) == READY | PYTORCH
 
 
+@pytest.mark.parametrize("name", ["a" * 300, f"acme/{'a' * 250}", f"hf.co/{NAME}/blob/main/{'é' * 150}.gguf"], ids=len)
+def test_a_name_that_no_file_could_have_is_refused(store, name):
+    store.pull(NAME)
+    with pytest.raises(InvalidRequest, match="too long"):
+        store.pull(name)
+    with pytest.raises(NotFound):
+        store.delete(name)
+
+
+def test_a_server_that_is_offline_deletes_nothing(store, repository, monkeypatch):
+    store.pull(NAME)
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    with pytest.raises(Conflict, match="HF_HUB_OFFLINE"):
+        store.delete(NAME)
+    assert (repository / NAME).is_dir()
+
+
 def link_elsewhere(folder):
     folder.symlink_to(folder.rename(folder.parents[2] / "elsewhere"))
 
@@ -88,7 +108,7 @@ def test_a_folders_conversion_is_not_replaced_by_the_hubs_model_of_its_name(stor
         store.pull(f"{NAME}@v1")
     shutil.move(repository / NAME, repository / "mine")
     with pytest.raises(Conflict, match="inside another model"):
-        store.pull("mine/chat")
+        store.pull("Mine/chat")
 
 
 def test_deleting_a_revision_that_did_not_arrive_frees_only_its_download(store, hub, repository, monkeypatch):
@@ -103,6 +123,18 @@ def test_deleting_a_revision_that_did_not_arrive_frees_only_its_download(store, 
     assert files_of(repository) != before
     store.delete(f"{NAME}@v2")
     assert files_of(repository) == before
+
+
+def test_a_pull_can_be_cancelled_between_its_attempts(store, hub, monkeypatch):
+    def cancel(progress):
+        if pauses:
+            raise Cancelled
+
+    pauses, hub.drop_at = [], "openvino_model.bin"
+    monkeypatch.setattr(transfer, "time", SimpleNamespace(sleep=pauses.append))
+    with watching(cancel), pytest.raises(Cancelled):
+        store.pull(NAME)
+    assert hub.downloads.count("openvino_model.bin") == 1
 
 
 def test_a_deletion_does_not_wait_for_another_programs_pull(store, repository):
