@@ -29,13 +29,13 @@ class _Router(httpx.BaseTransport):
     """Chooses the proxy for each request, since the hub redirects a download to another host."""
 
     def __init__(self) -> None:
-        self._certificates = network.certificates()
-        self._transports: dict[str | None, httpx.HTTPTransport] = {}
+        self._transports: dict[tuple[str | None, bool], httpx.HTTPTransport] = {}
 
     def handle_request(self, request: httpx.Request) -> httpx.Response:
-        if (proxy := network.proxy_for(request.url)) not in self._transports:
-            self._transports[proxy] = httpx.HTTPTransport(verify=self._certificates, proxy=proxy)
-        return self._transports[proxy].handle_request(request)
+        proxy, is_https = route = network.proxy_for(request.url), request.url.scheme == "https"
+        if route not in self._transports:  # certificates are slow to load, and plain HTTP has none to verify
+            self._transports[route] = httpx.HTTPTransport(verify=is_https and network.certificates(), proxy=proxy)
+        return self._transports[route].handle_request(request)
 
     def close(self) -> None:
         for transport in self._transports.values():

@@ -99,6 +99,7 @@ def test_updating_one_gguf_leaves_the_others(hub, command, repository):
 def test_a_ready_vision_model_is_pulled(hub, command, repository):
     graphs = [f"openvino_{part}_model.{end}" for part in ("language", "vision_embeddings") for end in ("xml", "bin")]
     hub.models[NAME] = dict.fromkeys([*graphs, "config.json", "preprocessor_config.json"], b"{}")
+    hub.models[NAME]["tokenizer.json"] = b"{}"
     command(*PULL)
     assert hub.models[NAME].items() <= files_of(repository / NAME).items()
     assert command("--list_models") == f"{NAME}\n"
