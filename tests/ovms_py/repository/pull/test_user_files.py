@@ -190,6 +190,7 @@ def test_what_the_source_withdrew_does_not_shadow_the_new_model(hub, command, fo
     write(folder, {".int8-activations/model/openvino_model.bin": b"derived", ".batching-checks/key": b"0.1"})
     graphs = [f"openvino_{part}_model.{end}" for part in ("language", "vision_embeddings") for end in ("xml", "bin")]
     hub.models[NAME] = dict.fromkeys([*graphs, "config.json"], b"{}")
+    hub.models[NAME] |= {name: content for name, content in READY.items() if "tokenizer" in name}
     command(*OVERWRITE, "--task", "text_generation")
     assert is_vision_export(folder)
     assert read(folder).keys() - saved_copies(folder).keys() == {*hub.models[NAME], "graph.pbtxt", "provenance.json"}
