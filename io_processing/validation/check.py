@@ -1,15 +1,15 @@
 """Walks a value beside its schema."""
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from fractions import Fraction
-from itertools import islice
+from itertools import chain, islice
 from typing import Any
 
 from io_processing.grammar import matching, scalars
 from io_processing.grammar.compiler import item_path
-from io_processing.grammar.constraints import Constraints
+from io_processing.grammar.constraints import Constraints, Part
 from io_processing.json_schema import Path
 from io_processing.validation.level import Clock, Level, Reader, Source, Undecided
 from io_processing.validation.wording import (
@@ -100,6 +100,8 @@ class Check:
                 if is_exclusive and sum(bool(self._fits(value, branch, depth + 1)) for branch in branches) > 1:
                     yield Fault(where, 'must fit only one of the forms under "oneOf"')
             yield from self._conditions(value, level, where, depth + 1)
+            if self._exact and isinstance(value, dict | list):
+                yield from self._unevaluated(value, level, where, depth + 1)
 
     def _fits(self, value: object, source: Source, depth: int) -> bool | None:
         """None if it is in doubt, as under `not` or `if` leniency would turn into strictness."""
@@ -160,7 +162,7 @@ class Check:
                         if is_blank and fault.allowed
                         else fault
                     )
-        if False in constraints.all("unevaluatedProperties"):
+        if not self._exact and False in constraints.all("unevaluatedProperties"):
             yield from self._undeclared(value, level, where)
 
     def _member(self, constraints: Constraints, key: str) -> Source:
@@ -246,13 +248,45 @@ class Check:
         for part in constraints.having("not"):
             if self._fits(value, Source(((*part.path, "not"),), level), depth):
                 yield Fault(where, f"must not be {quoted(part.keywords['not'])}")
-        paths = [path for path, demand in _dependencies(constraints, value) if not isinstance(demand, list)]
-        for part in constraints.having("if"):
+        for path in self._consequences(value, level, depth):
+            yield from self._faults(value, Source((path,), level), where, depth)
+
+    def _consequences(self, value: object, level: Level, depth: int) -> list[Path]:
+        """The schemas that apply because of the value's keys, or because of an `if`."""
+        paths = [path for path, demand in _dependencies(level.constraints, value) if not isinstance(demand, list)]
+        for part in level.constraints.having("if"):
             fits = self._fits(value, Source(((*part.path, "if"),), level), depth)
             if fits is not None and (keyword := "then" if fits else "else") in part.keywords:
                 paths.append((*part.path, keyword))
-        for path in paths:
-            yield from self._faults(value, Source((path,), level), where, depth)
+        return paths
+
+    def _unevaluated(self, value: Any, level: Level, where: Path, depth: int) -> Iterator[Fault]:
+        keyword = _unevaluated_keyword(value)
+        for part in level.constraints.having(keyword):
+            evaluated = self._evaluated(value, part.path, depth, apart_from=part)
+            for key in _keys(value):
+                if key not in evaluated:
+                    yield from self._faults(value[key], Source(((*part.path, keyword),)), (*where, key), depth)
+
+    def _evaluated(self, value: Any, path: Path, depth: int, apart_from: Part | None = None) -> set[str | int]:
+        """The keys or indices of which a schema, or a branch of it that the value fits, says something."""
+        level, keyword = self._level(Source((path,))), _unevaluated_keyword(value)
+        constraints = level.constraints.without(keyword, of=apart_from) if apart_from else level.constraints
+        if constraints.having(keyword):
+            return set(_keys(value))
+        found: set[str | int]
+        if isinstance(value, dict):
+            found = {key for key in value if self._member(constraints, key).paths}
+        else:
+            found = {index for index in range(len(value)) if any(item_path(it, index) for it in constraints.parts)}
+            for part in constraints.having("contains"):
+                wanted = Source(((*part.path, "contains"),))
+                found.update(index for index, item in enumerate(value) if self._fits(item, wanted, depth))
+        branches = [*chain(*_unions(constraints)), *((*part.path, "if") for part in constraints.having("if"))]
+        for branch in (*branches, *self._consequences(value, level, depth)):
+            if self._fits(value, Source((branch,)), depth):
+                found |= self._evaluated(value, branch, depth + 1)
+        return found
 
     def _matches(self, pattern: str, text: str) -> bool | None:
         self._clock.watch()
@@ -260,6 +294,14 @@ class Check:
         if (matches := matching.search(pattern, text) if is_clear else None) is None:
             self._pass_unjudged()
         return matches
+
+
+def _unevaluated_keyword(value: object) -> str:
+    return "unevaluatedProperties" if isinstance(value, dict) else "unevaluatedItems"
+
+
+def _keys(value: Mapping[str, object] | Sequence[object]) -> Iterable[str | int]:
+    return value if isinstance(value, Mapping) else range(len(value))
 
 
 def _unions(constraints: Constraints) -> Iterator[list[Path]]:

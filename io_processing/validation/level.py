@@ -25,7 +25,7 @@ _BOUNDS = ("minimum", "exclusiveMinimum"), ("maximum", "exclusiveMaximum")
 _FURTHER: Mapping[str, tuple[type, ...]] = {
     **dict.fromkeys(("not", "if", "then", "else", "contains"), (Mapping, bool)),
     **dict.fromkeys(("dependencies", "dependentRequired", "dependentSchemas"), (Mapping,)),
-    **dict.fromkeys(("minContains", "maxContains"), (int,)),
+    **dict.fromkeys(("minContains", "maxContains"), (int, float)),
     "nullable": (bool,),
     "default": (object,),
 }

@@ -300,3 +300,18 @@ def test_an_exact_check_agrees_with_jsonschema(schema, values):
 )
 def test_an_exact_check_lets_nothing_pass_unjudged(schema, text):
     assert json_breaches(text, schema, exact=True)
+
+
+@pytest.mark.parametrize(
+    ("schema", "fitting", "breaking"),
+    [
+        ({"prefixItems": [{}], "unevaluatedItems": {"not": {"const": 0}}}, [0, 1], [1, 0]),
+        ({"contains": {"const": 1}, "unevaluatedItems": False}, [1, 1], [1, 2]),
+        ({"contains": {"const": 1}, "minContains": 2.0}, [1, 1], [1, 2]),
+        ({"allOf": [{"properties": {"a": {}}}], "unevaluatedProperties": {"not": {"const": 0}}}, {"a": 0}, {"b": 0}),
+        ({"if": {"properties": {"a": {"const": 1}}}, "unevaluatedProperties": False}, {"a": 1}, {"a": 2}),
+    ],
+)
+def test_an_exact_check_judges_what_other_keywords_leave(schema, fitting, breaking):
+    assert not json_breaches(json.dumps(fitting), schema, exact=True)
+    assert json_breaches(json.dumps(breaking), schema, exact=True)
