@@ -128,6 +128,7 @@ def test_a_client_of_tei_names_no_model_and_gets_a_bare_list(server):
     assert (best.keys(), best["index"]) == ({"index", "score"}, 1) and 1 > best["score"] > worst["score"] > 0
     ranks = server.http.post("/rerank", json=body | {"return_text": True}).json()
     assert [rank["text"] for rank in ranks] == TEXTS[:2]
+    assert len(server.http.post("/rerank", json=body | {"documents": TEXTS[:1]}).json()["results"]) == 1
 
 
 @pytest.mark.parametrize(

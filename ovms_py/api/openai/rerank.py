@@ -59,9 +59,9 @@ class TeiRanked(TypedDict):
 @router.post("/rerank", response_model=Ranking | list[TeiRanked])
 async def rerank(body: RerankRequest, http: HttpRequest) -> Response:
     """The documents, most relevant to the query first. A long one is split, and gets its best chunk's score."""
-    if bool(body.documents) == bool(body.texts):
+    texts = [document if isinstance(document, str) else document.text for document in body.documents] or body.texts
+    if not texts:
         raise invalid("documents", "give at least one, either here or in texts")
-    texts = body.texts or [document if isinstance(document, str) else document.text for document in body.documents]
     name = body.model or _only_reranker(registry_of(http))
     async with registry_of(http).use(name, RerankModel) as model:
         scored = await model.rerank(
@@ -70,7 +70,7 @@ async def rerank(body: RerankRequest, http: HttpRequest) -> Response:
     scores = [_logit(score) if body.raw_scores else score for (score,) in scored.rows]
     best = sorted(range(len(texts)), key=lambda index: -scores[index])[: body.top_n]
     echoes = body.return_documents or body.return_text
-    if body.texts:
+    if not body.documents:  # a client that serves several APIs may send both
         ranks = [TeiRanked(index=index, score=scores[index]) for index in best]
         return JsonResponse([rank | {"text": texts[rank["index"]]} for rank in ranks] if echoes else ranks)
     results = [Ranked(index=index, relevance_score=scores[index]) for index in best]
