@@ -1,3 +1,4 @@
+import json
 import re
 from pathlib import Path
 
@@ -187,6 +188,18 @@ def test_a_rerankers_limits(path):
 def test_an_older_calculator_without_its_models_is_told_where_they_belong(path):
     with pytest.raises(SetupError, match=r"rerank/1/model\.xml or tokenizer/1/model\.xml"):
         read(path, 'node { calculator: "RerankCalculator" }')
+
+
+def test_an_older_embedder_gives_the_vectors_that_ovms_gave(path):
+    path.with_name("openvino_model.xml").unlink()
+    for part in ("embeddings/1", "embeddings/2", "tokenizer/1"):
+        (path.parent / part).mkdir(parents=True)
+        (path.parent / part / "model.xml").touch()
+    assert read(path, 'node { calculator: "EmbeddingsCalculator" }').options["pooling"] == "CLS"
+    entry = {"name": "embeddings", "model_version_policy": {"specific": {"versions": [1]}}}
+    path.with_name("subconfig.json").write_text(json.dumps({"model_config_list": [{"config": entry}]}))
+    with pytest.raises(SetupError, match="rules out embeddings/2"):
+        read_graph(path)
 
 
 @fuzzed(100)
