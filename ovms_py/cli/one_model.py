@@ -83,8 +83,11 @@ def _settings(given: Namespace, local: LocalModel, warn: Callable[[str], None]) 
     return dataclasses.replace(model, chat_template=given.chat_template and given.chat_template.absolute())
 
 
-def store_flags(given: Namespace, *, update: bool = False) -> tuple[LocalModel, bool]:
-    """Sets the flags in the model's graph, and keeps what else it says. Tells whether that changed the graph."""
+def store_flags(given: Namespace, *, update: bool = False, keeps_weights: bool = False) -> tuple[LocalModel, bool]:
+    """Sets the flags in the model's graph, and keeps what else it says. Tells whether that changed the graph.
+
+    With `keeps_weights`, a graph goes on naming its weights although another GGUF file is pulled.
+    """
     if given.chat_template:
         raise SetupError("A graph cannot name a template. Save yours as chat_template.jinja in the model's folder.")
     local = _at_its_graph(given, _pull_if_needed(given, update))
@@ -92,6 +95,8 @@ def store_flags(given: Namespace, *, update: bool = False) -> tuple[LocalModel, 
         refuse_to_write(local.folder)
     folder, path = local.folder, local.folder / GRAPH_FILE
     stored = stored_graph(folder)
+    if stored and keeps_weights and (folder / _weights_of(stored)).exists():
+        local = dataclasses.replace(local, weights=None)
     graph = _with_flags(given, local, stored, logger.warning)
     model_settings(folder.name, folder, graph, None)  # refuses what cannot be served
     options = {**graph.options, **{flag: name for flag, name in _parser_names(given).items() if flag in graph.options}}

@@ -65,8 +65,9 @@ def gguf_models(names: Iterable[str]) -> list[str]:
 
 
 def stored_ggufs(folder: Path) -> list[str]:
-    """Publishers give a quantisation with several parts a folder of its own."""
-    return gguf_models(file.relative_to(folder).as_posix() for file in _matches(folder, "*.gguf", "*/*.gguf"))
+    """Publishers give a quantisation with several parts a folder of its own. A draft or a version is no such folder."""
+    nested = (file for file in _matches(folder, "*/*.gguf") if not _is_another_model(file.parent))
+    return gguf_models(file.relative_to(folder).as_posix() for file in (*_matches(folder, "*.gguf"), *nested))
 
 
 def pick_gguf(names: Iterable[str], tag: str | None) -> str | None:
@@ -115,6 +116,10 @@ def weights_size(model: Path) -> int:
     with suppress(OSError):  # a load names what it cannot read
         return sum(file.stat().st_size for file in files)
     return 0
+
+
+def _is_another_model(subfolder: Path) -> bool:
+    return subfolder.name.isdecimal() or (subfolder / "graph.pbtxt").exists()
 
 
 def _split_graph(folder: Path) -> Path | None:

@@ -14,6 +14,7 @@ from scripts.support.mock_hub import READY, files_of, running_hub
 from scripts.support.processes import free_port, is_running, wait_until
 from scripts.support.tested_models import COMMAND
 from tests.end_to_end.api import script
+from tests.support.gguf_files import stand_in
 from tests.support.terminal import CTRL_C, CTRL_D, UP, in_terminal
 
 pytestmark = pytest.mark.slow
@@ -158,6 +159,13 @@ def test_the_first_run_pulls_and_chats_without_a_server(user, play):
         terminal.type(CTRL_C)
         wait_until(lambda: "Ctrl-D or /bye leaves the chat." in terminal.lines)
         terminal.wait_for(">>> Send a message")
+        terminal.enter("/clear")
+        terminal.type(play.cue("long") + "\r")
+        wait_until(lambda: "100 101 102" in "".join(terminal.lines))
+        terminal.type(CTRL_C)  # a signal this time, which its own server and worker get too
+        terminal.wait_for(">>> Send a message")
+        assert "Stopped." in terminal.lines and is_running(loaded["process"])
+        terminal.enter("/clear")
         assert terminal.enter(play.cue("answer"))[-2].endswith(script.ANSWER)
         terminal.type("/bye\r")
         assert terminal.end() == 0 and b"Traceback" not in terminal.received
@@ -176,3 +184,13 @@ def test_the_verbs_and_the_flags_mention_each_other_s_copy(user):
     user.run("pull", "acme/one")
     assert (user.models / "acme/one/openvino_model.bin").read_bytes() == b"newer"
     assert "Did you mean acme/two?" in user.run("run", "acme/twoo", "Hi", status=1).stderr
+
+
+def test_a_name_without_a_tag_keeps_its_gguf_file(user):
+    files = user.hub.models["acme/chat"] = {f"{tag}.gguf": stand_in(tag.encode()) for tag in ("Q4_K_M", "Q8_0", "F16")}
+    user.run("pull", "acme/chat:Q8_0")
+    user.run("pull", "acme/chat:F16")
+    assert "Q8_0.gguf" in (user.models / "acme/chat/graph.pbtxt").read_text()
+    files["Q8_0.gguf"] = stand_in(b"newer")
+    user.run("pull", "acme/chat")
+    assert user.hub.downloads == ["Q8_0.gguf", "F16.gguf", "Q8_0.gguf"]

@@ -62,10 +62,14 @@ def _pull(given: Namespace) -> None:
         source = one_model.source(given)
         folder = repository / source.name
         file = stored_gguf(source, folder)
-        record = read_provenance(folder / file if file else modes.served(folder)[1])
+        weights = folder / file if file else modes.served(folder)[1]
+        record = read_provenance(weights)
         is_from_there = record is not None and record.source == source.location and bool(file or not source.gguf_tag)
         update = is_from_there and not translate.flags_given(given, *translate.MODEL_FLAGS)
-        model, _ = one_model.store_flags(given, update=update)
+        if update and not (file or given.overwrite_models) and weights.is_file() and folder in weights.parents:
+            given.gguf_filename = weights.relative_to(folder).as_posix()  # and not the source's usual quantisation
+        # Apps may be using the name without a tag.
+        model, _ = one_model.store_flags(given, update=update, keeps_weights=bool(source.gguf_tag))
     state = "is ready" if model.fetched else "is up to date" if update else "is already"
     print(f"{model.name} {state} in {repository}")
 
@@ -83,9 +87,14 @@ def _list_stored(given: Namespace) -> None:
 
 def _models_in(repository: Path, name: str) -> list[dict[str, Any]]:
     """A folder can hold several GGUF files, and each takes its own room."""
-    kind, weights = modes.served(repository / name)
+    kind, _ = modes.served(repository / name)
+    return [_facts(each, kind, weights) for weights, each in _weights_in(repository, name).items()]
+
+
+def _weights_in(repository: Path, name: str) -> dict[Path, str]:
+    """Each with the name that `ls` shows for it."""
     tagged = {file: tag for tag, file in reversed(names.tags(repository, [name]).items())}
-    return [_facts(each, kind, file) for file, each in ({weights: name} | tagged).items()]
+    return {modes.served(repository / name)[1]: name} | tagged
 
 
 def _facts(name: str, kind: str | None, weights: Path) -> dict[str, Any]:
@@ -148,28 +157,38 @@ def _remove(given: Namespace) -> None:
     """Only by its whole name. If any name is wrong, nothing is deleted."""
     repository = translate.repository(given)
     stored = stored_names(repository)
-    wanted = {_to_delete(repository, stored, written): written.removesuffix(":latest") for written in given.models}
-    for (name, file), written in wanted.items():
-        if not (file and (name, None) in wanted):
-            modes.delete(given, name, file)
+    tags = names.tags(repository, stored)
+    wanted = dict.fromkeys(_to_delete(repository, [*stored, *tags], written) for written in given.models)
+    for name in (name for name in wanted if name in stored):
+        listed = _weights_in(repository, name)
+        unnamed = [each for weights, each in listed.items() if each != name and weights not in map(tags.get, wanted)]
+        if len(listed) > 1 and unnamed:  # `ls` shows each as a model of its own
+            raise SetupError(
+                f"Deleting {name} would also delete {' and '.join(unnamed)}.\n"
+                f"To delete one GGUF file, give its name alone. To delete all: ovms-py rm {name} {' '.join(unnamed)}"
+            )
+    paths = {tags.get(name, repository / name): name for name in wanted}  # a file may have two tags
+    for path, name in paths.items():
+        if name not in tags:
+            modes.delete(given, name)
+        elif (folder := name.rpartition(":")[0]) not in wanted:
+            modes.delete(given, folder, path.relative_to(repository / folder).as_posix())
         if not given.json:
-            print(f"Deleted {written if file else name}")
+            print(f"Deleted {name}")
     if given.json:
-        paths = [{"name": name, "path": str(repository / name / (file or ""))} for name, file in wanted]
-        print(json.dumps(paths, indent=2))
+        print(json.dumps([{"name": name, "path": str(path)} for path, name in paths.items()], indent=2))
 
 
-def _to_delete(repository: Path, stored: list[str], written: str) -> tuple[str, str | None]:
-    """A folder, and the one GGUF file in it that a tag means."""
-    name, tags = written.removesuffix(":latest").replace("\\", "/").rstrip("/"), names.tags(repository, stored)
-    if name in tags:
-        folder = name.rpartition(":")[0]
-        return folder, tags[name].relative_to(repository / folder).as_posix()
-    is_unfinished = is_stored_name(name) and Staging(repository / name).folder.is_dir()
-    if name not in stored and not is_unfinished:
-        hint = names.nearest(name, [*stored, *tags]) or " `ovms-py ls` shows what it holds."
-        raise SetupError(f"{repository} holds no model {name}.{hint}")
-    return name, None
+def _to_delete(repository: Path, known: list[str], written: str) -> str:
+    """As it is stored, or the folder of a first pull that did not finish."""
+    name = names.plain(written)
+    if (found := names.find(name, known)) and found.lower() == name.lower():
+        return found
+    folder = name.partition(":")[0]
+    if folder not in known and is_stored_name(folder) and Staging(repository / folder).folder.is_dir():
+        return folder
+    hint = names.nearest(name, known) or " `ovms-py ls` shows what it holds."
+    raise SetupError(f"{repository} holds no model {name}.{hint}")
 
 
 VERBS: dict[str, Callable[[Namespace], None]] = {

@@ -25,9 +25,14 @@ def tags(repository: Path, stored: Iterable[str]) -> dict[str, Path]:
     return {f"{name}:{tag}": repository / name / file for name in files for tag, file in files[name].items()}
 
 
+def plain(written: str) -> str:
+    """Without what may be put around a stored name: the hub's host, `:latest`, and the slash that a shell completes."""
+    return _without_host(written).removesuffix(":latest").replace("\\", "/").rstrip("/")
+
+
 def find(written: str, *lists: Iterable[str]) -> str | None:
     """In the first list that has it. Letter case, `:latest` and a unique name's organisation may be left out."""
-    wanted, known = _without_host(written).removesuffix(":latest").replace("\\", "/"), [list(names) for names in lists]
+    wanted, known = plain(written), [list(names) for names in lists]
     if any(wanted in names for names in known):
         return wanted
     for names in known:

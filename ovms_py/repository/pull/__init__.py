@@ -32,9 +32,17 @@ from ovms_py.repository.export.conversion import NPU_FORMATS, WEIGHT_FORMATS, Ex
 from ovms_py.repository.paths import locate, locked
 from ovms_py.repository.pull.build import build_model, convert_gguf, list_files
 from ovms_py.repository.pull.resources import NoRoom
-from ovms_py.repository.pull.sources import NEWEST, FolderFiles, Source, SourceFiles, is_stored_name, stored_gguf
+from ovms_py.repository.pull.sources import (
+    NEWEST,
+    PYTORCH_WEIGHTS,
+    FolderFiles,
+    Source,
+    SourceFiles,
+    is_stored_name,
+    stored_gguf,
+)
 from ovms_py.repository.pull.staging import Staging
-from ovms_py.repository.pull.user_files import UserFiles, digests_of, readable_graph
+from ovms_py.repository.pull.user_files import UserFiles, digests_of, is_link, readable_graph
 from ovms_py.repository.recognition import refuse_other_kinds
 from ovms_py.repository.versions import numbered_versions, refuse_to_write
 from ovms_py.settings import is_npu
@@ -92,7 +100,9 @@ def delete(
         staging.recover()
         if check:
             check()
-        if only is not None and (not only or language_graph(folder) or set(stored_ggufs(folder)) - set(only)):
+        if only is not None and (not only or _has_other_weights(folder, only)):
+            if only and is_link(folder):
+                raise SetupError(f"{folder} is a link, so nothing in it is deleted. Delete {only[0]} where it lies.")
             _delete_ggufs(staging, folder, only)
         elif name in list_models(repository):
             holds_model = _holds_model(folder) or numbered_versions(folder) or _graph_leads_to_weights(folder)
@@ -105,16 +115,24 @@ def delete(
             parent.rmdir()
 
 
+def _has_other_weights(folder: Path, ggufs: Sequence[str]) -> bool:
+    """Also in PyTorch's format: a GGUF file may lie beside the fine-tune that it was made from."""
+    has_pytorch = any(any(folder.glob(pattern)) for pattern in PYTORCH_WEIGHTS)
+    return bool(has_pytorch or language_graph(folder) or set(stored_ggufs(folder)) - set(ggufs))
+
+
 def _delete_ggufs(staging: Staging, folder: Path, files: Sequence[str]) -> None:
-    """A graph that named one of them goes on to serve other weights, with the same settings."""
+    """A graph that named one of them goes on to serve other weights, with the same settings, if there are any."""
     from ovms_py.engine.genai.gguf.store import discard_conversion  # OpenVINO is slow to import
 
     for file in files:
         staging.delete_gguf(file)
         discard_conversion(folder / file)
         if (graph := readable_graph(folder)) and locate(graph.options["models_path"], folder) == locate(file, folder):
-            other = "./" if language_graph(folder) else stored_ggufs(folder)[0]
-            write_graph(folder / GRAPH_FILE, graph.kind, {"models_path": other})
+            if others := ["./"] if language_graph(folder) else stored_ggufs(folder):
+                write_graph(folder / GRAPH_FILE, graph.kind, {"models_path": others[0]})
+            else:
+                (folder / GRAPH_FILE).unlink()
 
 
 def _weights(source: Source, folder: Path) -> Path:

@@ -32,10 +32,10 @@ from ovms_py.repository.paths import is_plain_text, stays_inside
 from ovms_py.repository.versions import current_version, has_versions, model_name
 
 NEWEST = "main"  # asking for this revision lifts a pin
+PYTORCH_WEIGHTS = ("*.safetensors", "pytorch_model*.bin", "adapter_model.bin")
 WEIGHT_SUFFIXES = (".safetensors", ".bin", ".gguf")
 
 _HUB_HOSTS = ("huggingface.co", "www.huggingface.co", "hf.co")
-_PYTORCH_WEIGHTS = ("*.safetensors", "pytorch_model*.bin", "adapter_model.bin")
 _SMALL_FILES = (".json", ".jinja", ".txt", ".model", ".tiktoken", ".pbtxt")
 _SMALL_FILE_FOLDERS = (".", "additional_chat_templates")
 _TOKENIZERS = ("tokenizer.json", "tekken.json", "vocab.json", "vocab.txt", ".model", ".tiktoken")
@@ -135,7 +135,7 @@ def _means_folder(written: str, repository: Path) -> bool:
     record = read_provenance(repository / path)
     if language_graph(repository / path) and not (record and record.is_local):
         return False
-    return has_versions(path) or any(any(path.glob(pattern)) for pattern in _PYTORCH_WEIGHTS)
+    return has_versions(path) or any(any(path.glob(pattern)) for pattern in PYTORCH_WEIGHTS)
 
 
 def _from_url(written: str) -> Source:

@@ -12,6 +12,9 @@ from ovms_py.cli import main, verbs
 from ovms_py.cli.verbs import names, prompts, syntax
 from ovms_py.cli.verbs.display import WordWrap
 from ovms_py.errors import SetupError
+from ovms_py.kinds import TEXT
+from ovms_py.repository.config.graph import write_graph
+from ovms_py.repository.pull.staging import Staging
 from ovms_py.serving.suggestions import KNOWN, Machine, suggestions
 from ovms_py.user_cache import user_cache, user_models
 from scripts.support.checkout import ROOT
@@ -123,17 +126,63 @@ def test_rm_deletes_nothing_if_a_name_is_wrong(capsys):
     assert (left["name"], left["size_bytes"]) == ("acme/chat", sum(map(len, READY.values())))
 
 
-def test_each_gguf_file_of_a_folder_is_a_model(capsys):
-    (folder := user_models() / "acme/chat").mkdir(parents=True)
-    (folder / "graph.pbtxt").touch()
-    for tag in ("Q4_K_M", "Q8_0"):
-        (folder / f"chat-{tag}.gguf").write_bytes(b"GGUF")
+def store_ggufs(*files):
+    folder = user_models() / "acme/chat"
+    for file in (folder / file for file in files):
+        file.parent.mkdir(parents=True, exist_ok=True)
+        file.write_bytes(b"GGUF")
+        write_graph(file.with_name("graph.pbtxt"), TEXT, {"models_path": file.name})
+    return folder
+
+
+def listed(capsys):
+    capsys.readouterr()
     main(["ls", "--json"])
-    assert {"acme/chat:Q4_K_M", "acme/chat:Q8_0"} <= {it["name"] for it in json.loads(capsys.readouterr().out)}
-    main(["rm", "acme/chat:Q4_K_M"])
+    return {it["name"] for it in json.loads(capsys.readouterr().out)}
+
+
+def test_each_gguf_file_of_a_folder_is_a_model_but_not_its_draft(capsys):
+    folder = store_ggufs("chat-Q4_K_M.gguf", "chat-Q8_0.gguf", "acme-tiny-F16/tiny-F16.gguf")
+    assert listed(capsys) == {"acme/chat:Q4_K_M", "acme/chat:Q8_0"}
+    main(["rm", "hf.co/acme/chat:q4_k_m"])
     assert [file.name for file in folder.glob("*.gguf")] == ["chat-Q8_0.gguf"]
     main(["rm", "acme/chat:Q8_0"])
     assert not folder.exists()
+
+
+def test_a_tag_never_means_an_older_version(capsys):
+    store_ggufs("1/chat-Q8_0.gguf", "2/chat-Q8_0.gguf")
+    assert listed(capsys) == {"acme/chat"}
+
+
+def test_rm_deletes_no_listed_model_that_was_not_named(capsys):
+    store("acme/chat")
+    write_graph(store_ggufs("chat-Q8_0.gguf") / "graph.pbtxt", TEXT, {"models_path": "./"})
+    with pytest.raises(SystemExit, match=r"ovms-py rm acme/chat acme/chat:Q8_0$"):
+        main(["rm", "acme/chat"])
+    assert listed(capsys) == {"acme/chat", "acme/chat:Q8_0"}
+    main(["rm", "acme/chat", "acme/chat:Q8_0"])
+    assert not listed(capsys)
+
+
+def test_rm_of_a_gguf_file_spares_the_fine_tune_beside_it(capsys):
+    (folder := store_ggufs("chat-Q8_0.gguf")).joinpath("model.safetensors").touch()
+    main(["rm", "acme/chat:Q8_0"])
+    assert [file.name for file in folder.iterdir()] == ["model.safetensors"]
+
+
+def test_rm_deletes_no_file_behind_a_link(tmp_path):
+    folder = store_ggufs("chat-Q4_K_M.gguf", "chat-Q8_0.gguf")
+    folder.symlink_to(folder.rename(tmp_path / "elsewhere"))
+    with pytest.raises(SystemExit, match="is a link"):
+        main(["rm", "acme/chat:Q8_0"])
+    assert (folder / "chat-Q8_0.gguf").exists()
+
+
+def test_rm_frees_an_unfinished_download_by_the_name_that_began_it():
+    (download := Staging(user_models() / "acme/chat").folder).mkdir(parents=True)
+    main(["rm", "hf.co/acme/chat:Q8_0"])
+    assert not download.exists()
 
 
 @pytest.mark.parametrize("step", [1, 3, 1000])
