@@ -10,7 +10,8 @@ from ovms_py.engine.genai import compile_cache, devices
 from ovms_py.engine.genai.batching.loop import Batching
 from ovms_py.engine.genai.device_check import DeviceCheck, Runs
 from ovms_py.engine.genai.gguf.store import with_conversions
-from ovms_py.engine.genai.load_plan import Findings, LoadPlan, plan_load
+from ovms_py.engine.genai.load_plan import LoadPlan
+from ovms_py.engine.genai.planner import Findings, plan_load
 from ovms_py.engine.genai.reference import BatchingCheck, ResultFile, Verdict
 from ovms_py.engine.genai.rewrites import logits_hook
 from ovms_py.engine.genai.scoring.backends import Embedder, Reranker
