@@ -1,5 +1,6 @@
 """Rebuild a model's tokenizer and settings from the header of its GGUF file."""
 
+import re
 from collections.abc import Mapping
 from typing import Any
 
@@ -21,6 +22,9 @@ from ovms_py.processor.from_folder import sampling_defaults, template_files
 from ovms_py.processor.tokenizer import from_library
 
 _NAMED_TOKENS = {"bos_token": "bos", "eos_token": "eos", "pad_token": "padding", "unk_token": "unknown"}
+# A header names one end token where a model has several, so llama.cpp too knows the others by their spelling.
+_END_TOKENS = ("<|endoftext|>", "<|end_of_text|>", "<eos>", "<end_of_turn>")
+_TAG = re.compile(r"<\|?\w[\w|]*>")
 
 # GGUF only names the rule by which a byte-level tokenizer cuts text into words.
 _SUFFIX = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)"
@@ -35,7 +39,8 @@ _TEKKEN = rf"{_LEAD}{_UPPER}*{_LOWER}+|{_LEAD}{_UPPER}+{_LOWER}*|\p{{N}}|{_SIGNS
 _GPT4O_WORDS = rf"{_LEAD}{_UPPER}*{_LOWER}+{_SUFFIX}?|{_LEAD}{_UPPER}+{_LOWER}*{_SUFFIX}?"
 _GPT4O = rf"{_GPT4O_WORDS}|\p{{N}}{{1,3}}|{_SIGNS}[\r\n/]*|{_BLANKS}"
 _WORD_RULES = {
-    **{name: [_GPT2] for name in ("gpt-2", "olmo", "gigachat", "a.x-4.0", "mellum", "trillion", "granite-docling")},
+    **{name: [_GPT2] for name in ("gpt-2", "gigachat", "a.x-4.0", "mellum", "trillion", "granite-docling")},
+    **{name: [_GPT2] for name in ("olmo", "mpt")},  # GPT-NeoX's vocabulary, which Mamba has
     **{name: [r"\p{N}", _GPT2] for name in ("smollm", "starcoder", "refact", "command-r")},
     **{name: [_LLAMA3] for name in ("llama-bpe", "llama3", "llama-v3", "falcon3", "smaug-bpe", "dbrx", "lfm2")},
     **{name: [_QWEN2] for name in ("qwen2", "deepseek-r1-qwen", "kormo", "megrez", "stablelm2")},
@@ -57,7 +62,10 @@ def read_gguf(model: ModelFolder) -> Description:
     try:
         ids = {name: header[f"{key}_token_id"] for name, key in _NAMED_TOKENS.items() if f"{key}_token_id" in header}
         special_tokens = {name: header["tokens"][token] for name, token in ids.items()}
-        tokenizer = _build_tokenizer(header)
+        tokenizer = _build_tokenizer(header, [*special_tokens.values(), *_END_TOKENS])
+        end_tokens = [header[key] for key in ("eos_token_id", "eot_token_id", "eom_token_id") if key in header]
+        end_tokens += [token for token, text in enumerate(header["tokens"]) if text in _END_TOKENS]
+        end_tokens += header.get("eos_token_ids", [])  # Ollama's
     except KeyError as error:
         raise SetupError(f"{path} has no whole tokenizer: it lacks tokenizer.ggml.{error.args[0]}") from error
     except Exception as error:  # the library raises nothing narrower
@@ -67,7 +75,7 @@ def read_gguf(model: ModelFolder) -> Description:
     return Description(
         from_library(tokenizer),
         special_tokens,
-        [header[key] for key in ("eos_token_id", "eot_token_id", "eom_token_id") if key in header],
+        end_tokens,
         metadata.get(f"{metadata.get('general.architecture')}.context_length"),
         sampling_defaults(model),
         templates | template_files(path.parent),
@@ -87,17 +95,25 @@ def refuse_unknown_tokenizer(label: object, metadata: Mapping[str, Any]) -> None
     raise SetupError(f"{label} {problem}.\n{USE_OTHER_WEIGHTS}")
 
 
-def _build_tokenizer(header: dict[str, Any]) -> Tokenizer:
+def _mended_types(header: dict[str, Any], named: list[str]) -> list[int]:
+    """Many files of Gemma's fine-tunes mark the tags of a turn as ordinary tokens, which no text would encode to."""
+    tags = set(_TAG.findall(" ".join([header.get("tokenizer.chat_template", ""), *named])))
+    pairs = zip(header["tokens"], header["token_type"], strict=True)
+    return [CONTROL_TOKEN if sort == NORMAL_TOKEN and text in tags else sort for text, sort in pairs]
+
+
+def _build_tokenizer(header: dict[str, Any], named: list[str]) -> Tokenizer:
     kind, tokens = header["model"], header["tokens"]
     tokenizer = _byte_level(header) if kind == "gpt2" else _sentencepiece(header)
     tokenizer.add_tokens(
         [
             AddedToken(text, special=sort != USER_TOKEN, normalized=False, rstrip=_swallows_blanks(header, text))
-            for text, sort in zip(tokens, header["token_type"], strict=True)
+            for text, sort in zip(tokens, _mended_types(header, named), strict=True)
             if sort in (UNKNOWN_TOKEN, CONTROL_TOKEN, USER_TOKEN)
         ]
     )
-    if header.get("add_bos_token", kind == "llama" or header.get("pre") in _PREFERS_WHOLE_WORDS):
+    usually_adds_bos = kind == "llama" or header.get("pre") in _PREFERS_WHOLE_WORDS
+    if header.get("add_bos_token", usually_adds_bos) or kind == "gemma4":  # it needs one, though early files deny it
         start = [("start", header["bos_token_id"])]
         tokenizer.post_processor = processors.TemplateProcessing(single="start $A", special_tokens=start)
     return tokenizer

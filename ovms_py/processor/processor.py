@@ -75,7 +75,9 @@ class Processor:
         except PromptError as error:
             raise InvalidRequest(str(error), param=error.field) from error
         # A vision-language model's processor adds them, so the templates of Phi and LLaVA leave them out.
-        if self.folder.is_vision_export and prompt.ids[: len(first := self._first_ids)] != first:
+        # So does llama.cpp, for which Unsloth takes them out of the template in a GGUF file.
+        may_lack_them = self.folder.is_vision_export or self.folder.is_gguf
+        if may_lack_them and prompt.ids[: len(first := self._first_ids)] != first:
             return replace(prompt, text=self.vocabulary.text(*first) + prompt.text, ids=[*first, *prompt.ids])
         return prompt
 

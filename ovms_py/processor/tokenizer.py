@@ -28,8 +28,11 @@ def from_library(tokenizer: tokenizers.Tokenizer) -> Tokenizer:
     markup = markup_among({token: entry.content for token, entry in added.items()})
     pieces = token_pieces(tokenizer)
 
-    ordinary = tokenizers.Tokenizer(tokenizer.model)  # shares the model's memory, and knows no added tokens
+    ordinary = tokenizers.Tokenizer(tokenizer.model)  # shares the model's memory, and knows no control tokens
     ordinary.normalizer, ordinary.pre_tokenizer = tokenizer.normalizer, tokenizer.pre_tokenizer
+    # In a GGUF file of Gemma, no merge makes a run of blanks, so code would have a token for each one.
+    texts = {token: added[token] for token in added.keys() - special - markup}
+    ordinary.add_tokens([entry for token, entry in texts.items() if ordinary.token_to_id(entry.content) == token])
     encode = _encoder(tokenizer)
     vocabulary = Vocabulary(
         pieces,

@@ -19,7 +19,7 @@ from ovms_py.kinds import EMBEDDINGS
 from ovms_py.processor import read_processor
 from ovms_py.settings import ModelSettings
 from scripts.support.tested_models import pulled
-from tests.support import mistral
+from tests.support import gguf_files, mistral
 
 TEXTS = [
     "",
@@ -111,7 +111,8 @@ def test_every_token_has_its_text(loaded):
     assert [f"a{processor.vocabulary.text(token)}" for token in tokens] == expected
     assert processor.vocabulary.special == {token for token, entry in added.items() if entry.special}
     assert set(processor.vocabulary.control_tokens.values()) == set(added)
-    assert processor.output_format.end_tokens == {2}
+    end_of_text = {reference.token_to_id("<|endoftext|>")} - {None} if processor.folder.is_gguf else set()
+    assert processor.output_format.end_tokens == {2, *end_of_text}
 
 
 @settings(max_examples=40)
@@ -146,6 +147,22 @@ def test_a_gguf_file_with_real_scores_encodes_as_sentencepiece_does(tmp_path):
     processor = read_processor(ModelSettings("model", path))
     assert [processor.encode(text, add_special_tokens=False) for text in TEXTS] == reference.encode(TEXTS)
     assert processor.context_length == 4096
+
+
+@pytest.mark.parametrize("start", ["", "{{ bos_token }}"])
+@pytest.mark.parametrize(("kind", "adds_bos"), [("llama", True), ("gemma4", False)])
+def test_a_gemma_fine_tune_keeps_the_tokens_that_its_gguf_file_marks_wrongly(tmp_path, start, kind, adds_bos):
+    tokens = ["<bos>", "<eos>", "<start_of_turn>", "<end_of_turn>", "<b>", "<stop>", "a", "aa", "  "]
+    header = {"model": kind, "tokens": tokens, "token_type": [3, 1, 1, 1, 1, 3, 1, 1, 4]}
+    header |= {"scores": [0.0] * len(tokens), "merges": ["a a"]}
+    header |= {"eos_token_id": 3, "eos_token_ids": [5], "add_bos_token": adds_bos, "add_space_prefix": False}
+    turns = "{% for m in messages %}<start_of_turn>{{ m.content }}<end_of_turn>{% endfor %}"
+    keys = {f"tokenizer.ggml.{key}": value for key, value in header.items()}
+    file = gguf_files.write(tmp_path, keys=keys | {"tokenizer.chat_template": start + turns})
+    processor = read_processor(ModelSettings("model", file))
+    assert processor.render(Conversation([Message("user", "a")])).ids == [0, 2, 6, 3]
+    assert processor.output_format.end_tokens == {1, 3, 5} and 4 not in processor.vocabulary.special
+    assert processor.vocabulary.encode_text("  a") == [8, 6]
 
 
 def test_an_embedding_model_needs_only_the_openvino_encoder(small_model, tmp_path):
