@@ -50,7 +50,8 @@ _USUAL_SETTINGS = {
     "residual_scale": (0, 1),
     "logit_scale": (0, 1),
     "prism.hadamard.version": (0,),
-    "rope.global.freq_base": (0,),  # in files for Ollama's own engine, which has more settings built in
+    "rope.local.freq_base": (0,),  # in files for Ollama's own engine, which has more settings built in
+    "pooling_type": (0,),
 }
 
 # What openvino-genai makes of a file. It skips any other tensor, and most settings, in silence.

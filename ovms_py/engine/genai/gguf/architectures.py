@@ -1,7 +1,8 @@
 """What a GGUF file's header does not say about its architecture. The rest follows from its keys and its tensors."""
 
-from dataclasses import dataclass, replace
-from typing import Literal
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any, Literal
 
 Activation = Literal["silu", "gelu", "exact_gelu", "squared_relu", "clamped_silu"]
 
@@ -26,11 +27,13 @@ class Architecture:
     gates_attention: bool = False
     norms_values: bool = False
     norms_shares: bool = True  # whether those of a token's experts add up to 1
+    defaults: Mapping[str, Any] = field(default_factory=dict)  # for the settings that its earliest files lack
 
 
 _LLAMA = Architecture("rope_in_pairs")
 _GPT = Architecture(activation="gelu", is_gated=False, centres_norms=True)
 _GEMMA = Architecture(activation="gelu", scales_embeddings=True)
+_GEMMA2_DEFAULTS = {"attention.sliding_window": 4096, "attn_logit_softcapping": 50, "final_logit_softcapping": 30}
 _QWEN35 = Architecture(ffn_norm="post_attention_norm", gates_attention=True)
 
 ARCHITECTURES = {  # by general.architecture
@@ -38,7 +41,7 @@ ARCHITECTURES = {  # by general.architecture
     "deci": replace(_LLAMA, may_skip_parts=True),
     "falcon": replace(_GPT, activation="exact_gelu", may_be_parallel=True),
     "gemma": _GEMMA,
-    "gemma2": replace(_GEMMA, window_period=2, layers_of_27b=46),
+    "gemma2": replace(_GEMMA, window_period=2, layers_of_27b=46, defaults=_GEMMA2_DEFAULTS),
     "gemma3": replace(_GEMMA, window_period=6, scales_window_rope=False, layers_of_27b=62),
     "gemma4": replace(_GEMMA, window_period=6, scales_window_rope=False, attention_scale=1, norms_values=True),
     "gpt-oss": Architecture(activation="clamped_silu", ffn_norm="post_attention_norm", window_period=2),

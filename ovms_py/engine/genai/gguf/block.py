@@ -20,7 +20,7 @@ class Graph:
 
     def __init__(self, headers: Sequence[Header]) -> None:
         self.architecture, self.weights = ARCHITECTURES[headers[0].architecture], Weights(headers)
-        self.settings, self.read_settings = headers[0].settings, set[str]()
+        self.settings, self.read_settings = {**self.architecture.defaults, **headers[0].settings}, set[str]()
         self.ids, self.mask, self.positions = (
             op.parameter([-1, -1], np.int64, name=name) for name in ("input_ids", "attention_mask", "position_ids")
         )

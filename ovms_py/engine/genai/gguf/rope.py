@@ -93,7 +93,6 @@ def _stretched(model: Block, frequencies: NDArray[np.float64], base: float) -> t
         fast, slow = math.floor(fast), math.ceil(slow)
     fast, slow = max(fast, 0), min(slow, 2 * len(frequencies) - 1)
     slowed = ((np.arange(len(frequencies)) - fast) / max(slow - fast, 0.001)).clip(0, 1)
-    usual = growth(1) / growth(model.setting("rope.scaling.yarn_log_multiplier", 0))
-    return frequencies * (1 - slowed + slowed / factor), magnitude * model.setting(
-        "rope.scaling.yarn_attn_factor", usual
-    )
+    # As in llama.cpp, `yarn_attn_factor` is ignored: in some files it replaces this growth, in others it scales it.
+    magnitude *= growth(1) / growth(model.setting("rope.scaling.yarn_log_multiplier", 0))
+    return frequencies * (1 - slowed + slowed / factor), magnitude

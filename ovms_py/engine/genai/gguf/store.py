@@ -31,7 +31,7 @@ from ovms_py.user_cache import user_cache
 logger = logging.getLogger(__name__)
 
 _VERSION = 1  # raise it whenever a conversion changes
-_HOME = ".converted"
+_HOME, _LOCK = ".converted", "lock"
 _SOURCE = "source.txt"  # the file's path, from the conversion's folder
 _SPARE_BYTES = 100_000_000  # for the tokenizer and the graph
 
@@ -87,7 +87,7 @@ def converted(model: ModelFolder, cache_dir: str | None = None) -> ModelFolder:
     for home in _homes(model, cache_dir):
         try:
             home.mkdir(parents=True, exist_ok=True)
-            with FileLock(home / "lock"):
+            with FileLock(home / _LOCK):
                 return _existing(model, cache_dir) or _make(model, graph, weights, home)
         except OSError as error:
             problem = f"{home} ({error.strerror or error})"
@@ -99,8 +99,9 @@ def converted(model: ModelFolder, cache_dir: str | None = None) -> ModelFolder:
 
 def discard_conversion(file: Path) -> None:
     """Of a pulled file, which may already be gone."""
-    with suppress(OSError):
-        _discard_outdated(file.parent / _HOME, file)
+    if (home := file.parent / _HOME).is_dir():
+        with suppress(OSError), FileLock(home / _LOCK, timeout=0):  # another file may be in conversion there
+            _discard_outdated(home, file)
 
 
 def vocabulary_graphs(file: Path) -> dict[str, openvino.Model]:
@@ -124,6 +125,10 @@ def _graph(label: object, headers: Sequence[gguf.Header]) -> tuple[openvino.Mode
         raise SetupError(f"{label} is the image encoder of a vision model. Choose the language model's own GGUF file.")
     if headers[0].metadata.get("general.type") == "adapter":
         raise SetupError(f"{label} is a LoRA adapter. Choose a GGUF file into which it is merged.")
+    if headers[0].settings.get("pooling_type"):
+        raise SetupError(
+            f"{label} is an embedder or a reranker, and from GGUF only text is generated.\n{gguf.USE_OTHER_WEIGHTS}"
+        )
     if architecture not in ARCHITECTURES:
         raise SetupError(
             f"{label} has the architecture {architecture!r}. GGUF files are served only of "

@@ -9,6 +9,7 @@ import numpy as np
 import openvino as ov
 import openvino.opset13 as op
 import pytest
+from filelock import FileLock
 
 from ovms_py.engine.genai.batching.loop import Batching
 from ovms_py.engine.genai.gguf import store
@@ -61,7 +62,7 @@ def test_each_architecture_computes_what_llama_cpp_does(tmp_path, name):
         best.append(stateful.read(prompt[-2:]).max())
     assert best == expected
     plan = plan_load(replace(load_of(file), folder=folder))
-    assert bool(plan.batching) == (name not in ("gemma2", "mamba"))
+    assert bool(plan.batching) == (CASES[name]["architecture"] not in ("gemma2", "mamba"))
     if plan.batching:
         replies = Batching(plan).complete([Generate(prompt, 1, 0, Sampling(logprobs=True)) for prompt in PROMPTS])
         assert [reply.logprobs[0] for reply in replies] == expected
@@ -117,6 +118,15 @@ def test_a_conversion_goes_when_its_file_has_gone(tmp_path):
     gone.unlink()
     conversion(new)
     assert [folder.exists() for folder in folders] == [False, True]
+
+
+def test_deleting_a_file_leaves_the_conversion_of_another_to_finish(tmp_path):
+    (partial := tmp_path / ".converted" / "partial").mkdir(parents=True)
+    with FileLock(partial.with_name("lock")):
+        store.discard_conversion(tmp_path / "gone.gguf")
+        assert partial.exists()
+    store.discard_conversion(tmp_path / "gone.gguf")
+    assert not partial.exists()
 
 
 def test_a_conversion_that_stops_or_has_no_place_leaves_nothing(tmp_path, cache):

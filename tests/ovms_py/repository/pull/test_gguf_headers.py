@@ -85,6 +85,8 @@ def test_an_unknown_tag_is_answered_with_what_there_is(hub, command, repository)
         ({"keys": {"{}.attention.causal": False}}, "attention.causal"),
         ({"keys": {"{}.attention.head_count_kv": [2, 3]}}, "do not fit"),
         ({"keys": {"{}.expert_used_count": 2}}, "expert_used_count"),
+        ({"architecture": "qwen3", "keys": {"{}.pooling_type": 3}}, "embedder"),
+        ({"architecture": "gemma3", "keys": {"{}.rope.local.freq_base": 1e4}}, "rope.local.freq_base"),
         ({"keys": {"{}.logit_scale": 8.0}}, "logit_scale"),
         ({"architecture": "phi3", "keys": {"{}.block_count": 3}}, "lacks the tensor blk.2"),
         ({"architecture": "phi3", "keys": {"{}.block_count": 2**31}}, "lacks the tensors"),
