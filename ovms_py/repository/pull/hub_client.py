@@ -45,6 +45,7 @@ class _Router(httpx.BaseTransport):
 @cache
 def _set_up() -> None:
     logging.getLogger("huggingface_hub").handlers.clear()  # or each of its warnings would show twice
+    logging.getLogger("huggingface_hub.utils._http").addFilter(_hide_password)
     huggingface_hub.set_client_factory(lambda: httpx.Client(transport=_Router(), follow_redirects=True, timeout=None))
 
 
@@ -78,7 +79,7 @@ def asking(name: str, revision: str | None) -> Iterator[None]:
     if constants.HF_HUB_OFFLINE:
         raise SetupError(f"{name} would have to be pulled, and HF_HUB_OFFLINE forbids that.")
     _set_up()
-    hub = _shown_address()
+    hub = _without_password(constants.ENDPOINT)
     try:
         _refuse_malformed_token()
         yield
@@ -121,7 +122,7 @@ def _network_remedy(error: Exception) -> str:
 
 
 def _explain_refusal(name: str, error: errors.HfHubHTTPError) -> str:
-    hub, status = _shown_address(), error.response.status_code
+    hub, status = _without_password(constants.ENDPOINT), error.response.status_code
     said = _one_line(error.server_message or "").rstrip(".")
     answer = f"HTTP {status}: {said}" if said else f"HTTP {status}"
     has_token = "authorization" in error.response.request.headers
@@ -160,9 +161,14 @@ def _refuse_malformed_token() -> None:
         raise SetupError(f"The token in {_token_origin()} has characters that no token has. Copy it again.")
 
 
-def _shown_address() -> str:
-    """Without a mirror's password, since these messages reach a server's clients too."""
-    return re.sub(r"(?<=://)[^/]*@", "", constants.ENDPOINT)
+def _without_password(text: str) -> str:
+    """A mirror's address may hold one, and these messages reach the log and a server's clients."""
+    return re.sub(r"(?<=://)[^/\s]*@", "", text)
+
+
+def _hide_password(record: logging.LogRecord) -> bool:
+    record.msg, record.args = _without_password(record.getMessage()), ()
+    return True
 
 
 def _token_origin() -> str:

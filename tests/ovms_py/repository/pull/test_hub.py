@@ -79,10 +79,12 @@ def test_a_refused_token_is_named_in_the_hubs_words(hub, refusal, monkeypatch, a
 
 
 @pytest.mark.parametrize("answer", [(404, b"", {}), PAGE])
-def test_a_mirrors_password_is_not_printed(hub, refusal, monkeypatch, answer):
+def test_a_mirrors_password_is_not_printed(hub, refusal, monkeypatch, caplog, waits, answer):
     monkeypatch.setattr(constants, "ENDPOINT", hub.env["HF_ENDPOINT"].replace("//", "//me:sesame@"))
-    hub.answers[LISTING] = [answer]
+    hub.answers[LISTING] = [(503, b"", {}), answer]
     assert hub.env["HF_ENDPOINT"] in (said := refusal()) and "sesame" not in said
+    warnings = "".join(record.getMessage() for record in caplog.records if record.levelname == "WARNING")
+    assert hub.env["HF_ENDPOINT"] in warnings and "sesame" not in warnings
 
 
 def test_the_token_does_not_follow_a_download_to_another_server(hub, refusal, monkeypatch, tmp_path):
