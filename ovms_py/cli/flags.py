@@ -97,7 +97,7 @@ GROUPS: dict[str, dict[str, tuple[dict[str, Any], str]]] = {
         ),
         "model_path": (_PATH, "a model's folder, or a GGUF file"),
         "model_version_policy": (
-            {"type": values.version_policy, "metavar": "JSON"},
+            {"type": values.version_policy, "nargs": "?", "metavar": "JSON"},
             'which of the numbered folders in --model_path may be served, as {"specific": {"versions": [1]}}',
         ),
         "config_path": (_PATH, "a config.json that lists models, or its folder"),

@@ -78,8 +78,8 @@ def _settings(given: Namespace, local: LocalModel, warn: Callable[[str], None]) 
     for warning in stored.warnings if stored else ():
         warn(warning)
     graph = _with_flags(given, local, stored, warn)
-    name, versions = given.model_name or local.name, given.model_version_policy
-    model = model_settings(name, local.folder, graph, translate.cache_dir(given), versions)
+    name, policy = given.model_name or local.name, given.model_version_policy
+    model = model_settings(name, local.folder, graph, translate.cache_dir(given), policy)
     return dataclasses.replace(model, chat_template=given.chat_template and given.chat_template.absolute())
 
 

@@ -9,10 +9,8 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from ovms_py.errors import SetupError
 from ovms_py.repository.config.graph import parse_plugin_config
 from ovms_py.repository.paths import is_plain_text
-from ovms_py.repository.versions import allowed_versions
 
 
 def _suggestion(word: str, known: Iterable[str]) -> str:
@@ -119,13 +117,11 @@ def variables(text: str) -> dict[str, Any]:
     raise ArgumentTypeError(f"{text} is not a JSON object, such as {example}. Did the shell remove its quotes?")
 
 
-def version_policy(text: str) -> list[int] | None:
-    try:
-        return allowed_versions(json.loads(text))
-    except SetupError as error:
-        raise ArgumentTypeError(str(error)) from None
-    except (ValueError, RecursionError):
-        raise ArgumentTypeError(f"{text} is not JSON. Did the shell remove its quotes?") from None
+def version_policy(text: str) -> object:
+    """It is judged only for a folder that has versions."""
+    with suppress(ValueError, RecursionError):
+        return json.loads(text)
+    return text
 
 
 def properties(text: str) -> dict[str, Any]:

@@ -4,10 +4,8 @@ NAME/1, NAME/2                          OVMS's numbered versions
 models--ORG--NAME/snapshots/COMMIT      the cache of huggingface_hub, where refs/main names the usual commit
 """
 
-from collections.abc import Collection
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
 
 from ovms_py.errors import SetupError
 from ovms_py.model_files.layout import hub_cache_entry, language_graph
@@ -16,14 +14,15 @@ from ovms_py.model_files.provenance import read_provenance
 _WEIGHTS = ("*.gguf", "*.safetensors", "pytorch_model*.bin", "adapter_model.bin")
 
 
-def current_version(folder: Path, allowed: Collection[int] | None = None) -> Path:
-    """The folder itself if it has no versions. `allowed` comes from `allowed_versions`."""
+def current_version(folder: Path, policy: object = None) -> Path:
+    """The folder itself if it has no versions, whatever `policy`, which is OVMS's model_version_policy."""
     if _has_weights(folder):
         return folder
     if _is_hub_cache_entry(folder):
         return _snapshot(folder)
     if not (versions := numbered_versions(folder)):
         return folder
+    allowed = allowed_versions(policy)
     if not (numbers := [number for number in versions if allowed is None or number in allowed]):
         held = ", ".join(map(str, sorted(versions)))
         raise SetupError(f"{folder} has no version that its model_version_policy allows. It has {held}.")
@@ -43,14 +42,15 @@ def numbered_versions(folder: Path) -> dict[int, Path]:
     return {int(path.name): path for path in named if _has_weights(path) and not _was_pulled_as(path)}
 
 
-def allowed_versions(policy: Any) -> list[int] | None:
+def allowed_versions(policy: object) -> list[int] | None:
     """Of OVMS's model_version_policy. None allows all: a request can name no version, and so gets the highest."""
     match policy:
         case {"specific": {"versions": [*numbers]}} if numbers and all(type(number) is int for number in numbers):
             return list(numbers)
         case None | {"latest": _} | {"all": _}:
             return None
-    raise SetupError('model_version_policy must be {"latest": {}}, {"all": {}} or {"specific": {"versions": [1]}}.')
+    forms = '{"latest": {}}, {"all": {}} or {"specific": {"versions": [1]}}'
+    raise SetupError(f"model_version_policy must be {forms}, and is {policy}.")
 
 
 def model_name(folder: Path) -> str:

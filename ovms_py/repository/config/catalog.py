@@ -12,7 +12,7 @@ from ovms_py.repository.config.config_json import Entry, read_config
 from ovms_py.repository.config.graph import GRAPH_FILE, Graph, read_graph, stored_graph
 from ovms_py.repository.config.model_settings import default_graph, graph_folder, model_settings
 from ovms_py.repository.paths import is_plain_text, locate, stays_inside
-from ovms_py.repository.versions import allowed_versions, current_version, has_versions
+from ovms_py.repository.versions import current_version, has_versions
 from ovms_py.settings import Catalog, ModelSettings
 
 logger = logging.getLogger(__name__)
@@ -59,8 +59,8 @@ class CatalogReader:
     def _read(self, entry: Entry, warnings: list[str]) -> ModelSettings:
         if not entry.base_path and not stays_inside(entry.name):
             raise SetupError(f"The name {entry.name} leads out of the repository. Give the model a base_path.")
-        folder, versions = entry.folder(self._config_path), allowed_versions(entry.model_version_policy)
-        folder = folder if entry.graph_path else graph_folder(folder, versions)
+        folder, policy = entry.folder(self._config_path), entry.model_version_policy
+        folder = folder if entry.graph_path else graph_folder(folder, policy)
         path = locate(entry.graph_path or GRAPH_FILE, folder)
         if is_gguf(folder):
             folder, graph = folder.parent, default_graph(folder.parent, TEXT, folder.name)
@@ -68,7 +68,7 @@ class CatalogReader:
             folder, graph = path.parent, read_graph(path)
         else:
             graph = default_graph(folder)
-        settings = model_settings(entry.name, folder, graph, self._cache_dir, versions)
+        settings = model_settings(entry.name, folder, graph, self._cache_dir, policy)
         warnings += graph.warnings
         warnings += [f"{self._config_path}: {warning}" for warning in entry.warnings]
         return settings

@@ -1,7 +1,6 @@
 """From a folder and its options, whether flags or a graph gave them, to the settings of one model."""
 
 import dataclasses
-from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
@@ -30,9 +29,9 @@ _SAME_NAME = (
 _AT_LEAST_ONE = ("max_num_seqs", "max_num_batched_tokens", "max_tokens_limit", "best_of_limit", "max_allowed_chunks")
 
 
-def graph_folder(folder: Path, versions: Collection[int] | None = None) -> Path:
+def graph_folder(folder: Path, version_policy: object = None) -> Path:
     """Where a model's graph is, or would be. One beside its versions holds for them all."""
-    return folder if (folder / GRAPH_FILE).exists() else current_version(folder, versions)
+    return folder if (folder / GRAPH_FILE).exists() else current_version(folder, version_policy)
 
 
 def default_graph(folder: Path, kind: Kind | None = None, weights: str | None = None) -> Graph:
@@ -49,14 +48,14 @@ def default_graph(folder: Path, kind: Kind | None = None, weights: str | None = 
 
 
 def model_settings(
-    name: str, folder: Path, graph: Graph, cache_dir: Path | None, versions: Collection[int] | None = None
+    name: str, folder: Path, graph: Graph, cache_dir: Path | None, version_policy: object = None
 ) -> ModelSettings:
-    """`folder` is where the graph's relative paths start. `versions` are the numbered ones that may be served."""
+    """`folder` is where the graph's relative paths start."""
     options = graph.options
     path = locate(options["models_path"], folder)
     if not path.exists():
         raise SetupError(f"{path} does not exist. Correct models_path in the graph in {folder}.")
-    if (path := current_version(path, versions)).is_dir() and not language_graph(path):
+    if (path := current_version(path, version_policy)).is_dir() and not language_graph(path):
         path = locate(_find_weights(path), path)
     pipeline_type = options.get("pipeline_type", "AUTO").replace("VLM", "LM")  # its files say if it takes images
     refuse_other_pipelines(pipeline_type)

@@ -189,6 +189,7 @@ def test_with_its_guard_a_fault_does_not_show(guard):
     scenario(Trial(*setup, seed=f"with {guard.__name__}", **scheduler))
 
 
+@pytest.mark.slow
 @each_guard
 def test_without_its_guard_the_engine_still_has_the_fault(guard):
     """If this fails after an upgrade of the engine, the guard can go."""

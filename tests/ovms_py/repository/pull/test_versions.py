@@ -56,6 +56,7 @@ def test_a_policy_narrows_the_versions(numbered):
     assert configured(numbered, model_version_policy={"all": {}}).models[0].path == numbered / "10"
     assert "It has 1, 2, 10." in configured(numbered, model_version_policy={"specific": {"versions": [3]}}).refused["m"]
     assert "must be" in configured(numbered, model_version_policy={"specific": 1}).refused["m"]
+    assert configured(numbered / "1", model_version_policy={"specific": 1}).models[0].path == numbered / "1"
 
 
 def test_stored_settings_hold_for_a_later_version(numbered, command):
