@@ -80,7 +80,7 @@ def test_a_graph_that_never_reads_its_positions_runs_stateful(folder):
 def test_a_model_that_cannot_batch_runs_stateful(folder):
     openvino.save_model(grammars._graph(49152), folder / "openvino_model.xml")
     with serve_model(folder) as server:
-        assert "CPU, stateful" in server.log and "batching failed for it" in server.log
+        assert "CPU, stateful" in server.log and "no attention of a kind that the engine can batch" in server.log
         assert complete(server, skip_special_tokens=False)
 
 

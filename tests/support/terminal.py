@@ -2,6 +2,7 @@
 
 import os
 import select
+import signal
 import subprocess
 import termios
 from contextlib import contextmanager, suppress
@@ -52,10 +53,14 @@ class Terminal:
 
 @contextmanager
 def in_terminal(command, *, env, cwd=None, rows=200, columns=100):
+    def take_terminal():
+        os.login_tty(device)
+        signal.signal(signal.SIGINT, signal.SIG_DFL)  # tests that run in a shell's background inherit it ignored
+
     keyboard, device = os.openpty()
     termios.tcsetwinsize(device, (rows, columns))
     env = env | {"TERM": "xterm-256color"}
-    process = subprocess.Popen(list(map(str, command)), env=env, cwd=cwd, preexec_fn=lambda: os.login_tty(device))
+    process = subprocess.Popen(list(map(str, command)), env=env, cwd=cwd, preexec_fn=take_terminal)
     os.close(device)
     try:
         yield Terminal(keyboard, process, pyte.Screen(columns, rows))

@@ -27,8 +27,8 @@ def model():
     return playback.build({"story": STORY, "wrong": WRONG}, "devstral")
 
 
-def formatted(schema):
-    return {"response_format": {"type": "json_schema", "json_schema": {"name": "reply", "schema": schema}}}
+def formatted(schema, **options):
+    return {"response_format": {"type": "json_schema", "json_schema": {"name": "reply", "schema": schema, **options}}}
 
 
 def forced(schema, **options):
@@ -37,7 +37,7 @@ def forced(schema, **options):
 
 
 REFUSED = [
-    (formatted({"type": "string", "pattern": "^.{0,1900}$"}), "schema at #/pattern: it is too costly"),
+    (formatted({"type": "string", "pattern": "^.{0,1900}$"}, strict=True), "schema at #/pattern: it is too costly"),
     (formatted({"properties": {"a": {"type": "dict"}}}), "#/properties/a/type"),
     (formatted({"items": {"$ref": "#/$defs/missing"}}), "#/items/$ref"),
     (forced({"enum": []}, strict=True), "'f' at #/properties/a/enum"),

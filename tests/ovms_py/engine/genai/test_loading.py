@@ -39,6 +39,16 @@ def test_weights_that_are_longer_than_their_graph_needs_are_another_models(folde
 
 
 @pytest.mark.slow
+def test_a_model_whose_batching_fails_runs_stateful(folder, monkeypatch, caplog):
+    def fail(*_):
+        raise RuntimeError("no such kernel")
+
+    monkeypatch.setattr(Batching, "__init__", fail)
+    backend = load_backend(Load.alone(ModelSettings("model", folder, device="CPU"), 512))
+    assert not isinstance(backend, Batching) and "batching failed for it: no such kernel" in caplog.text
+
+
+@pytest.mark.slow
 def test_a_trial_that_has_passed_is_repeated_only_for_another_hook_or_cpu(folder, monkeypatch):
     def trials(*failing, **settings):
         tried = []

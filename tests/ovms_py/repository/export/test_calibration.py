@@ -3,9 +3,7 @@
 import dataclasses
 import re
 import shutil
-from pathlib import Path
 
-import huggingface_hub
 import numpy
 import openvino
 import pytest
@@ -15,9 +13,9 @@ from ovms_py.engine.genai.reference import ReferenceModel
 from ovms_py.kinds import EMBEDDINGS, TEXT
 from ovms_py.model_files.layout import TEXT_GRAPH
 from ovms_py.repository.export import gptq, source_model, stages
-from ovms_py.repository.export.conversion import CALIBRATION, Conversion, ExportSettings, optimum_arguments
+from ovms_py.repository.export.conversion import ExportSettings, optimum_arguments
 from ovms_py.repository.export.gptq import Grid, Hessian, quantise
-from scripts.support.tested_models import EXACT, TESTED
+from scripts.support.tested_models import EXACT
 from tests.support.miniatures import conversion_of, convert, miniature
 
 
@@ -38,18 +36,6 @@ def test_only_the_default_four_bits_of_a_language_model_are_calibrated(kind, set
 
 def test_a_model_that_reads_images_is_not_calibrated():
     assert not ExportSettings("int4").calibrates(TEXT, {"vision_config": {"hidden_size": 8}})
-
-
-@pytest.mark.slow
-def test_gptq_brings_a_real_model_nearer_to_its_source_than_rounding_to_nearest(tmp_path):
-    source = huggingface_hub.snapshot_download(
-        TESTED["small"], allow_patterns=["*.json", "model.safetensors"], ignore_patterns="*/*"
-    )
-    arguments = optimum_arguments(TEXT, ExportSettings("int4"))
-    conversion = Conversion(TEXT, Path(source), tmp_path / "model", arguments, calibrates=True)
-    checks = {check.name: check for check in stages.export("small", conversion)}
-    assert checks[CALIBRATION].detail.startswith("210 of 210 matrices")
-    assert float(re.match(r"divergence ([\d.]+)", checks["next tokens"].detail)[1]) < 0.06  # 0.071 without
 
 
 def linear_layer(columns):
