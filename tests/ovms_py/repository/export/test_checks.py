@@ -14,6 +14,8 @@ from ovms_py.repository.export.checks.reference import save_reference
 from ovms_py.repository.export.stages import judge
 from tests.support.miniatures import conversion_of, convert, miniature, miniature_source
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture
 def converted(tmp_path):
@@ -56,7 +58,6 @@ def test_a_faithful_conversion_passes_and_one_with_misplaced_weights_fails(conve
         judge(name, checks(conversion))
 
 
-@pytest.mark.slow
 def test_four_bit_weights_pass_only_where_they_were_asked_for(tmp_path):
     conversion = conversion_of("llama", tmp_path / "output", "int4")
     convert(dataclasses.replace(conversion, arguments=[*conversion.arguments, "--group-size", "32"]))

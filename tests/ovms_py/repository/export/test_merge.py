@@ -24,7 +24,10 @@ from scripts.support.miniature_configs import CONFIGS
 from scripts.support.miniature_lora import trained
 from scripts.support.tekken_file import SMALL, write_tekken
 
-pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")  # peft's, on the very cases that are tested
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.filterwarnings("ignore::UserWarning"),  # peft's, on the very cases that are tested
+]
 IDS = torch.tensor([[1, 7, *range(1500, 1530)]])
 ATTENTION = ["q_proj", "v_proj"]
 
