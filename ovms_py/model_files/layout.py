@@ -10,6 +10,7 @@ from pathlib import Path
 TEXT_GRAPH = "openvino_model.xml"
 VISION_LANGUAGE_GRAPH = "openvino_language_model.xml"  # it reads embeddings, which graphs beside it make
 LANGUAGE_GRAPHS = (TEXT_GRAPH, VISION_LANGUAGE_GRAPH)
+PYTORCH_WEIGHTS = ("*.safetensors", "pytorch_model*.bin", "adapter_model.bin")
 TOKENIZER_GRAPH, DETOKENIZER_GRAPH = "openvino_tokenizer.xml", "openvino_detokenizer.xml"
 # For its older calculators, OVMS's export script wrote a *split export*: PART/VERSION/model.xml, and no config files.
 _SPLIT_SCORERS, _SPLIT_TOKENIZER = ("embeddings", "rerank"), "tokenizer"

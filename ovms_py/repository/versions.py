@@ -8,10 +8,10 @@ from contextlib import suppress
 from pathlib import Path
 
 from ovms_py.errors import SetupError
-from ovms_py.model_files.layout import hub_cache_entry, language_graph
+from ovms_py.model_files.layout import PYTORCH_WEIGHTS, hub_cache_entry, language_graph
 from ovms_py.model_files.provenance import read_provenance
 
-_WEIGHTS = ("*.gguf", "*.safetensors", "pytorch_model*.bin", "adapter_model.bin")
+_WEIGHTS = ("*.gguf", *PYTORCH_WEIGHTS)
 
 
 def current_version(folder: Path, policy: object = None) -> Path:

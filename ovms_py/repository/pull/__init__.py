@@ -22,7 +22,7 @@ from pathlib import Path
 from ovms_py.errors import SetupError
 from ovms_py.model_files.filesystem import is_in_use, remove_tree
 from ovms_py.model_files.folder import ModelFolder
-from ovms_py.model_files.layout import TEXT_GRAPH, hub_cache_entry, language_graph, stored_ggufs
+from ovms_py.model_files.layout import PYTORCH_WEIGHTS, TEXT_GRAPH, hub_cache_entry, language_graph, stored_ggufs
 from ovms_py.model_files.provenance import Provenance, Quantisation, read_provenance, record_path, write_provenance
 from ovms_py.progress import Phase, Progress, report
 from ovms_py.repository.config.catalog import list_models
@@ -34,7 +34,6 @@ from ovms_py.repository.pull.build import build_model, convert_gguf, list_files
 from ovms_py.repository.pull.resources import NoRoom
 from ovms_py.repository.pull.sources import (
     NEWEST,
-    PYTORCH_WEIGHTS,
     FolderFiles,
     Source,
     SourceFiles,

@@ -15,6 +15,7 @@ from ovms_py.kinds import Kind
 from ovms_py.model_files.filesystem import link_or_copy
 from ovms_py.model_files.layout import (
     LANGUAGE_GRAPHS,
+    PYTORCH_WEIGHTS,
     TOKENIZER_GRAPH,
     first_gguf_part,
     gguf_models,
@@ -32,7 +33,6 @@ from ovms_py.repository.paths import is_plain_text, stays_inside
 from ovms_py.repository.versions import current_version, has_versions, model_name
 
 NEWEST = "main"  # asking for this revision lifts a pin
-PYTORCH_WEIGHTS = ("*.safetensors", "pytorch_model*.bin", "adapter_model.bin")
 WEIGHT_SUFFIXES = (".safetensors", ".bin", ".gguf")
 
 _HUB_HOSTS = ("huggingface.co", "www.huggingface.co", "hf.co")
