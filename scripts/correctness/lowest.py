@@ -18,7 +18,6 @@ from packaging.requirements import Requirement
 
 from scripts.support.checkout import ROOT, python_in
 from scripts.support.command import ScriptError, argument_parser, run
-from scripts.support.tested_models import pulled
 
 # Between them, they use every dependency.
 DEFAULT_TESTS = (
@@ -32,15 +31,16 @@ DEFAULT_TESTS = (
     "tests/ovms_py/repository/pull/test_hub.py",
     "tests/ovms_py/serving/test_metrics.py",
 )
-_MODELS = ("small", "granite", "vision", "embeddings", "rerank")
 
 
 def main(argv: Sequence[str]) -> int:
     _, tests = argument_parser("check lowest", __doc__).parse_known_args(argv)
     project = tomllib.loads((ROOT / "pyproject.toml").read_text(encoding="utf-8"))["project"]
     pins = [lowest(Requirement(each)) for each in project["dependencies"]]
-    for role in _MODELS:  # here, where the exporter is installed
-        pulled(role)
+    pytest = ["-m", "pytest", "-q", *(tests or DEFAULT_TESTS)]
+    # The fixtures pull and build their models first, here: transformers does not import with the lowest releases.
+    if subprocess.run([sys.executable, *pytest, "--setup-only"], cwd=ROOT, stdout=subprocess.DEVNULL).returncode:
+        raise ScriptError("The tests cannot be set up even with this environment's releases. Run them here first.")
     with tempfile.TemporaryDirectory() as scratch:
         venv.create(scratch, symlinks=os.name != "nt")
         python = python_in(Path(scratch))
@@ -51,8 +51,7 @@ def main(argv: Sequence[str]) -> int:
         packages = Path(sysconfig.get_path("purelib", "venv", {"base": scratch}))
         (packages / "tools.pth").write_text(sysconfig.get_path("purelib"))
         environment = os.environ | {"PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"}
-        pytest = [str(python), "-m", "pytest", "-q", *(tests or DEFAULT_TESTS)]
-        return subprocess.run(pytest, cwd=ROOT, env=environment).returncode
+        return subprocess.run([str(python), *pytest], cwd=ROOT, env=environment).returncode
 
 
 def lowest(requirement: Requirement) -> str:
