@@ -1,0 +1,1 @@
+"""What a loaded speech model does, and audio as files hold it."""
