@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 VISION_EXPORT_TASK = "image-text-to-text"
 # Models that bring their own code describe their image encoder under other keys.
@@ -21,15 +21,42 @@ def describes_vision(config: Mapping[str, Any]) -> bool:
     return any(config.get(key) for key in _VISION_KEYS) or "vision_config" in (config.get("thinker_config") or ())
 
 
+def describes_whisper(config: Mapping[str, Any]) -> bool:
+    """A classifier of sounds may have Whisper's encoder, and its model_type."""
+    return config.get("model_type") == "whisper" and not architecture_in(config).endswith("Classification")
+
+
+def describes_kokoro(config: Mapping[str, Any]) -> bool:
+    """Its makers' config.json names neither an architecture nor a model_type."""
+    is_unnamed = isinstance(config.get("vocab"), dict) and ("n_mels" in config or "istftnet" in config)
+    return is_unnamed or config.get("model_type") == "kokoro" or "Kokoro" in architecture_in(config)
+
+
+def describes_speecht5(config: Mapping[str, Any]) -> bool:
+    return architecture_in(config) == "SpeechT5ForTextToSpeech"
+
+
+def architecture_in(config: Mapping[str, Any]) -> str:
+    """The name of its class in transformers, such as LlamaForCausalLM. Empty if the config has none."""
+    architectures = config.get("architectures")
+    return str(architectures[0]) if isinstance(architectures, list) and architectures else ""
+
+
 @dataclass(frozen=True)
 class Kind:
     name: str  # as --task takes it
     purpose: str  # for people
-    recognises: Callable[[Path, str, str], bool]  # given its folder, its name and its architecture
+    recognises: Callable[[Path, str, Mapping[str, Any]], bool]  # given its folder, its name and its config.json
     export_task: str  # optimum's
     route: str
     example: Mapping[str, Any] = field(compare=False)  # a body for that route
-    writes_text: bool = False
+    writes_text: bool = False  # token by token, after a prompt
+    audio: Literal["input", "output"] | None = None
+
+    @property
+    def is_speech(self) -> bool:
+        """Then its pipeline does its own tokenizing, and the server has no Processor for it."""
+        return self.audio is not None
 
     def task_for(self, config: Mapping[str, Any]) -> str:
         """optimum's task for a model of this kind, given the config that optimum is shown."""
@@ -37,20 +64,47 @@ class Kind:
 
 
 # Rerankers and embedders that were tuned from a language model keep its architecture, so the name counts too.
-def _is_reranker(folder: Path, name: str, architecture: str) -> bool:
-    return architecture.endswith("ForSequenceClassification") or "rerank" in name.lower()
+def _is_reranker(folder: Path, name: str, config: Mapping[str, Any]) -> bool:
+    return architecture_in(config).endswith("ForSequenceClassification") or "rerank" in name.lower()
 
 
-def _is_embedder(folder: Path, name: str, architecture: str) -> bool:
+def _is_embedder(folder: Path, name: str, config: Mapping[str, Any]) -> bool:
+    architecture = architecture_in(config)
     has_no_head = architecture.endswith(("Model", "ForMaskedLM")) and not architecture.endswith("LMHeadModel")
     is_bare = has_no_head and not (folder / "generation_config.json").exists()
     return is_bare or (folder / "modules.json").exists() or "embedding" in name.lower()
 
 
-def _is_any_other(folder: Path, name: str, architecture: str) -> bool:  # no lambda: a Kind is pickled
+def _is_transcriber(folder: Path, name: str, config: Mapping[str, Any]) -> bool:
+    return describes_whisper(config)
+
+
+def _is_synthesizer(folder: Path, name: str, config: Mapping[str, Any]) -> bool:
+    return describes_kokoro(config) or describes_speecht5(config)
+
+
+def _is_any_other(folder: Path, name: str, config: Mapping[str, Any]) -> bool:  # no lambda: a Kind is pickled
     return True
 
 
+TEXT_TO_SPEECH = Kind(
+    "text2speech",
+    "speech synthesis",
+    _is_synthesizer,
+    export_task="text-to-audio",
+    route="audio/speech",
+    example={"input": "Hello!"},
+    audio="output",
+)
+SPEECH_TO_TEXT = Kind(
+    "speech2text",
+    "transcription",
+    _is_transcriber,
+    export_task="automatic-speech-recognition-with-past",
+    route="audio/transcriptions",
+    example={"file": "@speech.wav"},
+    audio="input",
+)
 RERANK = Kind(
     "rerank",
     "reranking",
@@ -76,4 +130,5 @@ TEXT = Kind(
     example={"messages": [{"role": "user", "content": "Hello!"}]},
     writes_text=True,
 )
-KINDS = {kind.name: kind for kind in (RERANK, EMBEDDINGS, TEXT)}  # a folder is of the first that recognises it
+# A folder is of the first that recognises it.
+KINDS = {kind.name: kind for kind in (TEXT_TO_SPEECH, SPEECH_TO_TEXT, RERANK, EMBEDDINGS, TEXT)}

@@ -88,7 +88,7 @@ def _choice(*choices: str) -> dict[str, Any]:
     return {"type": values.one_of(*choices), "metavar": "NAME"}
 
 
-_TASKS = _choice(*reversed(KINDS), "image_generation", "text2speech", "speech2text")
+_TASKS = _choice(*reversed(KINDS), "image_generation")
 GROUPS: dict[str, dict[str, tuple[dict[str, Any], str]]] = {
     "what to serve": {
         "source_model": (

@@ -41,7 +41,7 @@ from ovms_py.text.language_model import LanguageModel
 
 logger = logging.getLogger(__name__)
 
-_MODEL_TYPES: ModelTypes = {model.kind: model for model in (LanguageModel, EmbeddingModel, RerankModel)}
+MODEL_TYPES: ModelTypes = {model.kind: model for model in (LanguageModel, EmbeddingModel, RerankModel)}
 _KEEP_ALIVE_SECONDS = 75  # longer than clients keep a connection, so that we never close one under a new request
 _FLUSH_SECONDS = 2  # after the drain, for the errors to reach their clients
 
@@ -66,7 +66,7 @@ def serve(settings: ServerSettings, read_catalog: Callable[[], Catalog]) -> None
     # Threads render large prompts, and health checks should not wait long for them.
     sys.setswitchinterval(0.001)
     with asyncio.Runner(loop_factory=EventLoop) as runner:
-        runner.run(_run(settings, Registry(settings, read_catalog, _MODEL_TYPES, warm_prompts), listeners, pulls))
+        runner.run(_run(settings, Registry(settings, read_catalog, MODEL_TYPES, warm_prompts), listeners, pulls))
 
 
 @contextmanager
@@ -75,7 +75,7 @@ def in_background(settings: ServerSettings, read_catalog: Callable[[], Catalog])
     listener, stopper = _listen(settings.addresses[0], settings.port), Future[Callable[[], object]]()
 
     async def run() -> None:
-        registry, stopped = Registry(settings, read_catalog, _MODEL_TYPES), asyncio.Event()
+        registry, stopped = Registry(settings, read_catalog, MODEL_TYPES), asyncio.Event()
         server, loop = _DrainingServer(settings, registry), asyncio.get_running_loop()
         await registry.reload()
         serving = asyncio.create_task(server.serve([listener]))
@@ -222,17 +222,24 @@ def _banner(registry: Registry, settings: ServerSettings, url: str) -> str:
         state = _describe(loaded[name]) if name in loaded else status.error or "loads on its first request"
         lines.append(f"  {name}: {aliases.get(name, state)}")
     if model := next(iter(loaded.values()), None):
-        route, body = model.kind.route, dict(model.kind.example)
-        data = command_line([json.dumps({"model": model.settings.name} | body)])
         key = ' -H "Authorization: Bearer YOUR_KEY"' * bool(settings.api_key)
-        lines += ["", f"curl {url}/v1/{route}{key} -d {data}"]
+        lines += ["", f"curl {url}/v1/{model.kind.route}{key} {command_line(_example(model))}"]
     return "\n".join(["", *lines, ""])
 
 
+def _example(model: Model) -> list[str]:
+    """curl's arguments for a first request."""
+    body = {"model": model.settings.name, **model.kind.example}
+    if model.kind.audio == "input":
+        return [word for name, value in body.items() for word in ("-F", f"{name}={value}")]
+    return ["-d", json.dumps(body), *(["-o", "hello.mp3"] if model.kind.audio == "output" else [])]
+
+
 def _describe(model: Model) -> str:
-    limits, parsers = model.engine.scheduler.limits, model.processor.output_format
+    limits = model.engine.scheduler.limits
     if not model.kind.writes_text:
         return f"{model.kind.purpose} on {limits.device}"
+    parsers = model.processor.output_format
     cache = f", cache of {limits.cache_tokens} tokens" if limits.cache_tokens else ""
     images = ", takes images" if model.processor.takes_images else ""
     return (

@@ -188,7 +188,7 @@ class Limits:
     """A worker's message once its model has answered: what the back end can take."""
 
     device: str
-    backend: Literal["batching", "stateful", "scoring"]
+    backend: Literal["batching", "stateful", "scoring", "speech"]
     max_running: int = 1
     max_beams: int = 1
     vocabulary_size: int | None = None  # of the weights, which can be below the tokenizer's

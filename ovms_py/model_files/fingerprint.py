@@ -46,7 +46,7 @@ Stamps = Mapping[Path, Stamp]
 def stamps_of(model: ModelSettings) -> Stamps:
     """Of all the files that a load of it reads. It is cheap enough to poll."""
     files = [file for path in model.paths for file in files_of(path)]
-    return _stamps([*files, *filter(None, [model.chat_template])])
+    return _stamps([*files, *model.voices.values(), *filter(None, [model.chat_template])])
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,7 @@
 """One model on disk: an exported folder, or a GGUF file with the few files beside it."""
 
 import re
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
@@ -9,7 +10,7 @@ from typing import Any
 from xml.etree import ElementTree
 
 from ovms_py.errors import SetupError
-from ovms_py.kinds import describes_eagle3
+from ovms_py.kinds import describes_eagle3, describes_kokoro, describes_speecht5, describes_whisper
 from ovms_py.model_files import gguf, graph_facts, layout, sentencepiece_model
 from ovms_py.model_files.fingerprint import content_digest
 from ovms_py.model_files.graph_facts import GraphFacts
@@ -162,11 +163,11 @@ class ModelFolder:
             for graph in (self.graph_file, layout.tokenizer_graph(self.path)):
                 self._check_pair(graph, graph.with_suffix(".bin"))
             return
-        models = ["language_model", "text_embeddings_model"] if self.is_vision_export else ["model"]
-        if not (self.lacks_openvino_tokenizer or describes_eagle3(self.config)):
-            models += ["tokenizer", "detokenizer"] if needs_detokenizer else ["tokenizer"]
-        for part in models:
+        graphs, others = self._parts(needs_detokenizer)
+        for part in graphs:
             self._check_pair(self.path / f"openvino_{part}.xml", self.path / f"openvino_{part}.bin")
+        for name in others:
+            _check_json(self.path / name)
 
     @cached_property
     def why_converted(self) -> str | None:
@@ -182,6 +183,19 @@ class ModelFolder:
     @cached_property
     def gguf_headers(self) -> list[gguf.Header]:
         return [gguf.read_header_without_vocabulary(part) for part in self.gguf_parts]
+
+    def _parts(self, needs_detokenizer: bool) -> tuple[list[str], Sequence[str]]:
+        """The graphs that an export must have, and the JSON files without which its pipeline would go wrong."""
+        if describes_whisper(self.config):
+            return ["encoder_model", "decoder_model", "tokenizer", "detokenizer"], ["generation_config.json"]
+        if describes_speecht5(self.config):
+            return ["encoder_model", "decoder_model", "postnet", "vocoder", "tokenizer"], ()
+        if describes_kokoro(self.config):
+            return ["model"], layout.LEXICONS
+        graphs = ["language_model", "text_embeddings_model"] if self.is_vision_export else ["model"]
+        if not (self.lacks_openvino_tokenizer or describes_eagle3(self.config)):
+            graphs += ["tokenizer", "detokenizer"] if needs_detokenizer else ["tokenizer"]
+        return graphs, ()
 
     def _recorded_in(self, graph: Path | None) -> dict[str, Any]:
         """A split export has the values of its config files inside its graphs, as text."""
@@ -201,6 +215,12 @@ class ModelFolder:
             raise SetupError(f"{weights} is truncated: it has {size} of {needed} bytes. {_REMEDY}")
         if size > needed:
             raise SetupError(f"{weights} does not belong to {graph.name}: it has {size} bytes, not {needed}. {_REMEDY}")
+
+
+def _check_json(file: Path) -> None:
+    if not file.is_file():
+        raise SetupError(f"{file} is missing. {_REMEDY}")
+    read_json(file)
 
 
 def _read_graph(file: Path) -> GraphFacts:

@@ -9,7 +9,9 @@ from pathlib import Path
 
 TEXT_GRAPH = "openvino_model.xml"
 VISION_LANGUAGE_GRAPH = "openvino_language_model.xml"  # it reads embeddings, which graphs beside it make
-LANGUAGE_GRAPHS = (TEXT_GRAPH, VISION_LANGUAGE_GRAPH)
+ENCODER_GRAPH, DECODER_GRAPH = "openvino_encoder_model.xml", "openvino_decoder_model.xml"  # Whisper's and SpeechT5's
+LANGUAGE_GRAPHS = (TEXT_GRAPH, VISION_LANGUAGE_GRAPH, DECODER_GRAPH)  # an export has one of these
+LEXICONS = tuple(f"data/{accent}_{grade}.json" for accent in ("us", "gb") for grade in ("gold", "silver"))  # Kokoro's
 PYTORCH_WEIGHTS = ("*.safetensors", "pytorch_model*.bin", "adapter_model.bin")
 TOKENIZER_GRAPH, DETOKENIZER_GRAPH = "openvino_tokenizer.xml", "openvino_detokenizer.xml"
 # For its older calculators, OVMS's export script wrote a *split export*: PART/VERSION/model.xml, and no config files.
@@ -18,7 +20,9 @@ _SPLIT_SCORERS, _SPLIT_TOKENIZER = ("embeddings", "rerank"), "tokenizer"
 # Neither hidden files nor a compile cache, which a load writes itself, nor graph.pbtxt, which is part of the catalog.
 _TEMPLATES = ("chat_template.jinja", "additional_chat_templates/*.jinja")
 _SENTENCE_MODULES = ("*/config.json", "*/model.safetensors", "*/pytorch_model.bin")
-_IN_A_FOLDER = ("*.json", "openvino_*.xml", "openvino_*.bin", *_SENTENCE_MODULES, *_TEMPLATES)
+_FOR_SPEAKING = (*LEXICONS, "voices/*.bin")
+_IN_A_FOLDER = ("*.json", "openvino_*.xml", "openvino_*.bin", *_SENTENCE_MODULES, *_TEMPLATES, *_FOR_SPEAKING)
+_WEIGHTS = ("openvino_*model.bin", "openvino_postnet.bin", "openvino_vocoder.bin")
 _BESIDE_A_GGUF = ("generation_config.json", *_TEMPLATES)
 _SPLIT_GGUF = re.compile(r"(?P<stem>.*-)(?P<number>\d+)(?P<total>-of-\d+\.gguf)", re.DOTALL)
 _BESIDE_A_MODEL = re.compile(r"mmproj|imatrix|^(mtp|eagle3|dflash)-", re.IGNORECASE)  # GGUF files that are no model
@@ -113,7 +117,7 @@ def files_of(model: Path) -> list[Path]:
 
 
 def weights_size(model: Path) -> int:
-    files = [*_matches(model, "openvino_*model.bin"), *_split_files(model)] if model.is_dir() else gguf_parts(model)
+    files = [*_matches(model, *_WEIGHTS), *_split_files(model)] if model.is_dir() else gguf_parts(model)
     with suppress(OSError):  # a load names what it cannot read
         return sum(file.stat().st_size for file in files)
     return 0

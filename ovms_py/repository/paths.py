@@ -18,7 +18,7 @@ from ovms_py.progress import TICK_SECONDS, Phase, Progress, report
 logger = logging.getLogger(__name__)
 
 # The start of a quoted \\server\share in which the backslashes were not escaped.
-_PASTED_UNC = re.compile(r"""(_path"?\s*:\s*["'])(\\\\)(?=[^\\"']+\\(?![\\"'/]|u[0-9a-fA-F]{4}))""")
+_PASTED_UNC = re.compile(r"""(path"?\s*:\s*["'])(\\\\)(?=[^\\"']+\\(?![\\"'/]|u[0-9a-fA-F]{4}))""")
 
 
 def write_atomically(path: Path, text: str) -> None:

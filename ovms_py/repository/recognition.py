@@ -1,30 +1,28 @@
 """What kind of model a folder holds, and the refusal of the kinds that are not served."""
 
 from collections.abc import Collection
+from contextlib import suppress
 from pathlib import Path
 
 from ovms_py.errors import SetupError
-from ovms_py.kinds import KINDS, Kind
+from ovms_py.kinds import KINDS, Kind, architecture_in
 from ovms_py.model_files.folder import ModelFolder
-
-# By the file that gives each away.
-_OTHER_KINDS = {
-    "model_index.json": "an image generation model",
-    "openvino_encoder_model.xml": "a speech or other encoder-decoder model",
-}
+from ovms_py.model_files.layout import ENCODER_GRAPH, is_vision_export
 
 
 class NotServed(SetupError):
     """OVMS serves this, and ovms-py does not."""
 
     def __init__(self, what: str) -> None:
-        super().__init__(f"{what}. Only text generation, embeddings and rerank are served here; keep OVMS for it.")
+        super().__init__(
+            f"{what}. Only text generation, embeddings, rerank, Whisper, Kokoro and SpeechT5 are served here; "
+            "keep OVMS for it."
+        )
 
 
 def refuse_other_kinds(label: object, file_names: Collection[str]) -> None:
-    for marker, kind in _OTHER_KINDS.items():
-        if marker in file_names:
-            raise NotServed(f"{label} is {kind}")
+    if "model_index.json" in file_names:
+        raise NotServed(f"{label} is an image generation model")
 
 
 def refuse_other_pipelines(pipeline_type: str | None) -> None:
@@ -33,11 +31,25 @@ def refuse_other_pipelines(pipeline_type: str | None) -> None:
 
 
 def recognise(folder: Path, name: str) -> Kind:
-    architecture = architecture_of(folder)
-    return next(kind for kind in KINDS.values() if kind.recognises(folder, name, architecture))
+    config = ModelFolder(folder).config
+    return next(kind for kind in KINDS.values() if kind.recognises(folder, name, config))
+
+
+def refuse_other_task(folder: Path, task: Kind) -> None:
+    """A language model may have been tuned to embed or to rerank, so the user chooses among those. Speech is fixed."""
+    found = task
+    with suppress(SetupError):  # the load names a config.json that it cannot read
+        found = recognise(folder, "")
+    if not found.is_speech and (folder / ENCODER_GRAPH).exists() and not is_vision_export(folder):
+        raise NotServed(f"{folder} is an encoder-decoder model whose config.json is neither Whisper's nor SpeechT5's")
+    if found != task and found.is_speech:
+        raise SetupError(f"{folder} is a model for {found.purpose}, not {task.purpose}. Give it --task {found.name}.")
+    if found != task and task.is_speech:
+        raise SetupError(
+            f"{folder} is no model for {task.purpose}: speech2text takes Whisper, and text2speech Kokoro or SpeechT5. "
+            f"Give it another --task, such as {found.name}."
+        )
 
 
 def architecture_of(folder: Path) -> str:
-    """The name of its class in transformers, such as LlamaForCausalLM. Empty if config.json has none."""
-    architectures = ModelFolder(folder).config.get("architectures")
-    return str(architectures[0]) if isinstance(architectures, list) and architectures else ""
+    return architecture_in(ModelFolder(folder).config)

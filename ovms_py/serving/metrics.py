@@ -41,6 +41,7 @@ _OVMS_COUNTERS = {"ovms_requests_accepted", "ovms_requests_rejected", "ovms_resp
 
 _prompt_tokens = _counter("ovms_prompt_tokens", "Tokens in prompts", ("name",))
 _generated_tokens = _counter("ovms_generated_tokens", "Tokens generated", ("name",))
+_audio = _counter("ovms_audio_seconds", "Audio that was transcribed or spoken", ("name",))
 _tool_calls = _counter("ovms_tool_calls", "Tool calls, by what became of them", ("name", "outcome"))
 _retries = _counter("ovms_tool_call_retries", "Hidden turns after a call that broke its schema", ("name",))
 _first_token = _histogram("ovms_time_to_first_token_seconds", "Time to the first token", ("name",), _SECONDS)
@@ -77,6 +78,7 @@ class RequestMeter:
         self.responses = 0
         self.prompt_tokens = self.generated_tokens = 0
         self.cached_tokens = 0  # of the prompt
+        self.audio_seconds: float | None = None  # heard or spoken
         self.calls: dict[str, int] = {}  # by outcome
         self.retries = 0
         self.started = time.perf_counter()
@@ -127,6 +129,10 @@ class RequestMeter:
             self.last_token_at = now
             if self.first_token_at is None:
                 self.first_token_at, self.first_tokens = now, tokens
+
+    def count_audio(self, seconds: float) -> None:
+        self.audio_seconds = (self.audio_seconds or 0) + seconds
+        _audio.labels(self._model).inc(seconds)
 
     def count_calls(self, retries: int, **outcomes: int) -> None:
         self.retries += retries

@@ -36,7 +36,7 @@ class ModelVersion:
     fingerprint: Fingerprint
     folder: ModelFolder
     draft: ModelFolder | None
-    processor: Processor
+    processor: Processor | None
 
     @classmethod
     def read(cls, fingerprint: Fingerprint) -> "ModelVersion":
@@ -45,7 +45,12 @@ class ModelVersion:
         folder, draft = ModelFolder(settings.path), ModelFolder(settings.draft.path) if settings.draft else None
         for each in filter(None, (folder, draft)):
             _ = each.digest  # here it costs nothing, as the fingerprint has just read the files
-        return cls(settings, fingerprint, folder, draft, read_processor(settings, folder))
+        return cls(settings, fingerprint, folder, draft, processor_of(settings, folder))
+
+
+def processor_of(settings: ModelSettings, folder: ModelFolder) -> Processor | None:
+    """Blocks, and raises SetupError."""
+    return None if settings.kind.is_speech else read_processor(settings, folder)
 
 
 @dataclass(frozen=True)
@@ -90,19 +95,23 @@ class Model:
     kind: ClassVar[Kind]
 
     def __init__(self, version: ModelVersion, server: ServerSettings) -> None:
-        self.version, self.settings, self.processor = version, version.settings, version.processor
+        self.version, self.settings = version, version.settings
         self.engine = Engine(self.settings.name, server)
         self.in_flight = InFlight()
         self.started = time.monotonic()
         self.on_prompt: Callable[[KnownPrompt], None] | None = None  # told of each that a request brings
         self._tokenizing = InFlight()
 
+    @property
+    def processor(self) -> Processor:
+        assert self.version.processor, "a speech model has none"
+        return self.version.processor
+
     async def start(self, memory: MemoryShare) -> None:
         """Return once the worker has answered a trial request, or raise SetupError."""
         version = self.version
-        await self.engine.start(
-            Load(self.settings, version.folder, version.draft, self.processor.context_length, memory)
-        )
+        context_length = version.processor.context_length if version.processor else None
+        await self.engine.start(Load(self.settings, version.folder, version.draft, context_length, memory))
         self.started = time.monotonic()
 
     @property

@@ -13,8 +13,8 @@ from ovms_py.engine.scheduler import longest_reply
 from ovms_py.kinds import Kind
 from ovms_py.model_files.fingerprint import Stamps, stamps_of
 from ovms_py.model_files.folder import ModelFolder
-from ovms_py.processor import Processor, read_processor
-from ovms_py.serving.model import Model
+from ovms_py.processor import Processor
+from ovms_py.serving.model import Model, processor_of
 from ovms_py.serving.slot import Slot
 from ovms_py.settings import ModelSettings
 
@@ -120,7 +120,7 @@ class Profiles:
 def _profile_of_loaded(model: Model) -> Profile:
     limits = model.engine.scheduler.limits
     bounds = limits.max_prompt, limits.max_total, longest_reply(limits, prompt_tokens=0, beams=1)
-    return _profile(model.settings, model.version.folder, model.processor, *bounds)
+    return _profile(model.settings, model.version.folder, model.version.processor, *bounds)
 
 
 def _read_profile(settings: ModelSettings) -> Profile:
@@ -128,15 +128,15 @@ def _read_profile(settings: ModelSettings) -> Profile:
     try:
         device = settings.device or "CPU"
         bound = settings.longest_prompt(device, batches=settings.asks_for_batching(device))
-        return _profile(
-            settings, folder, read_processor(settings, folder), bound if settings.kind.writes_text else None
-        )
+        return _profile(settings, folder, processor_of(settings, folder), bound if settings.kind.writes_text else None)
     except Exception:  # one model's files must not spoil the list of all, and a load names their fault
         logger.debug("Describing %s failed", settings.name, exc_info=True)
         return Profile(settings.kind, folder)
 
 
-def _profile(settings: ModelSettings, folder: ModelFolder, processor: Processor, *bounds: int | None) -> Profile:
+def _profile(settings: ModelSettings, folder: ModelFolder, processor: Processor | None, *bounds: int | None) -> Profile:
+    if processor is None:
+        return Profile(settings.kind, folder)
     chats, output = bool(processor.builders), processor.output_format
     return Profile(
         settings.kind,

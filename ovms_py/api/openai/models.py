@@ -10,12 +10,14 @@ from typing_extensions import TypedDict
 from ovms_py.api.http.routing import HttpRequest, json_router, registry_of
 from ovms_py.api.http.wire import JsonResponse
 from ovms_py.errors import NotFound
-from ovms_py.kinds import EMBEDDINGS, TEXT
+from ovms_py.kinds import EMBEDDINGS, SPEECH_TO_TEXT, TEXT, TEXT_TO_SPEECH
 from ovms_py.serving.registry import Registry
 
 router = json_router()
 
-_MODES = {TEXT.name: "chat", EMBEDDINGS.name: "embedding"}  # where LiteLLM's word is not the kind's name
+# Where LiteLLM's word is not the kind's name, and likewise OpenRouter's for what a model gives.
+_MODES = {TEXT: "chat", EMBEDDINGS: "embedding", SPEECH_TO_TEXT: "audio_transcription", TEXT_TO_SPEECH: "audio_speech"}
+_OUTPUTS = {TEXT: "text", SPEECH_TO_TEXT: "text", TEXT_TO_SPEECH: "audio"}
 
 
 class ModelEntry(TypedDict):
@@ -23,7 +25,7 @@ class ModelEntry(TypedDict):
     object: Literal["model"]
     created: int
     owned_by: str
-    mode: Annotated[str, Field(description="The kind of model, as LiteLLM names it: chat, embedding or rerank.")]
+    mode: Annotated[str, Field(description="In LiteLLM: chat, embedding, rerank, audio_transcription, audio_speech.")]
     context_length: Annotated[int | None, Field(description="In tokens, as OpenRouter names it.")]
     max_model_len: Annotated[int | None, Field(description="The same, as vLLM names it.")]
     max_input_tokens: Annotated[int | None, Field(description="The same, as Anthropic names it.")]
@@ -66,13 +68,17 @@ async def _model(registry: Registry, name: str) -> ModelEntry:
         "object": "model",
         "created": created,
         "owned_by": "OVMS",
-        "mode": _MODES.get(kind.name, kind.name),
+        "mode": _MODES.get(kind, kind.name),
         "context_length": profile.context_length,
         "max_model_len": profile.context_length,
         "max_input_tokens": profile.context_length,
         "architecture": {
-            "input_modalities": ["text", "image"] if profile.vision else ["text"],
-            "output_modalities": ["text" if kind.writes_text else kind.name],
+            "input_modalities": ["audio"]
+            if kind.audio == "input"
+            else ["text", "image"]
+            if profile.vision
+            else ["text"],
+            "output_modalities": [_OUTPUTS.get(kind, kind.name)],
         },
         "supported_parameters": [name for names, is_taken in parameters.items() if is_taken for name in names],
         "capabilities": {"image_input": {"supported": profile.vision}, "thinking": {"supported": profile.reasoning}},

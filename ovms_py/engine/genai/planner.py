@@ -48,8 +48,9 @@ def plan_load(load: Load, findings: Findings | None = None) -> LoadPlan:
     if describes_eagle3(load.folder.config):
         raise SetupError(f"{load.folder.path} is an EAGLE3 draft. Give it as its main model's --draft_source_model.")
     load.folder.check(needs_detokenizer=load.settings.kind.writes_text)
-    planner = _Planner(load, findings or Findings())
-    return _with_compile_cache(planner.language_model() if load.settings.kind.writes_text else planner.scorer())
+    planner, kind = _Planner(load, findings or Findings()), load.settings.kind
+    make = planner.language_model if kind.writes_text else planner.speech if kind.is_speech else planner.scorer
+    return _with_compile_cache(make())
 
 
 def _with_compile_cache(plan: LoadPlan) -> LoadPlan:
@@ -103,6 +104,10 @@ class _Planner:
 
     def scorer(self) -> LoadPlan:
         limits = Limits(self._device, "scoring", gpu_bytes=devices.discrete_memory(self._device))
+        return LoadPlan(self._load, self._device, self._properties, limits, tuple(self._decisions))
+
+    def speech(self) -> LoadPlan:
+        limits = Limits(self._device, "speech", gpu_bytes=devices.discrete_memory(self._device))
         return LoadPlan(self._load, self._device, self._properties, limits, tuple(self._decisions))
 
     def language_model(self) -> LoadPlan:

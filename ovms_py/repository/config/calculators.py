@@ -8,9 +8,9 @@ from typing import Any
 from google.protobuf import descriptor_pb2, descriptor_pool, message_factory
 from google.protobuf.message import Message
 
-from ovms_py.kinds import EMBEDDINGS, RERANK, TEXT, Kind
+from ovms_py.kinds import EMBEDDINGS, RERANK, SPEECH_TO_TEXT, TEXT, TEXT_TO_SPEECH, Kind
 
-# A field is a scalar type, a tuple of enum names, or a nested schema.
+# A field is a scalar type, a tuple of enum names, a nested schema, or a list that holds the schema of a repeated one.
 OptionTypes = Mapping[str, Any]
 
 
@@ -18,9 +18,12 @@ OptionTypes = Mapping[str, Any]
 class Calculator:
     name: str
     options_type: str
-    device_field: str
     schema: OptionTypes
     graph: str  # the text of a graph.pbtxt with no options set
+
+    @property
+    def device_field(self) -> str:
+        return "device" if "device" in self.schema else "target_device"
 
 
 _TEXT_GENERATION: OptionTypes = {
@@ -30,7 +33,7 @@ _TEXT_GENERATION: OptionTypes = {
     "pipeline_type": ("LM", "VLM", "LM_CB", "VLM_CB", "AUTO", "OMNI"),
     "max_num_seqs": int,
     "max_num_batched_tokens": int,
-    "cache_size": float,  # OVMS takes only a whole number
+    "cache_size": float,
     "cache_interval_multiplier": int,
     "enable_prefix_caching": bool,
     "dynamic_split_fuse": bool,
@@ -75,13 +78,9 @@ _TEXT_GENERATION: OptionTypes = {
 }
 # OVMS refuses a graph that has these as fields.
 OWN_OPTIONS = ("max_context", "text_only", "enable_draft_tokens", "enable_device_check")
-_SCORING: OptionTypes = {
-    "models_path": str,
-    "target_device": str,
-    "plugin_config": str,
-    "max_context": int,
-    "enable_device_check": bool,
-}
+WHOLE_IN_OVMS = ("cache_size", "draft_cache_size")  # it refuses a fraction
+_COMMON: OptionTypes = {"models_path": str, "target_device": str, "plugin_config": str, "enable_device_check": bool}
+_SCORING: OptionTypes = {**_COMMON, "max_context": int}
 _RERANK: OptionTypes = {**_SCORING, "max_allowed_chunks": int, "max_position_embeddings": int}
 _EMBEDDINGS: OptionTypes = {
     **_SCORING,
@@ -89,19 +88,19 @@ _EMBEDDINGS: OptionTypes = {
     "normalize_embeddings": bool,
     "truncate": bool,
 }
+_SPEECH_TO_TEXT: OptionTypes = {**_COMMON, "enable_word_timestamps": bool}
+_TEXT_TO_SPEECH: OptionTypes = {
+    **_COMMON,
+    "voices": [{"name": str, "path": str}],
+    "speed_min": float,
+    "speed_max": float,
+}
 
-_TEXT_GENERATION_GRAPH = """\
-# OVMS_GRAPH_QUEUE_MAX_SIZE: AUTO
-input_stream: "HTTP_REQUEST_PAYLOAD:input"
-output_stream: "HTTP_RESPONSE_PAYLOAD:output"
-node {
-  name: "LLMExecutor"
-  calculator: "HttpLLMCalculator"
-  node_options {
-    [type.googleapis.com/mediapipe.LLMCalculatorOptions] {
-    }
-  }
-  input_side_packet: "LLM_NODE_RESOURCES:llm"
+_UNARY = """\
+  input_stream: "HTTP_REQUEST_PAYLOAD:input"
+  output_stream: "HTTP_RESPONSE_PAYLOAD:output"
+"""
+_STREAMING = """\
   input_stream: "LOOPBACK:loopback"
   input_stream: "HTTP_REQUEST_PAYLOAD:input"
   output_stream: "LOOPBACK:loopback"
@@ -111,8 +110,25 @@ node {
     input_stream_handler: "SyncSetInputStreamHandler"
     options { [mediapipe.SyncSetInputStreamHandlerOptions.ext] { sync_set { tag_index: "LOOPBACK:0" } } }
   }
-}
 """
+
+
+def _http(name: str, stem: str, resources: str, streams: str, schema: OptionTypes) -> Calculator:
+    graph = f"""\
+# OVMS_GRAPH_QUEUE_MAX_SIZE: AUTO
+input_stream: "HTTP_REQUEST_PAYLOAD:input"
+output_stream: "HTTP_RESPONSE_PAYLOAD:output"
+node {{
+  name: "{stem}Executor"
+  calculator: "{name}"
+  node_options {{
+    [type.googleapis.com/mediapipe.{stem}CalculatorOptions] {{
+    }}
+  }}
+  input_side_packet: "{resources}"
+{streams}}}
+"""
+    return Calculator(name, f"{stem}CalculatorOptions", schema, graph)
 
 
 def _scoring(task: str, schema: OptionTypes) -> Calculator:
@@ -132,18 +148,20 @@ node {{
   output_stream: "RESPONSE_PAYLOAD:output"
 }}
 """
-    return Calculator(name, f"{name}Options", "target_device", schema, graph)
+    return Calculator(name, f"{name}Options", schema, graph)
 
 
 CALCULATORS: dict[Kind, Calculator] = {
-    TEXT: Calculator("HttpLLMCalculator", "LLMCalculatorOptions", "device", _TEXT_GENERATION, _TEXT_GENERATION_GRAPH),
+    TEXT: _http("HttpLLMCalculator", "LLM", "LLM_NODE_RESOURCES:llm", _STREAMING, _TEXT_GENERATION),
     EMBEDDINGS: _scoring("embeddings", _EMBEDDINGS),
     RERANK: _scoring("rerank", _RERANK),
+    SPEECH_TO_TEXT: _http("S2tCalculator", "S2t", "STT_NODE_RESOURCES:s2t_servable", _STREAMING, _SPEECH_TO_TEXT),
+    TEXT_TO_SPEECH: _http("T2sCalculator", "T2s", "TTS_NODE_RESOURCES:t2s_servable", _UNARY, _TEXT_TO_SPEECH),
 }
 
 _Field = descriptor_pb2.FieldDescriptorProto
 _SCALARS = {str: _Field.TYPE_STRING, int: _Field.TYPE_UINT64, bool: _Field.TYPE_BOOL, float: _Field.TYPE_DOUBLE}
-_REQUIRED = {"models_path", "start_size", "recent_size", "max_cache_size"}
+_REQUIRED = {"models_path", "start_size", "recent_size", "max_cache_size", "name", "path"}
 
 
 @cache
@@ -159,6 +177,8 @@ def options_message(kind: Kind) -> type[Message]:
 def _describe(message: descriptor_pb2.DescriptorProto, schema: OptionTypes) -> None:
     for number, (name, option) in enumerate(schema.items(), start=1):
         label = _Field.LABEL_REQUIRED if name in _REQUIRED else _Field.LABEL_OPTIONAL
+        if isinstance(option, list):
+            label, (option,) = _Field.LABEL_REPEATED, option
         field = message.field.add(name=name, number=number, label=label)
         type_name = name.title().replace("_", "")
         if isinstance(option, tuple):

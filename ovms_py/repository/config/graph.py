@@ -24,7 +24,7 @@ from ovms_py.kinds import KINDS, Kind
 from ovms_py.model_files.layout import is_split_export
 from ovms_py.model_files.sentence_modules import OVMS_POOLING, Mode, read_pooling
 from ovms_py.model_files.text import read_text
-from ovms_py.repository.config.calculators import CALCULATORS, OWN_OPTIONS, options_message
+from ovms_py.repository.config.calculators import CALCULATORS, OWN_OPTIONS, WHOLE_IN_OVMS, options_message
 from ovms_py.repository.config.older_graphs import OLDER_CALCULATORS, implied_options, older_calculator
 from ovms_py.repository.config.textproto import Field, TextError, outline
 from ovms_py.repository.paths import backup_path, escape_network_paths, locate, write_atomically
@@ -124,8 +124,10 @@ def _set(path: Path, text: str, name: str, value: Any, option: Any) -> str:
     entry, present = f"{name}: {_literal(value, option)}", block.named(name)
     if name in OWN_OPTIONS and not present:
         return _append(text, block, f"# ovms-py {entry}")
-    if option is float and value % 1:
+    if name in WHOLE_IN_OVMS and value % 1:
         return _set_fraction(path, text, name, value)
+    for repeated in reversed(present[1:]):
+        text = text[: repeated.start] + re.sub(r"^\s*[,;]", "", text[repeated.end :])
     return text[: present[0].start] + entry + text[present[0].end :] if present else _append(text, block, entry)
 
 
@@ -149,7 +151,7 @@ def _parse(path: Path, text: str) -> Graph:
         kind, block = (older := _find_older_options(text)) or _find_options(path, text)
         calculator, warnings = CALCULATORS[kind], []
         message, notes = options_message(kind)(), options_message(kind)()
-        noted = {name: option for name, option in calculator.schema.items() if name in OWN_OPTIONS or option is float}
+        noted = {name: option for name, option in calculator.schema.items() if name in OWN_OPTIONS + WHOLE_IN_OVMS}
         for fields, schema, holder in ((block.fields, calculator.schema, message), (_notes(text), noted, notes)):
             for field in fields:
                 if field.name in schema:
@@ -217,9 +219,7 @@ def _options_block(text: str, nodes: Sequence[Field], options_type: str) -> Fiel
 
 
 def _read_field(text: str, field: Field, option: Any, message: Message) -> None:
-    source = text[field.start : field.end]
-    if field.name.endswith("_path") and len(field.tokens) == 1 and _is_pasted_path(field.tokens[0]):
-        source = escape_network_paths(source).replace("\\\\", "/").replace("\\", "/")
+    source = _with_slashes(text, field)
     if isinstance(option, tuple) and field.tokens and field.tokens[0] not in option:
         raise TextError(field.start, f"{field.name} must be one of {', '.join(option)}, without quotes")
     try:
@@ -232,6 +232,16 @@ def _read_field(text: str, field: Field, option: Any, message: Message) -> None:
         raise TextError(field.start + len("\n".join([*lines[:line], ""])), f"{field.name}: {cause}") from None
     if option is float and not 0 <= getattr(message, field.name) < 2**64:
         raise TextError(field.start, f"{field.name}: Value out of range")
+
+
+def _with_slashes(text: str, field: Field) -> str:
+    """The text of a field, in which a Windows path may have been pasted as it is."""
+    source = text[field.start : field.end]
+    if field.name.endswith("path") and len(field.tokens) == 1 and _is_pasted_path(field.tokens[0]):
+        return escape_network_paths(source).replace("\\\\", "/").replace("\\", "/")
+    for inner in reversed(field.fields):
+        source = source[: inner.start - field.start] + _with_slashes(text, inner) + source[inner.end - field.start :]
+    return source
 
 
 def _is_pasted_path(literal: str) -> bool:
@@ -249,11 +259,17 @@ def _as_mapping(message: Message) -> dict[str, Any]:
     for field, value in message.ListFields():
         if field.enum_type is not None:
             value = field.enum_type.values_by_number[value].name
+        elif field.message_type is not None and not isinstance(value, Message):
+            value = [_as_mapping(each) for each in value]
         mapping[field.name] = _as_mapping(value) if isinstance(value, Message) else value
     return mapping
 
 
 def _literal(value: Any, option: Any) -> str:
+    if isinstance(option, list):
+        return f"[{', '.join(_literal(each, option[0]) for each in value)}]"
+    if isinstance(option, Mapping):
+        return f"{{ {' '.join(f'{name}: {_literal(each, option[name])}' for name, each in value.items())} }}"
     if option is float:
         return str(value if value % 1 else int(value))
     if option is not str:

@@ -17,7 +17,13 @@ from ovms_py.model_files.layout import (
 )
 from ovms_py.repository.config.graph import GRAPH_FILE, Graph, Options, pooling_for_ovms
 from ovms_py.repository.paths import locate
-from ovms_py.repository.recognition import NotServed, recognise, refuse_other_kinds, refuse_other_pipelines
+from ovms_py.repository.recognition import (
+    NotServed,
+    recognise,
+    refuse_other_kinds,
+    refuse_other_pipelines,
+    refuse_other_task,
+)
 from ovms_py.repository.versions import current_version, model_name, owner_of
 from ovms_py.settings import NPU_CACHING, DraftSettings, ModelSettings, SchedulerSettings, is_npu
 
@@ -25,6 +31,7 @@ _SCHEDULER_FIELDS = [field.name for field in dataclasses.fields(SchedulerSetting
 _SAME_NAME = (
     *("enable_tool_guided_generation", "enable_draft_tokens", "enable_device_check"),
     *("max_tokens_limit", "best_of_limit", "text_only", "truncate", "max_allowed_chunks"),
+    *("enable_word_timestamps", "speed_min", "speed_max"),
 )
 _AT_LEAST_ONE = ("max_num_seqs", "max_num_batched_tokens", "max_tokens_limit", "best_of_limit", "max_allowed_chunks")
 
@@ -57,11 +64,14 @@ def model_settings(
         raise SetupError(f"{path} does not exist. Correct models_path in the graph in {folder}.")
     if (path := current_version(path, version_policy)).is_dir() and not language_graph(path):
         path = locate(_find_weights(path), path)
+    refuse_other_task(path, graph.kind)
     pipeline_type = options.get("pipeline_type", "AUTO").replace("VLM", "LM")  # its files say if it takes images
     refuse_other_pipelines(pipeline_type)
     for key, value in options.items():
         if key.removeprefix("draft_") in _AT_LEAST_ONE and value < 1:
             raise SetupError(f"{key} must be at least 1 in the graph in {folder}.")
+    if options.get("speed_min", ModelSettings.speed_min) > options.get("speed_max", ModelSettings.speed_max):
+        raise SetupError(f"speed_min must not be above speed_max in the graph in {folder}.")
     properties = options.get("plugin_config", {})
     nested = properties.get("DEVICE_PROPERTIES", {})
     if not (isinstance(nested, dict) and all(isinstance(each, dict) for each in nested.values())):
@@ -84,8 +94,17 @@ def model_settings(
         max_context=options.get("max_context") or options.get("max_position_embeddings") or None,
         pooling=options.get("pooling"),
         normalize=options.get("normalize_embeddings", True),
+        voices=_voices(folder, options),
         **{key: options[key] for key in _SAME_NAME if key in options},
     )
+
+
+def _voices(folder: Path, options: Options) -> dict[str, Path]:
+    voices = {voice["name"]: locate(voice["path"], folder) for voice in options.get("voices", ())}
+    for name, file in voices.items():
+        if not file.is_file():
+            raise SetupError(f"{file} is missing. Correct the path of the voice {name!r} in the graph in {folder}.")
+    return voices
 
 
 def _scheduler(base: SchedulerSettings, options: Options, prefix: str = "") -> SchedulerSettings:

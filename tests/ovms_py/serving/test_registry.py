@@ -16,7 +16,7 @@ from ovms_py.errors import NotFound, SetupError, Unavailable
 from ovms_py.kinds import TEXT
 from ovms_py.memory import GIGABYTE, Memory
 from ovms_py.model_files.folder import ModelFolder
-from ovms_py.serving import budget, reports
+from ovms_py.serving import budget
 from ovms_py.serving import model as model_module
 from ovms_py.serving.model import FilesChanged, Model
 from ovms_py.serving.registry import Registry
@@ -78,8 +78,7 @@ class Machine:
 @pytest.fixture
 def machine(monkeypatch):
     machine = Machine()
-    for module in (model_module, reports):
-        monkeypatch.setattr(module, "read_processor", lambda settings, folder: PROCESSOR)
+    monkeypatch.setattr(model_module, "read_processor", lambda settings, folder: PROCESSOR)
     return machine
 
 

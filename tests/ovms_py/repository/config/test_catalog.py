@@ -96,13 +96,14 @@ def test_null_means_that_a_key_is_absent(config):
 
 def test_what_is_not_served_is_refused_alone(config):
     root = config.parent
-    make(root, "resnet/1/model.xml", "talk/openvino_encoder_model.xml", "raw/model.safetensors", "one/m.gguf")
+    make(root, "resnet/1/model.xml", "raw/model.safetensors", "one/m.gguf")
     make(root, "draw/graph.pbtxt", "broken/graph.pbtxt", "two/a.gguf", "two/b.gguf")
+    make(root, "talk/openvino_encoder_model.xml", "talk/openvino_decoder_model.xml")
     write_graph(root / "talk/graph.pbtxt", TEXT, {"models_path": "./"})
     (root / "draw/graph.pbtxt").write_text('node { calculator: "ImageGenCalculator" }')
     reasons = {
         "resnet": "classic model",
-        "talk": "speech",
+        "talk": "encoder-decoder",
         "draw": "ImageGenCalculator",
         "raw": "PyTorch weights",
         "broken": "graph.pbtxt:1",
