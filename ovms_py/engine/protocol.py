@@ -132,7 +132,17 @@ class Rerank:
     token_types: Sequence[Sequence[int]]
 
 
-Task = Generate | Embed | Rerank
+@dataclass(frozen=True)
+class Speak:
+    """One phrase, in plain words."""
+
+    text: str = field(repr=False)
+    voice: bytes | None = field(repr=False)  # the speaker embedding, as float32; None is the model's own
+    language: str = "en-us"
+    speed: float = 1.0  # only Kokoro has one
+
+
+Task = Generate | Embed | Rerank | Speak
 
 
 @dataclass(frozen=True)
@@ -166,13 +176,18 @@ class Scores:
 
 
 @dataclass(frozen=True)
+class Sound:
+    samples: bytes = field(repr=False)  # mono float32, at the model's own rate
+
+
+@dataclass(frozen=True)
 class Failure:
     """This job failed, and the pipeline is unharmed."""
 
     message: str
 
 
-Output = Tokens | Scores | Failure
+Output = Tokens | Scores | Sound | Failure
 
 
 @dataclass(frozen=True)

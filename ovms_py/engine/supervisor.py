@@ -13,7 +13,20 @@ import psutil
 
 from ovms_py.engine import worker
 from ovms_py.engine.process import ChildExited, ChildProcess
-from ovms_py.engine.protocol import Cancel, Failure, Generate, Limits, Load, LoadFailure, Start, Step, Trying
+from ovms_py.engine.protocol import (
+    Cancel,
+    Embed,
+    Failure,
+    Generate,
+    Limits,
+    Load,
+    LoadFailure,
+    Rerank,
+    Start,
+    Step,
+    Task,
+    Trying,
+)
 from ovms_py.engine.scheduler import Scheduler
 from ovms_py.errors import SetupError, Unavailable
 from ovms_py.settings import ServerSettings
@@ -26,6 +39,7 @@ _MOST_PERIODS = 20  # of silence, in a prefill that is not split
 _COMPILE_PERIODS = 10  # for which a load may wait for a driver
 _BUSY_SHARE = 0.01  # of one core
 _TOKENS_A_PERIOD = 512  # that the slowest GPU or NPU is trusted to read
+_SPEECH_TOKENS = 1024  # that take as long as a phrase to speak, or a window to transcribe
 
 # The names of OpenCL's and Level Zero's errors and calls, and the GPU plugin's words for a failed kernel or allocation.
 _DEVICE_ERROR = re.compile(
@@ -140,8 +154,7 @@ class Engine:
 
     def _send(self, message: Start | Cancel) -> None:
         if isinstance(message, Start):
-            task = message.task
-            self._unread[message.job] = len(task.prompt) if isinstance(task, Generate) else sum(map(len, task.ids))
+            self._unread[message.job] = _size(message.task)
         self._worker.send(message)
 
     async def _supervise(self) -> None:
@@ -207,6 +220,13 @@ class Engine:
 
     def _unavailable(self) -> Unavailable:
         return Unavailable(f"The model {self._name} cannot answer: {self.fault}.", code="model_unavailable")
+
+
+def _size(task: Task) -> int:
+    """What the worker does before its first output, as so many tokens of a prompt."""
+    if isinstance(task, Generate):
+        return len(task.prompt)
+    return sum(map(len, task.ids)) if isinstance(task, Embed | Rerank) else _SPEECH_TOKENS
 
 
 def _has_driver(device: str | None) -> bool:

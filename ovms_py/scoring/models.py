@@ -7,9 +7,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import groupby
 
-from ovms_py.engine.protocol import Embed, Rerank, Scores, Task
-from ovms_py.engine.scheduler import Delivery, Job
-from ovms_py.errors import RequestError
+from ovms_py.engine.protocol import Embed, Rerank, Scores
 from ovms_py.kinds import EMBEDDINGS, RERANK
 from ovms_py.memory import MemoryShare
 from ovms_py.scoring.inputs import EmbedderInputs, RerankerInputs
@@ -41,21 +39,10 @@ class _ScoringModel(Model):
         rows: list[Sequence[float]] = []
         # One batch at a time, so that other requests get their turn in between.
         for task in tasks:
-            rows += await self._run(task, is_first=not rows)
+            scores = await self.run(task, is_first=not rows)
+            assert isinstance(scores, Scores)
+            rows += scores.rows
         return Scored(rows, tokens)
-
-    async def _run(self, task: Task, *, is_first: bool) -> Sequence[Sequence[float]]:
-        outputs: asyncio.Queue[Delivery] = asyncio.Queue()
-        scheduler, job = self.engine.available(), Job(task, outputs.put_nowait)
-        (scheduler.submit if is_first else scheduler.enqueue)(job)
-        try:
-            output = await outputs.get()
-        finally:
-            scheduler.cancel(job)
-        if isinstance(output, RequestError):
-            raise output
-        assert isinstance(output, Scores)
-        return output.rows
 
 
 class EmbeddingModel(_ScoringModel):

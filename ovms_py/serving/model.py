@@ -8,9 +8,10 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import ClassVar, TypeVar
 
-from ovms_py.engine.protocol import Load
+from ovms_py.engine.protocol import Load, Output, Task
+from ovms_py.engine.scheduler import Delivery, Job
 from ovms_py.engine.supervisor import Engine
-from ovms_py.errors import Overloaded, Unavailable
+from ovms_py.errors import Overloaded, RequestError, Unavailable
 from ovms_py.kinds import Kind
 from ovms_py.memory import MemoryShare
 from ovms_py.model_files.fingerprint import Fingerprint
@@ -129,6 +130,19 @@ class Model:
             raise Overloaded("Too many prompts are waiting to be tokenized. Try again shortly.", code="queue_full")
         with self._tokenizing.one_more():
             return await asyncio.get_running_loop().run_in_executor(_TOKENIZING, work)
+
+    async def run(self, task: Task, *, is_first: bool) -> Output:
+        """A job with one output. A full queue refuses only the first job of a request. Raises RequestError."""
+        outputs: asyncio.Queue[Delivery] = asyncio.Queue()
+        scheduler, job = self.engine.available(), Job(task, outputs.put_nowait)
+        (scheduler.submit if is_first else scheduler.enqueue)(job)
+        try:
+            output = await outputs.get()
+        finally:
+            scheduler.cancel(job)
+        if isinstance(output, RequestError):
+            raise output
+        return output
 
     async def aclose(self) -> None:
         await self.engine.aclose()

@@ -15,11 +15,12 @@ from ovms_py.engine.genai.planner import Findings, plan_load
 from ovms_py.engine.genai.reference import BatchingCheck, ResultFile, Verdict
 from ovms_py.engine.genai.rewrites import logits_hook
 from ovms_py.engine.genai.scoring.backends import Embedder, Reranker
+from ovms_py.engine.genai.speech.synthesizer import Synthesizer
 from ovms_py.engine.genai.stateful import Stateful
 from ovms_py.engine.link import Link, cause
 from ovms_py.engine.protocol import Limits, Load, Trying
 from ovms_py.errors import SetupError
-from ovms_py.kinds import EMBEDDINGS, RERANK, TEXT, Kind
+from ovms_py.kinds import EMBEDDINGS, RERANK, TEXT, TEXT_TO_SPEECH, Kind
 
 logger = logging.getLogger(__name__)
 
@@ -33,7 +34,12 @@ class Backend(Runs, Protocol):
         """Run jobs for ever. An exception means that the pipeline is broken: it ends the process."""
 
 
-_UNBATCHED: dict[Kind, Callable[[LoadPlan], Backend]] = {TEXT: Stateful, EMBEDDINGS: Embedder, RERANK: Reranker}
+_UNBATCHED: dict[Kind, Callable[[LoadPlan], Backend]] = {
+    TEXT: Stateful,
+    EMBEDDINGS: Embedder,
+    RERANK: Reranker,
+    TEXT_TO_SPEECH: Synthesizer,
+}
 
 
 def expected_plan(load: Load) -> LoadPlan:

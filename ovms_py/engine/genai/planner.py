@@ -21,7 +21,7 @@ from ovms_py.engine.genai.vision import encoder_hook
 from ovms_py.engine.genai.vision import graphs as vision_graphs
 from ovms_py.engine.protocol import Limits, Load, Speculation
 from ovms_py.errors import SetupError
-from ovms_py.kinds import describes_eagle3
+from ovms_py.kinds import describes_eagle3, describes_speecht5
 from ovms_py.model_files.folder import ModelFolder
 from ovms_py.settings import ModelSettings, is_npu
 
@@ -107,8 +107,17 @@ class _Planner:
         return LoadPlan(self._load, self._device, self._properties, limits, tuple(self._decisions))
 
     def speech(self) -> LoadPlan:
+        if self._settings.kind.audio == "output":
+            self._choose_for_synthesis()
         limits = Limits(self._device, "speech", gpu_bytes=devices.discrete_memory(self._device))
         return LoadPlan(self._load, self._device, self._properties, limits, tuple(self._decisions))
+
+    def _choose_for_synthesis(self) -> None:
+        if is_npu(self._device) and describes_speecht5(self._folder.config):
+            raise SetupError("SpeechT5 cannot run on an NPU, as its shapes are not fixed. Use a CPU or a GPU.")
+        if not is_npu(self._device) and not self._properties.keys() & _ARITHMETIC:
+            self._properties["INFERENCE_PRECISION_HINT"] = "f32"
+            self._choose("Arithmetic", "f32", "16 bits distort the voice")
 
     def language_model(self) -> LoadPlan:
         lookup = self._properties.pop("prompt_lookup", None)

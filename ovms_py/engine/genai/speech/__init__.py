@@ -1,0 +1,1 @@
+"""The back ends of the models that transcribe and speak."""

@@ -1,0 +1,112 @@
+"""Text-to-speech models on GenAI's pipeline: Kokoro and SpeechT5. A job is one phrase."""
+
+import ctypes
+import os
+from collections.abc import Iterable
+from pathlib import Path
+
+import numpy
+import openvino
+import openvino_genai
+import regex
+from numpy.typing import NDArray
+
+from ovms_py.engine.genai.load_plan import LoadPlan
+from ovms_py.engine.link import Link, cause
+from ovms_py.engine.protocol import Failure, Sound, Speak, Task
+from ovms_py.errors import SetupError
+from ovms_py.kinds import describes_speecht5
+from ovms_py.model_files.code_page import path_for_genai
+
+_TOO_LONG = "tokenized length exceeds"
+_MOST_PHONEMES = 1 << 20  # at its own limit the pipeline cuts the text in silence, and past the model's it raises
+_SYNCHRONOUS, _DO_NOT_EXIT = 2, 0x8000  # espeak-ng's
+
+# The phonemizer reads [word](/phonemes/) and \u escapes as markup.
+_MARKUP = regex.compile(r"[\[\]\\]")
+_LETTER_A = regex.compile(r"\bA(?= [A-Z]\b)|(?<=\b[A-Z] )A\b")  # as in "A M", which it takes for the article
+# In other languages it drops the whole text if what lies between two marks has no sound.
+_SOUNDLESS = regex.compile(r"(?<=^|[.,;:!?])[^\p{L}\p{N}.,;:!?]++(?=$|[.,;:!?])")
+
+
+class Synthesizer:
+    def __init__(self, plan: LoadPlan) -> None:
+        self.limits, self._plan = plan.limits, plan
+        self._is_kokoro = not describes_speecht5(plan.load.folder.config)
+        if self._is_kokoro:
+            load_espeak()
+        self._pipeline = self._new_pipeline()
+        self.speak(Speak("Hi.", None))  # which also reads the lexicon
+
+    def serve(self, link: Link) -> None:
+        while True:
+            link.wait_for_work()
+            job, task = link.take()
+            try:
+                link.send((job, self.speak(task)))
+            except RuntimeError as error:
+                # The phonemizer's errors quote the text, which must stay out of the log.
+                reason = regex.sub(r"(Unmapped [\w ]+):.*", r"\1", cause(error))
+                link.send((job, Failure(f"The engine failed on this request: {reason}")))
+                if not self._is_kokoro:  # its decoder keeps the state of a phrase that it has not finished
+                    self._pipeline = self._new_pipeline()
+
+    def complete(self, tasks: Iterable[Task]) -> list[Sound]:
+        return [self.speak(task) for task in tasks]
+
+    def speak(self, task: Task) -> Sound:
+        assert isinstance(task, Speak)
+        samples = self._samples(task.text, task)
+        if not numpy.isfinite(samples).all():
+            raise RuntimeError("the sound that it made is not finite")
+        return Sound(samples.tobytes())
+
+    def _new_pipeline(self) -> openvino_genai.Text2SpeechPipeline:
+        plan = self._plan
+        return openvino_genai.Text2SpeechPipeline(plan.graph_folder(), plan.device, **plan.properties)
+
+    def _samples(self, text: str, task: Speak) -> NDArray[numpy.float32]:
+        shape = list(self._pipeline.get_speaker_embedding_shape())
+        voice = numpy.frombuffer(task.voice, "<f4").reshape(shape).copy() if task.voice else None
+        if not self._is_kokoro:
+            result = self._pipeline.generate(text, None if voice is None else openvino.Tensor(voice))
+            return _on_the_host(result.speeches[0])
+        plain = _MARKUP.sub(" ", text)
+        plain = _LETTER_A.sub("[A](/ˈA/)", plain) if task.language.startswith("en") else _SOUNDLESS.sub(" ", plain)
+        try:
+            result = self._pipeline.generate(
+                plain,
+                openvino.Tensor(numpy.zeros(shape, numpy.float32) if voice is None else voice),
+                language=task.language,
+                speed=float(task.speed),
+                max_phoneme_length=_MOST_PHONEMES,
+            )
+        except RuntimeError as error:
+            if _TOO_LONG not in str(error) or len(text) < 2:
+                raise
+            middle = text.rfind(" ", 0, len(text) // 2) + 1 or len(text) // 2
+            return numpy.concatenate([self._samples(half, task) for half in (text[:middle], text[middle:])])
+        return _on_the_host(result.speeches[0])
+
+
+def _on_the_host(tensor: openvino.Tensor) -> NDArray[numpy.float32]:
+    """SpeechT5's sound stays in a GPU's memory."""
+    copy = openvino.Tensor(tensor.element_type, tensor.shape)
+    tensor.copy_to(copy)
+    return numpy.array(copy.data, numpy.float32).ravel()
+
+
+def load_espeak() -> None:
+    """Without espeak-ng, Kokoro skips each word that its lexicon lacks, and speaks only English.
+
+    The pipeline opens the library by its bare name, and so finds the one that this process has loaded.
+    """
+    import espeakng_loader
+
+    os.environ["ESPEAK_DATA_PATH"] = data = str(path_for_genai(Path(espeakng_loader.get_data_path())))
+    library = ctypes.CDLL(espeakng_loader.get_library_path())
+    if library.espeak_Initialize(_SYNCHRONOUS, 0, None, _DO_NOT_EXIT) <= 0 or library.espeak_SetVoiceByName(b"en-us"):
+        raise SetupError(
+            f"espeak-ng cannot read its data in {data}. It takes no long paths: "
+            "install ovms-py again, in a folder with a shorter one."
+        )
