@@ -125,6 +125,7 @@ class ServerSettings:
     allow_credentials: bool = False
     allowed_media_domains: Sequence[str] = ()  # hosts from which a request's images may be fetched, or "all"
     allowed_local_media_path: Path | None = None
+    max_audio_bytes: int = 2**30  # of a file to transcribe
     metrics_enable: bool = False
     metrics_list: Sequence[str] = ()  # empty means all
     verbose_response: bool = False

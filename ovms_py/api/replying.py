@@ -5,9 +5,7 @@ from collections.abc import Awaitable, Callable, Iterable, Sequence
 from dataclasses import replace
 
 from fastapi import Response
-from starlette.requests import ClientDisconnect
 
-from ovms_py.api.http.failures import stream_error
 from ovms_py.api.http.routing import HttpRequest, registry_of, settings_of
 from ovms_py.api.http.streaming import EventStream, Framing
 from ovms_py.api.http.wire import Json, JsonResponse
@@ -76,16 +74,8 @@ async def respond(http: HttpRequest, model_name: str, requests: Sequence[Request
                 await send(reply.add(index, event))
             await send(reply.end())
 
-    async def write(stream: EventStream) -> None:
-        try:
-            await generate(stream.send)
-        except Exception as error:
-            if isinstance(error, ClientDisconnect) or not stream.has_begun:
-                raise
-            await stream.send(reply.fail(stream_error(error)))  # the status has been sent, so only an event can tell
-
     if requests[0].stream:
-        return EventStream(write, reply.framing, reply.heartbeat)
+        return EventStream(lambda stream: generate(stream.send), reply.framing, reply.heartbeat, on_error=reply.fail)
     await generate(_discard)
     return JsonResponse(reply.whole())
 

@@ -14,6 +14,7 @@ from ovms_py.repository.export.conversion import ExportSettings
 from ovms_py.settings import ServerSettings, is_npu
 
 REPOSITORY_VARIABLE = "OVMS_MODEL_REPOSITORY_PATH"
+_AUDIO_SIZE_VARIABLE = "OVMS_AUDIO_MAX_FILE_SIZE_BYTES"
 FLAGS_REPOSITORY = Path("models")  # OVMS's default. That of the verbs is `user_models()`
 
 
@@ -90,6 +91,10 @@ def server_settings(given: Namespace, config: Path | None) -> ServerSettings:
         fields["load_on_demand"] = True
     if folder := given.allowed_local_media_path:
         fields["allowed_local_media_path"] = folder.absolute()
+    if size := os.environ.get(_AUDIO_SIZE_VARIABLE, "").strip():
+        if not size.isdecimal():
+            raise SetupError(f"{_AUDIO_SIZE_VARIABLE} must be a number of bytes, such as 25000000, not {size!r}.")
+        fields["max_audio_bytes"] = int(size) or ServerSettings.max_audio_bytes  # as in OVMS, 0 is the default
     return ServerSettings(api_key=_api_key(given.api_key_file), config_path=config, **fields)
 
 

@@ -73,6 +73,10 @@ def parse(body: bytes | bytearray, model: type[Body]) -> Body:
     data = decode(body)
     if not isinstance(data, dict):
         raise InvalidRequest("The request body must be a JSON object.", code="invalid_json")
+    return validate(data, model)
+
+
+def validate(data: dict[str, Any], model: type[Body]) -> Body:
     try:
         return model.model_validate(data)
     except ValidationError as error:
@@ -100,13 +104,11 @@ def _field(data: Any, location: Sequence[str | int], missing: bool) -> list[str]
 @asynccontextmanager
 async def upload(request: Request) -> AsyncIterator[bytearray]:
     """The whole body. It counts against limits.UPLOAD_BYTES until the block ends."""
-    if request.headers.get("content-encoding", "identity").lower() != "identity":
-        raise Refused(415, "The request body must not be compressed.")
     if int(request.headers.get("content-length", 0)) > limits.BODY_BYTES + limits.IMAGE_BYTES:
         _too_large()
-    body, images, chunks = bytearray(), _ImageTally(), request.stream()
+    body, images = bytearray(), _ImageTally()
     try:
-        while (chunk := await _next(chunks)) is not None:
+        async for chunk in chunks_of(request):
             body += chunk
             if len(body) > limits.BODY_BYTES + images.size:
                 await asyncio.get_running_loop().run_in_executor(_LARGE_READER, images.catch_up, body)
@@ -141,6 +143,14 @@ class _ImageTally:
                 self._at = max(self._at, len(body) - _LONGEST_FIELD)
                 return
             self._at, self._closer = field.end(), b"]" if field[0].endswith(b"[") else b'"'
+
+
+async def chunks_of(request: Request) -> AsyncIterator[bytes]:
+    if request.headers.get("content-encoding", "identity").lower() != "identity":
+        raise Refused(415, "The request body must not be compressed.")
+    chunks = request.stream()
+    while (chunk := await _next(chunks)) is not None:
+        yield chunk
 
 
 async def _next(chunks: AsyncIterator[bytes]) -> bytes | None:

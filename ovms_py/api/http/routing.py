@@ -54,12 +54,13 @@ class _JsonRoute(APIRoute):
     """FastAPI describes the body, but does not read it: that would be on the event loop, and without limits."""
 
     def get_route_handler(self) -> Callable[[Request], Coroutine[Any, Any, Response]]:
-        if self.body_field is None:
-            return super().get_route_handler()
-        model: Any = self.body_field.field_info.annotation
+        plain = super().get_route_handler()
+        model: Any = self.body_field.field_info.annotation if self.body_field else None
 
         async def handle(http: Request) -> Any:
             try:
+                if model is None:
+                    return await plain(http)
                 return await while_connected(http.receive, self.endpoint(await read_body(http, model), http))
             except ClientDisconnect:
                 return Response(status_code=_CLIENT_LEFT)

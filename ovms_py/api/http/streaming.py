@@ -11,8 +11,10 @@ from fastapi import Response
 from starlette.requests import ClientDisconnect
 from starlette.types import Receive, Scope, Send
 
+from ovms_py.api.http.failures import stream_error
 from ovms_py.api.http.routing import while_connected
 from ovms_py.api.http.wire import Json, encode
+from ovms_py.errors import RequestError
 
 KEEP_ALIVE_SECONDS = 3.0
 STALL_SECONDS = 60.0
@@ -41,19 +43,24 @@ SSE = Framing("text/event-stream", _server_sent, b": keep-alive\n\n")
 
 
 class EventStream(Response):
-    """The status waits for `write` to call `send`, so what it raises before that is an ordinary HTTP error."""
+    """The status waits for `write` to call `send`, so what it raises before that is an ordinary HTTP error.
+
+    After that, only the events of `on_error` can tell. Without it, the reply is cut off, so that it cannot look whole.
+    """
 
     def __init__(
         self,
         write: Callable[["EventStream"], Coroutine[Any, Any, None]],
         framing: Framing,
-        heartbeat: Callable[[], Iterable[Json]],
+        heartbeat: Callable[[], Iterable[Json]] = tuple,
+        *,
+        on_error: Callable[[RequestError], Iterable[Json]] | None,
     ) -> None:
         super().__init__(
             media_type=framing.media_type, headers={"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
         )
         del self.headers["content-length"]
-        self._write, self._framing, self._heartbeat = write, framing, heartbeat
+        self._write, self._framing, self._heartbeat, self._on_error = write, framing, heartbeat, on_error
         self._keeping_alive: asyncio.Task[None] | None = None
 
     @property
@@ -64,7 +71,7 @@ class EventStream(Response):
         self._to_client = send
         with suppress(ClientDisconnect):
             try:
-                await while_connected(receive, self._write(self))
+                await while_connected(receive, self._write_or_fail())
             finally:
                 if self._keeping_alive:
                     self._keeping_alive.cancel()
@@ -76,6 +83,17 @@ class EventStream(Response):
             self._last_sent, self._keeping_alive = time.monotonic(), asyncio.create_task(self._keep_alive())
         for event in events:
             await self._send_bytes(self._framing.frame(event))
+
+    async def _write_or_fail(self) -> None:
+        try:
+            await self._write(self)
+        except Exception as error:
+            if isinstance(error, ClientDisconnect) or not self.has_begun:
+                raise
+            failure = stream_error(error)
+            if self._on_error is None:
+                raise ClientDisconnect from None
+            await self.send(self._on_error(failure))
 
     async def _keep_alive(self) -> None:
         """A queue, a long prefill or a call that is held until it closes must not look like a dead link."""

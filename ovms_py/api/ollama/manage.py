@@ -7,11 +7,10 @@ from contextlib import aclosing, suppress
 
 from fastapi import Response
 from pydantic import BaseModel, Field
-from starlette.requests import ClientDisconnect
 
 from ovms_py.api import limits
 from ovms_py.api.http.body import RequestModel
-from ovms_py.api.http.failures import Refused, stream_error
+from ovms_py.api.http.failures import Refused
 from ovms_py.api.http.guards import is_foreign, is_proxied
 from ovms_py.api.http.routing import HttpRequest, json_router, registry_of, settings_of
 from ovms_py.api.http.streaming import EventStream
@@ -72,20 +71,18 @@ async def ollama_pull(body: OllamaPull, http: HttpRequest) -> Response:
 
     async def write(stream: EventStream) -> None:
         nonlocal last
-        try:
-            async with aclosing(_pull_lines(name, http)) as lines:
-                async for last in lines:
-                    await stream.send([last])
-        except ClientDisconnect:
-            raise
-        except Exception as error:
-            if not stream.has_begun:
-                raise
-            await stream.send([dict(error_body(stream_error(error)))])
+        async with aclosing(_pull_lines(name, http)) as lines:
+            async for last in lines:
+                await stream.send([last])
 
     if body.stream:
         # Apps announce each line that has no digest, and cannot read an empty one.
-        return EventStream(write, OllamaReply.framing, lambda: [{"digest": _digest(name), **last}])
+        return EventStream(
+            write,
+            OllamaReply.framing,
+            lambda: [{"digest": _digest(name), **last}],
+            on_error=lambda error: [dict(error_body(error))],
+        )
     async for _ in _pull_lines(name, http):
         pass
     return JsonResponse(_LAST_LINE)
