@@ -15,7 +15,7 @@ from ovms_py.engine.genai.kv_cache import KvCache
 from ovms_py.engine.genai.load_plan import FLOAT32, PULL_AGAIN, BatchingPlan, Draft, LoadPlan, rewrite_store
 from ovms_py.engine.genai.npu import NpuPlan, plan_npu
 from ovms_py.engine.genai.restrictions import restricted
-from ovms_py.engine.genai.rewrites import int8_activations, logits_hook
+from ovms_py.engine.genai.rewrites import int8_activations, logits_hook, snake
 from ovms_py.engine.genai.rewrites.store import Rewrite
 from ovms_py.engine.genai.speculation.proposer import LONGEST_DRAFT
 from ovms_py.engine.genai.vision import encoder_hook
@@ -109,17 +109,21 @@ class _Planner:
         return LoadPlan(self._load, self._device, self._properties, limits, tuple(self._decisions))
 
     def speech(self) -> LoadPlan:
-        if self._settings.kind.audio == "output":
-            self._choose_for_synthesis()
+        rewrites = self._choose_for_synthesis() if self._settings.kind.audio == "output" else ()
         limits = Limits(self._device, "speech", gpu_bytes=devices.discrete_memory(self._device))
-        return LoadPlan(self._load, self._device, self._properties, limits, tuple(self._decisions))
+        return LoadPlan(self._load, self._device, self._properties, limits, tuple(self._decisions), rewrites=rewrites)
 
-    def _choose_for_synthesis(self) -> None:
-        if is_npu(self._device) and describes_speecht5(self._folder.config):
+    def _choose_for_synthesis(self) -> tuple[Rewrite, ...]:
+        is_speecht5 = describes_speecht5(self._folder.config)
+        if is_npu(self._device) and is_speecht5:
             raise SetupError("SpeechT5 cannot run on an NPU, as its shapes are not fixed. Use a CPU or a GPU.")
         if not is_npu(self._device) and not self._properties.keys() & _ARITHMETIC:
             self._properties["INFERENCE_PRECISION_HINT"] = "f32"
             self._choose("Arithmetic", "f32", "16 bits distort the voice")
+        if self._device != "CPU" or is_speecht5:
+            return ()
+        self._choose("Graph", f"a copy, {snake.REWRITE.name}", snake.REWRITE.purpose)
+        return (snake.REWRITE,)
 
     def language_model(self) -> LoadPlan:
         lookup = self._properties.pop("prompt_lookup", None)

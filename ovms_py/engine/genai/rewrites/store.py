@@ -150,6 +150,7 @@ class _Copy:
             shutil.copyfile(file, self.path / file.name)
         for name, graph in self.rewrite.graphs(source).items():
             if isinstance(graph, bytes):
+                (self.path / name).parent.mkdir(exist_ok=True)
                 (self.path / name).write_bytes(graph)
                 continue
             try:
