@@ -28,8 +28,8 @@ def describes_whisper(config: Mapping[str, Any]) -> bool:
 
 def describes_kokoro(config: Mapping[str, Any]) -> bool:
     """Its makers' config.json names neither an architecture nor a model_type."""
-    is_unnamed = isinstance(config.get("vocab"), dict) and ("n_mels" in config or "istftnet" in config)
-    return is_unnamed or config.get("model_type") == "kokoro" or "Kokoro" in architecture_in(config)
+    is_named = config.get("model_type") in ("kokoro", "style_text_to_speech_2") or "Kokoro" in architecture_in(config)
+    return is_named or {"istftnet", "plbert"} <= config.keys()
 
 
 def describes_speecht5(config: Mapping[str, Any]) -> bool:
@@ -91,7 +91,7 @@ TEXT_TO_SPEECH = Kind(
     "text2speech",
     "speech synthesis",
     _is_synthesizer,
-    export_task="text-to-audio",
+    export_task="text-to-audio-with-past",
     route="audio/speech",
     example={"input": "Hello!"},
     audio="output",

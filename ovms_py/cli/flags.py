@@ -120,6 +120,8 @@ GROUPS: dict[str, dict[str, tuple[dict[str, Any], str]]] = {
         ),
         "gguf_filename": (_NAME | {"metavar": "FILE"}, "the GGUF file to pull; of a split one, the first part"),
         "draft_source_model": (_NAME | {"metavar": "ORG/NAME"}, "a small model for speculative decoding"),
+        "vocoder": (_NAME | {"metavar": "ORG/NAME"}, "for SpeechT5 (default: microsoft/speecht5_hifigan)"),
+        "model_type": (_choice("kokoro", "speecht5"), "kokoro or speecht5, for text2speech (default: detected)"),
         "overwrite_models": (SWITCH, "pull again; your settings and files stay"),
         "trust_remote_code": (SWITCH, "let the model's own code run during conversion"),
         "details": (SWITCH, "have --list_models show kind, architecture, precision, size and revision"),
@@ -187,6 +189,9 @@ GROUPS: dict[str, dict[str, tuple[dict[str, Any], str]]] = {
         "truncate": (SWITCH, "cut a text that is too long to embed, in place of refusing it"),
         "max_allowed_chunks": (_COUNT, "the most chunks of documents in one request to rerank (default: 10000)"),
         "num_streams": (_COUNT, "OpenVINO's NUM_STREAMS"),
+    },
+    "speech": {
+        "enable_word_timestamps": (SWITCH, "get ready for timestamps at load, not at the first request for them"),
     },
     "network and access": {
         "rest_port": ({"type": values.integer(0, 65535), "metavar": "PORT"}, "(default: 8000)"),

@@ -10,9 +10,13 @@ from io_processing.conversation import Conversation, Message
 from ovms_py.engine.genai.loading import expected_plan
 from ovms_py.engine.protocol import Load
 from ovms_py.errors import InvalidRequest, SetupError
+from ovms_py.kinds import describes_kokoro
+from ovms_py.model_files.folder import ModelFolder
 from ovms_py.model_files.provenance import Provenance
-from ovms_py.processor import Processor, read_processor
+from ovms_py.processor import Processor
+from ovms_py.serving.model import processor_of
 from ovms_py.settings import ModelSettings
+from ovms_py.speech.voices import Voices
 
 _INDENT = "    "
 _CITY = {"type": "object", "properties": {"city": {"type": "string", "description": "Its name."}}, "required": ["city"]}
@@ -30,14 +34,34 @@ _SAMPLE = Conversation(
 def inspect(settings: ModelSettings) -> str:
     """Loads no weights, and raises SetupError."""
     load = Load.alone(settings)
-    processor, provenance = read_processor(settings, load.folder), load.folder.provenance
-    sections = [_table({"Model": str(settings.path), "Source": _source(provenance), **dict(_facts(processor))})]
-    if processor.repair:
+    processor, provenance = processor_of(settings, load.folder), load.folder.provenance
+    facts = _facts(processor) if processor else _speech_facts(settings, load.folder)
+    sections = [_table({"Model": str(settings.path), "Source": _source(provenance), **dict(facts)})]
+    if processor and processor.repair:
         sections.append(f"Repair\n  {processor.repair}")
     if provenance and provenance.checks:
         outcomes = {check.name: f"{check.outcome}: {check.detail}" for check in provenance.checks}
         sections.append(f"Compared with the source at conversion\n{_table(outcomes, indent='  ')}")
-    sections.append(f"Load plan\n{_plan(replace(load, context_length=processor.context_length))}")
+    load = replace(load, context_length=processor.context_length if processor else None)
+    sections.append(f"Load plan\n{_plan(load)}")
+    return "\n\n".join([*sections, *(_prompt_sections(processor) if processor else ())])
+
+
+def _speech_facts(settings: ModelSettings, folder: ModelFolder) -> Iterator[tuple[str, str]]:
+    yield "Task", f"{settings.kind.name}, at /v1/{settings.kind.route}"
+    if settings.kind.audio == "input":
+        tags = folder.generation_config.get("is_multilingual") and folder.generation_config.get("lang_to_id")
+        yield "Languages", ", ".join(sorted(tag.strip("<|>") for tag in tags or ["en"]))
+        return
+    voices = Voices(folder.path, settings.voices, is_kokoro=describes_kokoro(folder.config))
+    yield "Voices", ", ".join(voices.names)
+    yield "Default voice", voices.default
+    yield "OpenAI's voices", ", ".join(f"{name} is {ours}" for name, ours in voices.aliases.items())
+    yield "Speed", f"{settings.speed_min:g} to {settings.speed_max:g}"
+
+
+def _prompt_sections(processor: Processor) -> list[str]:
+    sections = []
     if tags := processor.output_format.tags:
         described = {tag: _describe(tag, token, processor.vocabulary) for tag, token in tags.items()}
         sections.append(f"Tags\n{_table(described, indent='  ')}")
@@ -49,7 +73,7 @@ def inspect(settings: ModelSettings) -> str:
         answers = {name.replace("_", " "): {True: "yes", False: "no"}.get(value, value) for name, value in habits}
         sections.append(f"What the template takes (the server adapts the rest)\n{_table(answers, indent='  ')}")
         sections.append(_sample(processor))
-    return "\n\n".join(sections)
+    return sections
 
 
 def _source(provenance: Provenance | None) -> str:

@@ -32,13 +32,13 @@ _SERVER = _same(
 _GRAPH = _same(
     "tool_parser reasoning_parser enable_tool_guided_generation pipeline_type max_num_seqs max_num_batched_tokens "
     "cache_size enable_prefix_caching dynamic_split_fuse cache_interval_multiplier pooling truncate max_context "
-    "text_only enable_draft_tokens enable_device_check max_tokens_limit max_allowed_chunks"
+    "text_only enable_draft_tokens enable_device_check max_tokens_limit max_allowed_chunks enable_word_timestamps"
 ) | {"normalize": "normalize_embeddings", "target_device": "device"}
 _PROPERTIES = {
     flag: flag.upper() for flag in ("kv_cache_precision", "max_prompt_len", "model_distribution_policy", "num_streams")
 }
 MODEL_FLAGS = ("task", "plugin_config", "draft_source_model", *_GRAPH, *_PROPERTIES)
-PULL_FLAGS = ("weight_format", "extra_quantization_params", "gguf_filename", "overwrite_models")
+PULL_FLAGS = ("weight_format", "extra_quantization_params", "gguf_filename", "overwrite_models", "vocoder")
 
 
 def flags_given(given: Namespace, *names: str) -> str:
@@ -73,6 +73,8 @@ def export_settings(given: Namespace) -> ExportSettings:
         extra_arguments=given.extra_quantization_params or (),
         for_npu=is_npu(given.target_device),
         trust_remote_code=bool(given.trust_remote_code),
+        vocoder=given.vocoder,
+        model_type=given.model_type,
     )
 
 

@@ -21,6 +21,7 @@ from ovms_py.model_files.vision import VisionInput, vision_input
 from ovms_py.user_cache import user_cache
 
 _REMEDY = "Pull the model again with --overwrite_models, or export it anew."
+_WHISPER_FILES = ("generation_config.json", "preprocessor_config.json")
 
 
 @dataclass(frozen=True)
@@ -141,10 +142,8 @@ class ModelFolder:
         """Never raises."""
         size, precision, architecture = 0, None, None
         with suppress(OSError, SetupError):
-            files = self.gguf_parts if self.is_gguf else filter(Path.is_file, self.path.iterdir())
-            size = max(
-                sum(file.stat().st_size for file in files), layout.weights_size(self.path)
-            )  # which may lie in subfolders
+            files = self.gguf_parts if self.is_gguf else {*self.path.iterdir(), *layout.files_of(self.path)}
+            size = sum(file.stat().st_size for file in files if file.is_file())
             named = self.gguf_headers[0].metadata.get("general.architecture") if self.is_gguf else None
             architecture = str(named or self.config.get("model_type") or "") or None
             precision = self.graph.precision
@@ -187,7 +186,7 @@ class ModelFolder:
     def _parts(self, needs_detokenizer: bool) -> tuple[list[str], Sequence[str]]:
         """The graphs that an export must have, and the JSON files without which its pipeline would go wrong."""
         if describes_whisper(self.config):
-            return ["encoder_model", "decoder_model", "tokenizer", "detokenizer"], ["generation_config.json"]
+            return ["encoder_model", "decoder_model", "tokenizer", "detokenizer"], _WHISPER_FILES
         if describes_speecht5(self.config):
             return ["encoder_model", "decoder_model", "postnet", "vocoder", "tokenizer"], ()
         if describes_kokoro(self.config):

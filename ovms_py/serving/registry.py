@@ -221,7 +221,8 @@ def _plain(name: str) -> str:
 
 def _check_kind(name: str, settings: ModelSettings, service: type[Model]) -> None:
     if service is not Model and (kind := settings.kind) != service.kind:
-        raise InvalidRequest(f"The model {name} is for {kind.purpose}, not {service.kind.purpose}.", param="model")
+        message = f"The model {name} is for {kind.purpose}, not {service.kind.purpose}. Its route is /v1/{kind.route}."
+        raise InvalidRequest(message, param="model")
 
 
 def _main_names(models: Sequence[ModelSettings], served: Mapping[str, ModelSettings]) -> dict[str, str]:

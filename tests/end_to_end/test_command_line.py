@@ -121,7 +121,7 @@ def test_the_version_is_shown_without_importing_a_heavy_library(run):
         ("--rest_port http", 2, "--rest_port: 'http' is not a whole number"),
         ("--plugin_config {A:1}", 2, "Did the shell remove its quotes?"),
         ("--model_path . --tool_parser hermez3", 1, "Did you mean hermes3?"),
-        ("--model_path . --task speech2text", 1, "keep OVMS for it"),
+        ("--model_path . --task image_generation", 1, "keep OVMS for it"),
         ("--model_path acme/chat", 1, "use --source_model"),
         ("--model_path .", 1, "holds no model"),
         ("--source_model ../outside", 1, "outside does not exist"),

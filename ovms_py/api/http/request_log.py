@@ -108,11 +108,14 @@ def _address(scope: Scope) -> str:
 
 def _amounts(record: RequestRecord, started: float) -> Iterator[str]:
     meters = record.meters
-    if meters:
+    if audio := [meter.audio_seconds for meter in meters if meter.audio_seconds is not None]:
+        yield f"audio={sum(audio):.1f}s"
+    elif meters:
         yield f"prompt={sum(meter.prompt_tokens for meter in meters)}"
     if firsts := [(meter.first_token_at, meter.first_tokens) for meter in meters if meter.first_token_at]:
         (first, first_tokens), generated = min(firsts), sum(meter.generated_tokens for meter in meters)
-        yield f"cached={sum(meter.cached_tokens for meter in meters)}"
+        if not audio:
+            yield f"cached={sum(meter.cached_tokens for meter in meters)}"
         yield f"generated={generated}"
         yield f"first_token={first - started:.2f}s"
         if (last := max(meter.last_token_at or 0 for meter in meters)) > first:

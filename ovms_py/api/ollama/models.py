@@ -82,7 +82,7 @@ class _ModelInfo:
 @router.get("/tags")
 @router.head("/tags", include_in_schema=False)
 async def ollama_tags(http: HttpRequest) -> Response:
-    """The models that are served, but for rerankers, which Ollama's apps cannot use."""
+    """The models that are served, but for rerankers and speech models, which Ollama's apps cannot use."""
     registry, models = registry_of(http), []
     for name in registry.names():
         with suppress(NotFound):  # a reload has removed it meanwhile

@@ -73,11 +73,7 @@ async def _model(registry: Registry, name: str) -> ModelEntry:
         "max_model_len": profile.context_length,
         "max_input_tokens": profile.context_length,
         "architecture": {
-            "input_modalities": ["audio"]
-            if kind.audio == "input"
-            else ["text", "image"]
-            if profile.vision
-            else ["text"],
+            "input_modalities": ["audio" if kind.audio == "input" else "text", *["image"] * profile.vision],
             "output_modalities": [_OUTPUTS.get(kind, kind.name)],
         },
         "supported_parameters": [name for names, is_taken in parameters.items() if is_taken for name in names],

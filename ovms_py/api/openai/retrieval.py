@@ -91,6 +91,8 @@ async def embeddings(body: EmbeddingsRequest, http: HttpRequest) -> Response:
 async def tokenize(body: TokenizeRequest, http: HttpRequest) -> Response:
     """The token ids of a text, or of each of several."""
     async with registry_of(http).use(body.model, Model) as model:
+        if model.kind.is_speech:
+            raise invalid("model", f"it is for {model.kind.purpose}, and its tokenizer is not served")
         return JsonResponse(await model.tokenizing(lambda: _tokenized(body, model.processor)))
 
 
