@@ -6,12 +6,12 @@ import sys
 
 from ovms_py.errors import SetupError
 
-_MODULES = ("av",)
+MODULES = ("anyascii", "av", "espeakng_loader", "unicode_rbnf")
 
 
 def require_extra(name: str) -> None:
     """Raises SetupError unless the speech model `name` has the packages that it needs."""
-    if all(map(importlib.util.find_spec, _MODULES)):
+    if all(map(importlib.util.find_spec, MODULES)):
         return
     # The `pip` on the path often belongs to another environment, and uv makes them without one.
     python = f'"{sys.executable}"' if " " in sys.executable else sys.executable

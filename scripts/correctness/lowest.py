@@ -25,18 +25,20 @@ DEFAULT_TESTS = (
     "tests/end_to_end/test_gguf.py::test_an_ollama_blob_is_served_with_grammars_and_logits_and_its_folder_is_left_alone",
     "tests/end_to_end/test_verbs.py::test_the_first_run_pulls_and_chats_without_a_server",
     "tests/io_processing/test_validation.py",
+    "tests/ovms_py/api/http/test_form.py",
     "tests/ovms_py/api/test_app.py",
     "tests/ovms_py/images/test_picture.py",
     "tests/ovms_py/repository/config",
     "tests/ovms_py/repository/pull/test_hub.py",
     "tests/ovms_py/serving/test_metrics.py",
+    "tests/ovms_py/speech",
 )
 
 
 def main(argv: Sequence[str]) -> int:
     _, tests = argument_parser("check lowest", __doc__).parse_known_args(argv)
     project = tomllib.loads((ROOT / "pyproject.toml").read_text(encoding="utf-8"))["project"]
-    pins = [lowest(Requirement(each)) for each in project["dependencies"]]
+    pins = [lowest(Requirement(each)) for each in project["dependencies"] + project["optional-dependencies"]["speech"]]
     pytest = ["-m", "pytest", "-q", *(tests or DEFAULT_TESTS)]
     # The fixtures pull and build their models first, here: transformers does not import with the lowest releases.
     if subprocess.run([sys.executable, *pytest, "--setup-only"], cwd=ROOT, stdout=subprocess.DEVNULL).returncode:

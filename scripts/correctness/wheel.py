@@ -6,6 +6,7 @@ With --convert the model comes from the real hub, so the exporter is set up too,
 import contextlib
 import json
 import os
+import re
 import subprocess
 import tempfile
 import venv
@@ -44,7 +45,8 @@ def main(argv: Sequence[str]) -> int:
         if given.convert:
             convert_and_serve(python, Path(scratch))
             check_contents(python, from_git=given.git)
-    print("The installed package pulls and serves a model without torch.")
+        check_speech_extra(python)
+    print("The installed package pulls and serves a model without torch, and says how to add speech.")
     return 0
 
 
@@ -62,7 +64,7 @@ def check_contents(python: Path, *, from_git: bool) -> None:
     names = {
         package["name"].lower() for package in json.loads(output_of(python, "-m", "pip", "list", "--format", "json"))
     }
-    heavy = names & {"torch", "transformers", "optimum", "optimum-intel"}
+    heavy = names & {"torch", "transformers", "optimum", "optimum-intel", "av"}
     require(not heavy, f"Serving must not install {', '.join(sorted(heavy))}.")
     site = Path(output_of(python, "-c", "import sysconfig; print(sysconfig.get_path('purelib'))").strip())
     listing = ("ls-tree", "-r", "--name-only", "HEAD") if from_git else ("ls-files",)
@@ -81,6 +83,16 @@ def convert_and_serve(python: Path, scratch: Path) -> None:
         check_serving(server)
     size = sum(path.stat().st_size for path in (scratch / "cache").glob("ovms-py/*/exporter-*/**/*"))
     print(f"The exporter takes {size / 1e9:.2f} GB.")
+
+
+def check_speech_extra(python: Path) -> None:
+    """The command in the refusal must work as it stands."""
+    probe = (python, "-c", "from ovms_py.speech.extra import require_extra; require_extra('whisper')")
+    remedy = re.search("`(.+)`", subprocess.run(probe, capture_output=True, text=True).stderr)
+    if not remedy:
+        raise ScriptError("Without the speech extra, a speech model is not refused with a remedy.")
+    subprocess.run(remedy[1], shell=True, check=True, stdout=subprocess.DEVNULL)
+    output_of(*probe)
 
 
 def check_serving(server: Server) -> None:

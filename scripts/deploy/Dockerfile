@@ -6,8 +6,8 @@ RUN apt-get update && apt-get install -y --no-install-recommends python3-venv
 COPY pyproject.toml README.md /source/
 COPY ovms_py /source/ovms_py
 COPY io_processing /source/io_processing
-# EXTRAS=[export] builds the exporter in. Otherwise the first conversion sets it up in /opt/cache.
-ARG EXTRAS=""
+# EXTRAS=[speech,export] builds the exporter in. Otherwise the first conversion sets it up in /opt/cache.
+ARG EXTRAS="[speech]"
 RUN python3 -m venv /opt/ovms-py && /opt/ovms-py/bin/pip install --no-cache-dir "/source${EXTRAS}"
 
 FROM ubuntu:24.04
