@@ -38,11 +38,14 @@ from ovms_py.serving.registry import Registry
 from ovms_py.serving.slot import ModelTypes
 from ovms_py.settings import Catalog, ServerSettings
 from ovms_py.speech.synthesis import SpeechModel
+from ovms_py.speech.transcription import TranscriptionModel
 from ovms_py.text.language_model import LanguageModel
 
 logger = logging.getLogger(__name__)
 
-MODEL_TYPES: ModelTypes = {model.kind: model for model in (LanguageModel, EmbeddingModel, RerankModel, SpeechModel)}
+MODEL_TYPES: ModelTypes = {
+    model.kind: model for model in (LanguageModel, EmbeddingModel, RerankModel, TranscriptionModel, SpeechModel)
+}
 _KEEP_ALIVE_SECONDS = 75  # longer than clients keep a connection, so that we never close one under a new request
 _FLUSH_SECONDS = 2  # after the drain, for the errors to reach their clients
 

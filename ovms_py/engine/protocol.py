@@ -4,6 +4,9 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Literal
 
+import numpy
+from numpy.typing import NDArray
+
 from ovms_py.memory import MemoryShare, host_memory
 from ovms_py.model_files.folder import ModelFolder
 from ovms_py.model_files.tiling import Tiling
@@ -12,7 +15,10 @@ from ovms_py.settings import ModelSettings
 Speculation = Literal["draft", "lookup"] | None  # by the engine: with a draft model, or by prompt lookup
 Outline = Sequence[Sequence[int]]  # of one call: the runs of tokens between its values
 TopLogprobs = Sequence[tuple[int, float]]  # the likeliest tokens at one position, each with its own; the best first
+Samples = NDArray[numpy.float32]  # of mono audio
 
+SAMPLE_RATE = 16_000  # of audio to transcribe
+FRAME = 512  # samples, for which the voice detector gives one probability
 BATCH = 16  # the most texts in an Embed or a Rerank, which bounds the memory that one takes
 
 
@@ -142,7 +148,27 @@ class Speak:
     speed: float = 1.0  # only Kokoro has one
 
 
-Task = Generate | Embed | Rerank | Speak
+@dataclass(frozen=True)
+class DetectVoice:
+    samples: Samples = field(repr=False)
+
+
+@dataclass(frozen=True)
+class Transcribe:
+    """One window, of up to 30 seconds."""
+
+    samples: Samples = field(repr=False)
+    language: str | None  # a code that the model knows; None detects it
+    translates: bool = False
+    prompt: str = field(default="", repr=False)
+    temperature: float = 0.0
+    max_tokens: int | None = None  # None allows what could be said in the time
+    aligns: bool = False  # whether to tell each word's times
+    streams: bool = False  # whether to send PartialText
+    names_sounds: bool = False  # whether it may write such as "(music)"
+
+
+Task = Generate | Embed | Rerank | Speak | DetectVoice | Transcribe
 
 
 @dataclass(frozen=True)
@@ -181,13 +207,42 @@ class Sound:
 
 
 @dataclass(frozen=True)
+class VoiceActivity:
+    probabilities: Samples = field(repr=False)  # of speech, in each frame
+
+
+@dataclass(frozen=True, slots=True)
+class PartialText:
+    """The next characters of what a job hears. More outputs follow."""
+
+    text: str = field(repr=False)
+
+
+@dataclass(frozen=True)
+class AlignedWord:
+    text: str = field(repr=False)  # with the space before it
+    tokens: Sequence[int] = field(repr=False)
+    start: float  # in seconds of its window
+    end: float
+
+
+@dataclass(frozen=True)
+class Heard:
+    text: str = field(repr=False)  # all of it
+    tokens: int
+    language: str
+    is_whole: bool  # whether the model ended it by itself
+    words: Sequence[AlignedWord] = ()
+
+
+@dataclass(frozen=True)
 class Failure:
     """This job failed, and the pipeline is unharmed."""
 
     message: str
 
 
-Output = Tokens | Scores | Sound | Failure
+Output = Tokens | Scores | Sound | VoiceActivity | PartialText | Heard | Failure
 
 
 @dataclass(frozen=True)

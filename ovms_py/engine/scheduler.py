@@ -13,7 +13,7 @@ from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 
-from ovms_py.engine.protocol import Cancel, Failure, Generate, Limits, Output, Start, Task, Tokens
+from ovms_py.engine.protocol import Cancel, Failure, Generate, Limits, Output, PartialText, Start, Task, Tokens
 from ovms_py.errors import Overloaded, RequestError
 
 _RESERVATIONS_IN_CACHE = 32
@@ -128,7 +128,7 @@ class Scheduler:
         job = self.job(number)
         if job is None:  # cancelled while this was on its way
             return
-        ended = True
+        ended = not isinstance(output, PartialText)
         if isinstance(output, Tokens) and isinstance(job.task, Generate):
             self.cached_so_far += len(output.ids) + (0 if job.written else len(job.task.prompt) - output.cached)
             job.written += output.ids

@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import ClassVar, TypeVar
 
-from ovms_py.engine.protocol import Load, Output, Task
+from ovms_py.engine.protocol import Load, Output, PartialText, Task
 from ovms_py.engine.scheduler import Delivery, Job
 from ovms_py.engine.supervisor import Engine
 from ovms_py.errors import Overloaded, RequestError, Unavailable
@@ -131,17 +131,23 @@ class Model:
         with self._tokenizing.one_more():
             return await asyncio.get_running_loop().run_in_executor(_TOKENIZING, work)
 
-    async def run(self, task: Task, *, is_first: bool) -> Output:
-        """A job with one output. A full queue refuses only the first job of a request. Raises RequestError."""
-        outputs: asyncio.Queue[Delivery] = asyncio.Queue()
-        scheduler, job = self.engine.available(), Job(task, outputs.put_nowait)
+    async def outputs(self, task: Task, *, is_first: bool) -> AsyncGenerator[Output, None]:
+        """Of one job, which closing this cancels. A full queue refuses only a request's first. Raises RequestError."""
+        deliveries: asyncio.Queue[Delivery] = asyncio.Queue()
+        scheduler, job = self.engine.available(), Job(task, deliveries.put_nowait)
         (scheduler.submit if is_first else scheduler.enqueue)(job)
         try:
-            output = await outputs.get()
+            while isinstance(output := await deliveries.get(), PartialText):
+                yield output
         finally:
             scheduler.cancel(job)
         if isinstance(output, RequestError):
             raise output
+        yield output
+
+    async def run(self, task: Task, *, is_first: bool) -> Output:
+        """A job with one output."""
+        (output,) = [output async for output in self.outputs(task, is_first=is_first)]
         return output
 
     async def aclose(self) -> None:

@@ -9,8 +9,9 @@ import logging
 import zlib
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from difflib import SequenceMatcher
 from functools import partial
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import numpy
 
@@ -19,16 +20,18 @@ from ovms_py.engine.genai.grammars import load_tokenizer
 from ovms_py.engine.genai.load_plan import LoadPlan
 from ovms_py.engine.genai.planner import plan_load
 from ovms_py.engine.genai.reference import PROMPTS, ResultFile, Verdict
+from ovms_py.engine.genai.speech.whisper import trial_task
 from ovms_py.engine.link import cause
 from ovms_py.engine.process import run_in_subprocess
-from ovms_py.engine.protocol import Embed, Generate, Rerank, Sampling, Scores, Task, Tokens
-from ovms_py.kinds import EMBEDDINGS
+from ovms_py.engine.protocol import Embed, Generate, Heard, Output, Rerank, Sampling, Scores, Task, Tokens
+from ovms_py.kinds import EMBEDDINGS, SPEECH_TO_TEXT, TEXT, Kind
 
 logger = logging.getLogger(__name__)
 
 _VERSION = 1  # raise it whenever the check changes
 _TOKENS, _MOST_WRONG = 12, 4  # of the reply to each text
 _LEAST_COSINE = 0.97
+_LEAST_LIKENESS = 0.8  # of two transcripts
 _MOST_LOGIT_CHANGE = 1.5  # of a relevance score
 _LONG_PROMPT, _LONG_SCORED_TEXT = 2100, 512  # tokens; the first passes two of an NPU's largest prefill chunks
 _SLACK = 64  # tokens of the context that the long text leaves to its reply, and to whole blocks of KV cache
@@ -39,7 +42,7 @@ _GOODS = ("apples", "rope", "salt", "timber", "wool", "tea", "nails")
 
 
 class Runs(Protocol):
-    def complete(self, tasks: Any) -> Sequence[Tokens | Scores]: ...
+    def complete(self, tasks: Any) -> Sequence[Output]: ...
 
 
 class DeviceCheck:
@@ -49,7 +52,7 @@ class DeviceCheck:
         self._earlier_files: list[ResultFile] = [*earlier._earlier_files, earlier._file] if earlier else []
         self._is_wanted = plan.load.settings.enable_device_check and bool(devices.accelerators(plan.device))
         self.verdict = next(iter(self._file.read(Verdict)), None) if self._is_wanted else None
-        self._expected: list[tuple[Task, Tokens | Scores]] = earlier._expected if earlier else []
+        self._expected: list[tuple[Task, Output]] = earlier._expected if earlier else []
 
     @property
     def fault(self) -> str | None:
@@ -65,10 +68,11 @@ class DeviceCheck:
         """In a process of its own, which ends before the device loads the weights. `build` makes a back end."""
         if not self._is_wanted or self.verdict or self._expected:
             return
-        plan, settings, tasks = self._plan, self._plan.load.settings, _tasks(self._plan)
+        plan, settings = self._plan, self._plan.load.settings
+        tasks = (method := _method(settings.kind)).tasks(plan)
         # Kept too, since a device that fails to load gets no verdict, and is tried again at each start.
         file = ResultFile(plan, f"cpu-{zlib.crc32(repr(tasks).encode()):x}")
-        outputs: Sequence[Tokens | Scores] = file.read(Tokens) if settings.kind.writes_text else file.read(Scores)
+        outputs: Sequence[Output] = file.read(method.output)
         if not outputs:
             logger.info("%s: comparing %s with the CPU, once. That may take minutes", settings.name, plan.device)
             try:
@@ -81,15 +85,27 @@ class DeviceCheck:
     def compare(self, backend: Runs) -> None:
         if self.verdict or not self._expected:
             return
-        judge = _same_tokens if self._plan.load.settings.kind.writes_text else _same_scores
-        self.verdict = judge(backend, self._expected)
+        self.verdict = _method(self._plan.load.settings.kind).judge(backend, self._expected)
         logger.info("%s on %s: %s", self._plan.load.settings.name, self._plan.device, self.verdict.detail)
         # The next load starts from the first plan, and would compile it only to come to this one again.
         for file in (self._file, *(() if self.verdict.passed else self._earlier_files)):
             file.write(self.verdict)
 
 
-def _on_the_cpu(plan: LoadPlan, build: Callable[[LoadPlan], Runs], tasks: Sequence[Task]) -> Sequence[Tokens | Scores]:
+class _Method(NamedTuple):
+    tasks: Callable[[LoadPlan], Sequence[Task]]
+    output: Callable[..., Output]  # its class
+    judge: Callable[[Runs, Sequence[tuple[Any, Any]]], Verdict]
+
+
+def _method(kind: Kind) -> _Method:
+    return {
+        TEXT: _Method(_tasks, Tokens, _same_tokens),
+        SPEECH_TO_TEXT: _Method(lambda _: [trial_task()], Heard, _same_words),
+    }.get(kind, _Method(_tasks, Scores, _same_scores))
+
+
+def _on_the_cpu(plan: LoadPlan, build: Callable[[LoadPlan], Runs], tasks: Sequence[Task]) -> Sequence[Output]:
     """With the graph as it was exported, and none of the properties that were meant for the device."""
     settings = plan.load.settings
     place = {name: value for name, value in settings.properties_for(plan.device).items() if name == "CACHE_DIR"}
@@ -153,3 +169,11 @@ def _same_scores(backend: Runs, expected: Sequence[tuple[Any, Any]]) -> Verdict:
     both = both.clip(1e-6, 1 - 1e-6)
     change = numpy.ptp(numpy.log(both / (1 - both)), axis=0).max()
     return Verdict(bool(change <= _MOST_LOGIT_CHANGE), f"the scores' logits differ by up to {change:.2f}")
+
+
+def _same_words(backend: Runs, expected: Sequence[tuple[Any, Any]]) -> Verdict:
+    ((task, heard),) = expected
+    (own,) = backend.complete([task])
+    assert isinstance(own, Heard)
+    likeness = SequenceMatcher(None, own.text.lower(), heard.text.lower()).ratio()
+    return Verdict(likeness >= _LEAST_LIKENESS, f"the transcripts of a spoken sentence are {likeness:.0%} alike")

@@ -17,11 +17,12 @@ from ovms_py.engine.genai.reference import BatchingCheck, ResultFile, Verdict
 from ovms_py.engine.genai.rewrites import logits_hook
 from ovms_py.engine.genai.scoring.backends import Embedder, Reranker
 from ovms_py.engine.genai.speech.synthesizer import Synthesizer
+from ovms_py.engine.genai.speech.whisper import Transcriber
 from ovms_py.engine.genai.stateful import Stateful
 from ovms_py.engine.link import Link, cause
 from ovms_py.engine.protocol import Limits, Load, Trying
 from ovms_py.errors import SetupError
-from ovms_py.kinds import EMBEDDINGS, RERANK, TEXT, TEXT_TO_SPEECH, Kind
+from ovms_py.kinds import EMBEDDINGS, RERANK, SPEECH_TO_TEXT, TEXT, TEXT_TO_SPEECH, Kind
 
 logger = logging.getLogger(__name__)
 
@@ -39,6 +40,7 @@ _UNBATCHED: dict[Kind, Callable[[LoadPlan], Backend]] = {
     TEXT: Stateful,
     EMBEDDINGS: Embedder,
     RERANK: Reranker,
+    SPEECH_TO_TEXT: Transcriber,
     TEXT_TO_SPEECH: Synthesizer,
 }
 

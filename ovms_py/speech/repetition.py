@@ -1,0 +1,53 @@
+"""Whisper's loops, in which it writes a phrase over and over. Text that is streamed cannot be taken back."""
+
+from difflib import SequenceMatcher
+
+import regex
+
+# A space, or a letter of a script that is written without spaces.
+_WORD_START = regex.compile(r"\s|(?=\p{L})[\p{Han}\p{Hira}\p{Kana}\p{Thai}\p{Laoo}\p{Khmr}\p{Mymr}\p{Tibt}]")
+_LAST_WORD_START = regex.compile(_WORD_START.pattern, regex.REVERSE)
+
+# In characters.
+_PHRASE = 12  # text is new unless so much of it has occurred before
+_LOOP = 48  # in a row that are not new
+_LEAST_MATCH, _DRIFT = 4, 40
+
+
+class Draft:
+    """The text of one window. What it settles depends on that text alone, and not on the pieces that it came in."""
+
+    def __init__(self, text: str = "") -> None:
+        self.text, self.loops = "", False
+        self._new = self._read = 0  # the end of what is known to be new, and of what has been looked at
+        self.add(text)
+
+    def add(self, text: str) -> None:
+        self.text += text if self.text else as_new_word(text)
+        while not self.loops and self._read + _PHRASE <= len(self.text):
+            at, self._read = self._read, self._read + 1
+            if self.text.find(self.text[at : at + _PHRASE]) == at:
+                self._new = self._read
+            self.loops = self._read - self._new >= _LOOP
+
+    @property
+    def settled(self) -> str:
+        """In whole words, the start that is no part of a loop, whatever follows."""
+        cut = _LAST_WORD_START.search(self.text, endpos=self._new + 1)
+        return self.text[: cut.start()].rstrip() if cut else ""
+
+
+def as_new_word(text: str) -> str:
+    """So that it does not run into the text before it."""
+    return text if not text or _WORD_START.match(text) else f" {text}"
+
+
+def rest_after(sent: str, text: str) -> str:
+    """What `text` has beyond `sent`, which is the start of another reading of the same speech."""
+    if text.startswith(sent):
+        return text[len(sent) :]
+    start = text[: len(sent) * 5 // 4 + _DRIFT]  # no more, as the speaker may say the same again
+    matches = SequenceMatcher(None, sent, start, autojunk=False).get_matching_blocks()
+    end = len(sent) + next((match.b - match.a for match in reversed(matches) if match.size >= _LEAST_MATCH), 0)
+    cuts = [*(word.start() for word in _WORD_START.finditer(text)), len(text)]
+    return text[min(cuts, key=lambda cut: abs(cut - end)) :]

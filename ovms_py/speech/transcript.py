@@ -1,0 +1,101 @@
+"""What was said in a recording, and when. Times are in seconds from its start."""
+
+import itertools
+import zlib
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+import regex
+
+from ovms_py.speech.languages import NAMES
+
+_SENTENCE_END = regex.compile(r"\p{Sentence_Terminal}\W*$")
+_CLAUSE_END = regex.compile(r"\p{Terminal_Punctuation}\W*$")
+_SENTENCE_PAUSE = 0.06  # there is none after "Mr."
+_LONG_PAUSE = 1.0
+_LONGEST_SEGMENT = 8.0  # about two lines of subtitles
+
+
+@dataclass(frozen=True)
+class Word:
+    written: str  # with its punctuation, and the space before it
+    start: float
+    end: float
+    tokens: Sequence[int] = ()
+
+    @property
+    def text(self) -> str:
+        return self.written.strip()
+
+
+@dataclass(frozen=True)
+class Segment:
+    """A sentence, or a part of a long one."""
+
+    words: Sequence[Word]
+    temperature: float = 0.0
+    no_speech_prob: float = 0.0  # the voice detector's, not Whisper's
+
+    @property
+    def text(self) -> str:
+        return "".join(word.written for word in self.words)
+
+    @property
+    def start(self) -> float:
+        return self.words[0].start
+
+    @property
+    def end(self) -> float:
+        return self.words[-1].end
+
+    @property
+    def tokens(self) -> list[int]:
+        return [token for word in self.words for token in word.tokens]
+
+    @property
+    def compression_ratio(self) -> float:
+        return len(text := self.text.encode()) / len(zlib.compress(text))
+
+
+@dataclass(frozen=True)
+class Transcript:
+    text: str
+    language: str  # its code; empty if none was given and nothing was said
+    duration: float
+    segments: Sequence[Segment] = ()  # if timestamps were asked for
+    tokens: int = 0
+
+    @property
+    def words(self) -> list[Word]:
+        return [word for segment in self.segments for word in segment.words if word.text]
+
+    @property
+    def language_name(self) -> str:
+        return NAMES.get(self.language, self.language)
+
+
+def phrases(words: Sequence[Word]) -> Iterator[Sequence[Word]]:
+    """The words of each segment."""
+    cuts = [at for at in range(1, len(words)) if _ends_segment(words[at - 1], words[at])]
+    for first, last in itertools.pairwise([0, *cuts, len(words)] if words else []):
+        yield from _short_enough(words[first:last])
+
+
+def _ends_segment(word: Word, following: Word) -> bool:
+    ends_sentence = _SENTENCE_END.search(word.written) and not following.written[0].isdigit()  # "3" "." "14"
+    return following.start - word.end >= (_SENTENCE_PAUSE if ends_sentence else _LONG_PAUSE)
+
+
+def _short_enough(words: Sequence[Word]) -> list[Sequence[Word]]:
+    """Cuts at punctuation or a pause, and near the middle."""
+    start, end = words[0].start, words[-1].end
+    if end - start <= _LONGEST_SEGMENT or len(words) == 1:
+        return [words]
+
+    def merit(at: int) -> float:
+        before, after = words[at - 1], words[at]
+        imbalance = abs(2 * after.start - start - end) / (end - start)
+        return after.start - before.end + 0.5 * bool(_CLAUSE_END.search(before.written)) - imbalance
+
+    cut = max(range(1, len(words)), key=merit)
+    return _short_enough(words[:cut]) + _short_enough(words[cut:])

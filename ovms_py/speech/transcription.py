@@ -1,0 +1,187 @@
+"""A loaded model that turns speech into text.
+
+A recording goes to the worker in short jobs, one at a time, so that other requests get their turn in between: first
+to find its speech, and then to transcribe that window by window.
+"""
+
+import asyncio
+import itertools
+from collections.abc import AsyncGenerator, Sequence
+from contextlib import aclosing
+from dataclasses import dataclass, replace
+
+import numpy
+
+from ovms_py.engine.protocol import (
+    FRAME,
+    SAMPLE_RATE,
+    DetectVoice,
+    Heard,
+    Output,
+    PartialText,
+    Samples,
+    Transcribe,
+    VoiceActivity,
+)
+from ovms_py.kinds import SPEECH_TO_TEXT
+from ovms_py.memory import MemoryShare
+from ovms_py.serving.metrics import RequestMeter
+from ovms_py.serving.model import Model
+from ovms_py.speech.languages import Languages
+from ovms_py.speech.repetition import Draft, as_new_word, rest_after
+from ovms_py.speech.transcript import Segment, Transcript, Word, phrases
+from ovms_py.speech.windows import Recording, Window
+
+_BLOCK, _LEAD_IN = 2048 * FRAME, 64 * FRAME  # of a job for the voice detector, which starts each afresh
+_MOST_PROMPT = 4000  # characters, which is more than Whisper can take
+_LEAST_BYTES_A_SECOND, _MOST_CHARACTERS_A_SECOND = 6, 30  # of speech; English has about 17
+_SOUND_MARKS = ("(", "[", "*", "♪", "♫")  # as in "(upbeat music)"
+
+
+@dataclass(frozen=True)
+class TranscriptionRequest:
+    language: str | None = None  # as the client spelled it
+    translate: bool = False  # into English
+    prompt: str = ""
+    temperature: float = 0.0
+    timestamps: bool = False  # of segments and words
+
+
+class TranscriptionModel(Model):
+    kind = SPEECH_TO_TEXT
+
+    async def start(self, memory: MemoryShare) -> None:
+        self._languages = Languages(await asyncio.to_thread(lambda: self.version.folder.generation_config))
+        await super().start(memory)
+
+    def check(self, request: TranscriptionRequest) -> None:
+        """Raises RequestError for what can be refused before the audio is decoded."""
+        self._languages.choose(request.language)
+        self.engine.available().check_queue()
+
+    async def transcribe(self, samples: Samples, request: TranscriptionRequest) -> Transcript:
+        *_, transcript = [event async for event in self._events(samples, request, stream=False)]
+        assert isinstance(transcript, Transcript)
+        return transcript
+
+    def stream(self, samples: Samples, request: TranscriptionRequest) -> AsyncGenerator[str | Transcript, None]:
+        """Pieces of text, and last the transcript that they join to. Closing it stops the work."""
+        return self._events(samples, request, stream=True)
+
+    async def _events(
+        self, samples: Samples, request: TranscriptionRequest, *, stream: bool
+    ) -> AsyncGenerator[str | Transcript, None]:
+        with RequestMeter(self.settings.name, stream=stream) as meter:
+            language = self._languages.choose(request.language)
+            self.engine.available().check_queue()
+            meter.accept(0)
+            recording = await self._find_speech(samples)
+            meter.count_audio(duration := len(samples) / SAMPLE_RATE)
+            reader, texts = _Reader(self, meter, replace(request, language=language), stream), list[str]()
+            for window in recording.windows():
+                async with aclosing(reader.read(window)) as pieces:
+                    async for piece in pieces:
+                        if piece := piece if texts else piece.lstrip():
+                            texts.append(piece)
+                            meter.responses += 1
+                            yield piece
+        yield Transcript("".join(texts), reader.language or "", duration, reader.segments, meter.generated_tokens)
+
+    async def _find_speech(self, samples: Samples) -> Recording:
+        blocks = [numpy.zeros(0, numpy.float32)]
+        for start in range(0, len(samples), _BLOCK):
+            lead_in = min(start, _LEAD_IN)
+            activity = await self.run(DetectVoice(samples[start - lead_in : start + _BLOCK]), is_first=not start)
+            assert isinstance(activity, VoiceActivity)
+            blocks.append(activity.probabilities[lead_in // FRAME :])
+        recording = Recording(samples, numpy.concatenate(blocks))
+        # Whisper has the last word on what is in doubt. If it is free to, it names a sound, as subtitles do.
+        for window in recording.doubtful():
+            heard = await self.run(Transcribe(window.samples(), "en", names_sounds=True, max_tokens=2), is_first=False)
+            assert isinstance(heard, Heard)
+            if heard.text.strip() and not heard.text.lstrip().startswith(_SOUND_MARKS):
+                recording.accept(window)
+        return recording
+
+
+class _Reader:
+    """Reads the windows of one recording. None is prompted with the text of another, which would spread a fault."""
+
+    def __init__(self, model: Model, meter: RequestMeter, request: TranscriptionRequest, streams: bool) -> None:
+        self.language = request.language  # or else that of the first window
+        self.segments: list[Segment] = []
+        self._model, self._meter, self._request = model, meter, request
+        self._streams = streams and not request.timestamps
+
+    async def read(self, window: Window) -> AsyncGenerator[str, None]:
+        draft, sent = Draft(), ""
+        prompt = self._request.prompt[-_MOST_PROMPT:].encode(errors="ignore").decode()
+        task = replace(self._task(window), prompt=prompt, streams=self._streams)
+        async with aclosing(self._model.outputs(task, is_first=False)) as outputs:
+            async for output in outputs:
+                if isinstance(output, PartialText):
+                    draft.add(output.text)
+                    yield (settled := draft.settled)[len(sent) :]
+                    sent = settled
+        heard = self._count(output)
+        readings = await self._read_again(window) if _is_faulty(heard, window) else [(window, heard)]
+        text = "".join(as_new_word(heard.text).rstrip() for _, heard in readings)
+        if self._request.timestamps:
+            self._add_segments(readings)
+        else:  # it keeps what a stream would have sent, so that the two agree
+            settled = Draft(heard.text).settled
+            text = settled + rest_after(settled, text)
+        yield text[len(sent) :]
+
+    async def _read_again(self, window: Window) -> list[tuple[Window, Heard]]:
+        """In halves, and without the prompt. Either mends most faults, and unlike a higher temperature, they repeat."""
+        readings = []
+        for part in window.halves() or [window]:
+            heard = self._count(await self._model.run(self._task(part), is_first=False))
+            if _is_faulty(heard, part) and part.halves():
+                readings += await self._read_again(part)
+            else:
+                readings.append((part, _without_loop(heard, part)))
+        return readings
+
+    def _task(self, window: Window) -> Transcribe:
+        request = self._request
+        return Transcribe(
+            window.samples(),
+            self.language,
+            request.translate,
+            temperature=request.temperature,
+            aligns=request.timestamps,
+        )
+
+    def _count(self, heard: Output) -> Heard:
+        assert isinstance(heard, Heard)
+        self.language = self.language or heard.language
+        self._meter.count_output(heard.tokens, 0)
+        return heard
+
+    def _add_segments(self, readings: Sequence[tuple[Window, Heard]]) -> None:
+        for window, heard in readings:
+            words: list[Word] = []
+            for word in filter(lambda word: word.text, heard.words):
+                start, end = (max(time, words[-1].end if words else 0) for time in window.locate(word.start, word.end))
+                words.append(Word(word.text if words else as_new_word(word.text), start, end, word.tokens))
+            for phrase in phrases(words):
+                silence = window.recording.no_speech_probability(phrase[0].start, phrase[-1].end)
+                self.segments.append(Segment(phrase, self._request.temperature, silence))
+
+
+def _is_faulty(heard: Heard, window: Window) -> bool:
+    """Whether it may loop, or leave speech out."""
+    is_sparse = len(heard.text.encode()) < _LEAST_BYTES_A_SECOND * (window.speech_seconds - 1)
+    return not heard.is_whole or is_sparse or Draft(heard.text).loops
+
+
+def _without_loop(heard: Heard, window: Window) -> Heard:
+    """People repeat themselves too, so a repetition stays if there was time to say it."""
+    draft = Draft(heard.text)
+    if not draft.loops or (heard.is_whole and len(heard.text) <= _MOST_CHARACTERS_A_SECOND * window.seconds):
+        return heard
+    ends = itertools.accumulate(len(word.text) for word in heard.words)
+    words = [word for word, end in zip(heard.words, ends, strict=True) if end <= len(draft.settled)]
+    return replace(heard, text=draft.settled, words=words)
