@@ -7,5 +7,6 @@ pull's process may go on to be the server.
 Each stage then runs in a process of its own (`__main__`): `merge` for a LoRA adapter, `convert`, `gptq` for 4-bit
 weights, `checks.reference` and `checks.compare`. So only one copy of the weights is in memory at a time, and each stage
 can have the release of transformers that it needs, for which `resaved` translates what a newer one wrote. A model that
-optimum exports wrongly, or not at all, gets an adapter in `architectures`.
+optimum exports wrongly, or not at all, gets an adapter in `architectures`. Speech models have the same stages, in
+`speech`.
 """

@@ -21,7 +21,7 @@ from ovms_py.repository.export.stages import INPUT_FILE, RESULT_FILE
 def _run(stage: Stage, conversion: Conversion) -> object:
     """Imports only this stage's module: the others may not work with its release of transformers."""
     result: object = None
-    if stage not in (Stage.LIST_EXPORTERS, Stage.COMPARE):
+    if stage not in (Stage.LIST_EXPORTERS, Stage.COMPARE) and not conversion.is_from_onnx:
         from ovms_py.repository.export.resaved import with_readable_source
 
         conversion = with_readable_source(conversion)
@@ -34,6 +34,8 @@ def _run(stage: Stage, conversion: Conversion) -> object:
             from ovms_py.repository.export.merge import merge
 
             merge(conversion)
+        case _ if conversion.kind.is_speech:
+            result = _run_for_speech(stage, conversion)
         case Stage.CONVERT:
             from ovms_py.repository.export.convert import convert
 
@@ -53,6 +55,21 @@ def _run(stage: Stage, conversion: Conversion) -> object:
         case _:
             assert_never(stage)
     return result
+
+
+def _run_for_speech(stage: Stage, conversion: Conversion) -> object:
+    if stage is Stage.COMPARE:
+        from ovms_py.repository.export.speech.compare import compare
+
+        return compare(conversion)
+    if conversion.is_from_onnx:
+        from ovms_py.repository.export.speech.kokoro_onnx import convert, save_reference
+    elif stage is Stage.CONVERT:
+        from ovms_py.repository.export.speech.convert import convert
+    else:
+        from ovms_py.repository.export.speech.reference import save_reference
+    (convert if stage is Stage.CONVERT else save_reference)(conversion)
+    return None
 
 
 def _exit_with(pull_pid: int) -> None:

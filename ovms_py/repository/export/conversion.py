@@ -8,12 +8,13 @@ from pathlib import Path
 from typing import Any
 
 from ovms_py.errors import SetupError
-from ovms_py.kinds import Kind, describes_vision
+from ovms_py.kinds import TEXT_TO_SPEECH, Kind, describes_kokoro, describes_vision
 from ovms_py.model_files.folder import ModelFolder
 
 WEIGHT_FORMATS = ("int8", "int4", "nf4", "mxfp4", "cb4", "fp16", "fp32")
 NPU_FORMATS = ("int4", "nf4")
 CALIBRATION = "calibration"  # the name of its check in provenance.json
+ONNX_GRAPH = "onnx/model.onnx"  # only Kokoro's is converted
 _NARROW = 1024  # a hidden size
 
 
@@ -45,8 +46,14 @@ class ExportSettings:
     extra_arguments: Sequence[str] = ()
     for_npu: bool = False
     trust_remote_code: bool = False
+    vocoder: str | None = None  # SpeechT5's: a hub name or a folder
+    model_type: str | None = None  # OVMS must be told that of a text-to-speech model. Here it is only checked
 
     def format_for(self, kind: Kind) -> str:
+        if (
+            kind == TEXT_TO_SPEECH
+        ):  # these are small, and spend their time on convolutions, which int8 does not speed up
+            return self.weight_format or "fp16"
         return self.weight_format or ("int4" if self.for_npu and kind.writes_text else "int8")
 
     def calibrates(self, kind: Kind, config: Mapping[str, Any]) -> bool:
@@ -67,13 +74,15 @@ def optimum_arguments(kind: Kind, settings: ExportSettings, config: Mapping[str,
     if for_npu and not (settings.weight_format or extra) and _is_narrow_vision_model(config or {}):
         weight_format = "int8"
     arguments = ["--task", kind.task_for(config or {}), "--library", "transformers"]
+    if describes_kokoro(config or {}):
+        arguments = ["--task", "text-to-audio", "--library", "kokoro"]
     if settings.weight_format or not any(argument.startswith("--quant-mode") for argument in extra):
         arguments += ["--weight-format", weight_format]
     if for_npu:
         arguments += ["--sym"] if weight_format == "int8" else ["--sym", "--ratio", "1.0", "--group-size", "-1"]
     elif weight_format == "int8" and not extra:
         arguments.append("--sym")  # faster than the asymmetric default
-    elif weight_format == "int4" and not extra and kind.writes_text:
+    elif weight_format == "int4" and not extra and (kind.writes_text or kind.is_speech):
         arguments += ["--group-size", "64", "--group-size-fallback", "adjust"]  # 128 loses more, and is little faster
     if settings.trust_remote_code:
         arguments.append("--trust-remote-code")
@@ -104,11 +113,16 @@ class Conversion:
     calibrates: bool = field(default=False, kw_only=True)
     adapter: Path | None = None  # a LoRA adapter, to be merged into the source
     base: Path | None = None  # once it is merged: the source as it was
-    libraries: Mapping[Stage, Path] = field(default_factory=dict)  # for each stage that needs another transformers
+    libraries: Mapping[Stage, Path] = field(default_factory=dict)  # for each stage that needs other packages
+    vocoder: Path | None = None
 
     @property
     def source_config(self) -> dict[str, Any]:
         return ModelFolder(self.source).config
+
+    @property
+    def is_from_onnx(self) -> bool:
+        return (self.source / ONNX_GRAPH).exists()
 
     @property
     def trusts_code(self) -> bool:

@@ -29,9 +29,9 @@ def list_exporters() -> Exporters:
 
 def convert(conversion: Conversion) -> None:
     if describes_eagle3(conversion.source_config):
-        return _export_weights(conversion)
+        return export_weights(conversion)
     tokenizer = original_tokenizer.load(conversion)  # first: it takes seconds, and the weights may take an hour
-    _export_weights(conversion)
+    export_weights(conversion)
     original_tokenizer.save(conversion)
     export_tokenizer(tokenizer, conversion.output, task=conversion.kind.export_task)
     if is_vision_export(conversion.output):
@@ -41,7 +41,7 @@ def convert(conversion: Conversion) -> None:
             adapter.finish(conversion.output)
 
 
-def _export_weights(conversion: Conversion) -> None:
+def export_weights(conversion: Conversion) -> None:
     arguments = ["--model", str(_exportable(conversion)), "--disable-convert-tokenizer", *conversion.arguments]
     sys.argv = ["optimum-cli", "export", "openvino", *arguments, str(conversion.output)]
     optimum_cli.main()

@@ -10,7 +10,7 @@ import torch
 import transformers
 
 from ovms_py.errors import SetupError
-from ovms_py.kinds import EMBEDDINGS, RERANK, TEXT, Kind
+from ovms_py.kinds import EMBEDDINGS, RERANK, SPEECH_TO_TEXT, TEXT, TEXT_TO_SPEECH, Kind
 from ovms_py.model_files.folder import ModelFolder
 from ovms_py.model_files.text import read_json
 from ovms_py.repository.export import checkpoint, lora
@@ -22,6 +22,8 @@ MODEL_CLASSES: dict[Kind, Any] = {
     TEXT: transformers.AutoModelForCausalLM,
     EMBEDDINGS: transformers.AutoModel,
     RERANK: transformers.AutoModelForSequenceClassification,
+    SPEECH_TO_TEXT: transformers.AutoModelForSpeechSeq2Seq,
+    TEXT_TO_SPEECH: transformers.AutoModelForTextToSpectrogram,
 }
 
 _SCORING_HEADS = (".score.weight", ".classifier.weight", ".classifier.out_proj.weight")

@@ -15,7 +15,7 @@ from pathlib import Path
 from typing import Any
 
 from ovms_py.errors import SetupError
-from ovms_py.kinds import describes_eagle3
+from ovms_py.kinds import describes_eagle3, describes_kokoro
 from ovms_py.model_files.filesystem import discard, move
 from ovms_py.model_files.layout import LANGUAGE_GRAPHS, TEXT_GRAPH, TOKENIZER_GRAPH, language_graph
 from ovms_py.model_files.provenance import Check
@@ -60,14 +60,15 @@ def exporters() -> Exporters:
 def export(name: str, conversion: Conversion) -> list[Check]:
     """Writes the model to `conversion.output`. Raises SetupError if that fails, or any check of the result does."""
     conversion.scratch.mkdir()
-    logger.info("Converting %s (%s). This takes a few minutes, once.", name, " ".join(conversion.arguments))
+    duration = "a moment" if conversion.is_from_onnx else "a few minutes"
+    logger.info("Converting %s (%s). This takes %s, once.", name, " ".join(conversion.arguments), duration)
     if conversion.adapter:
         _run(name, Stage.MERGE, conversion)
         conversion = replace(conversion, source=conversion.merged, base=conversion.source)
     _run(name, Stage.CONVERT, conversion)
     is_draft = describes_eagle3(conversion.source_config)
     graphs = [language_graph(conversion.output) or conversion.output / TEXT_GRAPH]
-    graphs += [] if is_draft else [conversion.output / TOKENIZER_GRAPH]
+    graphs += [] if is_draft or describes_kokoro(conversion.source_config) else [conversion.output / TOKENIZER_GRAPH]
     if missing := [file.name for graph in graphs for file in (graph, graph.with_suffix(".bin")) if not file.exists()]:
         raise SetupError(f"Converting {name} gave no {missing[0]}. --log_level DEBUG shows optimum's output.")
     if is_draft:  # it cannot run alone, and the main model verifies each of its tokens

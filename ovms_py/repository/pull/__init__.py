@@ -158,7 +158,7 @@ def is_already_pulled(source: Source, destination: Path) -> bool:
 
 
 def _log_what_is_reused(source: Source, destination: Path) -> None:
-    if source.export != ExportSettings():
+    if replace(source.export, model_type=None) != ExportSettings():
         logger.info("%s is used as it was pulled before. --overwrite_models converts it anew.", source.name)
     if source.folder and source.folder.is_dir():
         record = read_provenance(_weights(source, destination))
@@ -187,7 +187,7 @@ def _pull(source: Source, staging: Staging, destination: Path, overwrite: bool) 
         _log_what_is_reused(asked, destination)
         return False
     if not (source.gguf_filename or files.is_openvino):
-        source = _inherit_quantisation(source, record, destination)
+        source = _inherit_quantisation(_inherit_vocoder(source, record), record, destination)
     logger.info("Pulling %s into %s", source.location, destination)
     with _cleaning_up(staging):
         recipe, weights = _recipe(source, files), _weights(source, staging.model)
@@ -239,6 +239,12 @@ def _inherit_pin_and_task(source: Source, record: Provenance | None, folder: Pat
     if source.kind is None and (is_same or (record and record.checks)) and (graph := readable_graph(folder)):
         source = replace(source, kind=graph.kind)
     return source
+
+
+def _inherit_vocoder(source: Source, record: Provenance | None) -> Source:
+    if source.export.vocoder or not (record and _is_same_source(source, record)):
+        return source
+    return replace(source, export=replace(source.export, vocoder=record.vocoder))
 
 
 def _inherit_quantisation(source: Source, record: Provenance | None, folder: Path) -> Source:

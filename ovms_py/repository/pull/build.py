@@ -10,21 +10,23 @@ from functools import partial
 from pathlib import Path
 
 from ovms_py.errors import SetupError
-from ovms_py.kinds import EMBEDDINGS, RERANK, TEXT, Kind, describes_eagle3, describes_vision
+from ovms_py.kinds import EMBEDDINGS, RERANK, TEXT, TEXT_TO_SPEECH, Kind, describes_eagle3, describes_vision
 from ovms_py.model_files import gguf
 from ovms_py.model_files.filesystem import rename
 from ovms_py.model_files.folder import ModelFolder
-from ovms_py.model_files.layout import TOKENIZER_GRAPH
-from ovms_py.model_files.provenance import Provenance, Quantisation
+from ovms_py.model_files.layout import ENCODER_GRAPH, TOKENIZER_GRAPH, VISION_LANGUAGE_GRAPH
+from ovms_py.model_files.provenance import Check, Provenance, Quantisation
 from ovms_py.model_files.sentence_modules import MODULE_LIST, module_files, read_modules
 from ovms_py.model_files.text import read_json
 from ovms_py.processor.from_gguf import refuse_unknown_tokenizer
 from ovms_py.repository.config.graph import GRAPH_FILE, read_graph, write_graph
 from ovms_py.repository.config.model_settings import default_graph
 from ovms_py.repository.export import architectures, exporter, lora, plan, releases
-from ovms_py.repository.export.conversion import Conversion, Stage, optimum_arguments
+from ovms_py.repository.export.conversion import ONNX_GRAPH, Conversion, Stage, optimum_arguments
+from ovms_py.repository.export.speech import kokoro
 from ovms_py.repository.export.stages import export
 from ovms_py.repository.paths import stays_inside
+from ovms_py.repository.pull import speech
 from ovms_py.repository.pull.resources import Needs, check_fit, conversion_needs
 from ovms_py.repository.pull.sources import FolderFiles, Source, SourceFiles, on_hub
 from ovms_py.repository.pull.staging import Download, Staging
@@ -51,6 +53,8 @@ def build_model(source: Source, files: SourceFiles, staging: Staging) -> Provena
         _take_unchanged(source, download, parts, staging.model, _judge_gguf(files, parts))
     elif files.is_openvino:
         _take_ready_model(source, download, staging.model)
+    elif not files.has_pytorch_weights and speech.is_kokoro(download):
+        kind, record = TEXT_TO_SPEECH, _converted(source, record, _convert_kokoro(source, download, staging.model))
     else:
         kind, record = _convert(source, download, staging, record)
     _provide_graph(source, staging.model, kind)
@@ -95,13 +99,19 @@ def _take_ready_model(source: Source, download: Download, model: Path) -> None:
             f"{files.name} has neither tokenizer.json nor {TOKENIZER_GRAPH}, so it cannot be served.\n"
             "Pull the PyTorch model that it was exported from, or put that one's tokenizer.json in a copy of it."
         )
-    if _kind(source, download) == EMBEDDINGS:
+    kind = _kind(source, download)
+    if not kind.is_speech and ENCODER_GRAPH in files.sizes and VISION_LANGUAGE_GRAPH not in files.sizes:
+        raise NotServed(f"{files.name} is an encoder-decoder model")
+    if kind == EMBEDDINGS:
         names += [name for name in _fetch_sentence_modules(download) if name not in names]
+    elif kind.is_speech:
+        names += speech.prepare_ready_model(download, model)
     _take_unchanged(source, download, names + files.openvino_weights(), model)
+    speech.finish_ready_model(download, model)
 
 
 def _needs_no_tokenizer(download: Download) -> bool:
-    return describes_eagle3(ModelFolder(download.folder).config)
+    return describes_eagle3(ModelFolder(download.folder).config) or speech.family(download) == "kokoro"
 
 
 def _take_unchanged(source: Source, download: Download, names: list[str], model: Path, converted: int = 0) -> None:
@@ -115,7 +125,9 @@ def _take_unchanged(source: Source, download: Download, names: list[str], model:
 
 
 def _kind(source: Source, download: Download) -> Kind:
-    return source.kind or recognise(download.folder, source.name.rpartition("/")[2])
+    kind = source.kind or recognise(download.folder, source.name.rpartition("/")[2])
+    speech.refuse_unfit(source, download, kind)
+    return kind
 
 
 def _fetch_sentence_modules(download: Download) -> list[str]:
@@ -133,17 +145,71 @@ def _convert(source: Source, download: Download, staging: Staging, record: Prove
         base, adapter = _fetch_base(source, described, staging), download
         source = replace(source, kind=source.kind or described.kind)
         record = replace(record, base=f"{base.files.name}@{base.files.revision}")
+    vocoder = _fetch_vocoder(source, base, staging) if speech.family(base) == "speecht5" else None
     conversion = _plan_conversion(source, base, adapter, staging.model)
+    if vocoder:
+        conversion, record = replace(conversion, vocoder=vocoder.folder), replace(record, vocoder=_pinned(vocoder))
+        base.fetch(voices := speech.voices(base))
+        base.share(voices, staging.model)
     if conversion.kind == EMBEDDINGS:  # before the export, whose check serves the model with them
         owner = adapter if adapter and MODULE_LIST in adapter.files.sizes else base
         owner.move(_fetch_sentence_modules(owner), staging.model)
-    for each in filter(None, (adapter, base)):
+    for each in filter(None, (adapter, base, vocoder)):
         each.fetch(each.files.pytorch_weights() + (each.files.code() if conversion.trusts_code else []))
     checks = export(source.name, conversion)
     for each in filter(None, (base, adapter)):
-        each.move([name for name in each.files.small_files() if name.startswith(_LICENCES)], staging.model)
+        _keep_licences(each, staging.model)
+    return conversion.kind, _converted(source, record, checks)
+
+
+def _convert_kokoro(source: Source, download: Download, model: Path) -> list[Check]:
+    """It is no model of transformers. Its makers publish PyTorch weights, and others the same in ONNX's format."""
+    name, files, folder = source.name, download.files, ModelFolder(download.folder)
+    kind, weights = _kind(source, download), files.kokoro_weights()
+    voices = speech.voices(download, ".pt" if any(each.endswith(".pth") for each in weights) else ".bin")
+    if not weights:
+        raise SetupError(f"{files.name} has neither a .pth file nor {ONNX_GRAPH}, so there is nothing to convert.")
+    if is_onnx := ONNX_GRAPH in weights:
+        speech.refuse_compressing_onnx(name, source.export)
+    arguments = optimum_arguments(kind, replace(source.export, trust_remote_code=False), folder.config)
+    conversion = Conversion(kind, download.folder, model, arguments)
+    to_fetch = files.bytes_to_fetch(names := [*files.small_files(), *voices, *weights], download.folder)
+    needs = conversion_needs(folder, files.size_of(weights), to_fetch, source.export.format_for(kind), copies=0)
+    check_fit(name, needs, model.parent)
+    kokoro.add_lexicons(kokoro.provide(name, "misaki"), model)
+    if not is_onnx:
+        exporter.provide(name)
+        libraries = dict.fromkeys((Stage.CONVERT, Stage.REFERENCE), kokoro.provide(name, "kokoro"))
+        conversion = replace(conversion, libraries=libraries)
+    download.fetch(names)
+    download.share(voices if is_onnx else [], model)  # optimum converts PyTorch's
+    checks = export(name, conversion)
+    _keep_licences(download, model)
+    return checks
+
+
+def _keep_licences(download: Download, model: Path) -> None:
+    download.move([name for name in download.files.small_files() if name.startswith(_LICENCES)], model)
+
+
+def _converted(source: Source, record: Provenance, checks: list[Check]) -> Provenance:
     asked = Quantisation(source.export.weight_format, list(source.export.extra_arguments), source.export.for_npu)
-    return conversion.kind, replace(record, checks=checks, quantisation=asked)
+    return replace(record, checks=checks, quantisation=asked)
+
+
+def _fetch_vocoder(source: Source, model: Download, staging: Staging) -> Download:
+    """Only its small files."""
+    vocoder = staging.download(list_files(speech.vocoder_source(source, staging.folder)))
+    logger.info("%s gets the vocoder %s", source.name, vocoder.files.name)
+    _fetch_small_files(vocoder)
+    speech.refuse_unfit_vocoder(vocoder, model)
+    return vocoder
+
+
+def _pinned(download: Download) -> str:
+    """A name that gives these files again."""
+    files = download.files
+    return files.name if isinstance(files, FolderFiles) or not files.revision else f"{files.name}@{files.revision}"
 
 
 def _fetch_small_files(download: Download) -> None:
@@ -200,8 +266,8 @@ def _plan_conversion(source: Source, base: Download, adapter: Download | None, o
 
 def _refuse_unservable(source: Source, base: Download, kind: Kind) -> None:
     name, config, architecture = source.name, ModelFolder(base.folder).config, architecture_of(base.folder)
-    if source.kind is None and config.get("is_encoder_decoder"):
-        raise NotServed(f"{name} is a speech or other encoder-decoder model")
+    if source.kind is None and not kind.is_speech and config.get("is_encoder_decoder"):
+        raise NotServed(f"{name} is an encoder-decoder model")
     if source.kind is None and not kind.writes_text and describes_vision(config):
         raise SetupError(f"{name} is a vision model for {kind.purpose}. Only those that write text are served.")
     # Such a reranker is scored by the logits of certain words after a certain prompt, and no file says which.

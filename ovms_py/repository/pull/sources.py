@@ -28,12 +28,13 @@ from ovms_py.model_files.layout import (
 from ovms_py.model_files.provenance import read_provenance
 from ovms_py.model_files.sentence_modules import module_folders
 from ovms_py.repository.export import lora
-from ovms_py.repository.export.conversion import ExportSettings
+from ovms_py.repository.export.conversion import ONNX_GRAPH, ExportSettings
 from ovms_py.repository.paths import is_plain_text, stays_inside
 from ovms_py.repository.versions import current_version, has_versions, model_name
 
 NEWEST = "main"  # asking for this revision lifts a pin
-WEIGHT_SUFFIXES = (".safetensors", ".bin", ".gguf")
+_USUAL_WEIGHTS, _KOKORO_WEIGHTS = (".safetensors", ".bin", ".gguf"), (".pth", ".pt", ".onnx")
+WEIGHT_SUFFIXES = (*_USUAL_WEIGHTS, *_KOKORO_WEIGHTS)
 
 _HUB_HOSTS = ("huggingface.co", "www.huggingface.co", "hf.co")
 _SMALL_FILES = (".json", ".jinja", ".txt", ".model", ".tiktoken", ".pbtxt")
@@ -240,6 +241,10 @@ class SourceFiles(ABC):
             raise SetupError(f"{self.name} has Mistral's own format only. Choose a copy in transformers' format.")
         raise SetupError(f"{self.name} holds no OpenVINO, GGUF or PyTorch weights.")
 
+    def kokoro_weights(self) -> list[str]:
+        """If it is a Kokoro, which only its config.json tells."""
+        return self._top_level("", (".pth",))[:1] or [name for name in self.sizes if name == ONNX_GRAPH]
+
     def pick_gguf(self, tag: str | None) -> str | None:
         """Without a tag, only from a source that has no other weights."""
         if not tag and (self.is_openvino or self.is_adapter or self.has_pytorch_weights):
@@ -257,6 +262,8 @@ class SourceFiles(ABC):
         return gguf_parts_among(self.sizes, first)
 
     def _full_weights(self) -> list[str]:
+        if "model.safetensors" in self.sizes:  # the larger Whispers also have model.fp32.safetensors, or shards of it
+            return ["model.safetensors"]
         return self._top_level("model", (".safetensors",)) or self._top_level("pytorch_model", (".bin",))
 
     def _top_level(self, prefix: str, suffixes: tuple[str, ...]) -> list[str]:
@@ -274,13 +281,16 @@ class FolderFiles(SourceFiles):
             raise SetupError(f"The folder {path} does not exist.")
         self.name = str(path)
         self._path = path = current_version(path)
-        folders = {*_SMALL_FILE_FOLDERS, *module_folders(path)}
+        speaks = (path / "voices").is_dir()
+        # In another model's folder, files with Kokoro's suffixes are a trainer's state.
+        self._weight_suffixes = WEIGHT_SUFFIXES if speaks else _USUAL_WEIGHTS
+        folders = {*_SMALL_FILE_FOLDERS, *module_folders(path), *(("voices", "data", "onnx") if speaks else ())}
         files = sorted(file for folder in folders for file in (path / folder).glob("[!.]*"))
         states = {file.relative_to(path).as_posix(): file.stat() for file in files if file.is_file()}
         self.sizes = {name: state.st_size for name, state in states.items()}
         self.last_change_ns = max((state.st_ctime_ns for state in states.values()), default=0)
         # Enough to notice most changes at a server's start, which must not read gigabytes.
-        read = [name for name in states if name.endswith((".json", ".jinja", ".model", *WEIGHT_SUFFIXES))]
+        read = [name for name in states if name.endswith((".json", ".jinja", ".model", *self._weight_suffixes))]
         written = [(name, states[name].st_size, states[name].st_mtime_ns) for name in read]
         self.stamp = hashlib.sha256(ascii(written).encode()).hexdigest()[:12]
 
@@ -289,7 +299,7 @@ class FolderFiles(SourceFiles):
         """A folder has no commits, so this is a digest of the content of the model's files."""
         digests = []
         for name in self.sizes:
-            if name.endswith((*_SMALL_FILES, *WEIGHT_SUFFIXES, ".xml", ".py")):
+            if name.endswith((*_SMALL_FILES, *self._weight_suffixes, ".xml", ".py")):
                 with (self._path / name).open("rb") as file:
                     digests.append((name, hashlib.file_digest(file, "sha256").hexdigest()))
         return hashlib.sha256(ascii(digests).encode()).hexdigest()[:12]
@@ -316,5 +326,6 @@ class FolderFiles(SourceFiles):
 
 
 def _is_only_read_by_export(name: str) -> bool:
-    """True for PyTorch weights, except a sentence-transformers module's, which are served as they are."""
-    return name.endswith((".safetensors", ".bin")) and not name.startswith("openvino_") and "/" not in name
+    """True for the source's weights, except a sentence-transformers module's, which are served as they are."""
+    is_pytorch = name.endswith((".safetensors", ".bin", ".pth")) and not name.startswith("openvino_")
+    return (is_pytorch and "/" not in name) or name == ONNX_GRAPH

@@ -4,11 +4,13 @@ The names of the checks are stored in provenance.json.
 """
 
 from collections.abc import Callable, Iterator
+from typing import Any
 
 import numpy
 import openvino
 import PIL.Image
 import tokenizers
+from numpy.typing import NDArray
 
 from io_processing.conversation import Conversation, Image, Message
 from ovms_py.engine.genai.batching.loop import Batching
@@ -29,7 +31,14 @@ from ovms_py.model_files.provenance import Check
 from ovms_py.model_files.tokenizer_json import load_tokenizer_json
 from ovms_py.processor import Processor, read_processor
 from ovms_py.repository.export.checks import samples
-from ovms_py.repository.export.checks.samples import DOCUMENTS, QUERY, TOKENIZER_TEXTS, ImageReference, Reference
+from ovms_py.repository.export.checks.samples import (
+    DOCUMENTS,
+    QUERY,
+    TOKENIZER_TEXTS,
+    ImageReference,
+    Reference,
+    Values,
+)
 from ovms_py.repository.export.conversion import Conversion
 from ovms_py.scoring.inputs import EmbedderInputs, RerankerInputs
 from ovms_py.settings import ModelSettings, SchedulerSettings
@@ -46,7 +55,7 @@ _MAX_DIFFERENT_TEXTS = 2
 _MIN_BASELINE_ERROR = 0.05
 _CANDIDATES, _IMAGE_CONTEXT = 16, 4096
 # So that the verdict is on the weights, and the same on every CPU.
-_EXACT = {"INFERENCE_PRECISION_HINT": "f32", "KV_CACHE_PRECISION": "f32", "DYNAMIC_QUANTIZATION_GROUP_SIZE": 0}
+EXACT = {"INFERENCE_PRECISION_HINT": "f32", "KV_CACHE_PRECISION": "f32", "DYNAMIC_QUANTIZATION_GROUP_SIZE": 0}
 
 
 def compare(conversion: Conversion) -> list[Check]:
@@ -86,12 +95,7 @@ def _output(conversion: Conversion, reference: Reference) -> Check:
     if any("hidden_states" in port.names for port in ports):
         return Check(name, "not run", "it is a draft head, which reads another model's hidden states")
     if reference.missing:
-        lacked = ", ".join(reference.missing[:3]) + (", ..." if reference.missing[3:] else "")
-        return Check(
-            "weights",
-            "failed",
-            f"for {conversion.kind.name} it needs {lacked}, which the source lacks: they are random",
-        )
+        return lacks_weights(conversion, reference.missing)
     if reference.error:
         return Check(name, "not run", f"transformers cannot run the source ({reference.error})")
     try:
@@ -101,15 +105,26 @@ def _output(conversion: Conversion, reference: Reference) -> Check:
     return Check(name, "passed" if agrees else "failed", detail)
 
 
+def lacks_weights(conversion: Conversion, missing: list[str]) -> Check:
+    lacked = ", ".join(missing[:3]) + (", ..." if missing[3:] else "")
+    detail = f"for {conversion.kind.name} it needs {lacked}, which the source lacks: they are random"
+    return Check("weights", "failed", detail)
+
+
 def _next_tokens(conversion: Conversion, reference: Reference) -> tuple[bool, str]:
+    ours = ReferenceModel(conversion.output, "CPU", EXACT).read(reference.passage, last=len(reference.passage))
+    return same_next_tokens(conversion, ours, reference.values)
+
+
+def same_next_tokens(conversion: Conversion, ours: NDArray[Any], logits: Values) -> tuple[bool, str]:
     """The KL divergence from the source, over that of the best baseline that ignores the text.
 
     Unlike the share of equal top tokens, this means the same for a model that is confident and for one that is not.
+    `ours` are log-probabilities, and `logits` are the source's.
     """
-    ours = ReferenceModel(conversion.output, "CPU", _EXACT).read(reference.passage, last=len(reference.passage))
-    if ours.shape != reference.values.shape:
-        return False, f"its logits have the shape {ours.shape}, and the source's {reference.values.shape}"
-    theirs = reference.values - numpy.logaddexp.reduce(reference.values, axis=1, keepdims=True, dtype=numpy.float64)
+    if ours.shape != logits.shape:
+        return False, f"its logits have the shape {ours.shape}, and the source's {logits.shape}"
+    theirs = logits - numpy.logaddexp.reduce(logits, axis=1, keepdims=True, dtype=numpy.float64)
     baseline = numpy.logaddexp.reduce(theirs) - numpy.log(len(theirs))
     probabilities = numpy.exp(theirs)
     divergence = max((probabilities * (theirs - ours)).sum() / (probabilities * (theirs - baseline)).sum(), 0)
@@ -138,7 +153,7 @@ def _scores(conversion: Conversion, reference: Reference) -> tuple[bool, str]:
 
 
 def _as_served(conversion: Conversion) -> tuple[LoadPlan, Processor]:
-    model = ModelSettings(conversion.output.name, conversion.output, conversion.kind, "CPU", _EXACT)
+    model = ModelSettings(conversion.output.name, conversion.output, conversion.kind, "CPU", EXACT)
     return plan_load(Load.alone(model)), read_processor(model)
 
 
@@ -164,7 +179,7 @@ def _images(conversion: Conversion, reference: ImageReference) -> Check:
 def _answers(conversion: Conversion) -> list[Tokens]:
     scheduler = SchedulerSettings(max_num_seqs=_CANDIDATES, enable_prefix_caching=False)
     model = ModelSettings(
-        conversion.output.name, conversion.output, device="CPU", plugin_config=_EXACT, scheduler=scheduler
+        conversion.output.name, conversion.output, device="CPU", plugin_config=EXACT, scheduler=scheduler
     )
     processor, batch = read_processor(model), Batching(plan_load(Load.alone(model, _IMAGE_CONTEXT)))
     beams = min(_CANDIDATES, batch.limits.max_beams)

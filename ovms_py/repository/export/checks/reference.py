@@ -27,11 +27,11 @@ def save_reference(conversion: Conversion) -> None:
         with source_model.LinearInFloat32():
             reference = _with_output(conversion, tokenizer, reference)
     except Exception as error:  # optimum converts some models that transformers cannot run on a CPU, such as GPTQ's
-        reference = replace(reference, error=_brief(error))
+        reference = replace(reference, error=brief(error))
     reference.save(conversion)
 
 
-def _brief(error: Exception) -> str:
+def brief(error: Exception) -> str:
     return f"{type(error).__name__}: {str(error).strip()}".splitlines()[0][:200]
 
 
@@ -78,7 +78,7 @@ def _on_images(conversion: Conversion, model: Any, tokenizer: Any) -> ImageRefer
             logits = model(**inputs.to(model.dtype), use_cache=False, logits_to_keep=1).logits
             rows.append(logits[0, -1].float().log_softmax(0))
     except Exception as error:  # its text is still compared
-        return ImageReference(error=_brief(error))
+        return ImageReference(error=brief(error))
     return ImageReference(torch.stack(rows).numpy())
 
 
