@@ -99,7 +99,7 @@ def _with_numbers_spelled(text: str, language: str) -> str:
     grouped = r"[1-9]\d{0,2}(?:,\d{2,3}){0,4},\d{3}" if language == "hi" else r"[1-9]\d{0,2}(?:[. ]\d{3}){1,4}"
     number = rf"(?P<minus>(?<!\S)-)?(?<!\d)(?P<whole>{grouped}(?!\d)|\d++)(?:[.,](?P<fraction>\d++))?"
     ordinal = r"(?<!\d)\d{1,3}\.?(?:[ºª]|(?:er|re|e|ème)\b)(*SKIP)(*FAIL)"
-    return regex.sub(f"{ordinal}|{number}", words, regex.sub(r"(?<=\d):(?=\d)", ", ", text))
+    return regex.sub(f"{ordinal}|{number}", words, regex.sub(r"(?<=\d):(?=\d)", " ", text))
 
 
 @lru_cache(maxsize=32)
@@ -188,7 +188,6 @@ _RULES: list[tuple[str, str | Callable[[_Match], str]]] = [  # in this order
     (r"(?<![\d:])([01]?\d|2[0-4]):([0-5]\d)(?::([0-5]\d))?(?!\d)(?: ?(?P<half>(?i:[ap]\.?m\b)))?", _time),
     (r"(?i)(?<=\d|\d:\d\d) {0,2}([ap])\.?m\b(?:\.(?!$))?", lambda match: f" {match[1].upper()} M"),
     (r"(?<![\w.])(?:\p{L}\.){2,}+(?!\w)", lambda match: match[0].upper().replace(".", " ")),
-    (r"(?<![\w.])(\p{Lu})\.(?= )", r"\1"),
     (r"(?<![\d.])\d++(?:\.\d++){2,}+", lambda match: match[0].replace(".", " dot ")),
     (r"(?<![\w.])\.(?=\d)", "0."),
     (r"(?<=\w)\.(?=\p{Ll})", " dot "),

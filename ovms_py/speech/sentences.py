@@ -9,7 +9,7 @@ from ovms_py.speech.normalization import normalized
 
 CLAUSE_PAUSE, SENTENCE_PAUSE, PARAGRAPH_PAUSE = 0.1, 0.3, 0.55  # seconds
 
-_LONGEST = 250  # characters of a phrase; Kokoro takes 510 phonemes and SpeechT5 600 characters
+_LONG, _LONGEST = 120, 200  # characters of a phrase, with and without a mark to end it at; memory grows with them
 _LONGEST_WORD = 40
 _FIRST, _SHORTEST_CLAUSE = 50, 12  # characters
 _GROWTH = 2  # a phrase that is at most so many times all before it is ready by the time that they have been heard
@@ -47,7 +47,7 @@ def phrases(text: str, language: str) -> list[Phrase]:
     """A phrase is a sentence, or a part of a long one. The first are short, so that the sound begins soon."""
     found: list[Phrase] = []
     spoken = 0
-    for paragraph in _paragraphs(text):
+    for paragraph in filter(None, _paragraphs(text)):
         for sentence in _SENTENCE_END.split(paragraph):
             words = regex.sub(rf"\S{{{_LONGEST_WORD}}}(?=\w)", r"\g<0> ", normalized(sentence, language))
             if words and words[-1] not in ".:!?":  # a heading, say; without a mark the voice does not come down
@@ -80,7 +80,7 @@ def _paragraphs(text: str) -> Iterator[str]:
 
 def _end_of_phrase(words: str, start: int, wanted: int) -> int:
     """Only punctuation ends a phrase early, as the voice comes down at any end."""
-    wanted, left = min(wanted, _LONGEST), len(words) - start
+    wanted, left = min(wanted, _LONG), len(words) - start
     if left <= wanted:
         return len(words)
     first, last = start + _SHORTEST_CLAUSE, min(start + _LONGEST, len(words) - _SHORTEST_CLAUSE)

@@ -1,6 +1,7 @@
 """A loaded model that speaks. Each phrase is a job, so sound begins after the first and requests take turns."""
 
 import asyncio
+import logging
 import math
 from collections.abc import AsyncGenerator, Sequence
 from contextlib import suppress
@@ -13,11 +14,13 @@ from ovms_py.engine.protocol import Sound, Speak
 from ovms_py.errors import invalid
 from ovms_py.kinds import TEXT_TO_SPEECH, describes_speecht5
 from ovms_py.memory import MemoryShare
+from ovms_py.model_files.voices import Voices
 from ovms_py.serving.metrics import RequestMeter
 from ovms_py.serving.model import Model
 from ovms_py.speech.extra import require_extra
 from ovms_py.speech.sentences import SENTENCE_PAUSE, Phrase, phrases
-from ovms_py.speech.voices import Voices
+
+logger = logging.getLogger(__name__)
 
 Samples = NDArray[numpy.float32]
 
@@ -39,6 +42,8 @@ class SpeechModel(Model):
         self._is_kokoro = not describes_speecht5(folder.config)
         self.sample_rate = _KOKORO_RATE if self._is_kokoro else _SPEECHT5_RATE
         self.voices = await asyncio.to_thread(Voices, folder.path, self.settings.voices, is_kokoro=self._is_kokoro)
+        for name, fault in self.voices.faults.items():
+            logger.warning("%s lacks the voice %s, as its file %s.", self.settings.name, name, fault)
         await asyncio.to_thread(phrases, "1", "en")  # so that the first request waits for no import
         await super().start(memory)
 

@@ -23,8 +23,8 @@ from ovms_py.engine.genai.reference import PROMPTS, ResultFile, Verdict
 from ovms_py.engine.genai.speech.whisper import trial_task
 from ovms_py.engine.link import cause
 from ovms_py.engine.process import run_in_subprocess
-from ovms_py.engine.protocol import Embed, Generate, Heard, Output, Rerank, Sampling, Scores, Task, Tokens
-from ovms_py.kinds import EMBEDDINGS, SPEECH_TO_TEXT, TEXT, Kind
+from ovms_py.engine.protocol import Embed, Generate, Heard, Output, Rerank, Sampling, Scores, Speak, Task, Tokens
+from ovms_py.kinds import EMBEDDINGS, SPEECH_TO_TEXT, TEXT, TEXT_TO_SPEECH, Kind
 
 logger = logging.getLogger(__name__)
 
@@ -32,12 +32,14 @@ _VERSION = 1  # raise it whenever the check changes
 _TOKENS, _MOST_WRONG = 12, 4  # of the reply to each text
 _LEAST_COSINE = 0.97
 _LEAST_LIKENESS = 0.8  # of two transcripts
+_MOST_DECIBELS, _MOST_LENGTH_RATIO = 4, 1.3  # between two sounds; SpeechT5 says a text differently each time
 _MOST_LOGIT_CHANGE = 1.5  # of a relevance score
 _LONG_PROMPT, _LONG_SCORED_TEXT = 2100, 512  # tokens; the first passes two of an NPU's largest prefill chunks
 _SLACK = 64  # tokens of the context that the long text leaves to its reply, and to whole blocks of KV cache
 # The end of the long text depends on its start.
 _START = "Remember this sentence: Ingrid painted seven copper lanterns and hung them above the frozen harbour gate.\n"
 _END = "\nHere is that sentence again, word for word: Ingrid painted"
+_SPOKEN = "Ingrid painted seven copper lanterns and hung them above the gate."
 _GOODS = ("apples", "rope", "salt", "timber", "wool", "tea", "nails")
 
 
@@ -102,6 +104,7 @@ def _method(kind: Kind) -> _Method:
     return {
         TEXT: _Method(_tasks, Tokens, _same_tokens),
         SPEECH_TO_TEXT: _Method(lambda _: [trial_task()], Heard, _same_words),
+        TEXT_TO_SPEECH: _Method(lambda _: [Speak(_SPOKEN, None)], Scores, _same_sound),
     }.get(kind, _Method(_tasks, Scores, _same_scores))
 
 
@@ -177,3 +180,13 @@ def _same_words(backend: Runs, expected: Sequence[tuple[Any, Any]]) -> Verdict:
     assert isinstance(own, Heard)
     likeness = SequenceMatcher(None, own.text.lower(), heard.text.lower()).ratio()
     return Verdict(likeness >= _LEAST_LIKENESS, f"the transcripts of a spoken sentence are {likeness:.0%} alike")
+
+
+def _same_sound(backend: Runs, expected: Sequence[tuple[Any, Any]]) -> Verdict:
+    ((task, scores),) = expected
+    (own,) = backend.complete([task])
+    assert isinstance(own, Scores)
+    ((own_length,), own_spectrum), ((length,), spectrum) = own.rows, scores.rows
+    ratio, decibels = own_length / max(length, 1), numpy.abs(numpy.subtract(own_spectrum, spectrum)).mean()
+    is_alike = decibels <= _MOST_DECIBELS and 1 / _MOST_LENGTH_RATIO <= ratio <= _MOST_LENGTH_RATIO
+    return Verdict(bool(is_alike), f"a spoken sentence is {ratio:.0%} as long, and its spectrum {decibels:.1f} dB off")

@@ -122,6 +122,9 @@ class _Planner:
             self._choose("Arithmetic", "f32", "16 bits distort the voice")
         if self._device != "CPU" or is_speecht5:
             return ()
+        if "CPU_RUNTIME_CACHE_CAPACITY" not in self._properties:
+            self._properties["CPU_RUNTIME_CACHE_CAPACITY"] = "0"
+            self._choose("Kernel cache", "none", "it grows by megabytes with each new length, and saves no time")
         self._choose("Graph", f"a copy, {snake.REWRITE.name}", snake.REWRITE.purpose)
         return (snake.REWRITE,)
 

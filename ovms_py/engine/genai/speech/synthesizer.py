@@ -13,13 +13,15 @@ from numpy.typing import NDArray
 
 from ovms_py.engine.genai.load_plan import LoadPlan
 from ovms_py.engine.link import Link, cause
-from ovms_py.engine.protocol import Failure, Sound, Speak, Task
+from ovms_py.engine.protocol import Failure, Scores, Sound, Speak, Task
 from ovms_py.errors import SetupError
 from ovms_py.kinds import describes_speecht5
 from ovms_py.model_files.code_page import path_for_genai
+from ovms_py.model_files.voices import Voices
 
 _TOO_LONG = "tokenized length exceeds"
 _MOST_PHONEMES = 1 << 20  # at its own limit the pipeline cuts the text in silence, and past the model's it raises
+_BANDS = 12
 _SYNCHRONOUS, _DO_NOT_EXIT = 2, 0x8000  # espeak-ng's
 
 # The phonemizer reads [word](/phonemes/) and \u escapes as markup.
@@ -32,7 +34,9 @@ _SOUNDLESS = regex.compile(r"(?<=^|[.,;:!?])[^\p{L}\p{N}.,;:!?]++(?=$|[.,;:!?])"
 class Synthesizer:
     def __init__(self, plan: LoadPlan) -> None:
         self.limits, self._plan = plan.limits, plan
-        self._is_kokoro = not describes_speecht5(plan.load.folder.config)
+        folder = plan.load.folder
+        self._is_kokoro = not describes_speecht5(folder.config)
+        self._voice, _ = Voices(folder.path, plan.load.settings.voices, is_kokoro=self._is_kokoro).choose(None, None)
         if self._is_kokoro:
             load_espeak()
         self._pipeline = self._new_pipeline()
@@ -51,8 +55,10 @@ class Synthesizer:
                 if not self._is_kokoro:  # its decoder keeps the state of a phrase that it has not finished
                     self._pipeline = self._new_pipeline()
 
-    def complete(self, tasks: Iterable[Task]) -> list[Sound]:
-        return [self.speak(task) for task in tasks]
+    def complete(self, tasks: Iterable[Task]) -> list[Scores]:
+        """For the comparison with the CPU: the length and the spectrum of each sound, as its phase is chaotic."""
+        sounds = (numpy.frombuffer(self.speak(task).samples, numpy.float32) for task in tasks)
+        return [Scores([[len(samples)], spectrum(samples).tolist()]) for samples in sounds]
 
     def speak(self, task: Task) -> Sound:
         assert isinstance(task, Speak)
@@ -67,16 +73,16 @@ class Synthesizer:
 
     def _samples(self, text: str, task: Speak) -> NDArray[numpy.float32]:
         shape = list(self._pipeline.get_speaker_embedding_shape())
-        voice = numpy.frombuffer(task.voice, "<f4").reshape(shape).copy() if task.voice else None
+        embedding = task.voice or self._voice
+        voice = openvino.Tensor(numpy.frombuffer(embedding, "<f4").reshape(shape).copy()) if embedding else None
         if not self._is_kokoro:
-            result = self._pipeline.generate(text, None if voice is None else openvino.Tensor(voice))
-            return _on_the_host(result.speeches[0])
+            return _on_the_host(self._pipeline.generate(text, voice).speeches[0])
         plain = _MARKUP.sub(" ", text)
         plain = _LETTER_A.sub("[A](/ˈA/)", plain) if task.language.startswith("en") else _SOUNDLESS.sub(" ", plain)
         try:
             result = self._pipeline.generate(
                 plain,
-                openvino.Tensor(numpy.zeros(shape, numpy.float32) if voice is None else voice),
+                voice,
                 language=task.language,
                 speed=float(task.speed),
                 max_phoneme_length=_MOST_PHONEMES,
@@ -87,6 +93,13 @@ class Synthesizer:
             middle = text.rfind(" ", 0, len(text) // 2) + 1 or len(text) // 2
             return numpy.concatenate([self._samples(half, task) for half in (text[:middle], text[middle:])])
         return _on_the_host(result.speeches[0])
+
+
+def spectrum(samples: NDArray[numpy.float32]) -> NDArray[numpy.float64]:
+    """The level of each band, in decibels."""
+    power = numpy.abs(numpy.fft.rfft(samples, max(len(samples), 4096), norm="forward")).astype(numpy.float64) ** 2
+    edges = (len(power) * numpy.geomspace(0.02, 1, _BANDS, endpoint=False)).astype(int)
+    return 10 * numpy.log10(numpy.add.reduceat(power, edges) + 1e-8)
 
 
 def _on_the_host(tensor: openvino.Tensor) -> NDArray[numpy.float32]:

@@ -1,6 +1,5 @@
 """The voices of a text-to-speech model, OpenAI's names for them, and the language that each one speaks."""
 
-import logging
 from collections.abc import Mapping
 from pathlib import Path
 
@@ -8,8 +7,6 @@ import numpy
 import regex
 
 from ovms_py.errors import SetupError, invalid
-
-logger = logging.getLogger(__name__)
 
 _ENGLISH = "en-us"
 # The name of a Kokoro voice begins with the letter of its language, and then f or m.
@@ -29,15 +26,14 @@ class Voices:
         """Reads `folder`/voices and the graph's `named` files. Blocks, and raises SetupError."""
         self._is_kokoro = is_kokoro
         self._embeddings: dict[str, bytes | None] = {} if is_kokoro else {_BUILT_IN: None}
-        self._faults: dict[str, str] = {}
+        self.faults: dict[str, str] = {}  # of the files in the folder that are left out
         for name, file in ({file.stem: file for file in (folder / "voices").glob("[!.]*.bin")} | dict(named)).items():
             try:
                 self._embeddings[name] = _embedding(file, _KOKORO_FLOATS if is_kokoro else _SPEECHT5_FLOATS)
             except ValueError as fault:
                 if name in named:
                     raise SetupError(f"The voice {name} cannot be used: {file} {fault}.") from None
-                logger.warning("The voice %s is left out: %s %s.", name, file, fault)
-                self._faults[name] = str(fault)
+                self.faults[name] = str(fault)
         if not self._embeddings:
             raise SetupError(
                 f"{folder} has no voice that can be used, and Kokoro needs one. "
@@ -55,8 +51,8 @@ class Voices:
     def choose(self, name: str | None, language: str | None) -> tuple[bytes | None, str]:
         """The embedding and the language for a request's two fields. Each that is missing follows the other."""
         asked = self._known_language(language) if language else None
-        if name in self._faults and name not in self._embeddings:
-            raise invalid("voice", f"the file of {name} {self._faults[name]}. Replace it, or choose another voice.")
+        if name in self.faults:
+            raise invalid("voice", f"the file of {name} {self.faults[name]}. Replace it, or choose another voice.")
         if name not in self._embeddings:
             if name and name.lower() not in (*_OPENAI, _BUILT_IN):
                 raise invalid(
