@@ -13,10 +13,10 @@ from ovms_py.errors import InvalidRequest, SetupError
 from ovms_py.kinds import describes_kokoro
 from ovms_py.model_files.folder import ModelFolder
 from ovms_py.model_files.provenance import Provenance
+from ovms_py.model_files.voices import Voices
 from ovms_py.processor import Processor
 from ovms_py.serving.model import processor_of
 from ovms_py.settings import ModelSettings
-from ovms_py.speech.voices import Voices
 
 _INDENT = "    "
 _CITY = {"type": "object", "properties": {"city": {"type": "string", "description": "Its name."}}, "required": ["city"]}
