@@ -37,7 +37,7 @@ environment:
   API_KEY                     the key, when there is no --api_key_file
   OVMS_MODEL_REPOSITORY_PATH  the default repository; its config.json is the default --config_path
   OVMS_AUDIO_MAX_FILE_SIZE_BYTES
-                              the largest file to transcribe (default: 1 GiB)
+                              the largest file to transcribe, in place of 1 GiB
   HF_TOKEN, HF_ENDPOINT       your token for the model hub, and another hub to pull from
   https_proxy                 the proxy through which to reach the hub
 """

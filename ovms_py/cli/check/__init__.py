@@ -15,6 +15,7 @@ from ovms_py.engine.genai import devices
 from ovms_py.engine.genai.planner import plan_load
 from ovms_py.engine.protocol import Load
 from ovms_py.errors import SetupError
+from ovms_py.kinds import describes_speecht5
 from ovms_py.model_files.folder import ModelFolder
 from ovms_py.repository.export import exporter, installer
 from ovms_py.settings import ModelSettings, is_npu
@@ -39,6 +40,8 @@ def check(given: Namespace) -> Report:
                 raise
             rows.append(Row(device, *_describe(device), rows[0].settings, Measurements(error=str(error))))
             continue
+        if is_npu(device) and not given.target_device and describes_speecht5(ModelFolder(settings.path).config):
+            continue  # no export of it runs there
         if is_npu(device) and not (given.target_device or _suits_npu(settings, is_own=bool(own))):
             rows.append(Row(device, *_describe(device), settings, None))
         else:  # its name may be a folder's, which a report must not show

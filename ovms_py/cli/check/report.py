@@ -81,7 +81,8 @@ class Report:
 
     def as_text(self) -> str:
         names = {row.device: f"{row.name}{f', driver {row.driver}' if row.driver else ''}" for row in self.rows}
-        cells = [(row.label, *(show(row.measured) for show in _COLUMNS.values())) for row in self.rows if row.measured]
+        columns = _SPEECH_COLUMNS if self.rows[0].settings.kind.is_speech else _COLUMNS
+        cells = [(row.label, *(show(row.measured) for show in columns.values())) for row in self.rows if row.measured]
         notes = [f"WRONG on {row.label}: {fault}" for row in self.rows for fault in self.faults(row)]
         notes += [
             f"{row.device} was not tried: it needs an export of its own. Add --target_device {row.device} to a pull."
@@ -92,7 +93,7 @@ class Report:
             notes.append("This model did not make the tool calls rightly on any device.")
         flags = self.recommended_flags
         notes.append("No device works." if flags is None else f"Recommended flags: {command_line(flags) or 'none'}")
-        sections = [table(list(names.items())), table([("DEVICE", *_COLUMNS), *cells]), "\n".join(notes)]
+        sections = [table(list(names.items())), table([("DEVICE", *columns), *cells]), "\n".join(notes)]
         return "\n\n".join(sections)
 
     def as_json(self) -> str:
@@ -156,4 +157,9 @@ _COLUMNS: dict[str, Callable[[Measurements], str]] = {
     "REPLY": lambda measured: _figure(measured.reply_tokens_per_second, "{:.1f}/s"),
     "WORK": lambda measured: _figure(measured.work_seconds, "{:.1f} s"),
     "MEMORY": lambda measured: f"{measured.peak_memory_bytes / GIGABYTE:.2f} GB",
+}
+_SPEECH_COLUMNS: dict[str, Callable[[Measurements], str]] = {
+    **{name: _COLUMNS[name] for name in ("LOAD", "AGAINST THE CPU")},
+    "AUDIO": lambda measured: _figure(measured.audio_seconds_per_second, "{:.1f} s/s"),
+    **{name: _COLUMNS[name] for name in ("WORK", "MEMORY")},
 }

@@ -3,24 +3,31 @@
 import asyncio
 import json
 import time
-from collections.abc import Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, TypeVar
 
 from io_processing import Tool, ToolCall
 from io_processing.conversation import Conversation, Message
+from ovms_py.cli.server import MODEL_TYPES
+from ovms_py.engine.genai.speech.whisper import trial_task
 from ovms_py.engine.process import resident_bytes
-from ovms_py.engine.protocol import Sampling
+from ovms_py.engine.protocol import Samples, Sampling
 from ovms_py.errors import InvalidRequest, RequestError, SetupError
+from ovms_py.kinds import EMBEDDINGS, RERANK, SPEECH_TO_TEXT, TEXT, TEXT_TO_SPEECH, Kind
 from ovms_py.memory import MemoryShare, host_memory
 from ovms_py.model_files.fingerprint import Fingerprint
 from ovms_py.scoring.models import EmbeddingModel, RerankModel
 from ovms_py.serving.model import Model, ModelVersion
 from ovms_py.settings import ModelSettings, ServerSettings
+from ovms_py.speech.synthesis import SpeechModel
+from ovms_py.speech.transcription import TranscriptionModel, TranscriptionRequest
 from ovms_py.text.generation import Generation
 from ovms_py.text.language_model import LanguageModel
 from ovms_py.text.request import Request
+
+T = TypeVar("T")
 
 _ROUNDS = 2  # a GPU's first compiles kernels for each new shape
 _PROMPT_TOKENS, _REPLY_TOKENS, _CALL_TOKENS = 600, 48, 256
@@ -52,6 +59,7 @@ class Measurements:
     reuse: float | None = None  # the share of a second turn's prompt that came from the prefix cache
     prompt_tokens_per_second: float | None = None
     reply_tokens_per_second: float | None = None
+    audio_seconds_per_second: float | None = None  # heard or spoken
     peak_memory_bytes: int = 0  # the worker's resident memory
     work_seconds: float | None = None  # of the quickest round of requests, which are the same for every device
     calls: list[Any] = field(default_factory=list)
@@ -61,8 +69,7 @@ async def measure(settings: ModelSettings) -> Measurements:
     found = Measurements()
     try:
         version = ModelVersion.read(Fingerprint.take(replace(settings, repeats_checks=True)))
-        (kind,) = (each for each in (LanguageModel, EmbeddingModel, RerankModel) if each.kind == settings.kind)
-        await _run(kind(version, ServerSettings()), found)
+        await _run(MODEL_TYPES[settings.kind](version, ServerSettings()), found)
     except (SetupError, RequestError) as error:
         found.error = str(error)
     return found
@@ -76,7 +83,7 @@ async def _run(model: Model, found: Measurements) -> None:
             limits = model.engine.scheduler.limits
             found.load_seconds = time.perf_counter() - started
             found.backend, found.agreement = limits.backend, limits.agreement
-            await (_write(model, found) if isinstance(model, LanguageModel) else _score(model, found))
+            await _TRIALS[model.kind](model, found)
         finally:
             await model.aclose()
     finally:
@@ -142,18 +149,51 @@ async def _generate(model: LanguageModel, request: Request) -> tuple[Generation,
         return generation, [event async for _, event in generation if isinstance(event, ToolCall)]
 
 
-async def _score(model: Model, found: Measurements) -> None:
-    texts, rounds = [_notes(number, 40) for number in range(16)], []
-    for _ in range(_ROUNDS):
-        started = time.perf_counter()
-        assert isinstance(model, EmbeddingModel | RerankModel)
-        scored = await (model.embed(texts) if isinstance(model, EmbeddingModel) else model.rerank("Which?", texts))
-        rounds.append(time.perf_counter() - started)
-    found.work_seconds = min(rounds)
+async def _score(model: EmbeddingModel | RerankModel, found: Measurements) -> None:
+    texts = [_notes(number, 40) for number in range(16)]
+    scored, found.work_seconds = await _timed(
+        lambda: model.embed(texts) if isinstance(model, EmbeddingModel) else model.rerank("Which?", texts)
+    )
     found.prompt_tokens_per_second = scored.prompt_tokens / found.work_seconds
+
+
+async def _listen(model: TranscriptionModel, found: Measurements) -> None:
+    samples = trial_task().samples
+    transcript, found.work_seconds = await _timed(lambda: model.transcribe(samples, TranscriptionRequest()))
+    found.audio_seconds_per_second = transcript.duration / found.work_seconds
+    if not transcript.text:
+        found.error = "it heard no words in a spoken sentence"
+
+
+async def _speak(model: SpeechModel, found: Measurements) -> None:
+    async def phrases() -> list[Samples]:
+        return [samples async for samples in model.speak("The kitchen light is on, and the garage is dark.")]
+
+    spoken, found.work_seconds = await _timed(phrases)
+    found.audio_seconds_per_second = sum(map(len, spoken)) / model.sample_rate / found.work_seconds
+    if not any(samples.any() for samples in spoken):
+        found.error = "it made no sound"
+
+
+async def _timed(work: Callable[[], Awaitable[T]]) -> tuple[T, float]:
+    """With the seconds of its quickest round."""
+    rounds = []
+    for _ in range(_ROUNDS):
+        started, result = time.perf_counter(), await work()
+        rounds.append(time.perf_counter() - started)
+    return result, min(rounds)
 
 
 def _notes(number: int, words: int) -> str:
     """Texts of different numbers differ from their first token on."""
     days = (f"On day {day} the {_ROOMS[day % 3]} light was {_STATES[day % 5 % 2]}." for day in range(words // 8))
     return " ".join([f"{number}.", *days])
+
+
+_TRIALS: dict[Kind, Callable[[Any, Measurements], Awaitable[None]]] = {
+    TEXT: _write,
+    EMBEDDINGS: _score,
+    RERANK: _score,
+    SPEECH_TO_TEXT: _listen,
+    TEXT_TO_SPEECH: _speak,
+}

@@ -109,6 +109,9 @@ class _Planner:
         return LoadPlan(self._load, self._device, self._properties, limits, tuple(self._decisions))
 
     def speech(self) -> LoadPlan:
+        for name in ("prompt_lookup", "logits_hook"):  # `serve` gives its flags to every model
+            self._properties.pop(name, None)
+        self._properties = configs.plugin_properties(self._properties)
         rewrites = self._choose_for_synthesis() if self._settings.kind.audio == "output" else ()
         limits = Limits(self._device, "speech", gpu_bytes=devices.discrete_memory(self._device))
         return LoadPlan(self._load, self._device, self._properties, limits, tuple(self._decisions), rewrites=rewrites)
