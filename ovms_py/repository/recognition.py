@@ -1,13 +1,15 @@
 """What kind of model a folder holds, and the refusal of the kinds that are not served."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 from ovms_py.errors import SetupError
 from ovms_py.kinds import KINDS, Kind, architecture_in
 from ovms_py.model_files.folder import ModelFolder
 from ovms_py.model_files.layout import ENCODER_GRAPH, is_vision_export
+from ovms_py.model_files.text import read_json
 
 
 class NotServed(SetupError):
@@ -31,7 +33,10 @@ def refuse_other_pipelines(pipeline_type: str | None) -> None:
 
 
 def recognise(folder: Path, name: str) -> Kind:
-    config = ModelFolder(folder).config
+    return _kind_of(folder, name, ModelFolder(folder).config)
+
+
+def _kind_of(folder: Path, name: str, config: Mapping[str, Any]) -> Kind:
     return next(kind for kind in KINDS.values() if kind.recognises(folder, name, config))
 
 
@@ -39,7 +44,7 @@ def refuse_other_task(folder: Path, task: Kind) -> None:
     """A language model may have been tuned to embed or to rerank, so the user chooses among those. Speech is fixed."""
     found = task
     with suppress(SetupError):  # the load names a config.json that it cannot read
-        found = recognise(folder, "")
+        found = _kind_of(folder, "", read_json(folder / "config.json") if folder.is_dir() else {})
     if not found.is_speech and (folder / ENCODER_GRAPH).exists() and not is_vision_export(folder):
         raise NotServed(f"{folder} is an encoder-decoder model whose config.json is neither Whisper's nor SpeechT5's")
     if found != task and found.is_speech:
