@@ -9,6 +9,9 @@ import { refreshModels, watchModels } from "./models/watch.js";
 import { EXAMPLES } from "./setup/examples.js";
 import { startSetup } from "./setup/setup.js";
 import { lend, takeBackLent } from "./setup/tools.js";
+import { showChoices } from "./speech/choices.js";
+import { cancelDictation, finishDictation, toggleDictation } from "./speech/dictation.js";
+import { stopReading } from "./speech/reading.js";
 import { showView } from "./views.js";
 
 const message = byId("message");
@@ -27,10 +30,14 @@ function newChat() {
   message.focus();
 }
 
-onEnter(message, () => chat.sendDraft());
+async function send() {
+  if (await finishDictation()) chat.sendDraft();
+}
+
+onEnter(message, send);
 byId("composer").onsubmit = (event) => {
   event.preventDefault();
-  chat.sendDraft();
+  send();
 };
 // Send and Stop take each other's place, so the second half of a double click on one lands on the other.
 byId("send").onclick = (event) => {
@@ -39,6 +46,10 @@ byId("send").onclick = (event) => {
 byId("stop").onclick = (event) => {
   if (event.detail < 2) chat.stop();
 };
+byId("microphone").onclick = toggleDictation;
+byId("finish-dictation").onclick = finishDictation;
+byId("cancel-dictation").onclick = cancelDictation;
+byId("stop-reading").onclick = stopReading;
 byId("new-chat").onclick = newChat;
 byId("suggestions").append(...EXAMPLES.map(suggestion));
 byId("get-model").onclick = () => {
@@ -47,10 +58,12 @@ byId("get-model").onclick = () => {
 };
 byId("models").addEventListener("show", () => refreshModels());
 document.addEventListener("keydown", (event) => {
-  if (event.key === "Escape" && !event.isComposing && !byId("delete-dialog").open) chat.stop();
+  if (event.key !== "Escape" || event.isComposing || byId("delete-dialog").open) return;
+  if (!cancelDictation()) chat.stop();
 });
 
 onChange(showHint);
+onChange(showChoices);
 startSetup();
 startDraft();
 newChat();

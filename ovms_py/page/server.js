@@ -5,7 +5,7 @@ import { askForKey, keyHeaders } from "./key.js";
 
 const BROKE_OFF = "The connection to the server broke off before the reply was complete.";
 const POLL_PATIENCE = 10_000; // milliseconds
-const SERVERS_TYPES = /json|event-stream/;
+const SERVERS_TYPES = /json|event-stream|audio/;
 const SIGN_IN = "It may want you to sign in: try reloading the page.";
 const UNREACHED = "It cannot reach the server. Is that still running?";
 const PROXY_ADVICE = {
@@ -55,6 +55,28 @@ export async function* streamPull(model, signal) {
   brokeOff();
 }
 
+export async function transcribe(model, recording, signal) {
+  const body = new FormData();
+  body.set("model", model);
+  body.set("file", recording);
+  const response = await request("v1/audio/transcriptions", { method: "POST", body, signal });
+  return parsed(await response.text().catch(brokeOff)).text;
+}
+
+/** Yields samples from -1 to 1. */
+export async function* streamSpeech(body, signal) {
+  const response = await send("POST", "v1/audio/speech", { ...body, response_format: "pcm" }, signal);
+  let unfinished = []; // a chunk may end inside a sample
+  for await (const chunk of chunks(response.body)) {
+    const bytes = new Uint8Array(unfinished.length + chunk.length);
+    bytes.set(unfinished);
+    bytes.set(chunk, unfinished.length);
+    const samples = new Int16Array(bytes.buffer, 0, Math.floor(bytes.length / 2));
+    unfinished = bytes.slice(samples.byteLength);
+    if (samples.length) yield Float32Array.from(samples, (sample) => sample / 2 ** 15);
+  }
+}
+
 async function request(path, options, { mayAsk = true } = {}) {
   for (;;) {
     const response = await fetch(path, { ...options, headers: { ...options.headers, ...keyHeaders() } }).catch(() => {
@@ -102,13 +124,19 @@ function brokeOff() {
   throw new Error(BROKE_OFF);
 }
 
-async function* lines(response) {
-  const reader = response.body.pipeThrough(new TextDecoderStream()).getReader();
-  let unfinished = "";
+async function* chunks(stream) {
+  const reader = stream.getReader();
   for (;;) {
     const { value, done } = await reader.read().catch(brokeOff);
     if (done) return;
-    const pieces = value.split("\n");
+    yield value;
+  }
+}
+
+async function* lines(response) {
+  let unfinished = "";
+  for await (const text of chunks(response.body.pipeThrough(new TextDecoderStream()))) {
+    const pieces = text.split("\n");
     pieces[0] = unfinished + pieces[0];
     unfinished = pieces.pop();
     yield* pieces;

@@ -4,6 +4,8 @@ import { button, byId, count } from "../dom.js";
 import { chosenModel } from "../models/picker.js";
 import { streamChat, TooLong, Unsendable } from "../server.js";
 import { buildRequest } from "../setup/setup.js";
+import { readsAloud } from "../speech/choices.js";
+import { startReading, stopReading } from "../speech/reading.js";
 import { showView } from "../views.js";
 import { restoreDraft, showProblem, takeDraft, whenRead } from "./draft.js";
 import { History } from "./history.js";
@@ -19,7 +21,10 @@ const history = new History(transcript);
 
 let running = null; // the AbortController of the latest reply
 
-export const stop = () => running?.abort();
+export function stop() {
+  running?.abort();
+  stopReading();
+}
 
 export const countPictures = () => history.pictures;
 
@@ -48,11 +53,14 @@ async function generate({ earlier = null, mayShorten = false } = {}) {
   const controller = new AbortController();
   const view = begin(controller);
   const { reply } = view;
+  const reading = readsAloud(history.latestQuestion) ? startReading() : null;
   let failure = null;
   try {
-    await write(view, controller.signal, mayShorten);
+    await write(view, reading, controller.signal, mayShorten);
     reply.state = "complete";
+    reading?.end();
   } catch (error) {
+    reading?.stop();
     reply.state = controller.signal.aborted ? "stopped" : "failed";
     if (reply.state === "failed") failure = error;
   }
@@ -61,10 +69,10 @@ async function generate({ earlier = null, mayShorten = false } = {}) {
   setRunning(null);
   if (earlier?.reply.isBetterThan(reply)) putBack(earlier, failure);
   else if (failure instanceof Unsendable) takeBack(failure);
-  else end(view, failure);
+  else end(view, failure, reading?.isStopped === false);
 }
 
-async function write(view, signal, mayShorten) {
+async function write(view, reading, signal, mayShorten) {
   const { reply } = view;
   reply.model = await chosenModel();
   for (let start = mayShorten ? history.laterStart() : history.start; ; start = history.laterStart(start)) {
@@ -74,6 +82,7 @@ async function write(view, signal, mayShorten) {
         signal.throwIfAborted(); // chunks that were already read still arrive
         history.startAt(start); // only now that the server has taken it
         view.add(chunk);
+        reading?.add(chunk.choices[0]?.delta.content ?? "");
       }
       return;
     } catch (error) {
@@ -84,7 +93,8 @@ async function write(view, signal, mayShorten) {
 }
 
 function begin(controller) {
-  const view = new ReplyView(new Reply(), { answer, retry, inspect: openInInspector });
+  const view = new ReplyView(new Reply(), { answer, retry, read, inspect: openInInspector });
+  stopReading();
   history.add(view);
   follow();
   setRunning(controller);
@@ -95,15 +105,15 @@ function begin(controller) {
   return view;
 }
 
-function end(view, failure) {
+function end(view, failure, isReadAloud) {
   const { reply } = view;
   const message = byId("message");
   view.end(failure?.message);
   showInInspector(view);
   if (reply.filledTheContext) showFull("The context is full, so the reply was cut short.", "try again", retry);
-  // A screen reader gets the reply once, and not token by token.
+  // A screen reader gets the reply once, and not token by token. It would talk over a reply that is read aloud.
   const calls = reply.calls.length ? `${count(reply.calls.length, "tool call")} to answer.` : "";
-  byId("announcer").textContent = `${reply.content} ${calls}`;
+  byId("announcer").textContent = `${isReadAloud ? "" : reply.content} ${calls}`;
   if (document.activeElement === message && !message.value) view.nextField?.focus();
 }
 
@@ -112,6 +122,13 @@ function answer(results, options) {
   view.reply.results = results;
   view.close();
   generate(options);
+}
+
+function read(text) {
+  const reading = startReading();
+  showProblem("");
+  reading.add(text);
+  reading.end();
 }
 
 function retry(options) {

@@ -1,4 +1,4 @@
-// The message that is being written: its text, and the images that came by button, paste or drop.
+// The message that is being written: its text, typed or dictated, and the images that came by button, paste or drop.
 
 import { changed } from "../changes.js";
 import { button, byId, element } from "../dom.js";
@@ -9,6 +9,7 @@ const message = byId("message");
 const chooser = byId("chooser");
 
 let pictures = []; // in memory alone: one photo would fill the browser's storage
+let isDictated = false;
 let reading = Promise.resolve();
 
 export function startDraft() {
@@ -17,6 +18,7 @@ export function startDraft() {
     attach([...chooser.files]);
     chooser.value = ""; // so that the same file can be chosen again
   };
+  message.addEventListener("input", () => (isDictated &&= Boolean(message.value)));
   document.addEventListener("paste", onPaste);
   document.addEventListener("dragover", (event) => whenFiles(event, () => showDropping(true)));
   document.addEventListener("dragleave", () => showDropping(false));
@@ -28,11 +30,21 @@ export const countAttached = () => pictures.length;
 /** Resolves once the images that were added have been read. */
 export const whenRead = () => reading;
 
+/** Puts the words where typing would. */
+export function addDictated(words) {
+  const { value, selectionStart: start, selectionEnd: end } = message;
+  const space = (neighbour) => (neighbour?.trim() ? " " : "");
+  message.setRangeText(`${space(value[start - 1])}${words}${space(value[end])}`, start, end, "end");
+  message.focus();
+  isDictated = true;
+}
+
 /** Empties the draft, and gives what it held, or null if that is nothing. */
 export function takeDraft() {
   if (!message.value.trim() && !pictures.length) return null;
-  const draft = { text: message.value, pictures };
+  const draft = { text: message.value, pictures, isDictated };
   message.value = "";
+  isDictated = false;
   setPictures([]);
   return draft;
 }
@@ -40,6 +52,7 @@ export function takeDraft() {
 /** Puts a draft back, before whatever has been written since. */
 export function restoreDraft(draft) {
   message.value = [draft.text, message.value].filter(Boolean).join("\n\n");
+  isDictated ||= draft.isDictated;
   setPictures([...draft.pictures, ...pictures]);
 }
 

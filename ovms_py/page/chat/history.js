@@ -40,6 +40,10 @@ export class History {
     return turn instanceof Question ? undefined : turn;
   }
 
+  get latestQuestion() {
+    return this.#turns.findLast((turn) => turn instanceof Question);
+  }
+
   get pictures() {
     return this.#turns.slice(this.start).flatMap((turn) => turn.pictures ?? []).length;
   }

@@ -3,9 +3,10 @@
 import { element } from "../dom.js";
 
 export class Question {
-  constructor({ text, pictures = [] }) {
+  constructor({ text, pictures = [], isDictated = false }) {
     this.text = text;
     this.pictures = pictures;
+    this.isDictated = isDictated;
     const previews = element("div", { className: "pictures" }, ...pictures.map((picture) => picture.preview));
     this.node = element("div", { className: "user" }, previews, element("p", { dir: "auto" }, text));
   }

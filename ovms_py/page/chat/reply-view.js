@@ -2,6 +2,7 @@
 
 import { CallView } from "./call-view.js";
 import { button, count, element } from "../dom.js";
+import { hasProse } from "../speech/prose.js";
 
 export class ReplyView {
   #actions;
@@ -12,7 +13,7 @@ export class ReplyView {
   #calls = []; // once the reply has ended, only the whole ones
   #sendResults = null; // its row, while results are awaited
 
-  /** `actions` holds the functions `inspect(view)`, `retry()` and `answer(results)`. */
+  /** `actions` holds the functions `inspect(view)`, `read(text)`, `retry()` and `answer(results)`. */
   constructor(reply, actions) {
     this.reply = reply;
     this.#actions = actions;
@@ -37,7 +38,7 @@ export class ReplyView {
   }
 
   end(error) {
-    const { state, begunCalls, calls, unseenPictures } = this.reply;
+    const { state, content, begunCalls, calls, unseenPictures } = this.reply;
     const isWhole = (_, index) => calls.includes(begunCalls[index]);
     for (const call of this.#calls.filter((call, index) => !isWhole(call, index))) call.showBroken();
     this.#calls = this.#calls.filter(isWhole);
@@ -52,6 +53,7 @@ export class ReplyView {
     }
     this.askForResults();
     this.#figures.textContent = figures(this.reply).join(" · ");
+    if (hasProse(content)) this.#footer.append(button("Read aloud", "quiet speaks", () => this.#actions.read(content)));
     const inspect = () => this.#actions.inspect(this);
     if (this.reply.inspection) this.#footer.append(button("Inspect", "quiet inspect", inspect));
     this.#footer.append(button("Try again", "quiet retry", () => this.#actions.retry()));

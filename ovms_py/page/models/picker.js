@@ -10,7 +10,9 @@ let models = []; // as /v1/models lists them
 
 picker.onchange = () => pick(picker.value);
 
-export const chatModels = () => models;
+export const modelsOf = (mode) => models.filter((model) => model.mode === mode);
+
+export const chatModels = () => modelsOf("chat");
 
 export const pickedModel = () => models.find((model) => model.id === picker.value);
 
@@ -30,8 +32,8 @@ export async function chosenModel() {
 }
 
 export async function fillPicker(options) {
-  models = (await get("v1/models", options)).data.filter((model) => model.mode === "chat");
-  const names = models.map((model) => model.id);
+  models = (await get("v1/models", options)).data;
+  const names = chatModels().map((model) => model.id);
   const chosen = [picker.value, thisTab.get("model"), lasting.get("model")].find((name) => names.includes(name));
   const shown = [...picker.options].map((option) => option.value);
   if (JSON.stringify(names) !== JSON.stringify(shown)) {

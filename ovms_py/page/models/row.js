@@ -6,7 +6,13 @@ import { showView } from "../views.js";
 import { chatModels, pick, takesPictures } from "./picker.js";
 import { refreshModels } from "./watch.js";
 
-const KINDS = { text_generation: "Chat", embeddings: "Embeddings", rerank: "Rerank" };
+const KINDS = {
+  text_generation: "Chat",
+  embeddings: "Embeddings",
+  rerank: "Rerank",
+  speech2text: "Speech to text",
+  text2speech: "Text to speech",
+};
 
 export class Row {
   #model;

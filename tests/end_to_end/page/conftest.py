@@ -30,15 +30,20 @@ def server(model, tmp_path_factory):
         yield server
 
 
+@pytest.fixture(scope="module")
+def browser_flags():
+    return []
+
+
 # For a module only: while Playwright runs, its event loop keeps other tests from starting theirs.
 @pytest.fixture(scope="module")
-def browser():
+def browser(browser_flags):
     path = next(filter(None, map(shutil.which, BROWSERS)), None)
     if path is None:
         pytest.skip(f"needs one of {', '.join(BROWSERS)} on PATH")
     expect.set_options(timeout=60_000)
     with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=path, args=["--disable-gpu", "--disable-quic"])
+        yield playwright.chromium.launch(executable_path=path, args=["--disable-gpu", "--disable-quic", *browser_flags])
 
 
 @pytest.fixture
@@ -46,9 +51,12 @@ def visit(browser):
     """Opens a server's page. Every test also checks that it threw nothing, kept the policy and stayed at home."""
     visits = []
 
-    def open_page(server, with_tool=True, beside=None, **options):
+    def open_page(server, with_tool=True, beside=None, script="", **options):
         options = {"viewport": {"width": 1280, "height": 800}} | options
-        visits.append(Visit(beside.page.context if beside else browser.new_context(**options), server.url, with_tool))
+        context = beside.page.context if beside else browser.new_context(**options)
+        if script:
+            context.add_init_script(script)
+        visits.append(Visit(context, server.url, with_tool))
         return visits[-1]
 
     yield open_page

@@ -73,5 +73,5 @@ class Visit:
     def _note_request(self, request):
         if not request.url.startswith(f"{self._url}/"):
             self.faults.append(f"left the origin: {request.url}")
-        if request.method == "POST":
+        if request.method == "POST" and request.headers.get("content-type") == "application/json":
             self.bodies.append(request.post_data_json)
