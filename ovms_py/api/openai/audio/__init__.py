@@ -1,0 +1,1 @@
+"""OpenAI's audio routes: transcription, translation and speech."""

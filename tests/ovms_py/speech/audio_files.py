@@ -1,0 +1,80 @@
+"""Audio files as recorders write them, made from samples."""
+
+import io
+import struct
+from fractions import Fraction
+
+import av
+import numpy as np
+
+# The container, the codec, the rate, the channels and the container's options. `live` cannot go back to its header.
+RECORDERS = {
+    "wav": ("wav", "pcm_s16le", 44_100, "stereo", {}),
+    "telephone wav": ("wav", "pcm_mulaw", 8000, "mono", {}),
+    "studio wav": ("wav", "pcm_s24le", 192_000, "5.1", {}),
+    "piped wav": ("wav", "pcm_s16le", 16_000, "mono", {"live": "1"}),
+    "mp3": ("mp3", "libmp3lame", 22_050, "stereo", {}),
+    "ogg": ("ogg", "libopus", 48_000, "mono", {}),
+    "vorbis": ("ogg", "vorbis", 44_100, "stereo", {}),
+    "flac": ("flac", "flac", 96_000, "7.1", {}),
+    "Chrome's webm": ("webm", "libopus", 48_000, "mono", {"live": "1"}),
+    "m4a, index last": ("ipod", "aac", 44_100, "stereo", {}),
+    "Safari's mp4": ("mp4", "aac", 48_000, "mono", {"movflags": "empty_moov+default_base_moof", "frag_duration": "250000"}),
+    "aac": ("adts", "aac", 32_000, "mono", {}),
+    "aiff": ("aiff", "pcm_s16be", 11_025, "mono", {}),
+    "caf": ("caf", "pcm_s16le", 48_000, "mono", {}),
+    "wma": ("asf", "wmav2", 44_100, "stereo", {}),
+}  # fmt: skip
+
+
+class _Pipe(io.BytesIO):
+    def seekable(self):
+        return False
+
+
+def tone(seconds=1.0, rate=16_000, pitch=440):
+    return (0.5 * np.sin(2 * np.pi * pitch * np.arange(round(seconds * rate)) / rate)).astype(np.float32)
+
+
+def pitch_of(samples, rate=16_000):
+    return np.abs(np.fft.rfft(samples)).argmax() * rate / len(samples)
+
+
+def recorded(samples, recorder, *, has_video=False):
+    """`samples` are at 16 kHz. With None there is no sound track."""
+    container, codec, rate, layout, options = RECORDERS[recorder]
+    file = _Pipe() if "live" in options else io.BytesIO()
+    with av.open(file, "w", container, container_options=options) as output:
+        video = output.add_stream("mpeg4", 10, width=64, height=64) if has_video else None
+        sound = output.add_stream(codec, rate, layout=layout) if samples is not None else None
+        if sound:
+            sound.bit_rate, sound.options = 64_000, {"strict": "experimental"}
+            frame = av.AudioFrame.from_ndarray(samples[None], "flt", "mono")
+            frame.sample_rate, frame.time_base, frame.pts = 16_000, Fraction(1, 16_000), 0
+            output.mux(sound.encode(frame) + sound.encode(None))
+        if video:
+            picture = av.VideoFrame.from_ndarray(np.zeros((64, 64, 3), np.uint8))
+            output.mux(video.encode(picture) + video.encode(None))
+    return file.getvalue()
+
+
+def float_wav(samples, rate=16_000):
+    """A row for each instant, and a column for each channel. FFmpeg has no part in it."""
+    data, channels = samples.astype("<f4").tobytes(), samples.shape[1] if samples.ndim > 1 else 1
+    format = struct.pack("<HHIIHH", 3, channels, rate, 4 * channels * rate % 2**32, 4 * channels, 32)
+    chunks = b"WAVEfmt " + struct.pack("<I", 16) + format + b"data" + struct.pack("<I", len(data)) + data
+    return b"RIFF" + struct.pack("<I", len(chunks)) + chunks
+
+
+def silent_flac(hours):
+    """A slow rate and the longest blocks make an hour about a kilobyte."""
+    file = _Pipe()
+    with av.open(file, "w", "flac") as output:
+        track = output.add_stream("flac", 1000, layout="mono", options={"frame_size": "60000"})
+        frame = av.AudioFrame.from_ndarray(np.zeros((1, 60_000), np.int16), "s16", "mono")
+        frame.sample_rate, frame.time_base = 1000, Fraction(1, 1000)
+        for minute in range(round(60 * hours)):
+            frame.pts = minute * 60_000
+            output.mux(track.encode(frame))
+        output.mux(track.encode(None))
+    return file.getvalue()
