@@ -75,7 +75,6 @@ class ModelSettings:
     normalize: bool = True
     truncate: bool = False
     max_allowed_chunks: int = 10_000  # in one request to rerank
-    enable_word_timestamps: bool | None = None
     voices: Mapping[str, Path] = field(default_factory=dict)  # by name, beside those in the model's voices/
     speed_min: float = 0.25  # what a request for speech may ask for
     speed_max: float = 4.0

@@ -190,9 +190,6 @@ GROUPS: dict[str, dict[str, tuple[dict[str, Any], str]]] = {
         "max_allowed_chunks": (_COUNT, "the most chunks of documents in one request to rerank (default: 10000)"),
         "num_streams": (_COUNT, "OpenVINO's NUM_STREAMS"),
     },
-    "speech": {
-        "enable_word_timestamps": (SWITCH, "get ready for timestamps at load, not at the first request for them"),
-    },
     "network and access": {
         "rest_port": ({"type": values.integer(0, 65535), "metavar": "PORT"}, "(default: 8000)"),
         "rest_bind_address": (_LIST, "addresses to listen on (default: 127.0.0.1)"),

@@ -32,7 +32,7 @@ _SERVER = _same(
 _GRAPH = _same(
     "tool_parser reasoning_parser enable_tool_guided_generation pipeline_type max_num_seqs max_num_batched_tokens "
     "cache_size enable_prefix_caching dynamic_split_fuse cache_interval_multiplier pooling truncate max_context "
-    "text_only enable_draft_tokens enable_device_check max_tokens_limit max_allowed_chunks enable_word_timestamps"
+    "text_only enable_draft_tokens enable_device_check max_tokens_limit max_allowed_chunks"
 ) | {"normalize": "normalize_embeddings", "target_device": "device"}
 _PROPERTIES = {
     flag: flag.upper() for flag in ("kv_cache_precision", "max_prompt_len", "model_distribution_policy", "num_streams")

@@ -88,7 +88,7 @@ _EMBEDDINGS: OptionTypes = {
     "normalize_embeddings": bool,
     "truncate": bool,
 }
-_SPEECH_TO_TEXT: OptionTypes = {**_COMMON, "enable_word_timestamps": bool}
+_SPEECH_TO_TEXT: OptionTypes = {**_COMMON, "enable_word_timestamps": bool}  # here they always work
 _TEXT_TO_SPEECH: OptionTypes = {
     **_COMMON,
     "voices": [{"name": str, "path": str}],

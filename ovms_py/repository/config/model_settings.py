@@ -31,7 +31,7 @@ _SCHEDULER_FIELDS = [field.name for field in dataclasses.fields(SchedulerSetting
 _SAME_NAME = (
     *("enable_tool_guided_generation", "enable_draft_tokens", "enable_device_check"),
     *("max_tokens_limit", "best_of_limit", "text_only", "truncate", "max_allowed_chunks"),
-    *("enable_word_timestamps", "speed_min", "speed_max"),
+    *("speed_min", "speed_max"),
 )
 _AT_LEAST_ONE = ("max_num_seqs", "max_num_batched_tokens", "max_tokens_limit", "best_of_limit", "max_allowed_chunks")
 

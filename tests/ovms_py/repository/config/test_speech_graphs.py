@@ -77,7 +77,7 @@ def test_the_task_is_detected_whatever_the_name(tmp_path):
 def test_a_graph_for_transcription_is_read(tmp_path):
     fields = """plugin_config: '{ "NUM_STREAMS": "1" }', target_device: "GPU", enable_word_timestamps: true,"""
     model = settings_of(export(tmp_path, "whisper"), "S2t", fields)
-    assert (model.kind, model.device, model.enable_word_timestamps) == (SPEECH_TO_TEXT, "GPU", True)
+    assert (model.kind, model.device) == (SPEECH_TO_TEXT, "GPU")
     assert model.plugin_config == {"NUM_STREAMS": "1"}
 
 
