@@ -1,4 +1,4 @@
-"""A tiny random SpeechT5 with its vocoder, as transformers saves them."""
+"""Tiny random speech models of the real architectures, as transformers saves them."""
 
 import io
 import math
@@ -39,6 +39,18 @@ def save_speecht5(model: Path, vocoder: Path, dropout: float = 0.5) -> None:
     sizes = transformers.SpeechT5HifiGanConfig(upsample_initial_channel=64, resblock_kernel_sizes=[3])
     sizes.resblock_dilation_sizes = [[1, 3]]
     _widened(transformers.SpeechT5HifiGan(sizes)).save_pretrained(vocoder)
+
+
+def save_whisper(folder: Path, tokenizer_folder: Path, **config: Any) -> None:
+    """In float16, as large-v3 and turbo are, and with no more files than a trainer's checkpoint has."""
+    sizes = {f"{part}_{key}": size for part in ("encoder", "decoder") for key, size in _SIZES.items()}
+    tokens = {"decoder_start_token_id": 50258, "bos_token_id": 50257, "eos_token_id": 50257, "pad_token_id": 50257}
+    torch.manual_seed(0)
+    model = transformers.WhisperForConditionalGeneration(
+        transformers.WhisperConfig(d_model=32, **sizes | tokens | config)
+    )
+    _widened(model).half().save_pretrained(folder)
+    transformers.AutoTokenizer.from_pretrained(tokenizer_folder).save_pretrained(folder)
 
 
 def _widened(model: Any) -> Any:

@@ -120,7 +120,7 @@ def test_a_gated_model_needs_the_token(hub, repository):
         (None, "Check the spelling"),
         ({"README.md": b"Soon."}, "holds no OpenVINO, GGUF or PyTorch weights"),
         ({"model_index.json": b"{}"}, "image generation"),
-        (PYTORCH | {"config.json": b'{"is_encoder_decoder": true}'}, "speech"),
+        (PYTORCH | {"config.json": b'{"is_encoder_decoder": true}'}, "encoder-decoder"),
     ],
 )
 def test_what_cannot_be_served_is_refused_before_its_weights_are_fetched(hub, repository, files, said):

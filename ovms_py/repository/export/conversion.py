@@ -50,9 +50,7 @@ class ExportSettings:
     model_type: str | None = None  # OVMS must be told that of a text-to-speech model. Here it is only checked
 
     def format_for(self, kind: Kind) -> str:
-        if (
-            kind == TEXT_TO_SPEECH
-        ):  # these are small, and spend their time on convolutions, which int8 does not speed up
+        if kind == TEXT_TO_SPEECH:  # these are small, and 8-bit weights do not speed up their convolutions
             return self.weight_format or "fp16"
         return self.weight_format or ("int4" if self.for_npu and kind.writes_text else "int8")
 

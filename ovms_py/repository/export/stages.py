@@ -60,8 +60,10 @@ def exporters() -> Exporters:
 def export(name: str, conversion: Conversion) -> list[Check]:
     """Writes the model to `conversion.output`. Raises SetupError if that fails, or any check of the result does."""
     conversion.scratch.mkdir()
-    duration = "a moment" if conversion.is_from_onnx else "a few minutes"
-    logger.info("Converting %s (%s). This takes %s, once.", name, " ".join(conversion.arguments), duration)
+    if conversion.is_from_onnx:
+        logger.info("Converting %s from ONNX to %s weights.", name, conversion.weight_format)
+    else:
+        logger.info("Converting %s (%s). This takes a few minutes, once.", name, " ".join(conversion.arguments))
     if conversion.adapter:
         _run(name, Stage.MERGE, conversion)
         conversion = replace(conversion, source=conversion.merged, base=conversion.source)

@@ -170,7 +170,7 @@ def _convert_kokoro(source: Source, download: Download, model: Path) -> list[Che
     if not weights:
         raise SetupError(f"{files.name} has neither a .pth file nor {ONNX_GRAPH}, so there is nothing to convert.")
     if is_onnx := ONNX_GRAPH in weights:
-        speech.refuse_compressing_onnx(name, source.export)
+        speech.refuse_beyond_onnx(name, source.export)
     arguments = optimum_arguments(kind, replace(source.export, trust_remote_code=False), folder.config)
     conversion = Conversion(kind, download.folder, model, arguments)
     to_fetch = files.bytes_to_fetch(names := [*files.small_files(), *voices, *weights], download.folder)

@@ -305,7 +305,12 @@ class FolderFiles(SourceFiles):
         return hashlib.sha256(ascii(digests).encode()).hexdigest()[:12]
 
     def pytorch_weights(self) -> list[str]:
-        weights = super().pytorch_weights()
+        return self._refuse_pointers(super().pytorch_weights())
+
+    def kokoro_weights(self) -> list[str]:
+        return self._refuse_pointers(super().kokoro_weights())
+
+    def _refuse_pointers(self, weights: list[str]) -> list[str]:
         for name in weights:
             if self.start_of(name, 23) == b"version https://git-lfs":
                 raise SetupError(f"{self._path / name} only points to its weights. Run `git lfs pull` there.")

@@ -1,6 +1,7 @@
 """What a speech model needs besides its graphs: voices, lexicons, a vocoder and settings. `build` calls these."""
 
 import logging
+import math
 from pathlib import Path
 
 from ovms_py.errors import SetupError
@@ -11,6 +12,7 @@ from ovms_py.repository.export.conversion import ExportSettings
 from ovms_py.repository.export.speech import kokoro, whisper
 from ovms_py.repository.pull.sources import Source, find_source
 from ovms_py.repository.pull.staging import Download
+from ovms_py.speech.extra import require_extra
 
 logger = logging.getLogger(__name__)
 
@@ -41,11 +43,15 @@ def refuse_unfit(source: Source, download: Download, kind: Kind) -> None:
         raise SetupError(f"{name} cannot be served for {kind.name}: only {served}, and its config.json says otherwise.")
     if found and not (kind.is_speech and (found == "whisper") == (kind == SPEECH_TO_TEXT)):
         raise SetupError(f"{name} is a {found} model, which cannot be served for {kind.name}. Leave out --task.")
+    if found:
+        require_extra(name)
     if source.export.vocoder and (found != "speecht5" or download.files.is_openvino):
         logger.warning("--vocoder is ignored: it is only for converting SpeechT5.")
 
 
-def refuse_compressing_onnx(name: str, settings: ExportSettings) -> None:
+def refuse_beyond_onnx(name: str, settings: ExportSettings) -> None:
+    if settings.for_npu:  # its pipeline pads the phonemes, and needs their durations to cut that from the sound
+        raise SetupError(f"{name} lacks an output that an NPU needs. Pull hexgrad/Kokoro-82M, or use another device.")
     if settings.extra_arguments or settings.weight_format not in (None, *_ONNX_FORMATS):
         raise SetupError(
             f"{name} is in ONNX's format, from which only {' and '.join(_ONNX_FORMATS)} weights are made.\n"
@@ -57,9 +63,13 @@ def voices(download: Download, suffix: str = ".bin") -> list[str]:
     """Refuses a Kokoro that has none. SpeechT5 has one built in."""
     files = download.files
     names = [name for name in files.sizes if name.rpartition("/")[0] == kokoro.VOICES and name.endswith(suffix)]
-    if not names and family(download) == "kokoro":
+    if family(download) != "kokoro":
+        return names
+    if suffix == ".bin":  # the copy for ONNX also has a voice of an earlier Kokoro
+        names = [name for name in names if files.size_of([name]) == 4 * math.prod(kokoro.VOICE_SHAPE)]
+    if not names:
         raise SetupError(
-            f"{files.name} has no {kokoro.VOICES}/*{suffix}, and Kokoro cannot speak without a voice.\n"
+            f"{files.name} has no usable {kokoro.VOICES}/*{suffix}, and Kokoro cannot speak without a voice.\n"
             "If a mirror left them out, set HF_ENDPOINT to the hub itself. Or pull a local copy that has them."
         )
     return names

@@ -19,7 +19,6 @@ from ovms_py.engine.genai.grammars import load_tokenizer
 from ovms_py.engine.link import cause
 from ovms_py.kinds import SPEECH_TO_TEXT, describes_kokoro
 from ovms_py.model_files.code_page import path_for_genai
-from ovms_py.model_files.folder import ModelFolder
 from ovms_py.model_files.layout import DECODER_GRAPH, ENCODER_GRAPH, TEXT_GRAPH
 from ovms_py.model_files.provenance import Check
 from ovms_py.repository.export.checks.compare import EXACT, lacks_weights, same_next_tokens
@@ -118,20 +117,21 @@ def _spectrogram(conversion: Conversion, source: _Values) -> tuple[bool, str]:
     encoded = _compiled(conversion.output / ENCODER_GRAPH)(source["ids"])
     inputs = {"speaker_embeddings": source["speaker"], "beam_idx": numpy.zeros(1, numpy.int32)}
     inputs |= {"encoder_hidden_states": encoded[0], "encoder_attention_mask": encoded[1]}
-    decoder = _compiled(_without_dropout(conversion.output / DECODER_GRAPH)).create_infer_request()
+    decoder = _compiled(_without_dropout(conversion)).create_infer_request()
     fed = numpy.pad(source["frames"][:, 0, -1], ((1, 0), (0, 0)))[None]
     frames = [decoder.infer(inputs | {"inputs_embeds": fed[:, :end]})["spectrum"] for end in range(1, fed.shape[1])]
     ours, theirs = _compiled(conversion.output / "openvino_postnet.xml")(numpy.array(frames))[0], source["spectrogram"]
     return _verdict(conversion, ((ours - theirs) ** 2).mean() / theirs.var(0).mean())
 
 
-def _without_dropout(file: Path) -> openvino.Model:
-    """An input is kept if a random number is below the share to keep."""
-    graph = openvino.Core().read_model(file)
+def _without_dropout(conversion: Conversion) -> openvino.Model:
+    """An input is kept if a random number is below the rate. So each is made the largest that still keeps it."""
+    graph = openvino.Core().read_model(conversion.output / DECODER_GRAPH)
+    drawn = 0.99 * conversion.source_config.get("speech_decoder_prenet_dropout", 0.5)
     for node in graph.get_ops():
         if node.get_type_name() == "RandomUniform":
-            zeros = opset13.broadcast(opset13.constant(0, node.get_element_type()), node.input_value(0))
-            node.output(0).replace(zeros.output(0))
+            fixed = opset13.broadcast(opset13.constant(drawn, node.get_element_type()), node.input_value(0))
+            node.output(0).replace(fixed.output(0))
     return graph
 
 
@@ -143,7 +143,7 @@ def _vocoder_sound(conversion: Conversion, source: _Values) -> tuple[bool, str]:
 def _speaks(conversion: Conversion, source: _Values) -> tuple[bool, str]:
     """From the text, which also takes the lexicons or the tokenizer."""
     pipeline = genai.Text2SpeechPipeline(path_for_genai(conversion.output), "CPU", **EXACT)
-    is_kokoro = describes_kokoro(ModelFolder(conversion.output).config)
+    is_kokoro = describes_kokoro(conversion.source_config)
     voice = [openvino.Tensor(samples.kokoro_voice(conversion.output))] if is_kokoro else []
     result = pipeline.generate(samples.TEXT, *voice)
     sound = result.speeches[0].data

@@ -8,8 +8,8 @@ import shlex
 import shutil
 import subprocess
 import sys
+from importlib.machinery import ModuleSpec
 from pathlib import Path
-from types import ModuleType
 from typing import Any
 from unittest import mock
 
@@ -19,7 +19,8 @@ from ovms_py.model_files.layout import LEXICONS
 from ovms_py.repository.export import installer
 from ovms_py.repository.paths import locked
 
-VOICES, STYLE_SIZE = "voices", 256
+VOICES = "voices"
+VOICE_SHAPE = (510, 1, 256)  # a style for each number of phonemes, in float32
 
 _RELEASE = "0.9.4"  # of both
 
@@ -67,10 +68,8 @@ def add_lexicons(misaki: Path, model: Path) -> None:
 
 def model_class() -> Any:
     """KModel, in a process that has the package on its path. Its log and its reading of text are left out."""
-    for module, name in {"attr": "attr", "loguru": "logger", "kokoro.pipeline": "KPipeline"}.items():
-        if module not in sys.modules:
-            sys.modules[module] = ModuleType(module)
-            setattr(sys.modules[module], name, mock.Mock())
+    for unused in ("loguru", "kokoro.pipeline"):
+        sys.modules.setdefault(unused, mock.Mock(__spec__=ModuleSpec(unused, None)))
     from kokoro import KModel
 
     return KModel

@@ -56,8 +56,7 @@ def _phrase(sounds: str) -> Values:
 
 
 def kokoro_voice(model: Path) -> Values:
-    """It has a style for each number of phonemes."""
-    return numpy.fromfile(min((model / kokoro.VOICES).glob("*.bin")), "<f4").reshape(-1, 1, kokoro.STYLE_SIZE)
+    return numpy.fromfile(min((model / kokoro.VOICES).glob("*.bin")), "<f4").reshape(kokoro.VOICE_SHAPE)
 
 
 def kokoro_inputs(model: Path) -> tuple[Values, Values, Values]:
