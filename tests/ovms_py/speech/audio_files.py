@@ -19,12 +19,12 @@ RECORDERS = {
     "flac": ("flac", "flac", 96_000, "7.1", {}),
     "Chrome's webm": ("webm", "libopus", 48_000, "mono", {"live": "1"}),
     "m4a, index last": ("ipod", "aac", 44_100, "stereo", {}),
-    "Safari's mp4": ("mp4", "aac", 48_000, "mono", {"movflags": "empty_moov+default_base_moof", "frag_duration": "250000"}),
+    "Safari's mp4": ("mp4", "aac", 48_000, "mono", {"movflags": "empty_moov", "frag_duration": "250000", "live": "1"}),
     "aac": ("adts", "aac", 32_000, "mono", {}),
     "aiff": ("aiff", "pcm_s16be", 11_025, "mono", {}),
     "caf": ("caf", "pcm_s16le", 48_000, "mono", {}),
     "wma": ("asf", "wmav2", 44_100, "stereo", {}),
-}  # fmt: skip
+}
 
 
 class _Pipe(io.BytesIO):

@@ -41,7 +41,7 @@ class TranscriptionForm(RequestModel):
     keywords: list[str] = Field([], description="Words to expect. They are added to the prompt.")
     temperature: float = Field(0, ge=0, le=2)
     response_format: Literal["json", "text", "srt", "vtt", "verbose_json"] = "json"
-    timestamp_granularities: list[Literal["segment", "word"]] = []
+    timestamp_granularities: list[Literal["segment", "word"]] = Field([])
     stream: bool = False
     chunking_strategy: Literal["auto"] = "auto"
     include: Annotated[None, refuse("the engine gives no log-probabilities for speech")] = None
