@@ -59,7 +59,7 @@ def _cgroup_limits() -> Iterator[Memory]:
 class Claim:
     """What one model takes of the budget, in bytes."""
 
-    fixed: int  # its weights, and its KV cache once that has a size
+    fixed: int  # its weights and working memory, and its KV cache once that has a size
     needs_cache: bool  # whether its KV cache is still to be sized
     on_host: bool = True
     on_gpu: bool = False  # on a discrete one. Both are true until the model's device is known

@@ -87,7 +87,7 @@ def _claim(model: ModelSettings) -> Claim:
     if model.draft and model.draft.scheduler:
         given += model.draft.scheduler.cache_size
     return Claim(
-        sum(ModelFolder(path).weights_bytes for path in model.paths) + int(given * GIGABYTE),
+        sum(ModelFolder(path).weights_bytes for path in model.paths) + model.kind.working_bytes + int(given * GIGABYTE),
         needs_cache=model.kind.writes_text and not model.scheduler.cache_size,
         on_gpu=not (is_npu(model.device) or (model.device or "").upper() == "CPU"),
     )
