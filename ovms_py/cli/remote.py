@@ -4,10 +4,11 @@ import json
 import re
 import ssl
 import time
-from collections.abc import AsyncIterator, Iterable, Iterator
+from collections.abc import AsyncIterator, Iterable, Iterator, Mapping
 from contextlib import contextmanager
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 import httpx
 
@@ -30,6 +31,14 @@ class Refusal(SetupError):
     def __init__(self, message: str, status: int) -> None:
         super().__init__(printable(message))
         self.status = status
+
+
+@dataclass(frozen=True)
+class Upload:
+    """A body that is a form with a file."""
+
+    fields: Mapping[str, str]
+    file: IO[bytes]
 
 
 class Remote:
@@ -60,23 +69,37 @@ class Remote:
             return response.json()
 
     async def stream(self, path: str, body: object) -> AsyncIterator[Any]:
-        """Lines of JSON. It is asynchronous because Ctrl-C does not end a blocking read on Windows."""
+        """Lines of JSON."""
+        with self._errors():
+            async for line in self.lines(path, body):
+                yield json.loads(line)
+
+    async def lines(self, path: str, body: object) -> AsyncIterator[bytes]:
+        """Not httpx's lines, which also end at U+2028 inside a string."""
+        rest = b""
+        async for piece in self.pieces(path, body):
+            *lines, rest = (rest + piece).split(b"\n")
+            for line in lines:
+                yield line
+
+    async def pieces(self, path: str, body: object) -> AsyncIterator[bytes]:
+        """It is asynchronous because Ctrl-C does not end a blocking read on Windows."""
         with self._errors():
             async with httpx.AsyncClient(
                 timeout=httpx.Timeout(None, connect=_TIMEOUT_SECONDS), **self._options
             ) as client:
-                response, rest = await client.send(self._request(client, path, body), stream=True), b""
+                response = await client.send(self._request(client, path, body), stream=True)
                 if not response.is_success:
                     await response.aread()
                     self._check(response)
-                async for piece in response.aiter_bytes():  # not its lines, which also end at U+2028 inside a string
-                    *lines, rest = (rest + piece).split(b"\n")
-                    for line in lines:
-                        yield json.loads(line)
+                async for piece in response.aiter_bytes():
+                    yield piece
 
     def _request(self, client: httpx.Client | httpx.AsyncClient, path: str, body: object) -> httpx.Request:
         if body is None:
             return client.build_request("GET", self.url + path)
+        if isinstance(body, Upload):
+            return client.build_request("POST", self.url + path, data=body.fields, files={"file": body.file})
         headers = {"Content-Type": "application/json"}
         return client.build_request("POST", self.url + path, content=json.dumps(body), headers=headers)
 

@@ -13,7 +13,7 @@ from urllib.parse import quote
 
 from ovms_py.cli import one_model, translate
 from ovms_py.cli.remote import NoServer, Refusal, Remote
-from ovms_py.cli.verbs import names, prompts, servers, syntax
+from ovms_py.cli.verbs import names, prompts, servers, speech, syntax
 from ovms_py.cli.verbs.chat import Chat, converse
 from ovms_py.errors import SetupError
 from ovms_py.model_files.layout import language_graph
@@ -22,31 +22,49 @@ from ovms_py.repository.versions import current_version
 
 logger = logging.getLogger(__name__)
 
+# By the mode that /v1/models tells.
+_HEARS, _SPEAKS = "audio_transcription", "audio_speech"
+_SPEECH = {_HEARS: speech.transcribe, _SPEAKS: speech.speak}
+_SPEECH_FLAGS = {"translate": {_HEARS}, "voice": {_SPEAKS}, "speed": {_SPEAKS}}
+_SPEECH_FLAGS |= {flag: {_HEARS, _SPEAKS} for flag in ("output", "format", "language")}
+
 
 def run(given: Namespace) -> None:
     tools = prompts.read_tools(given.tools) if given.tools else []
+    if not given.prompt:
+        prompts.require_input()
+    with _served(given) as (server, name):
+        about = _describe(server, name)
+        for flag, modes in _SPEECH_FLAGS.items():
+            if getattr(given, flag) is not None and about["mode"] not in modes:
+                raise SetupError(f"--{flag} is not for a model such as {name}. `ovms-py run --help` explains it.")
+        try:
+            if about["mode"] in _SPEECH:
+                _SPEECH[about["mode"]](server, name, given)
+            else:
+                _answer(server, name, given, about, tools)
+        except BrokenPipeError:  # its reader has seen enough, as `head` does
+            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+
+
+def _answer(server: Remote, name: str, given: Namespace, about: Any, tools: list[Any]) -> None:
     typed, piped = prompts.typed_text(given.prompt), prompts.piped_text()
     if not typed and "\n" not in piped:  # a prompt, not a document, whose paths would be none of our business
         typed, piped = piped, ""
     is_chat = not (typed or piped).strip()
     if is_chat and not (sys.stdin and sys.stdin.isatty()):
-        raise SetupError("There is no prompt, and no terminal to chat in. Give the prompt after the model's name.")
-    with _served(given) as (server, name):
-        about = _describe(server, name)
-        if about["mode"] != "chat":
-            return _embed(server, name, about["mode"], "\n\n".join(filter(None, [piped, typed])))
-        takes_images = about["capabilities"]["image_input"]["supported"]
-        chat = Chat(server, name, takes_images, given.system, tools, given.think, not given.hidethinking, given.verbose)
-        if is_chat:
-            chat.load()
-            return converse(chat)
-        message = chat.message(typed)
-        message["content"] = "\n\n".join(filter(None, [piped, message["content"]]))
+        raise SetupError(prompts.NO_PROMPT)
+    if about["mode"] != "chat":
+        return _embed(server, name, about["mode"], "\n\n".join(filter(None, [piped, typed])))
+    takes_images = about["capabilities"]["image_input"]["supported"]
+    chat = Chat(server, name, takes_images, given.system, tools, given.think, not given.hidethinking, given.verbose)
+    if is_chat:
         chat.load()
-        try:
-            chat.send(message)
-        except BrokenPipeError:  # its reader has seen enough, as `head` does
-            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return converse(chat)
+    message = chat.message(typed)
+    message["content"] = "\n\n".join(filter(None, [piped, message["content"]]))
+    chat.load()
+    chat.send(message)
 
 
 @contextmanager

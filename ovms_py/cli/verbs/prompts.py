@@ -9,8 +9,9 @@ import re
 import sys
 from collections.abc import Sequence
 from contextlib import suppress
+from io import BufferedReader
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 from ovms_py.api import limits
 from ovms_py.errors import SetupError
@@ -20,6 +21,8 @@ from ovms_py.progress import human_size
 logger = logging.getLogger(__name__)
 
 Message = dict[str, Any]  # as Ollama's chat takes it
+
+NO_PROMPT = "There is no prompt, and no terminal to chat in. Give the prompt after the model's name."
 
 _SUFFIX = r"\.(?:png|jpe?g|webp|gif|bmp|avif|tiff?|heic)"
 # A terminal writes the path of a dropped file in quotes, or with a backslash before each space.
@@ -32,9 +35,19 @@ _EXPLICIT_PATH = re.compile(r"(\.{0,2}|~|[A-Za-z]:)[/\\]")
 _LARGEST_IMAGE = limits.IMAGE_BYTES * 3 // 4  # before base64
 
 
+def is_piped() -> bool:
+    return sys.stdin is not None and not sys.stdin.isatty()
+
+
+def require_input() -> None:
+    """Without a prompt. It takes nothing from a pipe, which may hold text or a recording."""
+    if sys.stdin is None or (is_piped() and not cast(BufferedReader, sys.stdin.buffer).peek(1)):
+        raise SetupError(NO_PROMPT)
+
+
 def piped_text() -> str:
     """Empty if the input is a terminal."""
-    if sys.stdin is None or sys.stdin.isatty():
+    if not is_piped():
         return ""
     data = sys.stdin.buffer.read(limits.BODY_BYTES + 1)
     if len(data) > limits.BODY_BYTES:

@@ -23,6 +23,7 @@ examples:
   ovms-py run granite-4.0-350m "Why is ice slippery?"
   git diff | ovms-py run granite-4.0-350m "Write a commit message"
   ovms-py run SmolVLM-256M-Instruct "What is in ./photo.jpg?"
+  ovms-py run openai/whisper-base talk.mp3   print what is said
   ovms-py serve                              for apps: http://127.0.0.1:8000/v1
 
 Models are kept in {repository}.
@@ -68,10 +69,17 @@ _VERBS = {
             "--think": {**flags.SWITCH, "help": "turn reasoning on or off (default: as the model likes)"},
             "--hidethinking": {"action": "store_true", "help": "do not show the reasoning"},
             "--verbose": {"action": "store_true", "help": "show each reply's tokens and speed"},
+            "--output": {"type": values.path, "metavar": "FILE", "help": "where a speech model's result goes"},
+            "--format": {"metavar": "NAME", "help": "its format, such as srt or mp3 (default: as FILE ends)"},
+            "--language": {"metavar": "CODE", "help": "the language that a speech model hears or speaks"},
+            "--translate": {"action": "store_true", "default": None, "help": "transcribe into English"},
+            "--voice": {"metavar": "NAME", "help": "the voice to speak in"},
+            "--speed": {"type": float, "metavar": "X", "help": "how fast to speak (default: 1)"},
         },
         shown=("target_device", "weight-format", "max_context", *_REPOSITORY, "rest_port"),
         others=(*_PULLING, *_MODEL, *_REPLIES, *_ADDRESS, "chat_template"),
-        note="Piped input comes before PROMPT. If a server at --rest_port has the model, it answers. "
+        note="Piped input comes before PROMPT. Whisper takes recordings in place of PROMPT, and Kokoro speaks it. "
+        "If a server at --rest_port has the model, it answers. "
         "The other flags for pulling and for a model work too: `ovms-py --help` lists them.",
     ),
     "serve": _Verb(
