@@ -15,7 +15,7 @@ from ovms_py.engine.genai.kv_cache import KvCache
 from ovms_py.engine.genai.load_plan import FLOAT32, PULL_AGAIN, BatchingPlan, Draft, LoadPlan, rewrite_store
 from ovms_py.engine.genai.npu import NpuPlan, plan_npu
 from ovms_py.engine.genai.restrictions import restricted
-from ovms_py.engine.genai.rewrites import int8_activations, logits_hook, snake
+from ovms_py.engine.genai.rewrites import int8_activations, logits_hook, snake, whisper_padding
 from ovms_py.engine.genai.rewrites.store import Rewrite
 from ovms_py.engine.genai.speculation.proposer import LONGEST_DRAFT
 from ovms_py.engine.genai.vision import encoder_hook
@@ -112,9 +112,20 @@ class _Planner:
         for name in ("prompt_lookup", "logits_hook"):  # `serve` gives its flags to every model
             self._properties.pop(name, None)
         self._properties = configs.plugin_properties(self._properties)
-        rewrites = self._choose_for_synthesis() if self._settings.kind.audio == "output" else ()
+        speaks = self._settings.kind.audio == "output"
+        rewrites = self._choose_for_synthesis() if speaks else self._choose_for_transcription()
         limits = Limits(self._device, "speech", gpu_bytes=devices.discrete_memory(self._device))
         return LoadPlan(self._load, self._device, self._properties, limits, tuple(self._decisions), rewrites=rewrites)
+
+    def _choose_for_transcription(self) -> tuple[Rewrite, ...]:
+        if self._device != "CPU":  # an NPU needs fixed shapes, and a GPU compiles anew for each
+            return ()
+        if devices.cpu_integers() is devices.Integers.VNNI:
+            self._choose_8_bit_activations()
+        if self._properties.get("EXECUTION_MODE_HINT") == "ACCURACY" or not whisper_padding.suits(self._folder):
+            return ()
+        self._choose("Graph", f"a copy, {whisper_padding.REWRITE.name}", whisper_padding.REWRITE.purpose)
+        return (whisper_padding.REWRITE,)
 
     def _choose_for_synthesis(self) -> tuple[Rewrite, ...]:
         is_speecht5 = describes_speecht5(self._folder.config)
@@ -284,10 +295,7 @@ class _Planner:
             self._choose("Arithmetic", "in float32, which prefills more slowly", fault, overrules_user=True)
         integers, draft = devices.cpu_integers(), self._draft_settings
         if integers is devices.Integers.VNNI:
-            if not self._properties.keys() & _ARITHMETIC and (group := self._activation_group()):
-                self._properties |= {"INFERENCE_PRECISION_HINT": "f32", "DYNAMIC_QUANTIZATION_GROUP_SIZE": group}
-                reason = "with VNNI and no AMX that is fastest, and OpenVINO has it only in f32"
-                self._choose("Arithmetic", f"8-bit activations, in groups of {group}", reason)
+            self._choose_8_bit_activations()
             # A draft model gets the same properties, and only the CPU knows this one.
             suits = self._folder.weights_bytes >= _LEAST_SHARED_BYTES and (not draft or draft.device in (None, "CPU"))
             if suits and "TBB_PARTITIONER" not in self._properties:
@@ -300,6 +308,12 @@ class _Planner:
             if is_wanted and (store.has([*rewrites, rewrite]) or int8_activations.suits_folder(self._folder)):
                 rewrites.append(rewrite)
                 self._choose("Arithmetic", f"a copy, {rewrite.name}", rewrite.purpose)
+
+    def _choose_8_bit_activations(self) -> None:
+        if not self._properties.keys() & _ARITHMETIC and (group := self._activation_group()):
+            self._properties |= {"INFERENCE_PRECISION_HINT": "f32", "DYNAMIC_QUANTIZATION_GROUP_SIZE": group}
+            reason = "with VNNI and no AMX that is fastest, and OpenVINO has it only in f32"
+            self._choose("Arithmetic", f"8-bit activations, in groups of {group}", reason)
 
     def _activation_group(self) -> int | None:
         """One that spans two groups of weights makes OpenVINO fall back on floats, at under half the speed."""
