@@ -210,11 +210,6 @@ def cpu_integers() -> Integers:
     return classify_kernel(" ".join(kernels), result.max() / (_CHANNELS * _BRIGHTEST * _WEIGHT * 0.5))
 
 
-def cpu_kind() -> str:
-    """What the result of a trial on the CPU holds for."""
-    return f"{full_name('CPU')}, {cpu_integers().name}"
-
-
 def classify_kernel(kernel: str, share: float) -> Integers:
     """`share` is how much of the largest possible sum the kernel got. Sums of 16 bits clip at about half."""
     kernel = kernel.lower()

@@ -26,7 +26,6 @@ from ovms_py.model_files.folder import ModelFolder
 from ovms_py.settings import SchedulerSettings
 
 PULL_AGAIN = "A new export may mend that: pull it again with --overwrite_models"
-FLOAT32 = {"INFERENCE_PRECISION_HINT": "f32", "DYNAMIC_QUANTIZATION_GROUP_SIZE": 0}  # activations are not rounded
 
 
 @dataclass(frozen=True)
@@ -65,7 +64,6 @@ class LoadPlan:
     draft: Draft | None = None
     batching: BatchingPlan | None = None
     npu: NpuPlan | None = None
-    checks_rounding: bool = False  # whether its arithmetic stands only if the model is seen to bear it
 
     def graph_folder(self, *further: Rewrite) -> Path:
         """What the engine is to load: the model, or its rewritten copy, which this makes if need be."""

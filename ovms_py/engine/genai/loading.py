@@ -9,7 +9,6 @@ from typing import Protocol
 from ovms_py.engine.genai import compile_cache, devices
 from ovms_py.engine.genai.batching.loop import Batching
 from ovms_py.engine.genai.device_check import DeviceCheck, Runs
-from ovms_py.engine.genai.gguf.rounding import RoundingCheck
 from ovms_py.engine.genai.gguf.store import with_conversions
 from ovms_py.engine.genai.load_plan import LoadPlan
 from ovms_py.engine.genai.planner import Findings, plan_load
@@ -48,10 +47,8 @@ _UNBATCHED: dict[Kind, Callable[[LoadPlan], Backend]] = {
 def expected_plan(load: Load) -> LoadPlan:
     """As far as it is known without loading the weights, which includes the verdicts of earlier checks at load."""
     plan = plan_load(load := with_conversions(load, makes_them=False))
-    if (findings := Findings(rounding_fault=RoundingCheck(plan).fault)).rounding_fault:
-        plan = plan_load(load, findings)
     if fault := plan.batching and BatchingCheck(plan).fault:
-        plan = plan_load(load, replace(findings, batching_fault=fault))
+        plan = plan_load(load, Findings(batching_fault=fault))
     if (fault := DeviceCheck(plan).fault) and load.settings.device:
         raise SetupError(fault)
     return expected_plan(replace(load, device_fault=fault)) if fault else plan
@@ -76,9 +73,6 @@ def load_backend(load: Load, announce: Callable[[Trying], None] = lambda _: None
 def _try(plan: LoadPlan, findings: Findings, check: DeviceCheck) -> Backend | Findings:
     if check.fault:
         raise SetupError(check.fault)
-    (rounding := RoundingCheck(plan)).run()
-    if rounding.fault:
-        return replace(findings, rounding_fault=rounding.fault)
     if plan.batching and (fault := BatchingCheck(plan).fault):
         return replace(findings, batching_fault=fault)
     if cache := plan.properties.get("CACHE_DIR"):
@@ -124,7 +118,7 @@ def _try_batching(plan: LoadPlan, findings: Findings) -> Batching | Findings:
 def _passes(plan: LoadPlan, name: str, trial: Callable[[], bool]) -> bool:
     """A pass is kept for this plan on this CPU, as a folder may move to another. A failure may not last."""
     file = ResultFile(plan, f"{name}-{_TRIALS_VERSION}")
-    passed = Verdict(True, devices.cpu_kind())
+    passed = Verdict(True, f"{devices.full_name('CPU')}, {devices.cpu_integers().name}")
     if passed in file.read(Verdict):
         return True
     if has_passed := trial():

@@ -8,11 +8,10 @@ from pathlib import Path
 
 from ovms_py.engine.genai import compile_cache, configs, devices, kv_cache, vocabulary
 from ovms_py.engine.genai.batching.negative_ids import SALTED_TOKENS
-from ovms_py.engine.genai.gguf.store import Converted
 from ovms_py.engine.genai.guards import at_admission, at_load
 from ovms_py.engine.genai.guards.at_load import BatchingSetup, Decision
 from ovms_py.engine.genai.kv_cache import KvCache
-from ovms_py.engine.genai.load_plan import FLOAT32, PULL_AGAIN, BatchingPlan, Draft, LoadPlan, rewrite_store
+from ovms_py.engine.genai.load_plan import PULL_AGAIN, BatchingPlan, Draft, LoadPlan, rewrite_store
 from ovms_py.engine.genai.npu import NpuPlan, plan_npu
 from ovms_py.engine.genai.restrictions import restricted
 from ovms_py.engine.genai.rewrites import int8_activations, logits_hook, snake, whisper_padding
@@ -42,7 +41,6 @@ class Findings:
     batching_fault: str | None = None
     misreads_negative_ids: bool = False
     hook_fault: str | None = None
-    rounding_fault: str | None = None
 
 
 def plan_load(load: Load, findings: Findings | None = None) -> LoadPlan:
@@ -157,7 +155,6 @@ class _Planner:
         if self._makes_tokenizers():
             rewrites.insert(0, _VOCABULARY)
             self._choose("Tokenizer", f"a copy, {_VOCABULARY.name}", _VOCABULARY.purpose)
-        is_our_choice = self._device == "CPU" and not self._properties.keys() & _ARITHMETIC
         self._choose_arithmetic(rewrites)
         batching = self._batching(setup, prompt_form, is_overridden=lookup is not None) if batches else None
         why_no_hook = self._choose_hook(batching, is_wanted=wants_hook)
@@ -188,7 +185,6 @@ class _Planner:
             draft,
             batching,
             npu,
-            is_our_choice and isinstance(self._folder, Converted) and not self._findings.rounding_fault,
         )
 
     def _choose(self, topic: str, value: str, reason: str, *, overrules_user: bool = False) -> None:
@@ -290,9 +286,6 @@ class _Planner:
     def _choose_arithmetic(self, rewrites: list[Rewrite]) -> None:
         if self._device != "CPU":
             return
-        if fault := self._findings.rounding_fault:
-            self._properties |= FLOAT32
-            self._choose("Arithmetic", "in float32, which prefills more slowly", fault, overrules_user=True)
         integers, draft = devices.cpu_integers(), self._draft_settings
         if integers is devices.Integers.VNNI:
             self._choose_8_bit_activations()

@@ -36,7 +36,7 @@ _SOURCE = "source.txt"  # the file's path, from the conversion's folder
 _SPARE_BYTES = 100_000_000  # for the tokenizer and the graph
 
 
-class Converted(ModelFolder):
+class _Converted(ModelFolder):
     @cached_property
     def digest(self) -> str:
         """Its name stands for its content, which need not be read again."""
@@ -153,7 +153,7 @@ def _name(model: ModelFolder) -> str:
 def _existing(model: ModelFolder, cache_dir: str | None) -> ModelFolder | None:
     for home in _homes(model, cache_dir):
         with suppress(SetupError, OSError):
-            (found := Converted(home / _name(model))).check(needs_detokenizer=True)
+            (found := _Converted(home / _name(model))).check(needs_detokenizer=True)
             return found
     return None
 
@@ -183,7 +183,7 @@ def _make(model: ModelFolder, graph: openvino.Model, weights: Weights, home: Pat
     finally:
         discard(partial)
     logger.info("Converted %s in %.0f s, into %s", model.path.name, time.monotonic() - started, target)
-    return Converted(target)
+    return _Converted(target)
 
 
 def _discard_outdated(home: Path, file: Path) -> None:
