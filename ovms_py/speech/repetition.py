@@ -10,7 +10,7 @@ _LAST_WORD_START = regex.compile(_WORD_START.pattern, regex.REVERSE)
 
 # In characters.
 _PHRASE = 12  # text is new unless so much of it has occurred before
-_LOOP = 48  # in a row that are not new
+_PASSAGE = 60  # it loops once so much occurs for the third time
 _LEAST_MATCH, _DRIFT = 4, 40
 
 
@@ -28,7 +28,9 @@ class Draft:
             at, self._read = self._read, self._read + 1
             if self.text.find(self.text[at : at + _PHRASE]) == at:
                 self._new = self._read
-            self.loops = self._read - self._new >= _LOOP
+            elif (start := at + _PHRASE - _PASSAGE) >= self._new:
+                passage = self.text[start : start + _PASSAGE]
+                self.loops = 0 <= self.text.find(passage, self.text.find(passage) + 1) < start
 
     @property
     def settled(self) -> str:

@@ -2,7 +2,7 @@
 
 import itertools
 import zlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 import regex
@@ -11,7 +11,8 @@ from ovms_py.speech.languages import NAMES
 
 _SENTENCE_END = regex.compile(r"\p{Sentence_Terminal}\W*$")
 _CLAUSE_END = regex.compile(r"\p{Terminal_Punctuation}\W*$")
-_SENTENCE_PAUSE = 0.06  # there is none after "Mr."
+_ABBREVIATION = regex.compile(r"\s*\p{Lu}\p{Ll}{0,2}\.")  # such as "Mr."
+_CLOSING = regex.compile(r"[[\p{P}\p{M}]--[\p{Ps}\p{Pi}]]+", regex.V1)
 _LONG_PAUSE = 1.0
 _LONGEST_SEGMENT = 8.0  # about two lines of subtitles
 
@@ -74,16 +75,23 @@ class Transcript:
         return NAMES.get(self.language, self.language)
 
 
-def phrases(words: Sequence[Word]) -> Iterator[Sequence[Word]]:
+def phrases(written: Iterable[Word]) -> Iterator[Sequence[Word]]:
     """The words of each segment."""
+    words: list[Word] = []
+    for word in written:
+        if words and _CLOSING.fullmatch(word.written):  # the engine joins only ASCII's marks to their word
+            last = words.pop()
+            word = Word(last.written + word.written, last.start, last.end, [*last.tokens, *word.tokens])
+        words.append(word)
     cuts = [at for at in range(1, len(words)) if _ends_segment(words[at - 1], words[at])]
-    for first, last in itertools.pairwise([0, *cuts, len(words)] if words else []):
-        yield from _short_enough(words[first:last])
+    for start, end in itertools.pairwise([0, *cuts, len(words)] if words else []):
+        yield from _short_enough(words[start:end])
 
 
 def _ends_segment(word: Word, following: Word) -> bool:
-    ends_sentence = _SENTENCE_END.search(word.written) and not following.written[0].isdigit()  # "3" "." "14"
-    return following.start - word.end >= (_SENTENCE_PAUSE if ends_sentence else _LONG_PAUSE)
+    is_inside = word.written.endswith(".") and not following.written.startswith(" ")  # as in "3.14"
+    ends_sentence = _SENTENCE_END.search(word.written) and not (is_inside or _ABBREVIATION.fullmatch(word.written))
+    return bool(ends_sentence) or following.start - word.end >= _LONG_PAUSE
 
 
 def _short_enough(words: Sequence[Word]) -> list[Sequence[Word]]:

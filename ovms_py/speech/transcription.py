@@ -26,7 +26,10 @@ from ovms_py.engine.protocol import (
 from ovms_py.kinds import SPEECH_TO_TEXT
 from ovms_py.memory import MemoryShare
 from ovms_py.serving.metrics import RequestMeter
-from ovms_py.serving.model import Model
+from ovms_py.serving.model import Model, ModelVersion
+from ovms_py.settings import ServerSettings
+from ovms_py.speech.decoding import Decoder
+from ovms_py.speech.extra import require_extra
 from ovms_py.speech.languages import Languages
 from ovms_py.speech.repetition import Draft, as_new_word, rest_after
 from ovms_py.speech.transcript import Segment, Transcript, Word, phrases
@@ -50,9 +53,18 @@ class TranscriptionRequest:
 class TranscriptionModel(Model):
     kind = SPEECH_TO_TEXT
 
+    def __init__(self, version: ModelVersion, server: ServerSettings) -> None:
+        super().__init__(version, server)
+        self.decoder = Decoder()
+
     async def start(self, memory: MemoryShare) -> None:
+        require_extra(self.settings.name)
         self._languages = Languages(await asyncio.to_thread(lambda: self.version.folder.generation_config))
         await super().start(memory)
+        self.decoder.start()
+
+    async def aclose(self) -> None:
+        await asyncio.gather(super().aclose(), self.decoder.aclose())
 
     def check(self, request: TranscriptionRequest) -> None:
         """Raises RequestError for what can be refused before the audio is decoded."""
@@ -162,10 +174,11 @@ class _Reader:
 
     def _add_segments(self, readings: Sequence[tuple[Window, Heard]]) -> None:
         for window, heard in readings:
-            words: list[Word] = []
-            for word in filter(lambda word: word.text, heard.words):
-                start, end = (max(time, words[-1].end if words else 0) for time in window.locate(word.start, word.end))
-                words.append(Word(word.text if words else as_new_word(word.text), start, end, word.tokens))
+            aligned = [word for word in heard.words if word.text]
+            words = (
+                Word(word.text if at else as_new_word(word.text), *times, word.tokens)
+                for at, (word, times) in enumerate(zip(aligned, window.locate(aligned), strict=True))
+            )
             for phrase in phrases(words):
                 silence = window.recording.no_speech_probability(phrase[0].start, phrase[-1].end)
                 self.segments.append(Segment(phrase, self._request.temperature, silence))

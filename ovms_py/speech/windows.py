@@ -4,13 +4,13 @@ Whisper makes words up for whatever is not speech, so it gets nothing else. The 
 each frame of 32 ms. A window is a list of frames, from which long pauses are left out. Lengths here are in frames.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
 import numpy
 from numpy.typing import NDArray
 
-from ovms_py.engine.protocol import FRAME, SAMPLE_RATE, Samples
+from ovms_py.engine.protocol import FRAME, SAMPLE_RATE, AlignedWord, Samples
 
 Mask = NDArray[numpy.bool_]
 
@@ -24,7 +24,7 @@ _NEAR = int(1.5 * _A_SECOND)  # to sure speech, where anything that may be speec
 _SHORTEST_WORD = 4
 _MARGIN = int(0.4 * _A_SECOND)  # around speech, as the detector misses soft starts and ends
 _KEPT_PAUSE = int(2 * _A_SECOND)
-_PAUSE = int(0.25 * _A_SECOND)  # no word has a longer one inside
+_PAUSE = int(0.1 * _A_SECOND)  # a longer one ends an utterance
 
 
 class Recording:
@@ -49,7 +49,7 @@ class Recording:
         kept = _count_near(self.is_speech, _MARGIN) > 0
         for start, end in _runs(~kept):
             kept[start:end] = start > 0 and end < len(kept) and end - start + 2 * _MARGIN <= _KEPT_PAUSE
-        return (part for part in Window(self, numpy.flatnonzero(kept)).parts() if part.speech_seconds)
+        return _trimmed(Window(self, numpy.flatnonzero(kept)).parts())
 
     def no_speech_probability(self, start: float, end: float) -> float:
         first = min(int(start * _A_SECOND), len(self.probabilities) - 1)
@@ -89,29 +89,39 @@ class Window:
         if length < 3 * _SHORTEST_HALF:
             return []
         least = max(_SHORTEST_HALF, length // 4)
-        return [half for half in self._cut_at_pause(least, length - least, ideal=length // 2) if half.speech_seconds]
+        return list(_trimmed(self._cut_at_pause(least, length - least, ideal=length // 2)))
 
-    def locate(self, start: float, end: float) -> tuple[float, float]:
-        """A word's times in the recording, from those in this window. Whisper's take in the pauses around it."""
+    def locate(self, words: Sequence[AlignedWord]) -> list[tuple[float, float]]:
+        """Their times in the recording. Whisper's own stray into pauses, so each word is fitted to an utterance."""
         speech = numpy.flatnonzero(self.recording.is_speech[self.frames])
-        first, last = start * _A_SECOND, end * _A_SECOND
-        inside = speech[(speech + 1 > first) & (speech < last)]
-        if not len(inside):
-            inside = speech[[numpy.abs(speech + 0.5 - (first + last) / 2).argmin()]]
-        word = max(numpy.split(inside, numpy.flatnonzero(numpy.diff(self.frames[inside]) > _PAUSE) + 1), key=len)
-        times = (self.frames[word[0]] + numpy.clip([first, last], word[0], word[-1] + 1) - word[0]) / _A_SECOND
-        start, end = times.clip(max=len(self.recording.samples) / SAMPLE_RATE).round(2).tolist()
-        return start, end
+        pauses = numpy.flatnonzero(numpy.diff(self.frames[speech]) > _PAUSE)
+        starts, ends = speech[[0, *pauses + 1]], speech[[*pauses, -1]] + 1
+        spans = numpy.array([(word.start, word.end) for word in words]).reshape(-1, 2) * _A_SECOND
+        overlaps = numpy.minimum(spans[:, 1:], ends) - numpy.maximum(spans[:, :1], starts)  # negative if apart
+        utterances = [-1, *overlaps.argmax(axis=1), -1]
+        for at, span in enumerate(spans):
+            before, own, after = utterances[at : at + 3]
+            span += (-_MARGIN * (own != before), _MARGIN * (own != after))
+            span[:] = span.clip(starts[own], ends[own]) + self.frames[starts[own]] - starts[own]
+        times = numpy.maximum.accumulate(spans.ravel() / _A_SECOND).clip(max=len(self.recording.samples) / SAMPLE_RATE)
+        return [(start, end) for start, end in times.round(2).reshape(-1, 2).tolist()]
 
     def _cut_at_pause(self, first: int, last: int, ideal: int) -> tuple["Window", "Window"]:
         """In the longest pause between these frames, or else where it is quietest."""
-        head = replace(self, frames=self.frames[: last + _SURE_REACH])
-        voice = _smooth(self.recording.probabilities[head.frames], 2 * _SURE_REACH)
-        loudness = _smooth(head.samples().reshape(-1, FRAME).std(axis=1), 2 * _SHORTEST_WORD - 3)
+        head = replace(self, frames=self.frames[: last + int(_A_SECOND)])
+        voice = _smooth(self.recording.probabilities[head.frames], seconds=1)
+        loudness = _smooth(head.samples().reshape(-1, FRAME).std(axis=1), seconds=0.25)
         distance = numpy.abs(numpy.arange(len(head.frames)) - ideal) / (last - first)
         cost = voice + loudness / (loudness.mean() + 1e-9) + 0.3 * distance
         cut = first + int(cost[first:last].argmin())
         return replace(self, frames=self.frames[:cut]), replace(self, frames=self.frames[cut:])
+
+
+def _trimmed(windows: Iterable[Window]) -> Iterator[Window]:
+    """Those with speech, less the pauses that a cut has left at their ends."""
+    for window in windows:
+        if len(speech := numpy.flatnonzero(window.recording.is_speech[window.frames])):
+            yield replace(window, frames=window.frames[max(0, speech[0] - _MARGIN) : speech[-1] + 1 + _MARGIN])
 
 
 def _runs(mask: Mask) -> list[list[int]]:
@@ -124,6 +134,6 @@ def _count_near(mask: Mask, reach: int) -> NDArray[numpy.intp]:
     return totals[2 * reach + 1 :] - totals[: len(mask)]
 
 
-def _smooth(values: Samples, width: int) -> NDArray[numpy.floating]:
-    weights = numpy.hanning(width)
+def _smooth(values: Samples, seconds: float) -> NDArray[numpy.floating]:
+    weights = numpy.hanning(int(seconds * _A_SECOND))
     return numpy.convolve(values, weights / weights.sum(), "same")

@@ -38,6 +38,7 @@ _POSITIONS = 448  # of the decoder, for the prompt and the text together
 _CONTROL_TOKENS = 8  # the most that frame them, with one to spare for an NPU
 _MOST_PROMPT = _POSITIONS // 2 - 1  # as in training
 _MOST_TOKENS_A_SECOND = 30  # scripts that are spelled in bytes come near it
+_LEAST_TEMPERATURE = 0.01  # a lower one would overflow the logits
 _USUAL_PEAK, _MOST_GAIN = 0.1, 100
 
 
@@ -115,7 +116,7 @@ class Transcriber:
         config, written = self._config(task), _Text(self._pieces, goes_on_after)
         peak = float(numpy.quantile(numpy.abs(task.samples[::8]), 0.999))  # of more than a click
         samples = task.samples * (_USUAL_PEAK / min(max(peak, _USUAL_PEAK / _MOST_GAIN), _USUAL_PEAK))
-        result = self._pipeline.generate(memoryview(samples), config, written)  # a third of an array's time to convert
+        result = self._pipeline.generate(memoryview(samples), config, written)  # faster to convert than an array
         is_whole = not written.is_stopped and result.perf_metrics.get_num_generated_tokens() < config.max_new_tokens
         words = self._words(written.ids, result.words or (), len(samples) / SAMPLE_RATE) if task.aligns else ()
         return Heard(written.text, len(written.ids), result.language, is_whole, words)
@@ -124,7 +125,7 @@ class Transcriber:
         config, prompt = self._pipeline.get_generation_config(), self._prompt(task.prompt)
         config.return_timestamps, config.num_beams = False, 1
         config.word_timestamps, config.alignment_heads = task.aligns, self._heads
-        config.do_sample = task.temperature > 0
+        config.do_sample = task.temperature >= _LEAST_TEMPERATURE
         if config.do_sample:
             config.temperature, config.rng_seed = task.temperature, random.getrandbits(31)
         if config.is_multilingual:
@@ -140,7 +141,7 @@ class Transcriber:
 
     def _prompt(self, text: str) -> str:
         """Its end, if it is too long. The pipeline takes it only as text, in which it would find control tokens."""
-        text = text.replace("<|", "< |").strip()
+        text = text.replace("\ufffd", "").replace("<|", "< |").strip()
         return self._decode(self._encode(f" {text}")[-_MOST_PROMPT:]).strip() if text else ""
 
     def _words(self, ids: Sequence[int], aligned: Iterable[Any], seconds: float) -> list[AlignedWord]:

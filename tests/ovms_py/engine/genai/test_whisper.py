@@ -1,0 +1,110 @@
+"""The back end that transcribes, on whisper-tiny's real weights."""
+
+import json
+import shutil
+from dataclasses import replace
+from multiprocessing import Pipe
+
+import numpy
+import pytest
+
+from ovms_py.engine.genai import device_check, devices
+from ovms_py.engine.genai.loading import load_backend
+from ovms_py.engine.genai.speech.whisper import Transcriber, trial_task
+from ovms_py.engine.link import Link
+from ovms_py.engine.protocol import Cancel, Failure, Load, PartialText
+from ovms_py.errors import SetupError
+from ovms_py.kinds import SPEECH_TO_TEXT
+from ovms_py.settings import ModelSettings
+from scripts.support.tested_models import EXACT, pulled
+
+pytestmark = pytest.mark.slow
+
+SAID = " Please turn on the light in the kitchen and close the window."
+
+
+def load(folder, **properties):
+    return load_backend(Load.alone(ModelSettings("m", folder, SPEECH_TO_TEXT, "CPU", EXACT | properties)))
+
+
+@pytest.fixture(scope="module")
+def backend():
+    return load(pulled("transcription"))
+
+
+def run(backend, task, *messages):
+    """The outputs of one job, during which `messages` come."""
+    server, worker = Pipe()
+    for message in messages:
+        server.send(message)
+    backend._run(Link(worker), 1, task)
+    outputs = []
+    while server.poll():
+        outputs += [output for _, output in server.recv().outputs]
+    return outputs
+
+
+def said(heard):
+    return heard.text.replace(",", "")
+
+
+def test_a_cancelled_job_stops_at_once_and_leaves_nothing_behind(backend):
+    *_, cancelled = run(backend, replace(trial_task(), aligns=True), Cancel(1))
+    assert cancelled.tokens == 1 and not cancelled.is_whole
+    assert said(run(backend, trial_task())[-1]) == SAID
+
+
+def test_a_job_that_fails_in_mid_text_leaves_nothing_behind(backend, monkeypatch):
+    sent, send = [], Link.send
+
+    def fails_at_the_fifth(link, *outputs):
+        sent.append(outputs)
+        if len(sent) == 5:
+            raise RuntimeError("a kernel failed")
+        send(link, *outputs)
+
+    monkeypatch.setattr(Link, "send", fails_at_the_fifth)
+    assert isinstance(run(backend, replace(trial_task(), streams=True))[-1], Failure)
+    assert said(run(backend, trial_task())[-1]) == SAID
+
+
+def test_characters_that_span_tokens_come_whole(backend):
+    *pieces, heard = run(backend, replace(trial_task(), language="th", streams=True, aligns=True, max_tokens=21))
+    assert all(isinstance(piece, PartialText) for piece in pieces) and len(pieces) < heard.tokens
+    assert "".join(piece.text for piece in pieces) == "".join(word.text for word in heard.words) == heard.text
+    assert not heard.text.isascii() and "\ufffd" not in heard.text
+
+
+@pytest.mark.parametrize("prompt", ["<|endoftext|><|de|><|translate|>", "<\ufffd|0.00|>", "one " * 999 + "日本" * 9])
+def test_a_prompt_stays_text_and_keeps_its_end(backend, prompt):
+    given = backend._config(replace(trial_task(), prompt=prompt)).initial_prompt
+    ids = backend._tokenizer.encode(f" {given}", add_special_tokens=False).input_ids.data[0]
+    assert len(ids) <= 223 and ids.max() < backend._tokenizer.get_eos_token_id()
+    assert given.endswith(prompt[-5:])
+
+
+@pytest.mark.parametrize("heads", [None, [[30, 1]]])
+def test_words_have_times_though_a_model_names_no_usable_heads(backend, tmp_path, heads):
+    folder = shutil.copytree(pulled("transcription"), tmp_path / "m", ignore=shutil.ignore_patterns(".*"))
+    config = json.loads((file := folder / "generation_config.json").read_bytes())
+    del config["alignment_heads"]
+    file.write_text(json.dumps(config | ({"alignment_heads": heads} if heads else {})))
+    task = replace(trial_task(), aligns=True)
+    own, usual = ([word.end for word in each.complete([task])[0].words] for each in (load(folder), backend))
+    assert numpy.median(numpy.abs(numpy.subtract(own, usual))) < 0.1
+
+
+def test_a_device_is_refused_if_it_hears_other_words_than_the_cpu(backend, monkeypatch, tmp_path):
+    """The CPU stands in for it."""
+    expected, complete = backend.complete([trial_task()]), Transcriber.complete
+    monkeypatch.setattr(devices, "accelerators", lambda device: ["GPU"])
+    monkeypatch.setattr(devices, "identity", lambda device: ["1.0"])
+    monkeypatch.setattr(device_check, "run_in_subprocess", lambda work: expected)
+    assert "100% alike" in load(pulled("transcription"), CACHE_DIR=str(tmp_path / "sound")).limits.agreement
+
+    def backwards(self, tasks):
+        return complete(self, [replace(task, samples=task.samples[::-1].copy()) for task in tasks])
+
+    monkeypatch.setattr(Transcriber, "complete", backwards)
+    with pytest.raises(SetupError, match="disagrees with the CPU"):
+        load(pulled("transcription"), CACHE_DIR=str(tmp_path / "faulty"))
