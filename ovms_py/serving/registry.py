@@ -64,6 +64,9 @@ class Registry:
         await self._look_for(name)
         return await self._profiles.of(self._slot(name))
 
+    def settings_of(self, name: str) -> ModelSettings:
+        return self._slot(name).settings
+
     def running(self) -> list[Running]:
         return [report for name, slot in self.slots.items() if (report := running_of(slot, self.aliases(name)))]
 

@@ -1,8 +1,9 @@
 """Speech as OpenAI and OVMS serve it, and the lists of its models and voices as Open WebUI reads them."""
 
+import asyncio
 import base64
 from collections.abc import AsyncGenerator
-from contextlib import aclosing
+from contextlib import aclosing, suppress
 from typing import Literal
 
 from fastapi import Response
@@ -15,6 +16,10 @@ from ovms_py.api.http.streaming import SSE, EventStream, Framing
 from ovms_py.api.http.wire import JsonResponse
 from ovms_py.api.openai.audio.names import model_for, models_of
 from ovms_py.api.openai.errors import error_body
+from ovms_py.errors import SetupError
+from ovms_py.kinds import describes_speecht5
+from ovms_py.model_files.voices import Voices
+from ovms_py.serving.registry import Registry
 from ovms_py.speech.encoding import FORMATS, encode
 from ovms_py.speech.sentences import phrases
 from ovms_py.speech.synthesis import SpeechModel
@@ -122,7 +127,17 @@ async def audio_models(http: HttpRequest) -> Response:
 async def audio_voices(http: HttpRequest, model: str | None = None) -> Response:
     """A model's voices, and the one that stands for each of OpenAI's."""
     registry = registry_of(http)
-    async with registry.use(model_for(registry, model, SpeechModel.kind), SpeechModel) as speaker:
-        voices = speaker.voices
+    voices = await _voices(registry, model_for(registry, model, SpeechModel.kind))
     listed = [Voice(id=name, name=name, language=voices.language(name)) for name in voices.names]
     return JsonResponse(VoiceList(voices=listed, default=voices.default, aliases=voices.aliases))
+
+
+async def _voices(registry: Registry, name: str) -> Voices:
+    """Clients ask as they open, and a load might evict another model. So only a fault leads to one, which names it."""
+    folder, settings = (await registry.describe(name)).folder, registry.settings_of(name)
+    if settings.kind == SpeechModel.kind:
+        with suppress(SetupError):
+            is_kokoro = not describes_speecht5(folder.config)
+            return await asyncio.to_thread(Voices, folder.path, settings.voices, is_kokoro=is_kokoro)
+    async with registry.use(name, SpeechModel) as model:
+        return model.voices
