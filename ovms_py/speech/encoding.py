@@ -9,7 +9,8 @@ from fractions import Fraction
 from functools import partial
 
 import numpy as np
-from numpy.typing import NDArray
+
+from ovms_py.engine.protocol import Samples
 
 OUTPUT_RATE = 24_000  # OpenAI's. Raw pcm has no header to name another
 
@@ -64,7 +65,7 @@ class Encoder:
         assert isinstance(track, av.AudioStream)
         track.layout, track.bit_rate, self._track = "mono", chosen.bit_rate, track
 
-    def add(self, samples: NDArray[np.float32]) -> bytes:
+    def add(self, samples: Samples) -> bytes:
         import av
 
         frame = av.AudioFrame.from_ndarray(np.ascontiguousarray(samples)[None], "flt", "mono")
@@ -83,18 +84,19 @@ class Encoder:
 
 
 async def encode(
-    pieces: AsyncIterator[NDArray[np.float32]], format: str, rate: int, *, is_whole: bool = False
+    pieces: AsyncIterator[Samples], format: str, rate: int, *, is_whole: bool = False
 ) -> AsyncGenerator[bytes, None]:
     """`Encoder`, off the event loop. It starts once the first piece is there, so a waiting request holds no thread."""
     # A thread of its own keeps the steps in order: a cancelled one goes on running, and `close` must come after it.
-    thread, encoder = ThreadPoolExecutor(1, "audio-encoding"), None
-    run = partial(asyncio.get_running_loop().run_in_executor, thread)
+    thread, run = ThreadPoolExecutor(1, "audio-encoding"), asyncio.get_running_loop().run_in_executor
+    encoder: Encoder | None = None
     try:
         async for samples in pieces:
-            encoder = encoder or await run(partial(Encoder, format, rate, is_whole=is_whole))
-            if written := await run(encoder.add, samples):
+            if encoder is None:
+                encoder = await run(thread, partial(Encoder, format, rate, is_whole=is_whole))
+            if written := await run(thread, encoder.add, samples):
                 yield written
-        if encoder and (written := await run(encoder.finish)):
+        if encoder and (written := await run(thread, encoder.finish)):
             yield written
     finally:
         if encoder:

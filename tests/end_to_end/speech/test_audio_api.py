@@ -1,6 +1,5 @@
 """The audio routes, through the clients that people use."""
 
-import asyncio
 import base64
 import io
 import json
@@ -10,9 +9,8 @@ import wave
 import openai
 import pytest
 
-from ovms_py.speech.decoding import decode
 from scripts.support.speech import KOKORO, WHISPER, spoken, wav
-from tests.ovms_py.speech.audio_files import recorded, silent_flac
+from tests.ovms_py.speech.audio_files import decoded, recorded, silent_flac
 
 pytestmark = pytest.mark.slow
 
@@ -129,7 +127,7 @@ def test_events_carry_a_file_at_the_speed_that_was_asked_for(audio):
     events = ask(response_format="opus", stream_format="sse", speed=2).decode()
     *deltas, done = map(json.loads, re.findall("^data: (.*)", events, re.MULTILINE))
     assert {event["type"] for event in deltas} == {"speech.audio.delta"} and done["type"] == "speech.audio.done"
-    fast = asyncio.run(decode(io.BytesIO(b"".join(base64.b64decode(event["audio"]) for event in deltas))))
+    fast = decoded(b"".join(base64.b64decode(event["audio"]) for event in deltas))
     pcm = ask(response_format="pcm", extra_body={"stream": False})
     assert (len(fast) / 16_000) / (len(pcm) / 48_000) == pytest.approx(0.5, abs=0.12)
 

@@ -7,6 +7,8 @@ from fractions import Fraction
 import av
 import numpy as np
 
+from ovms_py.speech.audio_file import read_samples
+
 # The container, the codec, the rate, the channels and the container's options. `live` cannot go back to its header.
 RECORDERS = {
     "wav": ("wav", "pcm_s16le", 44_100, "stereo", {}),
@@ -38,6 +40,10 @@ def tone(seconds=1.0, rate=16_000, pitch=440):
 
 def pitch_of(samples, rate=16_000):
     return np.abs(np.fft.rfft(samples)).argmax() * rate / len(samples)
+
+
+def decoded(data):
+    return np.frombuffer(b"".join(read_samples(io.BytesIO(data), max_hours=4)), np.float32)
 
 
 def recorded(samples, recorder, *, has_video=False):
@@ -78,3 +84,15 @@ def silent_flac(hours):
             output.mux(track.encode(frame))
         output.mux(track.encode(None))
     return file.getvalue()
+
+
+def overstated_m4a():
+    """Two kilobytes, whose tables list 80 million packets."""
+    data, count = bytearray(recorded(tone(0.1), "m4a, index last")), 80_000_000
+    for box, skipped, values in (
+        (b"stsz", 8, (6, count)),
+        (b"stsc", 12, (1, count, 1)),
+        (b"stts", 8, (1, count, 1024)),
+    ):
+        struct.pack_into(f">{len(values)}I", data, data.rindex(box) + skipped, *values)
+    return bytes(data)

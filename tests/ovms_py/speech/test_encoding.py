@@ -5,9 +5,8 @@ import wave
 import numpy as np
 import pytest
 
-from ovms_py.speech.decoding import decode
 from ovms_py.speech.encoding import FORMATS, encode
-from tests.ovms_py.speech.audio_files import pitch_of, tone
+from tests.ovms_py.speech.audio_files import decoded, pitch_of, tone
 
 
 def encoded(format, rate=24_000, **options):
@@ -28,15 +27,11 @@ def encoded(format, rate=24_000, **options):
     return parts
 
 
-def heard(data):
-    return asyncio.run(decode(io.BytesIO(data)))
-
-
 @pytest.mark.parametrize("rate", [16_000, 24_000])
 @pytest.mark.parametrize("format", sorted(FORMATS.keys() - {"pcm"}))
 def test_a_sentence_can_be_played_before_the_next_is_made_and_all_are_one_file(format, rate):
     parts = encoded(format, rate)
-    first, whole = heard(parts[0]), heard(b"".join(parts))
+    first, whole = decoded(parts[0]), decoded(b"".join(parts))
     assert len(first) > 0.8 * 16_000 and len(whole) / 16_000 == pytest.approx(2.04, abs=0.05)
     assert [pitch_of(half) for half in (first, whole[-14_000:])] == pytest.approx([440, 660], abs=2)
 

@@ -3,11 +3,11 @@
 import io
 
 import numpy as np
-from numpy.typing import NDArray
 
 from ovms_py.api import limits
+from ovms_py.engine.protocol import Samples
 from ovms_py.errors import Overloaded
-from ovms_py.speech.decoding import MAX_SAMPLES, decode
+from ovms_py.speech.decoding import MAX_SAMPLES, Decoder
 
 _sizes: dict["Recording", int] = {}
 
@@ -23,14 +23,15 @@ class Recording:
         self._hold(self._file.tell() + len(data))
         self._file.write(data)
 
-    async def samples(self) -> NDArray[np.float32]:
+    async def samples(self, decoder: Decoder) -> Samples:
         file_size = self._file.tell()
-        samples = await decode(self._file, lambda size: self._hold(file_size + size))
+        samples = await decoder.decode(self._file, lambda size: self._hold(file_size + size))
+        self._file.close()
         _sizes[self] = samples.nbytes
         return samples
 
     def close(self) -> None:
-        self._file.truncate(0)
+        self._file.close()
         _sizes.pop(self, None)
 
     def _hold(self, size: int) -> None:

@@ -7,10 +7,8 @@ from collections.abc import AsyncIterator
 from contextlib import aclosing, asynccontextmanager, suppress
 from typing import Annotated, Any, Literal
 
-import numpy as np
 from fastapi import Depends, Response
 from fastapi.responses import PlainTextResponse
-from numpy.typing import NDArray
 from pydantic import Field, field_validator
 
 from ovms_py.api.fields import Name, refuse
@@ -23,12 +21,15 @@ from ovms_py.api.openai.audio.names import model_for
 from ovms_py.api.openai.audio.recording import Recording
 from ovms_py.api.openai.audio.subtitles import srt, vtt
 from ovms_py.api.openai.errors import error_body
+from ovms_py.engine.protocol import Samples
 from ovms_py.errors import invalid
+from ovms_py.speech.decoding import Decoder
 from ovms_py.speech.transcript import Segment, Transcript
 from ovms_py.speech.transcription import TranscriptionModel, TranscriptionRequest
 
 router = json_router()
 
+_DECODER = Decoder()
 _AUDIO_TOKENS_A_SECOND = 50  # what Whisper's encoder gives its decoder
 NoSpeakers = Annotated[None, refuse("Whisper does not tell speakers apart")]
 
@@ -103,10 +104,10 @@ async def _respond(http: HttpRequest, recording: Recording, *, translate: bool) 
     registry, request = registry_of(http), form.request(translate=translate)
 
     @asynccontextmanager
-    async def prepared() -> AsyncIterator[tuple[TranscriptionModel, NDArray[np.float32]]]:
+    async def prepared() -> AsyncIterator[tuple[TranscriptionModel, Samples]]:
         async with registry.use(model_for(registry, form.model, TranscriptionModel.kind), TranscriptionModel) as model:
             model.check(request)
-            yield model, await recording.samples()
+            yield model, await recording.samples(_DECODER)
 
     async def whole() -> Response:
         async with prepared() as (model, samples):

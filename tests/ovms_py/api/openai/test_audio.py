@@ -13,7 +13,6 @@ from ovms_py.api.openai.audio.recording import Recording
 from ovms_py.api.openai.audio.subtitles import srt, vtt
 from ovms_py.api.openai.audio.transcriptions import TranscriptionForm
 from ovms_py.errors import Overloaded, Unavailable
-from tests.ovms_py.speech.audio_files import recorded, tone
 
 
 def test_subtitles_count_hours_and_keep_text_as_text():
@@ -29,6 +28,9 @@ def test_the_newer_fields_become_a_language_and_a_prompt():
 
 
 def test_recordings_share_their_room_give_it_back_and_leave_some_to_short_ones(monkeypatch):
+    async def decode(file, on_growth):
+        on_growth(99_000)
+
     monkeypatch.setattr(recording, "MAX_SAMPLES", 0)
     monkeypatch.setattr(limits, "ORDINARY_AUDIO_BYTES", 1000)
     with ExitStack() as stack:
@@ -38,9 +40,9 @@ def test_recordings_share_their_room_give_it_back_and_leave_some_to_short_ones(m
             second.write(bytes(2000))
         short.write(bytes(1000))
         first.close()
-        last.write(recorded(tone(2), "mp3"))
+        last.write(bytes(2000))
         with pytest.raises(Overloaded):  # the file fits, and its samples do not
-            asyncio.run(last.samples())
+            asyncio.run(last.samples(SimpleNamespace(decode=decode)))
     assert not recording._sizes
 
 

@@ -1,0 +1,97 @@
+"""Reading an audio or video file with FFmpeg. Only the process that `decoding.py` starts imports this."""
+
+from collections.abc import Iterator
+from contextlib import suppress
+from functools import cache
+from itertools import groupby
+from typing import BinaryIO
+
+import av
+import numpy as np
+
+from ovms_py.engine.protocol import SAMPLE_RATE
+from ovms_py.errors import InvalidRequest, invalid
+
+_RATES = range(1000, 768_001)  # far outside these, the resampler alone takes gigabytes
+_MAX_CHANNELS = 64  # the resampler's limit
+# FFmpeg's names. None is a playlist, or anything else that leads to another file.
+_CONTAINERS = "wav,w64,aiff,au,caf,mp3,aac,ogg,flac,amr,matroska,mov,asf,avi,mpeg,mpegts"
+_PIECE = 4 * SAMPLE_RATE
+
+
+def read_samples(file: BinaryIO, max_hours: int) -> Iterator[bytes]:
+    """Mono float32 at SAMPLE_RATE, in pieces. Raises InvalidRequest."""
+    try:
+        # A tiny file can hold days of silence, and its header need not say so. Adding up its packets is quick.
+        seconds = 0.0
+        for packet in _packets(file):
+            _check_duration(seconds := seconds + (packet.duration or 0) * float(packet.time_base or 0), max_hours)
+        # Files that were joined can change their rate or their channels midway.
+        for _, frames in groupby(_frames(file, max_hours), lambda it: (it.sample_rate, it.layout.name, it.format.name)):
+            resampler = av.AudioResampler("flt", rate=SAMPLE_RATE, frame_size=_PIECE)
+            for frame in frames:
+                yield from map(_mono, resampler.resample(frame))
+            yield from map(_mono, resampler.resample(None))
+    except av.FFmpegError:
+        raise _unreadable() from None
+
+
+def _packets(file: BinaryIO) -> Iterator["av.Packet[av.AudioStream]"]:
+    file.seek(0)
+    allowed = {"format_whitelist": _CONTAINERS, "codec_whitelist": _audio_codecs(), "protocol_whitelist": "none"}
+    with av.open(file, "r", container_options=allowed, metadata_errors="replace") as container:
+        if not container.streams.audio:
+            raise invalid("file", "it has no sound track. Send audio, or a video with sound")
+        track = max(container.streams.audio, key=lambda it: av.stream.Disposition.default in it.disposition)
+        if track.codec_context is None:
+            raise _unreadable()
+        with suppress(av.FFmpegError):  # a file that is cut short ends here
+            yield from container.demux(track)
+
+
+def _frames(file: BinaryIO, max_hours: int) -> Iterator[av.AudioFrame]:
+    """Damaged packets are skipped, as a player would, unless they are most of the file."""
+    seconds, good, damaged = 0.0, 0, 0
+    for packet in _packets(file):
+        try:
+            frames = packet.decode()
+        except av.FFmpegError:
+            frames, damaged = [], damaged + 1
+        good += bool(frames)
+        for frame in frames:
+            if frame.sample_rate not in _RATES or frame.layout.nb_channels > _MAX_CHANNELS:
+                limits = f"{_RATES[0]} to {_RATES[-1]} Hz, and up to {_MAX_CHANNELS} channels"
+                found = f"{frame.layout.nb_channels} channels at {frame.sample_rate} Hz"
+                raise invalid("file", f"it has {found}. The limits are {limits}")
+            _check_duration(seconds := seconds + frame.samples / frame.sample_rate, max_hours)
+            yield frame
+    if damaged > good:
+        raise _unreadable()
+
+
+def _mono(frame: av.AudioFrame) -> bytes:
+    """FFmpeg's own mix needs to know where each speaker stands, and a microphone array does not say."""
+    channels = np.nan_to_num(frame.to_ndarray()).clip(-1, 1).reshape(-1, frame.layout.nb_channels).T
+    return bytes(np.ascontiguousarray(channels).mean(axis=0, dtype=np.float32).data)
+
+
+@cache
+def _audio_codecs() -> str:
+    """Opening a file would otherwise decode some of its video, or its cover, whatever their size."""
+    names = []
+    for name in av.codecs_available:
+        with suppress(ValueError):  # it only encodes
+            if av.Codec(name, "r").type == "audio":
+                names.append(name)
+    return ",".join(names)
+
+
+def _check_duration(seconds: float, max_hours: int) -> None:
+    if seconds > max_hours * 3600:
+        message = f"file: the audio is longer than the limit of {max_hours} hours. Send it in parts"
+        raise InvalidRequest(message, param="file", code="audio_too_long")
+
+
+def _unreadable() -> InvalidRequest:
+    message = "file: it is not audio, or is damaged. Send wav, mp3, ogg, flac, webm or m4a"
+    return InvalidRequest(message, param="file", code="invalid_audio")
