@@ -23,13 +23,11 @@ from ovms_py.api.openai.audio.subtitles import srt, vtt
 from ovms_py.api.openai.errors import error_body
 from ovms_py.engine.protocol import Samples
 from ovms_py.errors import invalid
-from ovms_py.speech.decoding import Decoder
 from ovms_py.speech.transcript import Segment, Transcript
 from ovms_py.speech.transcription import TranscriptionModel, TranscriptionRequest
 
 router = json_router()
 
-_DECODER = Decoder()
 _AUDIO_TOKENS_A_SECOND = 50  # what Whisper's encoder gives its decoder
 NoSpeakers = Annotated[None, refuse("Whisper does not tell speakers apart")]
 
@@ -107,7 +105,7 @@ async def _respond(http: HttpRequest, recording: Recording, *, translate: bool) 
     async def prepared() -> AsyncIterator[tuple[TranscriptionModel, Samples]]:
         async with registry.use(model_for(registry, form.model, TranscriptionModel.kind), TranscriptionModel) as model:
             model.check(request)
-            yield model, await recording.samples(_DECODER)
+            yield model, await recording.samples(model.decoder)
 
     async def whole() -> Response:
         async with prepared() as (model, samples):
