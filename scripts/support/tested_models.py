@@ -1,13 +1,12 @@
 """The real models that tests and scripts use, pulled once into the checkout's repository."""
 
+import os
 import shutil
 import subprocess
 import sys
 import tarfile
 import tempfile
 import tomllib
-from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
 from pathlib import Path
 
 from filelock import FileLock
@@ -29,30 +28,33 @@ def pulled(model: str, bits: int = 8) -> Path:
     """The folder of a role in models/tested.toml, or of a Hugging Face repository."""
     name, repository = TESTED.get(model, model), REPOSITORY if bits == 8 else REPOSITORY / f"int{bits}"
     if not language_graph(repository / name):
-        with _kokoro_with_voices(name) if name == TESTED["speech"] else nullcontext(name) as source:
-            flags = ["--pull", "--source_model", source, "--model_repository_path", str(repository)]
-            flags += [] if source == name else ["--model_name", name]
-            flags += [] if bits == 8 else ["--weight-format", f"int{bits}"]
-            if not language_graph(repository / name) and subprocess.run([*COMMAND, *flags]).returncode:
-                raise ScriptError(f"{model} is no folder here, and could not be pulled.")
+        flags = [] if bits == 8 else ["--weight-format", f"int{bits}"]
+        pull = _pull_kokoro if name == TESTED["speech"] else _pull
+        pull(name, repository, *flags)
     return repository / name
 
 
-@contextmanager
-def _kokoro_with_voices(name: str) -> Iterator[str]:
-    """A folder to pull it from. A mirror of the hub may lack the voices, so they come from its makers' npm package."""
+def _pull(source: str, repository: Path, *flags: str, **variables: str) -> None:
+    command = [*COMMAND, "--pull", "--source_model", source, "--model_repository_path", str(repository), *flags]
+    if subprocess.run(command, env=os.environ | variables).returncode:
+        raise ScriptError(f"{source} is no folder here, and could not be pulled.")
+
+
+def _pull_kokoro(name: str, repository: Path, *flags: str) -> None:
+    """From a copy. A mirror of the hub may lack the voices, so they come from its makers' npm package."""
     from ovms_py.repository.pull.hub import HubFiles  # slow to import
 
     if not (npm := shutil.which("npm")):
         raise ScriptError(f"The voices for the tests of speech come from {_VOICES}. Install Node.js, which has npm.")
     with FileLock(REPOSITORY / ".kokoro.lock"), tempfile.TemporaryDirectory(dir=REPOSITORY, prefix=".") as scratch:
-        if not language_graph(REPOSITORY / name):  # another process may have pulled it meanwhile
+        if not language_graph(repository / name):  # another process may have pulled it meanwhile
             subprocess.run([npm, "pack", "--silent", _VOICES], cwd=scratch, check=True, stdout=subprocess.DEVNULL)
             with tarfile.open(next(Path(scratch).glob("*.tgz"))) as package:
                 package.extractall(scratch, filter="data")
             Path(scratch, "package/voices").rename(Path(scratch, "voices"))
             HubFiles(name).fetch(["config.json", "tokenizer.json", ONNX_GRAPH], Path(scratch))
-        yield scratch
+            own_cache = dict.fromkeys(("XDG_CACHE_HOME", "WIN_PD_OVERRIDE_LOCAL_APPDATA"), scratch)
+            _pull(scratch, repository, "--model_name", name, *flags, **own_cache)
 
 
 def model_folder(model: str, bits: int = 8) -> Path:

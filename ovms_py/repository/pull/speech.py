@@ -104,7 +104,7 @@ def prepare_ready_model(download: Download, model: Path) -> list[str]:
     if family(download) != "kokoro":
         return names
     if set(LEXICONS) <= files.sizes.keys():
-        return [*names, *LEXICONS]
+        return [*names, *LEXICONS, *({kokoro.LICENCE} & files.sizes.keys())]
     kokoro.add_lexicons(kokoro.provide(files.name, "misaki"), model)
     return names
 

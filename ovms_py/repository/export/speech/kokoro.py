@@ -21,6 +21,7 @@ from ovms_py.repository.paths import locked
 
 VOICES = "voices"
 VOICE_SHAPE = (510, 1, 256)  # a style for each number of phonemes, in float32
+LICENCE = "data/LICENSE"  # of the lexicons
 
 _RELEASE = "0.9.4"  # of both
 
@@ -63,7 +64,7 @@ def add_lexicons(misaki: Path, model: Path) -> None:
     (model / "data").mkdir(parents=True, exist_ok=True)
     for name in LEXICONS:
         shutil.copyfile(misaki / "misaki" / name, model / name)
-    shutil.copyfile(next(misaki.glob("misaki-*.dist-info/licenses/LICENSE")), model / "data/LICENSE")
+    shutil.copyfile(next(misaki.glob("misaki-*.dist-info/licenses/LICENSE")), model / LICENCE)
 
 
 def model_class() -> Any:
