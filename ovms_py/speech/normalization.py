@@ -96,6 +96,7 @@ def _with_numbers_spelled(text: str, language: str) -> str:
         sign = "-" if number["minus"] else ""
         return f" {_spelled(sign + plain, language, fraction=number['fraction'])} "
 
+    text = regex.sub(r"° ?([CF])\b", lambda scale: "° Celsius" if scale[1] == "C" else "° Fahrenheit", text)
     grouped = r"[1-9]\d{0,2}(?:,\d{2,3}){0,4},\d{3}" if language == "hi" else r"[1-9]\d{0,2}(?:[. ]\d{3}){1,4}"
     number = rf"(?P<minus>(?<!\S)-)?(?<!\d)(?P<whole>{grouped}(?!\d)|\d++)(?:[.,](?P<fraction>\d++))?"
     ordinal = r"(?<!\d)\d{1,3}\.?(?:[ºª]|(?:er|re|e|ème)\b)(*SKIP)(*FAIL)"

@@ -28,7 +28,7 @@ MAX_CHARACTERS = 100_000
 
 _KOKORO_RATE, _SPEECHT5_RATE = 24_000, 16_000
 _SLOWEST, _FASTEST = 0.1, 10.0  # whatever the graph allows
-_KOKORO_SPEEDS = 0.7, 1.3  # beyond these it slurs or drops sounds, so the rest is done to the samples
+_KOKORO_SPEEDS = 0.8, 1.2  # its own; faster, it swallows sounds. The rest is done to the samples
 _AUDIBLE = 0.01  # of the peak
 _LEAD_IN, _FADE_OUT = 0.04, 0.08  # seconds that are kept around what is audible
 
@@ -100,7 +100,7 @@ class SpeechModel(Model):
             )
 
     def _phrases(self, text: str, language: str) -> Sequence[Phrase]:
-        """A name in another script is spelled in Latin letters. A whole text would be gibberish."""
+        """A name in another script is read as well as can be. A whole text would be gibberish."""
         if self._is_kokoro or language.startswith("en"):
             scripts = r"\p{Latin}\p{Common}" + (r"\p{Devanagari}" if language == "hi" else "")
             letters = "".join(regex.findall(r"\p{L}+", text))

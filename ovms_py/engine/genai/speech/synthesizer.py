@@ -1,9 +1,6 @@
 """Text-to-speech models on GenAI's pipeline: Kokoro and SpeechT5. A job is one phrase."""
 
-import ctypes
-import os
 from collections.abc import Iterable
-from pathlib import Path
 
 import numpy
 import openvino
@@ -12,17 +9,14 @@ import regex
 from numpy.typing import NDArray
 
 from ovms_py.engine.genai.load_plan import LoadPlan
+from ovms_py.engine.genai.speech.espeak import count_phonemes, load_espeak
 from ovms_py.engine.link import Link, cause
 from ovms_py.engine.protocol import Failure, Scores, Sound, Speak, Task
-from ovms_py.errors import SetupError
 from ovms_py.kinds import describes_speecht5
-from ovms_py.model_files.code_page import path_for_genai
 from ovms_py.model_files.voices import Voices
 
-_TOO_LONG = "tokenized length exceeds"
-_MOST_PHONEMES = 1 << 20  # at its own limit the pipeline cuts the text in silence, and past the model's it raises
+_MOST_PHONEMES = 400  # as espeak-ng counts them; at 510 the pipeline drops the rest of the text
 _BANDS = 12
-_SYNCHRONOUS, _DO_NOT_EXIT = 2, 0x8000  # espeak-ng's
 
 # The phonemizer reads [word](/phonemes/) and \u escapes as markup.
 _MARKUP = regex.compile(r"[\[\]\\]")
@@ -77,21 +71,12 @@ class Synthesizer:
         voice = openvino.Tensor(numpy.frombuffer(embedding, "<f4").reshape(shape).copy()) if embedding else None
         if not self._is_kokoro:
             return _on_the_host(self._pipeline.generate(text, voice).speeches[0])
-        plain = _MARKUP.sub(" ", text)
-        plain = _LETTER_A.sub("[A](/ˈA/)", plain) if task.language.startswith("en") else _SOUNDLESS.sub(" ", plain)
-        try:
-            result = self._pipeline.generate(
-                plain,
-                voice,
-                language=task.language,
-                speed=float(task.speed),
-                max_phoneme_length=_MOST_PHONEMES,
-            )
-        except RuntimeError as error:
-            if _TOO_LONG not in str(error) or len(text) < 2:
-                raise
+        if count_phonemes(text, task.language) > _MOST_PHONEMES and len(text) > 1:
             middle = text.rfind(" ", 0, len(text) // 2) + 1 or len(text) // 2
             return numpy.concatenate([self._samples(half, task) for half in (text[:middle], text[middle:])])
+        text = _MARKUP.sub(" ", text)
+        text = _LETTER_A.sub("[A](/ˈA/)", text) if task.language.startswith("en") else _SOUNDLESS.sub(" ", text)
+        result = self._pipeline.generate(text, voice, language=task.language, speed=float(task.speed))
         return _on_the_host(result.speeches[0])
 
 
@@ -107,19 +92,3 @@ def _on_the_host(tensor: openvino.Tensor) -> NDArray[numpy.float32]:
     copy = openvino.Tensor(tensor.element_type, tensor.shape)
     tensor.copy_to(copy)
     return numpy.array(copy.data, numpy.float32).ravel()
-
-
-def load_espeak() -> None:
-    """Without espeak-ng, Kokoro skips each word that its lexicon lacks, and speaks only English.
-
-    The pipeline opens the library by its bare name, and so finds the one that this process has loaded.
-    """
-    import espeakng_loader
-
-    os.environ["ESPEAK_DATA_PATH"] = data = str(path_for_genai(Path(espeakng_loader.get_data_path())))
-    library = ctypes.CDLL(espeakng_loader.get_library_path())
-    if library.espeak_Initialize(_SYNCHRONOUS, 0, None, _DO_NOT_EXIT) <= 0 or library.espeak_SetVoiceByName(b"en-us"):
-        raise SetupError(
-            f"espeak-ng cannot read its data in {data}. It takes no long paths: "
-            "install ovms-py again, in a folder with a shorter one."
-        )
