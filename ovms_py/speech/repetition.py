@@ -1,7 +1,5 @@
 """Whisper's loops, in which it writes a phrase over and over. Text that is streamed cannot be taken back."""
 
-from difflib import SequenceMatcher
-
 import regex
 
 # A space, or a letter of a script that is written without spaces.
@@ -11,7 +9,6 @@ _LAST_WORD_START = regex.compile(_WORD_START.pattern, regex.REVERSE)
 # In characters.
 _PHRASE = 12  # text is new unless so much of it has occurred before
 _PASSAGE = 60  # it loops once so much occurs for the third time
-_LEAST_MATCH, _DRIFT = 4, 40
 
 
 class Draft:
@@ -38,18 +35,13 @@ class Draft:
         cut = _LAST_WORD_START.search(self.text, endpos=self._new + 1)
         return self.text[: cut.start()].rstrip() if cut else ""
 
+    @property
+    def until_loop(self) -> str:
+        """With the loop's first round."""
+        cut = _WORD_START.search(self.text, self._new)
+        return self.text[: cut.start() if cut else self._new].rstrip()
+
 
 def as_new_word(text: str) -> str:
     """So that it does not run into the text before it."""
     return text if not text or _WORD_START.match(text) else f" {text}"
-
-
-def rest_after(sent: str, text: str) -> str:
-    """What `text` has beyond `sent`, which is the start of another reading of the same speech."""
-    if text.startswith(sent):
-        return text[len(sent) :]
-    start = text[: len(sent) * 5 // 4 + _DRIFT]  # no more, as the speaker may say the same again
-    matches = SequenceMatcher(None, sent, start, autojunk=False).get_matching_blocks()
-    end = len(sent) + next((match.b - match.a for match in reversed(matches) if match.size >= _LEAST_MATCH), 0)
-    cuts = [*(word.start() for word in _WORD_START.finditer(text)), len(text)]
-    return text[min(cuts, key=lambda cut: abs(cut - end)) :]

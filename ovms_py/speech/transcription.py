@@ -31,14 +31,19 @@ from ovms_py.settings import ServerSettings
 from ovms_py.speech.decoding import Decoder
 from ovms_py.speech.extra import require_extra
 from ovms_py.speech.languages import Languages
-from ovms_py.speech.repetition import Draft, as_new_word, rest_after
+from ovms_py.speech.repetition import Draft, as_new_word
 from ovms_py.speech.transcript import Segment, Transcript, Word, phrases
 from ovms_py.speech.windows import Recording, Window
 
 _BLOCK, _LEAD_IN = 2048 * FRAME, 64 * FRAME  # of a job for the voice detector, which starts each afresh
 _MOST_PROMPT = 4000  # characters, which is more than Whisper can take
-_LEAST_BYTES_A_SECOND, _MOST_CHARACTERS_A_SECOND = 6, 30  # of speech; English has about 17
+_MOST_CHARACTERS_A_SECOND = 30
+_USUAL_PACE = 17.0  # bytes of text for a second of speech, until the recording has shown its own
+_SPARSE = 0.8  # of that pace, below which words may be missing
+_FULLER = 1.1  # by so much a second reading shows that they were
 _SOUND_MARKS = ("(", "[", "*", "♪", "♫")  # as in "(upbeat music)"
+
+_Reading = tuple[Window, Heard]
 
 
 @dataclass(frozen=True)
@@ -117,44 +122,46 @@ class TranscriptionModel(Model):
 
 
 class _Reader:
-    """Reads the windows of one recording. None is prompted with the text of another, which would spread a fault."""
+    """Reads the windows of one recording. None is prompted with the text of another, which would spread a fault.
+
+    Whisper may loop, or skip a sentence, most often where the speaker changes. Such a window is read again, in halves
+    and without the prompt. So its text is sent only once it is checked, unless there is no other way to read it.
+    """
 
     def __init__(self, model: Model, meter: RequestMeter, request: TranscriptionRequest, streams: bool) -> None:
         self.language = request.language  # or else that of the first window
         self.segments: list[Segment] = []
-        self._model, self._meter, self._request = model, meter, request
-        self._streams = streams and not request.timestamps
+        self._model, self._meter, self._request, self._streams = model, meter, request, streams
+        self._prompt = request.prompt[-_MOST_PROMPT:].encode(errors="ignore").decode().strip()
+        self._pace = _USUAL_PACE
 
     async def read(self, window: Window) -> AsyncGenerator[str, None]:
         draft, sent = Draft(), ""
-        prompt = self._request.prompt[-_MOST_PROMPT:].encode(errors="ignore").decode()
-        task = replace(self._task(window), prompt=prompt, streams=self._streams)
+        is_live = self._streams and not (self._prompt or window.is_divisible)
+        task = replace(self._task(window), prompt=self._prompt, streams=is_live)
         async with aclosing(self._model.outputs(task, is_first=False)) as outputs:
             async for output in outputs:
                 if isinstance(output, PartialText):
                     draft.add(output.text)
-                    yield (settled := draft.settled)[len(sent) :]
-                    sent = settled
-        heard = self._count(output)
-        readings = await self._read_again(window) if _is_faulty(heard, window) else [(window, heard)]
-        text = "".join(as_new_word(heard.text).rstrip() for _, heard in readings)
+                    yield draft.settled[len(sent) :]
+                    sent = draft.settled
+        readings = await self._mended(window, self._count(output), was_prompted=bool(self._prompt))
+        if window.is_divisible:
+            self._pace = (self._pace + _size(readings) / window.speech_seconds) / 2
         if self._request.timestamps:
             self._add_segments(readings)
-        else:  # it keeps what a stream would have sent, so that the two agree
-            settled = Draft(heard.text).settled
-            text = settled + rest_after(settled, text)
-        yield text[len(sent) :]
+        yield "".join(as_new_word(heard.text).rstrip() for _, heard in readings)[len(sent) :]
 
-    async def _read_again(self, window: Window) -> list[tuple[Window, Heard]]:
-        """In halves, and without the prompt. Either mends most faults, and unlike a higher temperature, they repeat."""
-        readings = []
-        for part in window.halves() or [window]:
-            heard = self._count(await self._model.run(self._task(part), is_first=False))
-            if _is_faulty(heard, part) and part.halves():
-                readings += await self._read_again(part)
-            else:
-                readings.append((part, _without_loop(heard, part)))
-        return readings
+    async def _mended(self, window: Window, heard: Heard, *, was_prompted: bool = False) -> list[_Reading]:
+        first = [(window, _without_loop(heard, window))]
+        is_broken = not (heard.is_whole and heard.text.strip()) or Draft(heard.text).loops
+        is_sparse = _size(first) < _SPARSE * self._pace * (window.speech_seconds - 1)
+        if not (is_broken or is_sparse) or not (window.is_divisible or was_prompted):
+            return first
+        second = []
+        for part in window.halves() if window.is_divisible else [window]:
+            second += await self._mended(part, self._count(await self._model.run(self._task(part), is_first=False)))
+        return second if is_broken or _size(second) > _FULLER * _size(first) else first
 
     def _task(self, window: Window) -> Transcribe:
         request = self._request
@@ -172,7 +179,7 @@ class _Reader:
         self._meter.count_output(heard.tokens, 0)
         return heard
 
-    def _add_segments(self, readings: Sequence[tuple[Window, Heard]]) -> None:
+    def _add_segments(self, readings: Sequence[_Reading]) -> None:
         for window, heard in readings:
             aligned = [word for word in heard.words if word.text]
             words = (
@@ -184,10 +191,8 @@ class _Reader:
                 self.segments.append(Segment(phrase, self._request.temperature, silence))
 
 
-def _is_faulty(heard: Heard, window: Window) -> bool:
-    """Whether it may loop, or leave speech out."""
-    is_sparse = len(heard.text.encode()) < _LEAST_BYTES_A_SECOND * (window.speech_seconds - 1)
-    return not heard.is_whole or is_sparse or Draft(heard.text).loops
+def _size(readings: Sequence[_Reading]) -> int:
+    return sum(len(heard.text.encode()) for _, heard in readings)
 
 
 def _without_loop(heard: Heard, window: Window) -> Heard:
@@ -196,5 +201,5 @@ def _without_loop(heard: Heard, window: Window) -> Heard:
     if not draft.loops or (heard.is_whole and len(heard.text) <= _MOST_CHARACTERS_A_SECOND * window.seconds):
         return heard
     ends = itertools.accumulate(len(word.text) for word in heard.words)
-    words = [word for word, end in zip(heard.words, ends, strict=True) if end <= len(draft.settled)]
-    return replace(heard, text=draft.settled, words=words)
+    words = [word for word, end in zip(heard.words, ends, strict=True) if end <= len(draft.until_loop)]
+    return replace(heard, text=draft.until_loop, words=words)

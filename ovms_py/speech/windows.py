@@ -15,7 +15,8 @@ from ovms_py.engine.protocol import FRAME, SAMPLE_RATE, AlignedWord, Samples
 Mask = NDArray[numpy.bool_]
 
 _A_SECOND = SAMPLE_RATE / FRAME
-_LONGEST_WINDOW = int(30 * _A_SECOND)
+# Whisper takes 30 seconds, but is faster with half that, and skips less.
+_SHORTEST_WINDOW, _IDEAL_WINDOW, _LONGEST_WINDOW = (int(seconds * _A_SECOND) for seconds in (9, 15, 21))
 _SHORTEST_HALF = int(2 * _A_SECOND)
 
 _POSSIBLE, _LIKELY, _SURE = 0.3, 0.5, 0.9
@@ -69,25 +70,25 @@ class Window:
     def speech_seconds(self) -> float:
         return int(self.recording.is_speech[self.frames].sum()) / _A_SECOND
 
+    @property
+    def is_divisible(self) -> bool:
+        return len(self.frames) >= 3 * _SHORTEST_HALF
+
     def samples(self) -> Samples:
         stretches = numpy.split(self.frames, numpy.flatnonzero(numpy.diff(self.frames) > 1) + 1)
         joined = numpy.concatenate([self.recording.samples[at[0] * FRAME : (at[-1] + 1) * FRAME] for at in stretches])
         return numpy.pad(joined, (0, -len(joined) % FRAME))
 
     def parts(self) -> Iterator["Window"]:
-        """Each fits Whisper."""
         rest = self
         while len(rest.frames) > _LONGEST_WINDOW:
             last = min(_LONGEST_WINDOW, len(rest.frames) - _SHORTEST_HALF)
-            part, rest = rest._cut_at_pause(_LONGEST_WINDOW // 2, last, ideal=last)
+            part, rest = rest._cut_at_pause(_SHORTEST_WINDOW, last, _IDEAL_WINDOW)
             yield part
         yield rest
 
     def halves(self) -> list["Window"]:
-        """Empty if it is too short."""
         length = len(self.frames)
-        if length < 3 * _SHORTEST_HALF:
-            return []
         least = max(_SHORTEST_HALF, length // 4)
         return list(_trimmed(self._cut_at_pause(least, length - least, ideal=length // 2)))
 

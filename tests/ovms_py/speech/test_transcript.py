@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 
 from ovms_py.errors import InvalidRequest
 from ovms_py.speech.languages import Languages
-from ovms_py.speech.repetition import Draft, rest_after
+from ovms_py.speech.repetition import Draft
 from ovms_py.speech.transcript import Segment, Word, phrases
 
 MULTILINGUAL = {"lang_to_id": {f"<|{code}|>": 0 for code in ("en", "de", "he", "no", "zh")}}
@@ -65,16 +65,3 @@ def test_what_is_settled_is_never_taken_back(pieces):
         assert draft.settled.startswith(before)
         before = draft.settled
     assert before == Draft("".join(pieces)).settled
-
-
-@pytest.mark.parametrize(
-    ("sent", "text", "rest"),
-    [
-        (" Set a timer for ten", " Set a timer for 10 minutes, please.", " minutes, please."),
-        (" Turn on the light.", " Well, turn on the light. Then go.", " Then go."),
-        (" I said stop it", " I said, stop it now", " now"),
-        ("今天天气很好，", "今天的天气很好，我们走吧", "我们走吧"),
-    ],
-)
-def test_a_second_reading_goes_on_where_the_first_was_sent(sent, text, rest):
-    assert rest_after(sent, text) == rest
