@@ -1,1 +1,1 @@
-"""Real apps, run by their recipes in docs/clients.md."""
+"""Real apps, run by their recipes in the docs."""

@@ -1,15 +1,18 @@
-"""usage: home_assistant.py URL KEY MODEL
+"""usage: home_assistant.py ollama URL KEY MODEL | wyoming PORT
 
-Takes the recipe's steps through Home Assistant's own config flows, and has the assistant switch a lamp on.
-Run it with a Python that has homeassistant, and the requirements of its ollama, conversation and ai_task integrations.
+Takes a recipe's steps through Home Assistant's own config flows, and has the assistant switch a lamp on. Through
+Wyoming, the command is the one in command.pcm, and the answer is left in answer.wav. Run it with a Python that has
+homeassistant, and the requirements of its ollama, conversation, ai_task, wyoming and hassio integrations, and ffmpeg.
 """
 
 import asyncio
 import sys
+from collections.abc import AsyncIterator
 from pathlib import Path
 from typing import Any
 
 from homeassistant import bootstrap, config_entries, core, core_config, loader, setup
+from homeassistant.components import assist_pipeline, stt, tts
 from homeassistant.components.homeassistant.exposed_entities import async_expose_entity
 
 _LAMP = "input_boolean.porch_lamp"
@@ -21,7 +24,7 @@ _CONFIG: dict[str, Any] = {
 }
 
 
-async def main(url: str, key: str, model: str) -> None:
+async def ollama(url: str, key: str, model: str) -> None:
     hass = await _started()
     form = await hass.config_entries.flow.async_init("ollama", context={"source": "user"})
     entry = (await hass.config_entries.flow.async_configure(form["flow_id"], {"url": url, "api_key": key}))["result"]
@@ -52,6 +55,37 @@ async def main(url: str, key: str, model: str) -> None:
     await hass.async_stop(force=True)
 
 
+async def wyoming(port: str) -> None:
+    hass = await _started()
+    form = await hass.config_entries.flow.async_init("wyoming", context={"source": "user"})
+    await hass.config_entries.flow.async_configure(form["flow_id"], {"host": "127.0.0.1", "port": int(port)})
+    await hass.async_block_till_done()
+    async_expose_entity(hass, "conversation", _LAMP, True)
+    engines = [engine for domain in ("stt", "tts") for engine in hass.states.async_entity_ids(domain)]
+    pipeline = await assist_pipeline.async_create_default_pipeline(hass, *engines, "Local")
+
+    async def microphone() -> AsyncIterator[bytes]:
+        sound = bytes(16000) + Path("command.pcm").read_bytes() + bytes(64000)
+        for start in range(0, len(sound), 640):
+            yield sound[start : start + 640]
+
+    events: dict[str, Any] = {}
+    await assist_pipeline.async_pipeline_from_audio_stream(
+        hass,
+        context=core.Context(),
+        event_callback=lambda event: events.update({event.type: event.data}),
+        stt_metadata=stt.SpeechMetadata("en", "wav", "pcm", 16, 16000, 1),
+        stt_stream=microphone(),
+        pipeline_id=pipeline.id,
+        tts_audio_output="wav",
+    )
+    assert hass.states.is_state(_LAMP, "on"), events
+    answer = tts.async_get_stream(hass, events["tts-end"]["tts_output"]["token"])
+    Path("answer.wav").write_bytes(b"".join([chunk async for chunk in answer.async_stream_result()]))
+    print(events["tts-start"]["tts_input"])
+    await hass.async_stop(force=True)
+
+
 async def _started() -> Any:
     """Without the front end and the integrations that search the network."""
     hass = core.HomeAssistant(str(Path.cwd()))
@@ -66,4 +100,4 @@ async def _started() -> Any:
 
 
 if __name__ == "__main__":
-    asyncio.run(main(*sys.argv[1:]))
+    asyncio.run(ollama(*sys.argv[2:]) if sys.argv[1] == "ollama" else wyoming(*sys.argv[2:]))

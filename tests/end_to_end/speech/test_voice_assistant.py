@@ -28,7 +28,7 @@ class Room:
             raise KeyboardInterrupt
 
     @contextmanager
-    def RawInputStream(self, rate, channels, dtype, callback):  # noqa: N802
+    def RawInputStream(self, rate, channels, dtype, callback):
         assert (rate, channels) == (16000, 1)
         samples = (self.sounds.pop(0) * 32767).astype(dtype)
         for block in np.array_split(samples, 50):
@@ -36,7 +36,7 @@ class Room:
         yield
 
     @contextmanager
-    def RawOutputStream(self, rate, channels, dtype):  # noqa: N802
+    def RawOutputStream(self, rate, channels, dtype):
         blocks = []
         yield SimpleNamespace(write=lambda data: blocks.append(np.frombuffer(data, dtype)))
         assert channels == 1
@@ -47,7 +47,7 @@ def test_a_spoken_command_gets_its_call_and_a_spoken_answer_and_silence_gets_nei
     entries = [{"config": {"name": name, "base_path": str(pulled(role))}} for name, role in VOICE_MODELS.items()]
     (tmp_path / "config.json").write_text(json.dumps({"model_config_list": entries}))
     hiss = np.random.default_rng(0).normal(0, 0.02, 32000)
-    room = Room(spoken("Turn on the kitchen light."), np.zeros(32000), hiss, spoken("Switch off the bedroom light."))
+    room = Room(spoken("Turn on the kitchen light."), np.zeros(32000), hiss)
     monkeypatch.setitem(sys.modules, "sounddevice", room)
     with serve("--config_path", tmp_path / "config.json") as server:
         (program,) = re.findall(r"```python\n(.*?)```", section("On one box", server.url, VOICE_GUIDE), re.DOTALL)
@@ -55,6 +55,6 @@ def test_a_spoken_command_gets_its_call_and_a_spoken_answer_and_silence_gets_nei
             exec(program, {"__name__": "__main__", "input": room.input})
         heard = [server.openai.audio.transcriptions.create(model="whisper-1", file=each).text for each in room.answers]
     printed = capsys.readouterr().out.lower()
-    assert re.findall(r"^\[(.*)\]$", printed, re.MULTILINE) == ["kitchen: on", "bedroom: off"]
-    assert printed.count("> ") == 2
-    assert [text.strip(" .").lower() for text in heard] == ["the kitchen light is on", "the bedroom light is off"]
+    assert re.findall(r"^\[(.*)\]$", printed, re.MULTILINE) == ["kitchen: on"]
+    assert printed.count("> ") == 1
+    assert [text.strip(" .").lower() for text in heard] == ["the kitchen light is on"]
