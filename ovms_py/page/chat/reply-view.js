@@ -53,10 +53,12 @@ export class ReplyView {
     }
     this.askForResults();
     this.#figures.textContent = figures(this.reply).join(" · ");
-    if (hasProse(content)) this.#footer.append(button("Read aloud", "quiet speaks", () => this.#actions.read(content)));
-    const inspect = () => this.#actions.inspect(this);
-    if (this.reply.inspection) this.#footer.append(button("Inspect", "quiet inspect", inspect));
-    this.#footer.append(button("Try again", "quiet retry", () => this.#actions.retry()));
+    const buttons = [
+      hasProse(content) && button("Read aloud", "quiet speaks", () => this.#actions.read(content)),
+      this.reply.inspection && button("Inspect", "quiet inspect", () => this.#actions.inspect(this)),
+      button("Try again", "quiet retry", () => this.#actions.retry()),
+    ];
+    this.#footer.append(element("div", {}, ...buttons.filter(Boolean)));
   }
 
   /** The fields keep what was typed into them before. */

@@ -9,6 +9,7 @@ const fields = byId("setup").elements;
 let voicesOf = ""; // the model whose voices are listed
 
 fields.speech_model.addEventListener("change", showChoices);
+fields.voice.onfocus = () => fields.voice.length > 1 || fillVoices(voicesOf); // the first try failed
 
 export const transcriptionModel = () => fields.transcription_model.value;
 
@@ -42,9 +43,7 @@ async function fillVoices(model) {
   fill(fields.voice, new Option("Default", ""));
   if (!model) return;
   const listed = await get(`v1/audio/voices?${new URLSearchParams({ model })}`, { isPoll: true }).catch(() => null);
-  if (voicesOf !== model) return;
-  if (listed) fill(fields.voice, new Option("Default", ""), ...listed.voices.map(voiceOption));
-  else voicesOf = ""; // so the next poll asks again
+  if (listed && voicesOf === model) fill(fields.voice, new Option("Default", ""), ...listed.voices.map(voiceOption));
 }
 
 function voiceOption({ id, name, language }) {

@@ -11,7 +11,7 @@ const INSECURE =
   "A browser allows the microphone only on localhost or over HTTPS. Open this page on the server's own machine, " +
   "or start the server with --tls_certificate and --tls_key.";
 const REFUSALS = {
-  NotAllowedError: "The microphone is blocked. Allow it for this page in the address bar, and in the system's settings.",
+  NotAllowedError: "The microphone is blocked. Allow it in the address bar, and in the system's settings.",
   NotFoundError: "No microphone was found. Plug one in, and try again.",
   NotReadableError: "The microphone could not be opened. Another program may be using it.",
 };

@@ -21,7 +21,7 @@ KEY = "secret"
 COMMAND = "Turn on the kitchen light."
 REPLIES = {
     "mixed": f"⟦<think>⟧They want light.⟦</think>⟧The light is **on**.\n```\nlight()\n```\nGood night.\n{call(TIP)}",
-    "endless": "The door is open.\n```\n" + "and on " * 20_000,
+    "unfinished": "The door is open. And",
 }
 # Notes what the page opens and plays, and changes neither.
 WATCH = f"""
@@ -38,6 +38,21 @@ AudioBufferSourceNode.prototype.start = function (when) {{
     played.push({{ when, node: this }});
     start.call(this, when);
 }};"""
+# The next reply streams until it is stopped, however fast the machine is.
+HOLD_THE_END = """() => {
+    const original = fetch;
+    window.fetch = async (path, options) => {
+        const response = await original(path, options);
+        if (!path.endsWith("completions")) return response;
+        window.fetch = original;
+        const text = (await response.text()).replace("data: [DONE]", "");
+        const start = (stream) => {
+            stream.enqueue(new TextEncoder().encode(text));
+            options.signal.onabort = () => stream.error();
+        };
+        return new Response(new ReadableStream({ start }), response);
+    };
+}"""
 SOUND = """() => {
     const frame = ({ when }) => Math.round((when - played[0].when) * 24000);
     const mixed = new Array(frame(played.at(-1)) + played.at(-1).node.buffer.length).fill(0);
@@ -100,6 +115,19 @@ def wait_for(tab, expression):
     wait_until(lambda: tab.page.evaluate(expression), 120)
 
 
+def test_speech_models_are_offered_without_being_loaded_and_never_for_chat(visit, server):
+    loads = server.workers("whisper"), server.workers("kokoro")
+    tab = visit(server, script=WATCH)
+    expect(tab.button("Dictate")).to_be_visible()
+    expect(tab.page.get_by_label("Voice")).to_contain_text("bm_george (en-gb)")
+    expect(tab.picker.get_by_role("option")).to_have_text(["chat"])
+    tab.button("Models").click()
+    for name, kind in {"whisper": "Speech to text", "kokoro": "Text to speech"}.items():
+        expect(tab.page.locator("#stored li", has_text=name)).to_contain_text(kind)
+        expect(tab.button(f"Chat with {name}")).to_be_hidden()
+    assert (server.workers("whisper"), server.workers("kokoro")) == loads
+
+
 def test_a_dictated_message_gets_a_spoken_answer(tab, server, model, microphone):
     microphone.write_bytes(wav(np.pad(spoken(COMMAND), (4000, 0))))
     tab.message.fill(model.cue("mixed"))
@@ -124,7 +152,8 @@ def test_sound_begins_while_the_reply_streams_and_ends_on_stop_or_a_new_message(
     tab.page.get_by_label("Voice").select_option("am_adam")
     tab.page.reload()
     expect(tab.page.get_by_label("Voice")).to_have_value("am_adam")
-    tab.send(model.cue("endless"))
+    tab.page.evaluate(HOLD_THE_END)
+    tab.send(model.cue("unfinished"))
     wait_for(tab, "played.length")
     expect(tab.reply).to_have_attribute("aria-busy", "true")
     tab.button("Stop").click()
@@ -191,14 +220,6 @@ def test_an_insecure_origin_is_told_its_remedy(browser, server):
         page.goto("http://box.test/")
         page.get_by_role("button", name="Dictate").click()
         expect(page.get_by_role("alert")).to_contain_text("only on localhost or over HTTPS")
-
-
-def test_speech_models_are_listed_but_not_offered_for_chat(tab):
-    expect(tab.picker.get_by_role("option")).to_have_text(["chat"])
-    tab.button("Models").click()
-    for name, kind in {"whisper": "Speech to text", "kokoro": "Text to speech"}.items():
-        expect(tab.page.locator("#stored li", has_text=name)).to_contain_text(kind)
-        expect(tab.button(f"Chat with {name}")).to_be_hidden()
 
 
 def words(text):
