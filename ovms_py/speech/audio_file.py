@@ -45,8 +45,13 @@ def _packets(file: BinaryIO) -> Iterator["av.Packet[av.AudioStream]"]:
         track = max(container.streams.audio, key=lambda it: av.stream.Disposition.default in it.disposition)
         if track.codec_context is None:
             raise _unreadable()
+        size = 0
         with suppress(av.FFmpegError):  # a file that is cut short ends here
-            yield from container.demux(track)
+            for packet in container.demux(track):
+                size += packet.size
+                yield packet
+        if track.frames and not size:  # its index lists sound that is lost, or that lies in another file
+            raise _unreadable()
 
 
 def _frames(file: BinaryIO, max_hours: int) -> Iterator[av.AudioFrame]:

@@ -17,4 +17,7 @@ def require_extra(name: str) -> None:
     python = f'"{sys.executable}"' if " " in sys.executable else sys.executable
     has_only_uv = not importlib.util.find_spec("pip") and shutil.which("uv")
     install = f"uv pip install --python {python}" if has_only_uv else f"{python} -m pip install"
-    raise SetupError(f'{name} is a speech model, which needs the speech extra. Run `{install} "ovms-py[speech]"`.')
+    message = f'{name} is a speech model, which needs the speech extra. Run `{install} "ovms-py[speech]"`.'
+    if sys.platform == "win32" and install.startswith('"'):
+        message += " In PowerShell, put & before it."
+    raise SetupError(message)

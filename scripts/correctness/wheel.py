@@ -88,7 +88,7 @@ def convert_and_serve(python: Path, scratch: Path) -> None:
 def check_speech_extra(python: Path) -> None:
     """The command in the refusal must work as it stands."""
     probe = (python, "-c", "from ovms_py.speech.extra import require_extra; require_extra('whisper')")
-    remedy = re.search("`(.+)`", subprocess.run(probe, capture_output=True, text=True).stderr)
+    remedy = re.search("`(.+?)`", subprocess.run(probe, capture_output=True, text=True).stderr)
     if not remedy:
         raise ScriptError("Without the speech extra, a speech model is not refused with a remedy.")
     subprocess.run(remedy[1], shell=True, check=True, stdout=subprocess.DEVNULL)

@@ -96,3 +96,16 @@ def overstated_m4a():
     ):
         struct.pack_into(f">{len(values)}I", data, data.rindex(box) + skipped, *values)
     return bytes(data)
+
+
+def referring_m4a(target):
+    """A QuickTime alias says that its sound lies in `target`, a file in the current folder."""
+    data, path = bytearray(recorded(tone(), "m4a, index last")), b"/" + target.encode()
+    path += bytes(len(path) % 2)
+    alias = b"alis" + bytes(134) + struct.pack(">HH16xHH", 1, 1, 2, len(path)) + path + b"\xff\xff\0\0"
+    entry = data.rindex(b"url ") - 4
+    data[entry : entry + 12] = struct.pack(">I", 4 + len(alias)) + alias
+    for box in (b"dref", b"dinf", b"minf", b"mdia", b"trak", b"moov"):
+        at = data.rindex(box, 0, entry) - 4
+        struct.pack_into(">I", data, at, int.from_bytes(data[at : at + 4]) + len(alias) - 8)
+    return bytes(data)

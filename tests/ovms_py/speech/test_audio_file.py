@@ -2,12 +2,22 @@ import io
 import socket
 import struct
 
+import av
 import numpy as np
 import pytest
 
 from ovms_py.errors import InvalidRequest
 from ovms_py.speech.audio_file import read_samples
-from tests.ovms_py.speech.audio_files import RECORDERS, decoded, float_wav, pitch_of, recorded, silent_flac, tone
+from tests.ovms_py.speech.audio_files import (
+    RECORDERS,
+    decoded,
+    float_wav,
+    pitch_of,
+    recorded,
+    referring_m4a,
+    silent_flac,
+    tone,
+)
 
 
 def refusal(data):
@@ -119,3 +129,12 @@ def test_a_file_leads_to_no_other_file_or_address(tmp_path, monkeypatch):
         listener.setblocking(False)
         with pytest.raises(BlockingIOError):
             listener.accept()
+
+
+def test_an_m4a_whose_sound_lies_in_another_file_is_refused(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "other.m4a").write_bytes(recorded(tone(), "m4a, index last"))
+    (tmp_path / "referring.m4a").write_bytes(data := referring_m4a("other.m4a"))
+    with av.open("referring.m4a", container_options={"enable_drefs": "1", "use_absolute_path": "1"}) as trusting:
+        assert list(trusting.decode())
+    assert refusal(data).code == "invalid_audio"

@@ -18,8 +18,8 @@ from ovms_py.api.http.routing import HttpRequest, json_router, registry_of, sett
 from ovms_py.api.http.streaming import SSE, EventStream
 from ovms_py.api.http.wire import Json, JsonResponse
 from ovms_py.api.openai.audio.names import model_for
-from ovms_py.api.openai.audio.recording import Recording
 from ovms_py.api.openai.audio.subtitles import srt, vtt
+from ovms_py.api.openai.audio.upload import Upload
 from ovms_py.api.openai.errors import error_body
 from ovms_py.engine.protocol import Samples
 from ovms_py.errors import invalid
@@ -73,39 +73,39 @@ class TranscriptionForm(RequestModel):
         )
 
 
-async def _recording(http: HttpRequest) -> AsyncIterator[Recording]:
+async def _upload(http: HttpRequest) -> AsyncIterator[Upload]:
     """As a dependency, it outlasts a streamed reply."""
-    recording = Recording(settings_of(http).max_audio_bytes)
+    upload = Upload(settings_of(http).max_audio_bytes)
     try:
-        yield recording
+        yield upload
     finally:
-        recording.close()
+        upload.close()
 
 
 _DESCRIPTION: Json = {"openapi_extra": describe_form(TranscriptionForm), "responses": SSE.responses}
 
 
 @router.post("/audio/transcriptions", **_DESCRIPTION)
-async def transcriptions(http: HttpRequest, recording: Annotated[Recording, Depends(_recording)]) -> Response:
+async def transcriptions(http: HttpRequest, upload: Annotated[Upload, Depends(_upload)]) -> Response:
     """The words of a recording."""
-    return await _respond(http, recording, translate=False)
+    return await _respond(http, upload, translate=False)
 
 
 @router.post("/audio/translations", **_DESCRIPTION)
-async def translations(http: HttpRequest, recording: Annotated[Recording, Depends(_recording)]) -> Response:
+async def translations(http: HttpRequest, upload: Annotated[Upload, Depends(_upload)]) -> Response:
     """The words of a recording, in English."""
-    return await _respond(http, recording, translate=True)
+    return await _respond(http, upload, translate=True)
 
 
-async def _respond(http: HttpRequest, recording: Recording, *, translate: bool) -> Response:
-    form = await read_form(http, TranscriptionForm, recording.write, recording.max_file_bytes)
+async def _respond(http: HttpRequest, upload: Upload, *, translate: bool) -> Response:
+    form = await read_form(http, TranscriptionForm, upload.write, upload.max_file_bytes)
     registry, request = registry_of(http), form.request(translate=translate)
 
     @asynccontextmanager
     async def prepared() -> AsyncIterator[tuple[TranscriptionModel, Samples]]:
         async with registry.use(model_for(registry, form.model, TranscriptionModel.kind), TranscriptionModel) as model:
             model.check(request)
-            yield model, await recording.samples(model.decoder)
+            yield model, await upload.samples(model.decoder)
 
     async def whole() -> Response:
         async with prepared() as (model, samples):

@@ -8,10 +8,10 @@ import pytest
 
 from ovms_py.api import limits
 from ovms_py.api.http.streaming import EventStream, Framing
-from ovms_py.api.openai.audio import recording
-from ovms_py.api.openai.audio.recording import Recording
+from ovms_py.api.openai.audio import upload
 from ovms_py.api.openai.audio.subtitles import srt, vtt
 from ovms_py.api.openai.audio.transcriptions import TranscriptionForm
+from ovms_py.api.openai.audio.upload import Upload
 from ovms_py.errors import Overloaded, Unavailable
 
 
@@ -27,14 +27,14 @@ def test_the_newer_fields_become_a_language_and_a_prompt():
     assert TranscriptionForm(languages=["de", "fr"]).request(translate=False).language is None
 
 
-def test_recordings_share_their_room_give_it_back_and_leave_some_to_short_ones(monkeypatch):
+def test_uploads_share_their_room_give_it_back_and_leave_some_to_short_ones(monkeypatch):
     async def decode(file, on_growth):
         on_growth(99_000)
 
-    monkeypatch.setattr(recording, "MAX_SAMPLES", 0)
+    monkeypatch.setattr(upload, "MAX_SAMPLES", 0)
     monkeypatch.setattr(limits, "ORDINARY_AUDIO_BYTES", 1000)
     with ExitStack() as stack:
-        first, second, short, last = (stack.enter_context(closing(Recording(100_000))) for _ in range(4))
+        first, second, short, last = (stack.enter_context(closing(Upload(100_000))) for _ in range(4))
         first.write(bytes(100_000))
         with pytest.raises(Overloaded):
             second.write(bytes(2000))
@@ -43,7 +43,7 @@ def test_recordings_share_their_room_give_it_back_and_leave_some_to_short_ones(m
         last.write(bytes(2000))
         with pytest.raises(Overloaded):  # the file fits, and its samples do not
             asyncio.run(last.samples(SimpleNamespace(decode=decode)))
-    assert not recording._sizes
+    assert not upload._sizes
 
 
 def test_sound_that_fails_midway_does_not_end_as_if_it_were_whole():

@@ -9,10 +9,10 @@ from ovms_py.engine.protocol import Samples
 from ovms_py.errors import Overloaded
 from ovms_py.speech.decoding import MAX_SAMPLES, Decoder
 
-_sizes: dict["Recording", int] = {}
+_sizes: dict["Upload", int] = {}
 
 
-class Recording:
+class Upload:
     """First a file, and then its samples. It counts against the shared room until it is closed."""
 
     def __init__(self, max_file_bytes: int) -> None:
