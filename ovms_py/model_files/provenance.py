@@ -39,11 +39,11 @@ class Provenance:
     checks: Sequence[Check] = ()  # none for a model that was downloaded ready-made
     pinned: str | None = None  # the revision, as it was asked for
     base: str | None = None  # what an adapter was merged into
-    vocoder: str | None = None  # SpeechT5's, as --vocoder takes it
     quantisation: Quantisation | None = None
     # The SHA-256 of each pulled file, by its path in the folder. Older records have top-level names, mostly with None.
     files: Mapping[str, str | None] | None = field(default=None, compare=False)
     stamp: str | None = None  # of a source folder's sizes and dates. Older records have it as their revision
+    vocoder: str | None = None  # SpeechT5's, as --vocoder takes it
 
     @property
     def is_local(self) -> bool:

@@ -4,6 +4,7 @@ Not every mirror has that repository. So the weights are taken out of the copy i
 model of Kokoro's own package.
 """
 
+import importlib
 import json
 import subprocess
 import sys
@@ -27,13 +28,23 @@ from scripts.support.tested_models import COMMAND, TESTED, pulled
 
 _SENTENCE = "Please turn on the light in the kitchen."
 _CONFIG = {
-    "n_token": 178, "hidden_dim": 512, "style_dim": 128, "n_layer": 3, "n_mels": 80, "max_dur": 50, "dropout": 0.2,
+    "n_token": 178,
+    "hidden_dim": 512,
+    "style_dim": 128,
+    "n_layer": 3,
+    "n_mels": 80,
+    "max_dur": 50,
+    "dropout": 0.2,
     "text_encoder_kernel_size": 5,
     "plbert": {"hidden_size": 768, "num_attention_heads": 12, "intermediate_size": 2048, "num_hidden_layers": 12},
     "istftnet": {
-        "upsample_initial_channel": 512, "upsample_kernel_sizes": [20, 12], "upsample_rates": [10, 6],
-        "resblock_kernel_sizes": [3, 7, 11], "resblock_dilation_sizes": [[1, 3, 5]] * 3,
-        "gen_istft_n_fft": 20, "gen_istft_hop_size": 5,
+        "upsample_initial_channel": 512,
+        "upsample_kernel_sizes": [20, 12],
+        "upsample_rates": [10, 6],
+        "resblock_kernel_sizes": [3, 7, 11],
+        "resblock_dilation_sizes": [[1, 3, 5]] * 3,
+        "gen_istft_n_fft": 20,
+        "gen_istft_hop_size": 5,
     },
 }
 
@@ -79,7 +90,7 @@ def save_source(folder: Path) -> None:
 
 def _weights(file: str) -> Iterator[tuple[str, Any]]:
     """Under PyTorch's names. The export kept those only for the weights that it did not change."""
-    import onnx
+    onnx = importlib.import_module("onnx")  # only this check installs it
 
     graph = onnx.load(file).graph
     stored = {each.name: torch.tensor(onnx.numpy_helper.to_array(each)) for each in graph.initializer}

@@ -17,7 +17,7 @@ def save_speecht5(model: Path, vocoder: Path, dropout: float = 0.5) -> None:
     """The real one drops inputs of its decoder at random as it speaks. With `dropout` 0 it always speaks the same."""
     model.mkdir(parents=True)
     trained = io.BytesIO()
-    ids = {"bos_id": 0, "pad_id": 1, "eos_id": 2, "unk_id": 3}
+    ids: dict[str, Any] = {"bos_id": 0, "pad_id": 1, "eos_id": 2, "unk_id": 3}
     sentencepiece.SentencePieceTrainer.train(
         sentence_iterator=iter([_ALPHABET]), model_writer=trained, model_type="char", minloglevel=2, **ids
     )

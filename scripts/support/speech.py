@@ -52,7 +52,7 @@ def _speak(text: str, voice: str, rate: int) -> Samples:
 def _kokoro() -> Any:
     import openvino_genai
 
-    from ovms_py.engine.genai.speech.synthesizer import load_espeak
+    from ovms_py.engine.genai.speech.espeak import load_espeak
 
     load_espeak()
     return openvino_genai.Text2SpeechPipeline(pulled("speech"), "CPU", **EXACT)

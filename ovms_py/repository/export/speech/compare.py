@@ -1,4 +1,4 @@
-"""The stage that compares a converted speech model with the reference, and then tries it on the engine's pipeline.
+"""The stage that compares a converted speech model with the reference, and then tries it as it will be served.
 
 It needs no PyTorch. The names of the checks are stored in provenance.json.
 """
@@ -11,14 +11,18 @@ from typing import Any
 
 import numpy
 import openvino
-import openvino_genai as genai
 from numpy.lib.stride_tricks import sliding_window_view
 from openvino import opset13
 
 from ovms_py.engine.genai.grammars import load_tokenizer
+from ovms_py.engine.genai.load_plan import LoadPlan
+from ovms_py.engine.genai.planner import plan_load
+from ovms_py.engine.genai.speech.synthesizer import Synthesizer
+from ovms_py.engine.genai.speech.whisper import Transcriber
 from ovms_py.engine.link import cause
+from ovms_py.engine.protocol import Load, Speak, Transcribe
+from ovms_py.errors import SetupError
 from ovms_py.kinds import SPEECH_TO_TEXT, describes_kokoro
-from ovms_py.model_files.code_page import path_for_genai
 from ovms_py.model_files.layout import DECODER_GRAPH, ENCODER_GRAPH, TEXT_GRAPH
 from ovms_py.model_files.provenance import Check
 from ovms_py.repository.export.checks.compare import EXACT, lacks_weights, same_next_tokens
@@ -26,6 +30,7 @@ from ovms_py.repository.export.checks.samples import Values
 from ovms_py.repository.export.conversion import Conversion
 from ovms_py.repository.export.speech import samples
 from ovms_py.repository.export.speech.samples import Reference
+from ovms_py.settings import ModelSettings
 
 _Values = Mapping[str, Values]
 _Measure = Callable[[Conversion, _Values], tuple[bool, str]]
@@ -65,7 +70,7 @@ def _measures(conversion: Conversion) -> tuple[dict[str, _Measure], _Measure]:
 def _check(name: str, measure: _Measure, conversion: Conversion, reference: Reference) -> Check:
     try:
         agrees, detail = measure(conversion, reference.values)
-    except RuntimeError as error:
+    except (RuntimeError, SetupError) as error:
         agrees, detail = False, f"the converted model does not run: {cause(error)[:300]}"
     return Check(name, "passed" if agrees else "failed", detail)
 
@@ -90,12 +95,11 @@ def _next_tokens(conversion: Conversion, source: _Values) -> tuple[bool, str]:
 
 def _transcribes(conversion: Conversion, source: _Values) -> tuple[bool, str]:
     """From the sound to timed words, which also takes the settings and the tokenizer."""
-    pipeline = genai.WhisperPipeline(path_for_genai(conversion.output), "CPU", word_timestamps=True, **EXACT)
-    language = {"language": "<|en|>"} if pipeline.get_generation_config().is_multilingual else {}
-    result = pipeline.generate(samples.utterance().tolist(), max_new_tokens=40, word_timestamps=True, **language)
+    task = Transcribe(samples.utterance(), "en", aligns=True, max_tokens=40)
+    [result] = Transcriber(_as_served(conversion)).complete([task])
     if not source or (source["logits"][:-1].argmax(1) == source["words"]).mean() < _UNDERSTOOD:
         return True, "it runs, but the source is not known to understand the English sample"
-    timed = " ".join(word.word for word in result.words or ())
+    timed = " ".join(word.text for word in result.words)
     said, heard = (re.findall(r"\w+", text.lower()) for text in (samples.SENTENCES, timed))
     right = sum(block.size for block in SequenceMatcher(None, said, heard).get_matching_blocks())
     return right >= _MIN_WORDS * len(said), f"it hears and times {right} of {len(said)} words"
@@ -142,14 +146,15 @@ def _vocoder_sound(conversion: Conversion, source: _Values) -> tuple[bool, str]:
 
 def _speaks(conversion: Conversion, source: _Values) -> tuple[bool, str]:
     """From the text, which also takes the lexicons or the tokenizer."""
-    pipeline = genai.Text2SpeechPipeline(path_for_genai(conversion.output), "CPU", **EXACT)
-    is_kokoro = describes_kokoro(conversion.source_config)
-    voice = [openvino.Tensor(samples.kokoro_voice(conversion.output))] if is_kokoro else []
-    result = pipeline.generate(samples.TEXT, *voice)
-    sound = result.speeches[0].data
-    if not (sound.size and sound.std() > _SILENCE):
-        return False, "it makes no sound"
-    return True, f"it speaks for {sound.size / result.output_sample_rate:.1f} s"
+    sound = numpy.frombuffer(Synthesizer(_as_served(conversion)).speak(Speak(samples.TEXT, None)).samples, "<f4")
+    is_audible = bool(sound.size and sound.std() > _SILENCE)
+    return is_audible, "it speaks a sentence" if is_audible else "it makes no sound"
+
+
+def _as_served(conversion: Conversion) -> LoadPlan:
+    return plan_load(
+        Load.alone(ModelSettings(conversion.output.name, conversion.output, conversion.kind, "CPU", EXACT))
+    )
 
 
 def _same_sound(conversion: Conversion, ours: Values, theirs: Values) -> tuple[bool, str]:

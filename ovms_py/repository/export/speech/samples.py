@@ -55,15 +55,12 @@ def _phrase(sounds: str) -> Values:
     return numpy.asarray(wave / abs(wave).max() / 2)
 
 
-def kokoro_voice(model: Path) -> Values:
-    return numpy.fromfile(min((model / kokoro.VOICES).glob("*.bin")), "<f4").reshape(kokoro.VOICE_SHAPE)
-
-
 def kokoro_inputs(model: Path) -> tuple[Values, Values, Values]:
     """The ids, the style and the speed."""
     vocabulary = read_json(model / "config.json")["vocab"]
     ids = [vocabulary[phoneme] for phoneme in _PHONEMES if phoneme in vocabulary]
-    return numpy.array([[0, *ids, 0]], numpy.int64), kokoro_voice(model)[len(ids)], numpy.ones(1, numpy.float32)
+    voice = numpy.fromfile(min((model / kokoro.VOICES).glob("*.bin")), "<f4").reshape(kokoro.VOICE_SHAPE)
+    return numpy.array([[0, *ids, 0]], numpy.int64), voice[len(ids)], numpy.ones(1, numpy.float32)
 
 
 def speaker(size: int) -> Values:

@@ -20,8 +20,7 @@ def complete_settings(model: Path) -> None:
     """Adds what config.json and the tokenizer imply. A file that lacks nothing stays as it is."""
     config, generation = read_json(model / "config.json"), read_json(model / "generation_config.json")
     given = {key: value for key, value in generation.items() if value is not None}
-    heads = {"alignment_heads": _alignment_heads(config, given.get("alignment_heads"))}
-    _update(model / "generation_config.json", generation | _implied(model, config) | given | heads)
+    _update(model / "generation_config.json", generation | _implied(model, config) | given)
     # transformers 5 nests these in another file, and a trainer's checkpoint has neither.
     features = read_json(model / "processor_config.json").get("feature_extractor", {})
     features = read_json(model / "preprocessor_config.json") or features
@@ -38,15 +37,6 @@ def _implied(model: Path, config: dict[str, Any]) -> dict[str, Any]:
         implied["lang_to_id"] = {token: id for token, id in ids.items() if ids["<|en|>"] <= id < ids["<|translate|>"]}
         implied["task_to_id"] = {task: ids[f"<|{task}|>"] for task in ("transcribe", "translate")}
     return implied
-
-
-def _alignment_heads(config: dict[str, Any], listed: object) -> list[list[int]]:
-    """The heads whose attention times the words. Without a list, OpenAI takes the upper half of the decoder."""
-    layers, heads = config.get("decoder_layers", 0), config.get("decoder_attention_heads", 0)
-    every = [[layer, head] for layer in range(layers) for head in range(heads)]
-    if isinstance(listed, list) and listed and all(each in every for each in listed):  # and not its teacher's
-        return listed
-    return every[layers // 2 * heads :]
 
 
 def _update(path: Path, settings: dict[str, Any]) -> None:

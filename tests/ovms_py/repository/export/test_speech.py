@@ -86,15 +86,13 @@ def test_a_checkpoint_shaped_like_turbo_gets_the_settings_that_it_lacks(tmp_path
     assert outcomes(with_reference(conversion)) == {"next tokens": "passed", "pipeline": "passed"}
 
 
-@pytest.mark.parametrize("listed", [None, [[2, 2], [25, 6]]], ids=["none", "its teacher's"])
-def test_settings_are_completed_as_openai_published_them(tmp_path, listed):
+def test_settings_are_completed_as_openai_published_them(tmp_path):
     published = read_json(pulled("transcription") / "generation_config.json")
     for name in ("config.json", "tokenizer.json"):
         shutil.copy(pulled("transcription") / name, tmp_path)
-    (tmp_path / "generation_config.json").write_text(json.dumps({"alignment_heads": listed}))
+    (tmp_path / "generation_config.json").write_text(json.dumps({"lang_to_id": None}))
     whisper.complete_settings(tmp_path)
     completed = read_json(tmp_path / "generation_config.json")
-    assert completed.pop("alignment_heads") == [[layer, head] for layer in (2, 3) for head in range(6)]
     assert {"lang_to_id", "task_to_id", "no_timestamps_token_id", "prev_sot_token_id"} <= completed.keys()
     assert completed.items() <= published.items()
 
@@ -132,6 +130,12 @@ def test_speecht5_agrees_with_transformers(miniature):
 def test_damage_to_any_graph_of_speecht5_fails(miniature, tmp_path, graph, part, check):
     found = outcomes(damaged(miniature, tmp_path, graph, part))
     assert [name for name in found if found[name] != "passed"] == [check]
+
+
+def test_kokoro_from_onnx_is_as_loud_as_on_onnx_runtime():
+    """A wrong phase in its STFT gives 0.072, which a comparison with its own graph on OpenVINO cannot notice."""
+    graph = compare._compiled(pulled("speech") / "openvino_model.xml")
+    assert graph(samples.kokoro_inputs(pulled("speech")))[0].std() == pytest.approx(0.0866, rel=0.08)
 
 
 def test_sounds_agree_despite_a_slight_delay_but_not_in_other_words_or_another_voice(tmp_path):

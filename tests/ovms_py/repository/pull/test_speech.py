@@ -25,7 +25,7 @@ def graphs(*parts):
     return {f"openvino_{part}.{suffix}": b"<net>beam_idx</net>" for part in parts for suffix in ("xml", "bin")}
 
 
-WHISPER = config(model_type="whisper", is_encoder_decoder=True, decoder_layers=2, decoder_attention_heads=1)
+WHISPER = config(model_type="whisper", is_encoder_decoder=True)
 READY_WHISPER = WHISPER | graphs("encoder_model", "decoder_model", "tokenizer", "detokenizer")
 READY_KOKORO = config(model_type="kokoro", vocab={}) | graphs("model") | {"voices/af_a.bin": VOICE}
 ONNX = config(model_type="style_text_to_speech_2") | {"tokenizer.json": b"{}", "onnx/model.onnx": b"weights"}
@@ -78,10 +78,10 @@ def pull(hub, command):
     return pull
 
 
-def test_a_ready_whisper_gets_its_task_and_heads_that_it_has(pull, repository, installed):
-    pull(READY_WHISPER | {"generation_config.json": b'{"alignment_heads": [[20, 3]], "num_beams": 1}'})
+def test_a_ready_whisper_gets_its_task_and_the_settings_that_it_lacks(pull, repository, installed):
+    pull(READY_WHISPER | {"generation_config.json": b'{"num_beams": 1}'})
     settings = read_json(repository / NAME / "generation_config.json")
-    assert (settings["alignment_heads"], settings["num_beams"]) == ([[1, 0]], 1)
+    assert (settings["is_multilingual"], settings["num_beams"]) == (True, 1)
     assert read_graph(repository / NAME / "graph.pbtxt").kind.name == "speech2text"
     assert not installed
 
