@@ -120,6 +120,9 @@ class _Planner:
             return ()
         if devices.cpu_integers() is devices.Integers.VNNI:
             self._choose_8_bit_activations()
+        if "CPU_RUNTIME_CACHE_CAPACITY" not in self._properties:
+            self._properties["CPU_RUNTIME_CACHE_CAPACITY"] = "50"
+            self._choose("Kernel cache", "50 kernels", "it grows by megabytes with each new length of audio or text")
         if self._properties.get("EXECUTION_MODE_HINT") == "ACCURACY" or not whisper_padding.suits(self._folder):
             return ()
         self._choose("Graph", f"a copy, {whisper_padding.REWRITE.name}", whisper_padding.REWRITE.purpose)

@@ -5,6 +5,7 @@ into the silence that pads a window, where it makes words up. Times come from al
 """
 
 import codecs
+import os
 import random
 import wave
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -73,6 +74,8 @@ class Transcriber:
             raise SetupError(
                 f"{folder.path} was exported with two decoders, which the engine no longer runs. {PULL_AGAIN}."
             )
+        if plan.device == "CPU":  # oneDNN would keep the kernels that the plan's small cache lets go: over a gigabyte
+            os.environ.setdefault("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "0")
         # Ready to align words, which costs nothing until a task asks. An NPU takes a prompt only then.
         self._pipeline = WhisperPipeline(plan.graph_folder(), plan.device, word_timestamps=True, **plan.properties)
         self._heads = _alignment_heads(folder)
