@@ -20,12 +20,19 @@ def path_for_genai(model: Path) -> Path:
                 locale.setlocale(locale.LC_CTYPE, ".UTF-8")  # the C runtime then converts paths to UTF-8 instead
             return model
         # The GGUF reader bypasses the C runtime. It tells the format by the suffix, which a short name would cut.
-        folder = ctypes.create_unicode_buffer(2**15)
-        ctypes.windll.kernel32.GetShortPathNameW(str(model.parent), folder, len(folder))
-        if _is_in_code_page(short := Path(folder.value or model.parent, model.name)):
+        if _is_in_code_page(short := short_path(model.parent) / model.name):
             return short
         raise SetupError(f"the engine cannot open {model}, for the letters in its path. Move it to a path in ASCII.")
     return model
+
+
+def short_path(path: Path) -> Path:
+    """Its alias in ASCII, if it needs one and Windows keeps one."""
+    if sys.platform == "win32" and not str(path).isascii():
+        short = ctypes.create_unicode_buffer(2**15)
+        ctypes.windll.kernel32.GetShortPathNameW(str(path), short, len(short))
+        return Path(short.value or path)
+    return path
 
 
 def _is_in_code_page(path: Path) -> bool:

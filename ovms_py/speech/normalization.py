@@ -5,6 +5,7 @@ ASCII, reads "10-20" as "ten minus twenty", and crashes on a number of sixteen d
 """
 
 import datetime
+import re
 import unicodedata
 from collections.abc import Callable
 from contextlib import suppress
@@ -12,7 +13,7 @@ from functools import lru_cache
 
 import regex
 
-_Match = regex.Match[str]
+_Match = re.Match[str]  # `regex` has no types, and its matches have the same interface
 
 _MOST_DIGITS = 12  # of a quantity; more are a code
 _MONTHS = "January February March April May June July August September October November December".split()  # noqa: SIM905

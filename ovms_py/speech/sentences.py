@@ -84,7 +84,8 @@ def _end_of_phrase(words: str, start: int, wanted: int) -> int:
     if left <= wanted:
         return len(words)
     first, last = start + _SHORTEST_CLAUSE, min(start + _LONGEST, len(words) - _SHORTEST_CLAUSE)
-    if ends := [mark.end() for mark in _CLAUSE_END.finditer(words, first, last)]:
+    ends: list[int] = [mark.end() for mark in _CLAUSE_END.finditer(words, first, last)]
+    if ends:
         return max((end for end in ends if end - start <= wanted), default=ends[0])
     if left <= _LONGEST:
         return len(words)

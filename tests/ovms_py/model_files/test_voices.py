@@ -59,9 +59,9 @@ def test_speecht5_has_a_voice_of_its_own_and_the_graph_overrides_the_folder(tmp_
 
 def test_an_unknown_voice_or_language_is_told_what_there_is(tmp_path):
     voices = kokoro(tmp_path, "af_heart", "am_adam")
-    with pytest.raises(InvalidRequest, match="voice: .* af_heart, am_adam"):
+    with pytest.raises(InvalidRequest, match=r"voice: .* af_heart, am_adam"):
         voices.choose("../voices/af_heart", None)
-    with pytest.raises(InvalidRequest, match="language: .* en-us, en-gb, es"):
+    with pytest.raises(InvalidRequest, match=r"language: .* en-us, en-gb, es"):
         voices.choose(None, "ja")
 
 

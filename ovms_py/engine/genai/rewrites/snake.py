@@ -18,7 +18,7 @@ _DEGREE = 5  # as exact as float32
 def rewrite(model: ov.Model) -> None:
     """sin²(πr) has the period 1. For r in [-1/2, 1/2] and u = r², it is u times a smooth function of u."""
     smooth = Chebyshev.interpolate(lambda u: (np.pi * np.sinc(np.sqrt(u))) ** 2, _DEGREE, domain=[0, 0.25])
-    highest, *others = np.float32(smooth.convert(kind=Polynomial).coef[::-1])
+    highest, *others = smooth.convert(kind=Polynomial).coef[::-1].astype(np.float32)
     for power in filter(_is_squared_sine, model.get_ordered_ops()):
         periods = ops.multiply(power.input_value(0).get_node().input_value(0), np.float32(1 / np.pi))
         r = ops.subtract(periods, ops.round(periods, "half_to_even"))
@@ -36,7 +36,7 @@ def _is_squared_sine(node: ov.Node) -> bool:
     if exponent.get_type_name() == "Convert":  # from 16-bit weights
         exponent = exponent.input_value(0).get_node()
     is_constant = exponent.get_type_name() == "Constant"
-    return base.get_type_name() == "Sin" and is_constant and exponent.get_data().ravel().tolist() == [2]
+    return bool(base.get_type_name() == "Sin" and is_constant and exponent.get_data().ravel().tolist() == [2])
 
 
 def _rewritten(folder: ModelFolder) -> dict[str, ov.Model | bytes]:

@@ -6,7 +6,7 @@ from functools import cache
 from pathlib import Path
 
 from ovms_py.errors import SetupError
-from ovms_py.model_files.code_page import path_for_genai
+from ovms_py.model_files.code_page import short_path
 
 _SYNCHRONOUS, _DO_NOT_EXIT, _UTF8, _IPA = 2, 0x8000, 1, 2  # from its speak_lib.h
 
@@ -16,7 +16,8 @@ def load_espeak() -> ctypes.CDLL:
     """GenAI opens the library by its bare name, and so finds the one that this loads."""
     import espeakng_loader
 
-    os.environ["ESPEAK_DATA_PATH"] = data = str(path_for_genai(Path(espeakng_loader.get_data_path())))
+    # On Windows it lists its files in the code page and opens them in UTF-8, which agree only on ASCII.
+    os.environ["ESPEAK_DATA_PATH"] = data = str(short_path(Path(espeakng_loader.get_data_path())))
     library = ctypes.CDLL(espeakng_loader.get_library_path())
     library.espeak_TextToPhonemes.restype = ctypes.c_char_p
     if library.espeak_Initialize(_SYNCHRONOUS, 0, None, _DO_NOT_EXIT) <= 0 or library.espeak_SetVoiceByName(b"en"):

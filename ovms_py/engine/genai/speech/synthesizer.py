@@ -84,7 +84,7 @@ def spectrum(samples: NDArray[numpy.float32]) -> NDArray[numpy.float64]:
     """The level of each band, in decibels."""
     power = numpy.abs(numpy.fft.rfft(samples, max(len(samples), 4096), norm="forward")).astype(numpy.float64) ** 2
     edges = (len(power) * numpy.geomspace(0.02, 1, _BANDS, endpoint=False)).astype(int)
-    return 10 * numpy.log10(numpy.add.reduceat(power, edges) + 1e-8)
+    return numpy.asarray(10 * numpy.log10(numpy.add.reduceat(power, edges) + 1e-8))
 
 
 def _on_the_host(tensor: openvino.Tensor) -> NDArray[numpy.float32]:
