@@ -131,7 +131,7 @@ def _runs(mask: Mask) -> list[list[int]]:
 
 
 def _count_near(mask: Mask, reach: int) -> NDArray[numpy.intp]:
-    totals = numpy.pad(mask, (reach + 1, reach)).cumsum()
+    totals: NDArray[numpy.intp] = numpy.pad(mask, (reach + 1, reach)).cumsum()
     return totals[2 * reach + 1 :] - totals[: len(mask)]
 
 

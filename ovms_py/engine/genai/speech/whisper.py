@@ -119,7 +119,7 @@ class Transcriber:
         config, written = self._config(task), _Text(self._pieces, goes_on_after)
         peak = float(numpy.quantile(numpy.abs(task.samples[::8]), 0.999))  # of more than a click
         samples = task.samples * (_USUAL_PEAK / min(max(peak, _USUAL_PEAK / _MOST_GAIN), _USUAL_PEAK))
-        result = self._pipeline.generate(memoryview(samples), config, written)  # faster to convert than an array
+        result = self._pipeline.generate(samples.data, config, written)  # faster to convert than an array
         is_whole = not written.is_stopped and result.perf_metrics.get_num_generated_tokens() < config.max_new_tokens
         words = self._words(written.ids, result.words or (), len(samples) / SAMPLE_RATE) if task.aligns else ()
         return Heard(written.text, len(written.ids), result.language, is_whole, words)
@@ -165,7 +165,7 @@ class Transcriber:
 def trial_task() -> Transcribe:
     with wave.open(str(TRIAL_SPEECH)) as file:
         samples = numpy.frombuffer(file.readframes(file.getnframes()), "<i2")
-    return Transcribe(samples.astype(numpy.float32) / 2**15, "en")
+    return Transcribe((samples / 2**15).astype(numpy.float32), "en")
 
 
 def _alignment_heads(folder: ModelFolder) -> list[tuple[int, int]]:

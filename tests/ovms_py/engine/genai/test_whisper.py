@@ -10,7 +10,7 @@ import pytest
 
 from ovms_py.engine.genai import device_check, devices
 from ovms_py.engine.genai.loading import load_backend
-from ovms_py.engine.genai.speech.whisper import Transcriber, trial_task
+from ovms_py.engine.genai.speech.whisper import Transcriber, _Text, trial_task
 from ovms_py.engine.link import Link
 from ovms_py.engine.protocol import Cancel, Failure, Load, PartialText
 from ovms_py.errors import SetupError
@@ -70,9 +70,15 @@ def test_a_job_that_fails_in_mid_text_leaves_nothing_behind(backend, monkeypatch
 
 def test_characters_that_span_tokens_come_whole(backend):
     *pieces, heard = run(backend, replace(trial_task(), language="th", streams=True, aligns=True, max_tokens=21))
-    assert all(isinstance(piece, PartialText) for piece in pieces) and len(pieces) < heard.tokens
+    assert all(isinstance(piece, PartialText) for piece in pieces)
     assert "".join(piece.text for piece in pieces) == "".join(word.text for word in heard.words) == heard.text
     assert not heard.text.isascii() and "\ufffd" not in heard.text
+
+    sent, ids = [], backend._encode(text := " ဗမာ 鬱 🙂")
+    streamer = _Text(backend._pieces, lambda piece: sent.append(piece) or True)
+    for token in ids:
+        streamer.write([token])
+    assert "".join(sent) == text and len(ids) > len(text)
 
 
 @pytest.mark.parametrize("prompt", ["<|endoftext|><|de|><|translate|>", "<\ufffd|0.00|>", "one " * 999 + "日本" * 9])
