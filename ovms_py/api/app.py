@@ -27,7 +27,7 @@ from ovms_py.api.ollama import models as ollama_models
 from ovms_py.api.ollama.errors import OLLAMA_ERRORS
 from ovms_py.api.ollama.pulls import Pulls
 from ovms_py.api.openai import chat, completions, models, rerank, retrieval
-from ovms_py.api.openai.audio import speech, transcriptions
+from ovms_py.api.openai.audio import realtime, speech, transcriptions
 from ovms_py.api.openai.errors import OPENAI_ERRORS, RESPONSES_ERRORS
 from ovms_py.api.openai.responses import routes as responses
 from ovms_py.api.openai.responses.store import ResponseStore
@@ -48,7 +48,7 @@ _RERANK_PREFIXES = tuple(dict.fromkeys(base + own for own in ("", "/v1", "/v2") 
 _ROUTES: list[tuple[tuple[str, ...], list[APIRouter], ErrorFormat]] = [
     (("",), [_openapi_router, page.router, admin.router], OPENAI_ERRORS),
     (_VERSIONS, [chat.router, completions.router, models.router, retrieval.router], OPENAI_ERRORS),
-    (_VERSIONS, [transcriptions.router, speech.router], OPENAI_ERRORS),
+    (_VERSIONS, [transcriptions.router, speech.router, realtime.router], OPENAI_ERRORS),
     (_RERANK_PREFIXES, [rerank.router], OPENAI_ERRORS),
     (_VERSIONS, [responses.router], RESPONSES_ERRORS),
     (_VERSIONS, [messages.router], ANTHROPIC_ERRORS),

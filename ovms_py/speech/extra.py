@@ -6,7 +6,7 @@ import sys
 
 from ovms_py.errors import SetupError
 
-MODULES = ("anyascii", "av", "espeakng_loader", "unicode_rbnf")
+MODULES = ("anyascii", "av", "espeakng_loader", "unicode_rbnf", "websockets")
 
 
 def require_extra(name: str) -> None:

@@ -1,13 +1,18 @@
 """The audio routes, through the clients that people use."""
 
+import asyncio
 import base64
 import io
 import json
 import re
 import wave
 
+import numpy as np
 import openai
 import pytest
+from agents import voice
+from websockets import ConnectionClosed, InvalidStatus
+from websockets.sync.client import connect
 
 from scripts.support.speech import KOKORO, WHISPER, spoken, wav
 from tests.ovms_py.speech.audio_files import decoded, recorded, silent_flac
@@ -145,8 +150,32 @@ def test_what_cannot_be_spoken_is_refused_by_name(audio, field, value, stream_fo
     assert caught.value.param == field
 
 
+def test_the_agents_sdks_voice_pipeline_is_told_to_name_a_speech_model_and_then_works(speech_server):
+    heard = []
+
+    class Workflow(voice.VoiceWorkflowBase):
+        async def run(self, transcription):
+            heard.append(words(transcription))
+            yield "Done."
+
+    async def converse(**options):
+        async with openai.AsyncOpenAI(base_url=f"{speech_server.url}/v1", api_key="unused") as client:
+            provider = voice.OpenAIVoiceModelProvider(openai_client=client)
+            config = voice.VoicePipelineConfig(model_provider=provider, tracing_disabled=True)
+            pipeline = voice.VoicePipeline(workflow=Workflow(), config=config, **options)
+            result = await pipeline.run(voice.AudioInput(spoken(COMMAND), frame_rate=16_000))
+            return [event.data async for event in result.stream() if event.type == "voice_stream_event_audio"]
+
+    with pytest.raises(ConnectionClosed, match='tts_model="tts-1"'):
+        asyncio.run(converse())
+    assert np.concatenate(asyncio.run(converse(tts_model="tts-1"))).std() > 100
+    assert heard == [words(COMMAND)] * 2
+    with pytest.raises(InvalidStatus, match="403"):
+        connect(f"ws://127.0.0.1:{speech_server.port}/v1/realtime", origin="https://example.com")
+
+
 def test_open_webui_finds_the_models_and_the_voices(speech_server):
     assert speech_server.http.get("/v1/audio/models").json() == {"models": [{"id": KOKORO, "name": KOKORO}]}
     listed = speech_server.http.get("/v1/audio/voices").json()
-    names = {voice["id"]: voice["name"] for voice in listed["voices"]}
+    names = {each["id"]: each["name"] for each in listed["voices"]}
     assert names["af_heart"] == "af_heart" and listed["aliases"]["alloy"] in names
