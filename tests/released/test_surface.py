@@ -108,7 +108,7 @@ def _request_fields(openapi):
 
     return {
         f"{method.upper()} {path}": sorted(
-            {*walk(operation["requestBody"]["content"]["application/json"]["schema"], "")}
+            {field for content in operation["requestBody"]["content"].values() for field in walk(content["schema"], "")}
         )
         for path, operations in openapi["paths"].items()
         for method, operation in operations.items()
