@@ -12,7 +12,7 @@ VISION_LANGUAGE_GRAPH = "openvino_language_model.xml"  # it reads embeddings, wh
 ENCODER_GRAPH, DECODER_GRAPH = "openvino_encoder_model.xml", "openvino_decoder_model.xml"  # Whisper's and SpeechT5's
 LANGUAGE_GRAPHS = (TEXT_GRAPH, VISION_LANGUAGE_GRAPH, DECODER_GRAPH)  # an export has one of these
 LEXICONS = tuple(f"data/{accent}_{grade}.json" for accent in ("us", "gb") for grade in ("gold", "silver"))  # Kokoro's
-PYTORCH_WEIGHTS = ("*.safetensors", "pytorch_model*.bin", "adapter_model.bin")
+PYTORCH_WEIGHTS = ("*.safetensors", "pytorch_model*.bin", "adapter_model.bin", "kokoro*.pth")
 TOKENIZER_GRAPH, DETOKENIZER_GRAPH = "openvino_tokenizer.xml", "openvino_detokenizer.xml"
 # For its older calculators, OVMS's export script wrote a *split export*: PART/VERSION/model.xml, and no config files.
 _SPLIT_SCORERS, _SPLIT_TOKENIZER = ("embeddings", "rerank"), "tokenizer"

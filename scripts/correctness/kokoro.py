@@ -29,6 +29,9 @@ from scripts.support.tested_models import COMMAND, TESTED, pulled
 _SENTENCE = "Please turn on the light in the kitchen."
 _CONFIG = {
     "n_token": 178,
+    "dim_in": 64,
+    "max_conv_dim": 512,
+    "multispeaker": True,
     "hidden_dim": 512,
     "style_dim": 128,
     "n_layer": 3,
@@ -36,7 +39,14 @@ _CONFIG = {
     "max_dur": 50,
     "dropout": 0.2,
     "text_encoder_kernel_size": 5,
-    "plbert": {"hidden_size": 768, "num_attention_heads": 12, "intermediate_size": 2048, "num_hidden_layers": 12},
+    "plbert": {
+        "hidden_size": 768,
+        "num_attention_heads": 12,
+        "intermediate_size": 2048,
+        "max_position_embeddings": 512,
+        "num_hidden_layers": 12,
+        "dropout": 0.1,
+    },
     "istftnet": {
         "upsample_initial_channel": 512,
         "upsample_kernel_sizes": [20, 12],

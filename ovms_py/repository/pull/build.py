@@ -319,6 +319,8 @@ def _refuse_unsafe_graph(path: Path, trusted: bool) -> None:
     for key in ("models_path", "draft_models_path"):
         if not stays_inside(options.get(key, "")):
             raise SetupError(f"its {key} leads out of the model's folder.")
+    if not all(stays_inside(voice["path"]) for voice in options.get("voices", ())):
+        raise SetupError("the path of one of its voices leads out of the model's folder.")
     properties = str(options.get("plugin_config")).upper()
     if not trusted and any(word in properties for word in ("EXTENSION", "_DIR", "_PATH")):
         raise SetupError("its plugin_config names files or code on this machine, which needs --trust_remote_code.")

@@ -39,7 +39,7 @@ _METADATA = (
 _CACHES = (
     *(".batching-checks", ".int8-activations", ".int8-products", ".positions", ".text-only"),
     *(".from-embeddings", ".from-ids", ".from-ids-stateful", ".logits-hook", ".converted"),
-    *(".from-sheets", ".kept-images", ".vocabulary"),
+    *(".from-sheets", ".kept-images", ".vocabulary", ".sampled-padding", ".snake"),
 )
 # The options of a graph that suit only the model that they were chosen for.
 _MODEL_OPTIONS = ("tool_parser", "reasoning_parser", "pooling", "draft_models_path")

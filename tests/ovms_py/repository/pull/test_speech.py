@@ -1,17 +1,20 @@
 """What a pull fetches for a speech model, and what it refuses. tests/ovms_py/repository/export converts real ones."""
 
 import json
+import re
 
 import pytest
 
 from ovms_py.errors import SetupError
+from ovms_py.kinds import TEXT_TO_SPEECH
 from ovms_py.model_files.layout import LEXICONS
 from ovms_py.model_files.provenance import Check, read_provenance
 from ovms_py.model_files.text import read_json
-from ovms_py.repository.config.graph import read_graph
+from ovms_py.repository.config.graph import read_graph, write_graph
 from ovms_py.repository.export import exporter, installer, plan
 from ovms_py.repository.export.conversion import Bounds, Stage
 from ovms_py.repository.pull import build
+from scripts.support.checkout import ROOT
 from scripts.support.mock_hub import files_of
 
 NAME, VOICE = "acme/voice", bytes(510 * 256 * 4)
@@ -108,6 +111,35 @@ def test_kokoro_in_pytorch_is_converted_with_its_makers_code(pull, hub, installe
     assert sorted(hub.downloads) == ["config.json", "kokoro-v1_0.pth", "voices/af_a.pt"]
     assert installed == ["misaki", "the exporter", "kokoro"]
     assert exported[0][0].libraries[Stage.CONVERT].name.startswith("kokoro")
+
+
+def test_a_clone_of_kokoro_is_taken_for_a_folder(command, hub, exported, tmp_path, monkeypatch):
+    (tmp_path / "Kokoro-82M/voices").mkdir(parents=True)
+    for name, content in (PYTORCH_KOKORO | {"voices/af_a.pt": b"voice"}).items():
+        (tmp_path / "Kokoro-82M" / name).write_bytes(content)
+    monkeypatch.chdir(tmp_path)
+    command("--pull", "--source_model", "Kokoro-82M")
+    assert (len(exported), hub.downloads) == (1, [])
+
+
+@pytest.mark.parametrize(("path", "is_kept"), [("voices/af_a.bin", True), ("../a.bin", False), ("C:/a.bin", False)])
+def test_a_publishers_graph_may_name_only_the_models_own_voices(pull, repository, tmp_path, path, is_kept):
+    options = {"models_path": "./", "voices": [{"name": "ann", "path": path}]}
+    write_graph(tmp_path / "graph.pbtxt", TEXT_TO_SPEECH, options)
+    pull(READY_KOKORO | {"graph.pbtxt": (tmp_path / "graph.pbtxt").read_bytes()})
+    assert ("voices" in read_graph(repository / NAME / "graph.pbtxt").options) == is_kept
+
+
+def test_no_rewritten_copy_outlives_its_model_as_a_file_of_the_users(pull, repository):
+    sources = "".join(file.read_text(encoding="utf-8") for file in (ROOT / "ovms_py/engine").rglob("*.py"))
+    copies = [repository / NAME / f".{name}" for name in re.findall(r'Rewrite\(\s*"(.+?)"', sources)]
+    assert repository / NAME / ".snake" in copies
+    pull(READY_WHISPER)
+    for copy in copies:
+        copy.mkdir()
+        (copy / "stamp.json").write_text("{}")
+    pull(READY_WHISPER, "--overwrite_models")
+    assert [copy.name for copy in copies if copy.exists()] == []
 
 
 def test_only_one_copy_of_a_whispers_weights_is_fetched(pull, hub, exported):
