@@ -22,6 +22,7 @@ POSITIONS = 1500  # of a window
 _FRAMES = 2  # of the spectrogram, to a position
 _MARGIN, _SAMPLE, _TAIL = 48, 64, 8  # positions; the model treats the last few unlike the others
 _STEP = 32  # lengths are rounded up to it, since OpenVINO makes and keeps kernels for each length
+_LEAST_WIDTH = 512  # whisper-tiny is narrower. It leans on a few scattered positions, and makes more errors without
 _MASK = 3  # among an attention's inputs; these attentions have none, or a zero
 
 
@@ -40,6 +41,8 @@ REWRITE = Rewrite("sampled-padding", 1, "a short clip is then several times as f
 
 def suits(folder: ModelFolder) -> bool:
     """Not if another exporter has spelled the attentions out, or fixed the window's length in some other way."""
+    if folder.config.get("d_model", 0) < _LEAST_WIDTH:
+        return False
     try:
         encoder, decoder = _read(folder)
         layers = len(_attentions(encoder)), len(_cross_attentions(decoder))
