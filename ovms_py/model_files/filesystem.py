@@ -4,16 +4,21 @@ There a file that is open may not be renamed, replaced or deleted, and no folder
 and indexers open each new file for a moment. A read-only file cannot be deleted, and few users may make symbolic links.
 """
 
+import logging
 import os
 import secrets
 import shutil
 import stat
 import sys
 import time
-from collections.abc import Callable, Iterable
-from contextlib import suppress
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
+
+from ovms_py.progress import TICK_SECONDS, Phase, Progress, report
+
+logger = logging.getLogger(__name__)
 
 BRIEF_SECONDS = 2.0  # for which an operation is tried again while a file is in use
 SCAN_SECONDS = 120.0  # the same for new weights, which a virus scanner may read whole
@@ -110,6 +115,34 @@ def discard(folder: Path, seconds: float | None = None) -> None:
     """Deletes as much of it as can be."""
     with suppress(OSError):
         remove_tree(folder, seconds)
+
+
+@contextmanager
+def locked(folder: Path, holder: str = "pull into") -> Iterator[None]:
+    """Holds a lock file beside `folder`, and then removes it and any empty folders that were made for it."""
+    from filelock import FileLock, Timeout  # slow to import, and a model that is already there needs no lock
+
+    made = [parent for parent in folder.parents if not parent.exists()]
+    path = folder.with_name(f".{folder.name}.lock")
+    folder.parent.mkdir(parents=True, exist_ok=True)
+    lock = FileLock(path)
+    try:
+        lock.acquire(timeout=0)
+    except Timeout:
+        logger.info("Waiting for another %s %s", holder, folder)
+    while not lock.is_locked:
+        report(Progress(Phase.PREPARE, "waiting for another pull"))
+        with suppress(Timeout, FileNotFoundError):  # the holder removes the file as it lets go
+            lock.acquire(timeout=TICK_SECONDS)
+    try:
+        yield
+    finally:
+        with suppress(OSError):  # safe before the release: filelock retries a lock on a deleted file
+            path.unlink()
+        lock.release()
+        with suppress(OSError):
+            for parent in made:
+                parent.rmdir()
 
 
 def flush(paths: Iterable[Path]) -> None:

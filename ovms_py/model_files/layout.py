@@ -12,6 +12,7 @@ VISION_LANGUAGE_GRAPH = "openvino_language_model.xml"  # it reads embeddings, wh
 ENCODER_GRAPH, DECODER_GRAPH = "openvino_encoder_model.xml", "openvino_decoder_model.xml"  # Whisper's and SpeechT5's
 LANGUAGE_GRAPHS = (TEXT_GRAPH, VISION_LANGUAGE_GRAPH, DECODER_GRAPH)  # an export has one of these
 LEXICONS = tuple(f"data/{accent}_{grade}.json" for accent in ("us", "gb") for grade in ("gold", "silver"))  # Kokoro's
+VOICE_DETECTOR = "data/silero_vad_16k_sequence.onnx"  # a pull adds it to a Whisper
 PYTORCH_WEIGHTS = ("*.safetensors", "pytorch_model*.bin", "adapter_model.bin", "kokoro*.pth")
 TOKENIZER_GRAPH, DETOKENIZER_GRAPH = "openvino_tokenizer.xml", "openvino_detokenizer.xml"
 # For its older calculators, OVMS's export script wrote a *split export*: PART/VERSION/model.xml, and no config files.
@@ -20,8 +21,8 @@ _SPLIT_SCORERS, _SPLIT_TOKENIZER = ("embeddings", "rerank"), "tokenizer"
 # Neither hidden files nor a compile cache, which a load writes itself, nor graph.pbtxt, which is part of the catalog.
 _TEMPLATES = ("chat_template.jinja", "additional_chat_templates/*.jinja")
 _SENTENCE_MODULES = ("*/config.json", "*/model.safetensors", "*/pytorch_model.bin")
-_FOR_SPEAKING = (*LEXICONS, "voices/*.bin")
-_IN_A_FOLDER = ("*.json", "openvino_*.xml", "openvino_*.bin", *_SENTENCE_MODULES, *_TEMPLATES, *_FOR_SPEAKING)
+_FOR_SPEECH = (*LEXICONS, "voices/*.bin", VOICE_DETECTOR)
+_IN_A_FOLDER = ("*.json", "openvino_*.xml", "openvino_*.bin", *_SENTENCE_MODULES, *_TEMPLATES, *_FOR_SPEECH)
 _WEIGHTS = ("openvino_*model.bin", "openvino_postnet.bin", "openvino_vocoder.bin")
 _BESIDE_A_GGUF = ("generation_config.json", *_TEMPLATES)
 _SPLIT_GGUF = re.compile(r"(?P<stem>.*-)(?P<number>\d+)(?P<total>-of-\d+\.gguf)", re.DOTALL)

@@ -1,21 +1,16 @@
 """Paths as people write them, and the file operations that config, pull and export share."""
 
 import itertools
-import logging
 import os
 import re
 import shutil
 import unicodedata
 import uuid
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from pathlib import Path, PureWindowsPath
 
 from ovms_py.errors import SetupError
 from ovms_py.model_files.filesystem import move, rename
-from ovms_py.progress import TICK_SECONDS, Phase, Progress, report
-
-logger = logging.getLogger(__name__)
 
 # The start of a quoted \\server\share in which the backslashes were not escaped.
 _PASTED_UNC = re.compile(r"""(path"?\s*:\s*["'])(\\\\)(?=[^\\"']+\\(?![\\"'/]|u[0-9a-fA-F]{4}))""")
@@ -41,34 +36,6 @@ def write_atomically(path: Path, text: str) -> None:
         with suppress(OSError):
             temporary.chmod(0o600)  # Windows does not delete a read-only file
             temporary.unlink()
-
-
-@contextmanager
-def locked(folder: Path, holder: str = "pull into") -> Iterator[None]:
-    """Holds a lock file beside `folder`, and then removes it and any empty folders that were made for it."""
-    from filelock import FileLock, Timeout  # slow to import, and a model that is already there needs no lock
-
-    made = [parent for parent in folder.parents if not parent.exists()]
-    path = folder.with_name(f".{folder.name}.lock")
-    folder.parent.mkdir(parents=True, exist_ok=True)
-    lock = FileLock(path)
-    try:
-        lock.acquire(timeout=0)
-    except Timeout:
-        logger.info("Waiting for another %s %s", holder, folder)
-    while not lock.is_locked:
-        report(Progress(Phase.PREPARE, "waiting for another pull"))
-        with suppress(Timeout, FileNotFoundError):  # the holder removes the file as it lets go
-            lock.acquire(timeout=TICK_SECONDS)
-    try:
-        yield
-    finally:
-        with suppress(OSError):  # safe before the release: filelock retries a lock on a deleted file
-            path.unlink()
-        lock.release()
-        with suppress(OSError):
-            for parent in made:
-                parent.rmdir()
 
 
 def backup_path(path: Path, *other_folders: Path) -> Path:

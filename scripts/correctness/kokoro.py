@@ -19,7 +19,7 @@ import numpy
 import torch
 
 from ovms_py.model_files.text import read_json
-from ovms_py.repository.export import installer
+from ovms_py.packages import installer
 from ovms_py.repository.export.conversion import ONNX_GRAPH
 from ovms_py.repository.export.speech import kokoro
 from scripts.support.command import ScriptError, argument_parser, run
@@ -66,7 +66,7 @@ def main(argv: Sequence[str]) -> int:
     with tempfile.TemporaryDirectory() as name:
         scratch = Path(name)
         installer.run(installer.command("--target", scratch / "onnx", "--no-deps", "onnx"), scratch, "fetching onnx")
-        sys.path += [str(scratch / "onnx"), str(kokoro.provide("The check", "kokoro"))]
+        sys.path += [str(scratch / "onnx"), str(kokoro.code("The check"))]
         save_source(scratch / "Kokoro")
         flags = ["--source_model", scratch / "Kokoro", "--model_repository_path", scratch / "models"]
         if subprocess.run([*COMMAND, "--pull", *map(str, flags), "--weight-format", weight_format]).returncode:

@@ -9,6 +9,8 @@ COPY io_processing /source/io_processing
 # EXTRAS=[speech,export] builds the exporter in. Otherwise the first conversion sets it up in /opt/cache.
 ARG EXTRAS="[speech]"
 RUN python3 -m venv /opt/ovms-py && /opt/ovms-py/bin/pip install --no-cache-dir "/source${EXTRAS}"
+# The voice detector, so that a Whisper whose folder lacks it is served without a network.
+RUN /opt/ovms-py/bin/pip install --no-cache-dir --no-deps silero_vad==6.3
 
 FROM ubuntu:24.04
 # Ubuntu packages a GPU driver but none for the NPU. Intel's .deb files in scripts/deploy/drivers/ are installed too.

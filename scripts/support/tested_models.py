@@ -21,6 +21,8 @@ TESTED: dict[str, str] = tomllib.loads((REPOSITORY / "tested.toml").read_text(en
 COMMAND = [sys.executable, "-m", "ovms_py"]
 # By default OpenVINO rounds as suits the CPU, to bfloat16 or to 8 bits, and a small model then says other words.
 EXACT = {"INFERENCE_PRECISION_HINT": "f32", "KV_CACHE_PRECISION": "f32", "DYNAMIC_QUANTIZATION_GROUP_SIZE": 0}
+# Keeps the packages that speech models need out of the user's cache folder.
+_OWN_CACHE = dict.fromkeys(("XDG_CACHE_HOME", "WIN_PD_OVERRIDE_LOCAL_APPDATA"), str(REPOSITORY / ".cache"))
 _VOICES = "kokoro-js@1.2.1"
 
 
@@ -29,8 +31,10 @@ def pulled(model: str, bits: int = 8) -> Path:
     name, repository = TESTED.get(model, model), REPOSITORY if bits == 8 else REPOSITORY / f"int{bits}"
     if not language_graph(repository / name):
         flags = [] if bits == 8 else ["--weight-format", f"int{bits}"]
-        pull = _pull_kokoro if name == TESTED["speech"] else _pull
-        pull(name, repository, *flags)
+        if name == TESTED["speech"]:
+            _pull_kokoro(name, repository, *flags)
+        else:
+            _pull(name, repository, *flags, **(_OWN_CACHE if "whisper" in name.lower() else {}))
     return repository / name
 
 
@@ -53,8 +57,7 @@ def _pull_kokoro(name: str, repository: Path, *flags: str) -> None:
                 package.extractall(scratch, filter="data")
             Path(scratch, "package/voices").rename(Path(scratch, "voices"))
             HubFiles(name).fetch(["config.json", "tokenizer.json", ONNX_GRAPH], Path(scratch))
-            own_cache = dict.fromkeys(("XDG_CACHE_HOME", "WIN_PD_OVERRIDE_LOCAL_APPDATA"), scratch)
-            _pull(scratch, repository, "--model_name", name, *flags, **own_cache)
+            _pull(scratch, repository, "--model_name", name, *flags, **_OWN_CACHE)
 
 
 def model_folder(model: str, bits: int = 8) -> Path:

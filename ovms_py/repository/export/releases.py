@@ -1,10 +1,7 @@
 """Installing another release of transformers into a cache folder, which only the exporter's processes import from."""
 
 import logging
-import os
-import shlex
 import shutil
-import subprocess
 from pathlib import Path
 
 from packaging.requirements import Requirement
@@ -12,10 +9,10 @@ from packaging.specifiers import SpecifierSet
 from packaging.version import Version
 
 from ovms_py.errors import SetupError
-from ovms_py.model_files.filesystem import discard, make_scratch_folder, remove_tree
-from ovms_py.repository.export import exporter, installer
+from ovms_py.model_files.filesystem import discard, locked, make_scratch_folder, remove_tree
+from ovms_py.packages import installer
+from ovms_py.repository.export import exporter
 from ovms_py.repository.export.conversion import Bounds
-from ovms_py.repository.paths import locked
 
 logger = logging.getLogger(__name__)
 
@@ -37,10 +34,9 @@ def provide(name: str, bounds: Bounds) -> Path | None:
         try:
             _set_up(wanted, folder)
         except (OSError, SetupError) as error:
-            quote = subprocess.list2cmdline if os.name == "nt" else shlex.join
             raise installer.NotInstalled(
                 f"{name} needs transformers{wanted}, which cannot be set up: {str(error).rstrip('.')}. "
-                f"Run this where there is a network, then pull again:\n{quote(_command(wanted, folder))}"
+                f"Run this where there is a network, then pull again:\n{installer.as_typed(_command(wanted, folder))}"
             ) from None
     logger.info("The exporter alone uses transformers %s, from %s", _release_in(folder), folder)
     return folder

@@ -20,7 +20,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from ovms_py.errors import SetupError
-from ovms_py.model_files.filesystem import is_in_use, remove_tree
+from ovms_py.model_files.filesystem import is_in_use, locked, remove_tree
 from ovms_py.model_files.folder import ModelFolder
 from ovms_py.model_files.layout import PYTORCH_WEIGHTS, TEXT_GRAPH, hub_cache_entry, language_graph, stored_ggufs
 from ovms_py.model_files.provenance import Provenance, Quantisation, read_provenance, record_path, write_provenance
@@ -29,7 +29,7 @@ from ovms_py.repository.config.catalog import list_models
 from ovms_py.repository.config.graph import GRAPH_FILE, read_graph, write_graph
 from ovms_py.repository.config.model_settings import model_settings
 from ovms_py.repository.export.conversion import NPU_FORMATS, WEIGHT_FORMATS, ExportSettings
-from ovms_py.repository.paths import locate, locked
+from ovms_py.repository.paths import locate
 from ovms_py.repository.pull.build import build_model, convert_gguf, list_files
 from ovms_py.repository.pull.resources import NoRoom
 from ovms_py.repository.pull.sources import (

@@ -10,7 +10,16 @@ from functools import partial
 from pathlib import Path
 
 from ovms_py.errors import SetupError
-from ovms_py.kinds import EMBEDDINGS, RERANK, TEXT, TEXT_TO_SPEECH, Kind, describes_eagle3, describes_vision
+from ovms_py.kinds import (
+    EMBEDDINGS,
+    RERANK,
+    SPEECH_TO_TEXT,
+    TEXT,
+    TEXT_TO_SPEECH,
+    Kind,
+    describes_eagle3,
+    describes_vision,
+)
 from ovms_py.model_files import gguf
 from ovms_py.model_files.filesystem import rename
 from ovms_py.model_files.folder import ModelFolder
@@ -18,6 +27,7 @@ from ovms_py.model_files.layout import ENCODER_GRAPH, TOKENIZER_GRAPH, VISION_LA
 from ovms_py.model_files.provenance import Check, Provenance, Quantisation
 from ovms_py.model_files.sentence_modules import MODULE_LIST, module_files, read_modules
 from ovms_py.model_files.text import read_json
+from ovms_py.packages import voice_detector
 from ovms_py.processor.from_gguf import refuse_unknown_tokenizer
 from ovms_py.repository.config.graph import GRAPH_FILE, read_graph, write_graph
 from ovms_py.repository.config.model_settings import default_graph
@@ -151,6 +161,8 @@ def _convert(source: Source, download: Download, staging: Staging, record: Prove
         conversion, record = replace(conversion, vocoder=vocoder.folder), replace(record, vocoder=_pinned(vocoder))
         base.fetch(voices := speech.voices(base))
         base.share(voices, staging.model)
+    if conversion.kind == SPEECH_TO_TEXT:
+        voice_detector.add_to(staging.model, source.name)
     if conversion.kind == EMBEDDINGS:  # before the export, whose check serves the model with them
         owner = adapter if adapter and MODULE_LIST in adapter.files.sizes else base
         owner.move(_fetch_sentence_modules(owner), staging.model)
@@ -176,10 +188,10 @@ def _convert_kokoro(source: Source, download: Download, model: Path) -> list[Che
     to_fetch = files.bytes_to_fetch(names := [*files.small_files(), *voices, *weights], download.folder)
     needs = conversion_needs(folder, files.size_of(weights), to_fetch, source.export.format_for(kind), copies=0)
     check_fit(name, needs, model.parent)
-    kokoro.add_lexicons(kokoro.provide(name, "misaki"), model)
+    kokoro.add_lexicons(model, name)
     if not is_onnx:
         exporter.provide(name)
-        libraries = dict.fromkeys((Stage.CONVERT, Stage.REFERENCE), kokoro.provide(name, "kokoro"))
+        libraries = dict.fromkeys((Stage.CONVERT, Stage.REFERENCE), kokoro.code(name))
         conversion = replace(conversion, libraries=libraries)
     download.fetch(names)
     download.share(voices if is_onnx else [], model)  # optimum converts PyTorch's

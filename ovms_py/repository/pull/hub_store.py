@@ -12,11 +12,11 @@ from pathlib import Path
 from ovms_py.errors import Conflict, InvalidRequest, NotFound, RequestError, SetupError
 from ovms_py.model_files.layout import language_graph, stored_ggufs
 from ovms_py.model_files.provenance import Provenance, read_provenance, record_path
+from ovms_py.packages import installer
 from ovms_py.progress import Progress, watching
 from ovms_py.repository.config.catalog import stored_names
 from ovms_py.repository.config.graph import GRAPH_FILE, write_graph
 from ovms_py.repository.config.model_settings import default_graph
-from ovms_py.repository.export import installer
 from ovms_py.repository.pull import delete, is_already_pulled, pull
 from ovms_py.repository.pull.sources import NoSuchModel, Source, on_hub, stored_gguf
 from ovms_py.repository.pull.staging import Staging

@@ -1,4 +1,4 @@
-"""What a speech model needs besides its graphs: voices, lexicons, a vocoder and settings. `build` calls these."""
+"""What a speech model needs besides its graphs: voices, lexicons, a vocoder, a voice detector and settings."""
 
 import logging
 import math
@@ -8,6 +8,7 @@ from ovms_py.errors import SetupError
 from ovms_py.kinds import SPEECH_TO_TEXT, Kind, describes_kokoro, describes_speecht5, describes_whisper
 from ovms_py.model_files.folder import ModelFolder
 from ovms_py.model_files.layout import DECODER_GRAPH, LEXICONS
+from ovms_py.packages import voice_detector
 from ovms_py.repository.export.conversion import ExportSettings
 from ovms_py.repository.export.speech import kokoro, whisper
 from ovms_py.repository.pull.sources import Source, find_source
@@ -99,13 +100,16 @@ def prepare_ready_model(download: Download, model: Path) -> list[str]:
                 f"{files.name} is an older export, whose decoder keeps no state, and the engine does not run those.\n"
                 "Pull the PyTorch model that it was exported from."
             )
+        if voice_detector.FILES.keys() <= files.sizes.keys():
+            return list(voice_detector.FILES)
+        voice_detector.add_to(model, files.name)
         return []
     names = voices(download)
     if family(download) != "kokoro":
         return names
     if set(LEXICONS) <= files.sizes.keys():
         return [*names, *LEXICONS, *({kokoro.LICENCE} & files.sizes.keys())]
-    kokoro.add_lexicons(kokoro.provide(files.name, "misaki"), model)
+    kokoro.add_lexicons(model, files.name)
     return names
 
 

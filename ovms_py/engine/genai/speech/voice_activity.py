@@ -1,7 +1,4 @@
-"""Voice activity detection with Silero VAD, always on the CPU.
-
-The model is the file of its makers' package silero-vad 6.3, which cannot be a dependency, as it requires PyTorch.
-"""
+"""Voice activity detection with Silero VAD, always on the CPU."""
 
 from pathlib import Path
 
@@ -11,16 +8,16 @@ from numpy.lib.stride_tricks import sliding_window_view
 
 from ovms_py.engine.protocol import FRAME, Samples
 
-_MODEL = Path(__file__).parent / "data" / "silero_vad_16k_sequence.onnx"
 _CONTEXT = 64  # samples of the frame before, which the model takes with each
 _USUAL_LEVEL, _MOST_GAIN = 0.05, 100  # the first is an RMS
 _CLICK, _GAIN_REACH = 2, 45  # frames
 
 
 class VoiceDetector:
-    def __init__(self) -> None:
+    def __init__(self, file: Path) -> None:
         properties = {"INFERENCE_PRECISION_HINT": "f32", "INFERENCE_NUM_THREADS": 1}
-        self._request = openvino.Core().compile_model(_MODEL, "CPU", properties).create_infer_request()
+        core = openvino.Core()
+        self._request = core.compile_model(core.read_model(file.read_bytes()), "CPU", properties).create_infer_request()
 
     def probabilities(self, samples: Samples) -> Samples:
         """Of speech, in each frame. The last may be a part of one."""

@@ -32,6 +32,7 @@ from ovms_py.engine.protocol import (
 )
 from ovms_py.errors import SetupError
 from ovms_py.model_files.folder import ModelFolder
+from ovms_py.packages import voice_detector
 
 TRIAL_SPEECH = Path(__file__).parent / "data" / "trial.wav"  # spoken by Kokoro
 
@@ -76,13 +77,13 @@ class Transcriber:
             )
         if plan.device == "CPU":  # oneDNN would keep the kernels that the plan's small cache lets go: over a gigabyte
             os.environ.setdefault("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "0")
+        self._voice = VoiceDetector(voice_detector.find_for(folder.path))
         # Ready to align words, which costs nothing until a task asks. An NPU takes a prompt only then.
         self._pipeline = WhisperPipeline(plan.graph_folder(), plan.device, word_timestamps=True, **plan.properties)
         self._heads = _alignment_heads(folder)
         self._tokenizer = self._pipeline.get_tokenizer()
         first_control = self._pipeline.get_generation_config().eos_token_id
         self._pieces = {token: piece for piece, token in self._tokenizer.get_vocab().items() if token < first_control}
-        self._voice = VoiceDetector()
         self._try()
 
     def serve(self, link: Link) -> None:

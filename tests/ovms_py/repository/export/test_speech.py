@@ -82,6 +82,7 @@ def test_a_checkpoint_shaped_like_turbo_gets_the_settings_that_it_lacks(tmp_path
     from scripts.support.miniature_speech import save_whisper
 
     save_whisper(tmp_path / "source", pulled("transcription"), num_mel_bins=128, decoder_layers=1)
+    shutil.copytree(pulled("transcription") / "data", tmp_path / "output/data")  # the voice detector, as a pull adds it
     convert(conversion := conversion_of(SPEECH_TO_TEXT, tmp_path / "source", tmp_path / "output"))
     assert outcomes(with_reference(conversion)) == {"next tokens": "passed", "pipeline": "passed"}
 

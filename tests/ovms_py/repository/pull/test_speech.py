@@ -7,11 +7,12 @@ import pytest
 
 from ovms_py.errors import SetupError
 from ovms_py.kinds import TEXT_TO_SPEECH
-from ovms_py.model_files.layout import LEXICONS
+from ovms_py.model_files.layout import LEXICONS, VOICE_DETECTOR
 from ovms_py.model_files.provenance import Check, read_provenance
 from ovms_py.model_files.text import read_json
+from ovms_py.packages import installer, voice_detector
 from ovms_py.repository.config.graph import read_graph, write_graph
-from ovms_py.repository.export import exporter, installer, plan
+from ovms_py.repository.export import exporter, plan
 from ovms_py.repository.export.conversion import Bounds, Stage
 from ovms_py.repository.pull import build
 from scripts.support.checkout import ROOT
@@ -44,12 +45,14 @@ def installed(tmp_path, monkeypatch):
 
     def install(command, scratch, activity):
         packages.append(package := command[-1].partition("==")[0])
-        for name in (*(f"{package}/{name}" for name in LEXICONS), f"{package}-0.9.4.dist-info/licenses/LICENSE"):
+        licence = f"{command[-1].replace('==', '-')}.dist-info/licenses/LICENSE"
+        for name in (*(f"{package}/{name}" for name in (*LEXICONS, VOICE_DETECTOR)), licence):
             (scratch / "new" / name).parent.mkdir(parents=True, exist_ok=True)
             (scratch / "new" / name).write_text("{}")
 
     monkeypatch.setattr(installer, "cache", lambda: tmp_path / "cache")
     monkeypatch.setattr(installer, "run", install)
+    monkeypatch.setattr(voice_detector, "_installed", lambda: None)
     monkeypatch.setattr(exporter, "provide", lambda name: packages.append("the exporter"))
     monkeypatch.delenv("HF_HUB_OFFLINE", raising=False)
     return packages
@@ -81,12 +84,28 @@ def pull(hub, command):
     return pull
 
 
-def test_a_ready_whisper_gets_its_task_and_the_settings_that_it_lacks(pull, repository, installed):
+def test_a_ready_whisper_gets_its_task_and_the_settings_that_it_lacks(pull, repository):
     pull(READY_WHISPER | {"generation_config.json": b'{"num_beams": 1}'})
     settings = read_json(repository / NAME / "generation_config.json")
     assert (settings["is_multilingual"], settings["num_beams"]) == (True, 1)
     assert read_graph(repository / NAME / "graph.pbtxt").kind.name == "speech2text"
-    assert not installed
+
+
+@pytest.mark.parametrize("files", [READY_WHISPER, WHISPER | {"model.safetensors": b"weights"}])
+def test_a_whisper_gets_its_voice_detector_before_its_weights(pull, hub, repository, installed, exported, files):
+    with installer.forbidden(), pytest.raises(SetupError, match="silero_vad, and this request may install nothing"):
+        pull(files)
+    assert "silero_vad" not in installed and all(name.endswith((".json", ".xml")) for name in hub.downloads)
+    pull(files)
+    assert {VOICE_DETECTOR, "data/LICENSE"} <= read_provenance(repository / NAME).files.keys()
+    with installer.forbidden():
+        pull(files, "--overwrite_models")
+    assert installed.count("silero_vad") == 1
+
+
+def test_a_copy_of_a_pulled_whisper_needs_no_package(pull, repository, installed):
+    pull(READY_WHISPER | dict.fromkeys(voice_detector.FILES, b"its own"))
+    assert ((repository / NAME / VOICE_DETECTOR).read_bytes(), installed) == (b"its own", [])
 
 
 @pytest.mark.parametrize("has_lexicons", [True, False])

@@ -1,9 +1,10 @@
-"""Running pip or uv, to put packages for the exporter into the cache folder. The server's own are never changed."""
+"""Running pip or uv, to put packages into the cache folder. The server's own are never changed."""
 
 import importlib.util
 import logging
 import os
 import re
+import shlex
 import shutil
 import subprocess
 import sys
@@ -15,6 +16,7 @@ from contextvars import ContextVar
 from pathlib import Path
 
 from ovms_py.errors import SetupError
+from ovms_py.model_files.filesystem import discard, locked, make_scratch_folder, remove_tree
 from ovms_py.progress import TICK_SECONDS, Phase, Progress, report
 from ovms_py.user_cache import user_cache
 
@@ -24,7 +26,7 @@ _is_forbidden = ContextVar("is_forbidden", default=False)
 
 
 class NotInstalled(SetupError):
-    """A conversion needs packages that are absent, and that could not or may not be installed."""
+    """A model needs packages that are absent, and that could not or may not be installed."""
 
 
 @contextmanager
@@ -37,11 +39,12 @@ def forbidden() -> Iterator[None]:
         _is_forbidden.reset(token)
 
 
-def require_permission(need: str) -> None:
+def require_permission(need: str, *, is_to_convert: bool = True) -> None:
     if _is_forbidden.get():
+        otherwise = ", or choose a ready model such as those of OpenVINO/" if is_to_convert else ""
         raise NotInstalled(
             f"{need}, and this request may install nothing.\n"
-            "Run `ovms-py pull` for this model on the server, or choose a ready model such as those of OpenVINO/."
+            f"Run `ovms-py pull` for this model on the server{otherwise}."
         )
 
 
@@ -62,6 +65,43 @@ def command(*arguments: str | Path) -> list[str]:
     else:
         installer = [sys.executable, "-m", "pip", "install", "--no-user", "--no-compile", "--ignore-installed"]
     return [*installer, "--only-binary", ":all:", *map(str, arguments)]
+
+
+def as_typed(arguments: Sequence[str]) -> str:
+    return subprocess.list2cmdline(arguments) if os.name == "nt" else shlex.join(arguments)
+
+
+def unpacked(name: str, package: str, release: str) -> Path:
+    """The folder that holds a pure-Python package without its dependencies, for the model `name`."""
+    folder, need = cache() / f"{package}-{release}", f"{name} needs the package {package}"
+    metadata = f"{folder.name}.dist-info"  # is copied last, as it marks the folder as whole
+    if (folder / metadata).exists():
+        return folder
+
+    def to(target: Path) -> list[str]:
+        # Kokoro's packages say that they end at Python 3.12.
+        return command("--target", target, "--no-deps", "--python-version", "3.12", f"{package}=={release}")
+
+    require_permission(need, is_to_convert=False)
+    try:
+        require_network()
+        with locked(folder, "process that sets up"):
+            if not (folder / metadata).exists():
+                logger.info("%s. Fetching it into %s", need, folder)
+                remove_tree(folder)
+                scratch = make_scratch_folder(folder.parent, f"{package}.")
+                try:
+                    run(to(scratch / "new"), scratch, f"fetching {package}")
+                    for part in (package, metadata):  # a rename would keep the ACL of pip's private folder
+                        shutil.copytree(scratch / "new" / part, folder / part)
+                finally:
+                    discard(scratch)
+    except (OSError, SetupError) as error:
+        raise NotInstalled(
+            f"{need}, which cannot be fetched: {str(error).rstrip('.')}. "
+            f"Run this where there is a network, then try again:\n{as_typed(to(folder))}"
+        ) from None
+    return folder
 
 
 def versions_offered(package: str, scratch: Path) -> list[str]:

@@ -1,0 +1,1 @@
+"""Python packages that cannot be dependencies, and are fetched when a model needs them."""
