@@ -86,7 +86,7 @@ def _english(text: str) -> str:
         text = pattern.sub(words, text)
     # Last, as a character such as ⑤ or ⅝ brings new digits.
     text = regex.sub(r"[^\p{L}\p{N}\p{ASCII}]", " ", text)
-    return regex.sub(_NUMBER, lambda number: f" {_quantity(number[0])} ", anyascii(text))
+    return str(regex.sub(_NUMBER, lambda number: f" {_quantity(number[0])} ", anyascii(text)))
 
 
 def _with_numbers_spelled(text: str, language: str) -> str:
@@ -101,7 +101,7 @@ def _with_numbers_spelled(text: str, language: str) -> str:
     grouped = r"[1-9]\d{0,2}(?:,\d{2,3}){0,4},\d{3}" if language == "hi" else r"[1-9]\d{0,2}(?:[. ]\d{3}){1,4}"
     number = rf"(?P<minus>(?<!\S)-)?(?<!\d)(?P<whole>{grouped}(?!\d)|\d++)(?:[.,](?P<fraction>\d++))?"
     ordinal = r"(?<!\d)\d{1,3}\.?(?:[ºª]|(?:er|re|e|ème)\b)(*SKIP)(*FAIL)"
-    return regex.sub(f"{ordinal}|{number}", words, regex.sub(r"(?<=\d):(?=\d)", " ", text))
+    return str(regex.sub(f"{ordinal}|{number}", words, regex.sub(r"(?<=\d):(?=\d)", " ", text)))
 
 
 @lru_cache(maxsize=32)
