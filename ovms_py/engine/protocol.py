@@ -113,6 +113,11 @@ class Generate:
     outlines: Sequence[Outline] = ()
     likely_values: Sequence[Sequence[int]] = ()
 
+    @property
+    def grows_cache_by(self) -> int:
+        """The tokens for each beam that the engine makes room for in a cache that grows, whatever prefix is shared."""
+        return len(self.prompt) + min(len(self.prompt), self.max_tokens)
+
     def continued(self, written: Sequence[int]) -> "Generate":
         """What is left of this task once it has written these."""
         done, sampling = len(written), self.sampling

@@ -33,14 +33,8 @@ def longest_reply(limits: Limits, prompt_tokens: int, beams: int) -> int | None:
         return None
     room = (limits.cache_tokens - prompt_tokens) // beams - _slack(limits)
     if limits.cache_grows and (for_each := limits.cache_tokens // beams - _slack(limits)) < 2 * prompt_tokens:
-        room = for_each - prompt_tokens  # see _grown_for
+        room = for_each - prompt_tokens  # see Generate.grows_cache_by
     return None if limits.max_kv_per_reply and limits.max_kv_per_reply <= room else room
-
-
-def _grown_for(task: Generate, limits: Limits) -> int:
-    """What the engine adds to a cache that grows: for each beam, the whole prompt and a reply of up to its length."""
-    length = len(task.prompt)
-    return task.sampling.best_of * (length + min(length, task.max_tokens)) if limits.cache_grows else 0
 
 
 def can_pause(task: Generate, limits: Limits) -> bool:
@@ -211,7 +205,7 @@ class Scheduler:
             growth = max(cache // _RESERVATIONS_IN_CACHE, _LEAST_GROWTH)
             kept = min(kept, growth * (1 + (len(job.written) + growth // 2) // growth))
         used = len(task.prompt) + task.sampling.best_of * (kept + _slack(self.limits))
-        return task, max(used, _grown_for(task, self.limits))
+        return task, max(used, task.sampling.best_of * task.grows_cache_by) if self.limits.cache_grows else used
 
     def _overloaded(self) -> Overloaded:
         return Overloaded(

@@ -96,6 +96,5 @@ class Growth:
         return hashes[self._cache.block_tokens - 1 :: self._cache.block_tokens]
 
     def _reserved_by_engine(self, sequence: Sequence) -> int:
-        """Whenever a sequence starts, the engine grows to the sum of these, with no regard for shared prefixes."""
-        length, task = len(sequence.task.prompt), sequence.task
-        return math.ceil((length + min(length, task.max_tokens)) / self._cache.block_tokens) * task.sampling.best_of
+        """Whenever a sequence starts, the engine grows to the sum of these blocks."""
+        return math.ceil(sequence.task.grows_cache_by / self._cache.block_tokens) * sequence.task.sampling.best_of
