@@ -50,6 +50,7 @@ class BatchingPlan:
     proposes_drafts: bool  # whether the server's own speculative decoding is on
     uses_negative_ids: bool  # for salts, and to hide draft tokens
     has_hook: bool = False  # on the logits
+    narrow_scales: bool = False  # which that hook applies
 
 
 @dataclass(frozen=True)
@@ -77,6 +78,7 @@ class LoadPlan:
         facts += [self.limits.speculation, self.draft and self.draft.folder.digest]
         if self.batching:
             facts += [asdict(self.batching.engine_scheduler), self.batching.proposes_drafts]
+            facts += ["narrow scales"] if self.batching.narrow_scales else []
         elif not self.load.settings.kind.writes_text:
             facts.append(self.load.context_length)  # an NPU compiles for one length
         return hashlib.sha256(json.dumps(facts, sort_keys=True, default=str).encode()).hexdigest()[:24]

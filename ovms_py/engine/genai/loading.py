@@ -3,11 +3,12 @@
 import logging
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Protocol
 
 from ovms_py.engine.genai import compile_cache, devices
-from ovms_py.engine.genai.batching.loop import Batching
+from ovms_py.engine.genai.batching.loop import Batching, Trial
 from ovms_py.engine.genai.device_check import DeviceCheck, Runs
 from ovms_py.engine.genai.gguf.store import with_conversions
 from ovms_py.engine.genai.load_plan import LoadPlan
@@ -96,7 +97,7 @@ def _try_batching(plan: LoadPlan, findings: Findings) -> Batching | Findings:
     check.run_reference()
     if not check.fault:
         try:
-            backend = Batching(plan)
+            backend = Batching(plan, partial(_passes, plan, f"widening-{logits_hook.REWRITE.version}"))
             if plan.batching.has_hook and not _passes(plan, f"hook-{logits_hook.REWRITE.version}", backend.hook_works):
                 return replace(findings, hook_fault="the hook on its logits failed its trial")
             if plan.batching.uses_negative_ids and not _passes(plan, "negative-ids", backend.reads_negative_ids):
@@ -115,7 +116,7 @@ def _try_batching(plan: LoadPlan, findings: Findings) -> Batching | Findings:
     return replace(findings, batching_fault=check.fault)
 
 
-def _passes(plan: LoadPlan, name: str, trial: Callable[[], bool]) -> bool:
+def _passes(plan: LoadPlan, name: str, trial: Trial) -> bool:
     """A pass is kept for this plan on this CPU, as a folder may move to another. A failure may not last."""
     file = ResultFile(plan, f"{name}-{_TRIALS_VERSION}")
     passed = Verdict(True, f"{devices.full_name('CPU')}, {devices.cpu_integers().name}")

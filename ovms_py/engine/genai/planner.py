@@ -91,6 +91,11 @@ def _why_no_prompt_scores(plan: BatchingPlan) -> str | None:
     return None
 
 
+def _is_x86_without_amx() -> bool:
+    """Other CPUs have other kernels for grouped weights, and none of those is known to take 16-bit scales."""
+    return devices.cpu_integers() not in (devices.Integers.AMX, devices.Integers.OTHER)
+
+
 class _Planner:
     def __init__(self, load: Load, findings: Findings) -> None:
         self._load, self._settings, self._folder, self._findings = load, load.settings, load.folder, findings
@@ -162,6 +167,9 @@ class _Planner:
         batching = self._batching(setup, prompt_form, is_overridden=lookup is not None) if batches else None
         why_no_hook = self._choose_hook(batching, is_wanted=wants_hook)
         batching = batching and replace(batching, has_hook=not why_no_hook)
+        if batching and batching.has_hook and self._folder.graph.group_sizes and _is_x86_without_amx():
+            batching = replace(batching, narrow_scales=True)
+            self._choose("Scales", "in memory once", "the hook on the logits can mark them so")
         npu = self._npu(setup.speculation) if is_npu(self._device) and not batches else None
         limits = replace(
             self._batching_limits(batching) if batching else self._stateful_limits(npu, setup.speculation),

@@ -1,9 +1,10 @@
 """A continuous-batching pipeline, the sequences in it, and the loop that steps it."""
 
 import itertools
+import operator
 import time
 import warnings
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import replace
 from statistics import fmean
 from typing import Any
@@ -34,15 +35,19 @@ _TRIAL_PROMPTS = [(token, token + 1, token + 2) for token in range(101, 125, 3)]
 _TOLERANCE = 0.05
 _LISTS = ("ids", "logprobs", "top_logprobs", "prompt_logprobs")  # the fields of Tokens that grow with a reply
 
+Trial = Callable[[], bool]
+
 
 class Batching:
-    def __init__(self, plan: LoadPlan) -> None:
+    def __init__(self, plan: LoadPlan, passes: Callable[[Trial], bool] = operator.call) -> None:
+        """`passes` runs the trial of widening, unless it remembers the verdict."""
         assert plan.batching
         self._plan, self._weights_bytes = plan.batching, plan.load.folder.weights_bytes
         scheduler = configs.scheduler_config(self._plan.engine_scheduler, self._plan.kv_cache)
         folder = plan.graph_folder(logits_hook.REWRITE) if self._plan.has_hook else plan.graph_folder()
         may_widen = self._plan.has_hook and self._plan.proposes_drafts
-        with logits_hook.compiling(with_draft_hook=may_widen) as extensions:
+        compiling = logits_hook.compiling(with_draft_hook=may_widen, with_narrow_scales=self._plan.narrow_scales)
+        with compiling as extensions:
             options = plan.pipeline_options(extensions if self._plan.has_hook else ())
             self.pipeline = ContinuousBatchingPipeline(folder, scheduler, plan.device, options)
 
@@ -58,7 +63,7 @@ class Batching:
         self._speculator: Widener | Restarter | None = None
 
         self._widens = False  # the trial makes its own changes to its steps
-        self._widens = may_widen and self._widening_works()
+        self._widens = may_widen and passes(self._widening_works)
         self.complete([replace(configs.WARMUP, prompt=[0] * plan.limits.min_prompt)])
         # Given gigabytes or no size, the engine tells only the share in use: see what the trial's one block was.
         metrics = self.pipeline.get_metrics()
@@ -204,19 +209,24 @@ class Batching:
                 self._ended.append((job, Tokens((), finish="length", choice=choice, prompt_logprobs=scores.in_order)))
 
     def _step_engine(self) -> None:
-        started, runs = time.perf_counter(), logits_hook.LogitsHook.runs
+        started = time.perf_counter()
         if self._plan.has_hook and any(map(self._needs_hook, self._running)):
             alone = not self._plan.engine_scheduler.dynamic_split_fuse
-            step_with_logits(self.pipeline.step, self._running, prefills_alone=alone)
+            step_with_logits(self._step_pipeline, self._running, prefills_alone=alone)
         else:
-            self.pipeline.step()
-        missed_hook = self._plan.has_hook and runs == logits_hook.LogitsHook.runs
-        if missed_hook and self.pipeline.get_metrics().scheduled_requests:
-            raise RuntimeError("A step failed inside the model's graph, and left the last step's logits.")
+            self._step_pipeline()
         for guard in self._admission.guards:
             guard.after_step(time.perf_counter() - started)
         if self._admission.growth:
             self._note_growth()
+
+    def _step_pipeline(self) -> None:
+        """The CPU plugin hides an exception in a step. It shows only in that the hook has not run."""
+        runs = logits_hook.LogitsHook.runs
+        self.pipeline.step()
+        missed_hook = self._plan.has_hook and runs == logits_hook.LogitsHook.runs
+        if missed_hook and self.pipeline.get_metrics().scheduled_requests:
+            raise RuntimeError("A step failed inside the model's graph, and left the last step's logits.")
 
     def _needs_hook(self, sequence: Sequence) -> bool:
         """A beam search shows its progress only to the hook, which must know it once another sequence needs its rows.
@@ -266,7 +276,7 @@ class Batching:
         if self._widens:
             self._speculator = Widener(sequence, block, self._weights_bytes, self._step_engine)
         else:
-            self._speculator = Restarter(sequence, self.pipeline, block, self._resubmit)
+            self._speculator = Restarter(sequence, block, self._step_pipeline, self._resubmit)
         return self._speculator
 
     def _drop_cancelled(self) -> bool:

@@ -40,8 +40,11 @@ class DraftHook(PythonOp):
 
     class_type_info = openvino.DiscreteTypeInfo("DraftHook", OPSET)
     change: ClassVar[StepChange | None] = None
+    is_settled = False  # so that the plugin's call at every step costs nothing
 
     def validate_and_infer_types(self) -> None:
+        if self.is_settled:
+            return
         count = self.get_input_size()
         self.set_output_size(count + 1)
         for at in range(count):
@@ -112,4 +115,6 @@ def _changed(change: StepChange | None, *inputs: NDArray[Any]) -> Sequence[NDArr
 @cache
 def _unconnected(inputs: int) -> DraftHook:
     shapes: list[list[int]] = [[-1], [-1], [-1], [], [-1]]
-    return DraftHook([op.parameter(shape, numpy.int64).output(0) for shape in shapes[:inputs]])
+    hook = DraftHook([op.parameter(shape, numpy.int64).output(0) for shape in shapes[:inputs]])
+    hook.is_settled = True
+    return hook

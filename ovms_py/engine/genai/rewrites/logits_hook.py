@@ -17,7 +17,7 @@ import openvino
 import openvino.opset15 as op
 from numpy.typing import NDArray
 
-from ovms_py.engine.genai.rewrites import draft_hook
+from ovms_py.engine.genai.rewrites import draft_hook, narrow_scales
 from ovms_py.engine.genai.rewrites.python_op import OPSET, PythonOp
 from ovms_py.engine.genai.rewrites.store import Rewrite
 from ovms_py.model_files.folder import ModelFolder
@@ -42,6 +42,7 @@ class LogitsHook(PythonOp):
     class_type_info = openvino.DiscreteTypeInfo(_NAME, OPSET)
     observers: ClassVar[list[Callable[[Batch], None]]] = []
     adds_draft_hook: ClassVar[bool] = False  # to the graph that is being compiled
+    keeps_scales_narrow: ClassVar[bool] = False  # in that graph
     thread: ClassVar[int | None] = None  # that ran it last
     runs: ClassVar[int] = 0  # it comes last in its graph, so a step that does not add to these has failed
 
@@ -58,7 +59,11 @@ class LogitsHook(PythonOp):
             return _SAME_SHAPE
         # The plugin copies the whole graph to compile it, the first chance to reach the engine's own inputs.
         if len(inputs) == 1:
-            found = _parameters_before(last := inputs[0].get_node())
+            nodes = _nodes_up_to(last := inputs[0].get_node())
+            parameters = (node.output(0) for node in nodes if node.get_type_name() == "Parameter")
+            found = {name: parameter for parameter in parameters for name in parameter.names}
+            if LogitsHook.keeps_scales_narrow:
+                narrow_scales.keep_narrow(nodes)
             if last.get_type_name() == "Result":
                 draft_hook.splice(found, last)
                 inputs = [last.input_value(0)]
@@ -90,13 +95,13 @@ def observed_by(observer: Callable[[Batch], None]) -> Iterator[None]:
 
 
 @contextmanager
-def compiling(*, with_draft_hook: bool) -> Iterator[list[object]]:
+def compiling(*, with_draft_hook: bool, with_narrow_scales: bool) -> Iterator[list[object]]:
     """Gives the extensions for the pipeline that is made inside it."""
-    LogitsHook.adds_draft_hook = with_draft_hook
+    LogitsHook.adds_draft_hook, LogitsHook.keeps_scales_narrow = with_draft_hook, with_narrow_scales
     try:
         yield [openvino.OpExtension(LogitsHook), openvino.OpExtension(draft_hook.DraftHook)]
     finally:
-        LogitsHook.adds_draft_hook = False
+        LogitsHook.adds_draft_hook = LogitsHook.keeps_scales_narrow = False
 
 
 def runs_in_callers_thread(properties: Mapping[str, Any]) -> bool:
@@ -112,17 +117,15 @@ def runs_in_callers_thread(properties: Mapping[str, Any]) -> bool:
     return LogitsHook.thread == threading.get_ident()
 
 
-def _parameters_before(last: openvino.Node) -> dict[str, openvino.Output]:
-    found: dict[str, openvino.Output] = {}
-    seen, nodes = set(), [last]
+def _nodes_up_to(last: openvino.Node) -> list[openvino.Node]:
+    found: dict[int, openvino.Node] = {}
+    nodes = [last]
     while nodes:
         node = nodes.pop()
-        if (identity := node.get_instance_id()) not in seen:
-            seen.add(identity)
+        if (identity := node.get_instance_id()) not in found:
+            found[identity] = node
             nodes += (value.get_node() for value in node.input_values())
-            if node.get_type_name() == "Parameter":
-                found |= dict.fromkeys(node.output(0).names, node.output(0))
-    return found
+    return list(found.values())
 
 
 def _hooked(folder: ModelFolder) -> dict[str, bytes]:

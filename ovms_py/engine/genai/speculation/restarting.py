@@ -8,7 +8,6 @@ import math
 from collections.abc import Callable
 
 import numpy
-from openvino_genai import ContinuousBatchingPipeline
 
 from ovms_py.engine.genai.batching.negative_ids import SALTED_TOKENS
 from ovms_py.engine.genai.batching.sequence import Sequence
@@ -26,12 +25,12 @@ class Restarter:
     def __init__(
         self,
         sequence: Sequence,
-        pipeline: ContinuousBatchingPipeline,
         block_tokens: int,
+        step_engine: Callable[[], None],
         resubmit: Callable[[Sequence, Generate, bool], None],
     ) -> None:
         assert sequence.request
-        self.sequence, self._pipeline, self._resubmit = sequence, pipeline, resubmit
+        self.sequence, self._step_engine, self._resubmit = sequence, step_engine, resubmit
         self._block_tokens = block_tokens
         self._proposer = Proposer(sequence.request)
         self._recomputed = 0  # at each restart, as the engine lists a partial block anew only in a plain step
@@ -58,7 +57,7 @@ class Restarter:
         if is_worth_it and not may_echo_salt:
             self._verify(draft)
         else:
-            self._pipeline.step()
+            self._step_engine()
             self._recomputed = 0
 
     def interrupt(self) -> None:
@@ -86,7 +85,7 @@ class Restarter:
         sequence = self.sequence
         self._resubmit(sequence, task, echo)
         while sequence.is_running and not sequence.handle.can_read():
-            self._pipeline.step()
+            self._step_engine()
         outputs = list(sequence.handle.read().values()) if sequence.handle.can_read() else []
         return (outputs[0].generated_ids, outputs[0].generated_log_probs) if outputs else ([], [])
 

@@ -52,18 +52,18 @@ def test_a_model_whose_batching_fails_runs_stateful(folder, monkeypatch, caplog)
 def test_a_trial_that_has_passed_is_repeated_only_for_another_hook_or_cpu(folder, monkeypatch):
     def trials(*failing, **settings):
         tried = []
-        for name in ("hook_works", "reads_negative_ids"):
+        for name in every:
             monkeypatch.setattr(Batching, name, lambda _, name=name: tried.append(name) or name not in failing)
         load_backend(Load.alone(ModelSettings("m", folder, device="CPU", **settings), 512))
         return tried
 
-    both = ["hook_works", "reads_negative_ids"]
-    assert trials(repeats_checks=True) == both
+    every = ["_widening_works", "hook_works", "reads_negative_ids"]
+    assert trials(repeats_checks=True) == every
     assert trials() == []
     monkeypatch.setattr(logits_hook, "REWRITE", replace(logits_hook.REWRITE, version=0))
-    assert trials() == ["hook_works"]
+    assert trials() == ["_widening_works", "hook_works"]
     monkeypatch.setattr(devices, "full_name", lambda device: "Another")
-    assert trials("reads_negative_ids") == both
+    assert trials("reads_negative_ids") == every
     assert trials() == ["reads_negative_ids"]
 
 

@@ -6,6 +6,7 @@ from dataclasses import replace
 import numpy
 import pytest
 
+from ovms_py.engine.genai.batching.loop import Batching
 from ovms_py.engine.genai.reference import ReferenceModel
 from ovms_py.engine.genai.rewrites import draft_hook
 from ovms_py.engine.genai.rewrites.logits_hook import observed_by
@@ -192,6 +193,20 @@ def test_a_graph_that_fails_on_a_replayed_step_gets_its_drafts_by_restarts(monke
     engine = Engine(pulled("small"))
     assert engine.run(engine.copying("bees"))[1] < 12
     assert engine.run(engine.copying("cats", 8, presence_penalty=0.1))[1] == 8
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(DEVICE != "CPU", reason="only a CPU has the hook that shows it")
+@pytest.mark.parametrize("repeats", [3, 1], ids=["with a draft", "without"])
+def test_a_hidden_failure_is_noticed_where_drafts_go_by_restarts(monkeypatch, repeats):
+    monkeypatch.setattr(Batching, "_widening_works", lambda _: False)
+    engine = Engine(pulled("small"))
+    engine.batch.start(0, Generate(engine.encode(SENTENCE.format("bees") * repeats), 20, 0, GREEDY))
+    engine.batch.step()
+    engine.batch.report()
+    monkeypatch.setattr(draft_hook, "_changed", lambda *_: 1 / 0)
+    with pytest.raises(RuntimeError, match="A step failed inside"):
+        engine.batch.step()
 
 
 def test_naming_prompt_lookup_turns_drafts_off():
