@@ -17,6 +17,7 @@ _MAX_CHANNELS = 64  # the resampler's limit
 # FFmpeg's names. None is a playlist, or anything else that leads to another file.
 _CONTAINERS = "wav,w64,aiff,au,caf,mp3,aac,ogg,flac,amr,matroska,mov,asf,avi,mpeg,mpegts"
 _PIECE = 4 * SAMPLE_RATE
+_LONGEST_PACKET = 100  # seconds. More is false: in a short Vorbis file, FFmpeg says that the last one lasts a day
 
 
 def read_samples(file: BinaryIO, max_hours: int) -> Iterator[bytes]:
@@ -25,7 +26,8 @@ def read_samples(file: BinaryIO, max_hours: int) -> Iterator[bytes]:
         # A tiny file can hold days of silence, and its header need not say so. Adding up its packets is quick.
         seconds = 0.0
         for packet in _packets(file):
-            _check_duration(seconds := seconds + (packet.duration or 0) * float(packet.time_base or 0), max_hours)
+            if (duration := (packet.duration or 0) * float(packet.time_base or 0)) <= _LONGEST_PACKET:
+                _check_duration(seconds := seconds + duration, max_hours)
         # Files that were joined can change their rate or their channels midway.
         for _, frames in groupby(_frames(file, max_hours), lambda it: (it.sample_rate, it.layout.name, it.format.name)):
             resampler = av.AudioResampler("flt", rate=SAMPLE_RATE, frame_size=_PIECE)
@@ -46,10 +48,14 @@ def _packets(file: BinaryIO) -> Iterator["av.Packet[av.AudioStream]"]:
         if track.codec_context is None:
             raise _unreadable()
         size = 0
-        with suppress(av.FFmpegError):  # a file that is cut short ends here
+        try:
             for packet in container.demux(track):
                 size += packet.size
                 yield packet
+        except av.FFmpegError as error:  # a file that is cut short ends here, but so does an Ogg that has more to say
+            if container.format.name == "ogg" and not isinstance(error, av.InvalidDataError):
+                message = "file: it joins recordings of different formats. Send each by itself"
+                raise InvalidRequest(message, param="file", code="invalid_audio") from None
         if track.frames and not size:  # its index lists sound that is lost, or that lies in another file
             raise _unreadable()
 

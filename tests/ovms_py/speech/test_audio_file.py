@@ -37,6 +37,11 @@ def test_a_recording_keeps_its_length_and_its_pitch(recorder):
     assert_tone(decoded(recorded(tone(), recorder)))
 
 
+@pytest.mark.parametrize("recorder", RECORDERS)
+def test_a_recording_may_be_as_short_as_a_word(recorder):
+    assert_tone(decoded(recorded(tone(0.4), recorder)), 0.4)
+
+
 def test_samples_that_need_no_change_get_none():
     assert np.array_equal(decoded(float_wav(tone(2.3))), tone(2.3))
 
@@ -78,6 +83,12 @@ def test_files_that_were_joined_may_differ_in_rate(monkeypatch):
     samples = decoded(recorded(tone(), "aac") + recorded(tone(), "other"))
     assert_tone(samples[:16_000])
     assert_tone(samples[-16_000:])
+
+
+def test_joined_ogg_files_are_read_whole_or_refused():
+    opus = recorded(tone(), "ogg")
+    assert len(decoded(opus + opus + bytes(100_000))) / 16_000 == pytest.approx(2, abs=0.1)
+    assert "joins recordings" in refusal(opus + recorded(tone(), "vorbis")).message
 
 
 @pytest.mark.parametrize("rate", [16_000, 48_000])
