@@ -9,6 +9,7 @@ const FENCE = /^[\s>]*(?:(?:[-*+]|\d+\.)\s+)?(`{3,}(?!.*`)|~{3,})/;
 // Reasoning and calls that the server's parser did not take out of the text.
 const TAG = /<(\w*(?:think|reason|tool|function)\w*)[^<>]*>/;
 const DATA = /^\s*([{}]|\[\s*\{|"[^"]*"\s*:|<[/!a-z])/i; // a line of JSON or HTML
+const WORD = /^[\p{L}\p{N}\p{Sc}_.,:%°-]+$/u; // a name or a number in backticks, which its sentence needs
 
 export class Prose {
   #line = ""; // what has not been given out of the current line
@@ -83,7 +84,7 @@ export const hasProse = (text) => new Prose().add(`${text}\n`).length > 0;
 
 function plain(markdown) {
   return markdown
-    .replace(/(`+)(.*?)\1/g, (_, marks, code) => (/^[\p{L}\p{N}]+$/u.test(code) ? code : "")) // a word may be a name
+    .replace(/(`+)(.*?)\1/g, (_, marks, code) => (WORD.test(code) ? code : ""))
     .replace(/!?\[([^\]]*)\]\([^)]*\)/g, "$1")
     .replace(/https?:\/\/(?:www\.)?([^\s/]*)(?:\S*[^\s.,;:!?)])?/g, "$1")
     .replace(/^\s*(?:(?:#+|>|[-*+•])\s+)+/, "")

@@ -17,6 +17,7 @@ CASES = {
     "Run this:\n```py\nx = 1. Then\n\ny()\n```\nDone.": ["Run this:", "Done."],
     "1. Type\n   ````md\n   ```\n   No.\n   ````\nYes.\n~~~\nCut off": ["1. Type", "Yes."],
     "Use `grep`, as in `grep -r 'No. Never'` here.": ["Use grep, as in here."],
+    "Set `top_p` to `0.9`, not `-1` or `f(x)`": ["Set top_p to 0.9, not -1 or"],
     "See [Fig. Two](http://a.test/x) or https://www.b.test/y?Z=1. Fine": ["See Fig. Two or b.test.", "Fine"],
     "| City | Heat |\n|---|---|\n| Oslo | 3 |": ["City, Heat", "Oslo, 3"],
     "<think>Hm. No.\nWait.</think>Yes. Sure": ["Yes.", "Sure"],
@@ -35,8 +36,7 @@ def test_words_are_read_and_code_reasoning_calls_and_marks_are_not(tab):
     for size in (1, 3, 1000):
         assert {text: read(text, size) for text in CASES} == CASES
 
-
-def test_a_sentence_is_given_once_the_next_begins_and_an_endless_one_is_cut_between_words(tab):
+    # A sentence is given once the next begins, and an endless one is cut between words.
     assert tab.page.evaluate(READ, ["It is hot. It i", 1]) == [["It is hot."], ["It i"]]
     early, last = tab.page.evaluate(READ, ["and on " * 200, 5])
     assert len(early) == 3
