@@ -93,9 +93,19 @@ def browser_flags(microphone):
 
 
 @pytest.fixture
-def tab(visit, server, microphone):
+def tab(visit, server, speech_server, microphone):
+    """Kokoro takes long to load, so the server that has it already does the speaking."""
+
+    def speak(route):
+        assert route.request.headers["authorization"] == f"Bearer {KEY}"
+        sound = speech_server.http.post("/v1/audio/speech", json=route.request.post_data_json)
+        tab.pcm += sound.content
+        route.fulfill(status=sound.status_code, body=sound.content, content_type=sound.headers["content-type"])
+
     microphone.write_bytes(wav(np.zeros(16000, np.float32)))
     tab = visit(server, script=WATCH, permissions=["microphone"])
+    tab.pcm = b""
+    tab.page.route(f"{server.url}/v1/audio/speech", speak)
     expect(tab.picker).to_have_value("chat")
     return tab
 
@@ -117,7 +127,7 @@ def wait_for(tab, expression):
 
 def test_speech_models_are_offered_without_being_loaded_and_never_for_chat(visit, server):
     loads = server.workers("whisper"), server.workers("kokoro")
-    tab = visit(server, script=WATCH)
+    tab = visit(server, with_tool=False, script=WATCH)
     expect(tab.button("Dictate")).to_be_visible()
     expect(tab.page.get_by_label("Voice")).to_contain_text("bm_george (en-gb)")
     expect(tab.picker.get_by_role("option")).to_have_text(["chat"])
@@ -128,7 +138,7 @@ def test_speech_models_are_offered_without_being_loaded_and_never_for_chat(visit
     assert (server.workers("whisper"), server.workers("kokoro")) == loads
 
 
-def test_a_dictated_message_gets_a_spoken_answer(tab, server, model, microphone):
+def test_a_dictated_message_gets_a_spoken_answer(tab, model, microphone):
     microphone.write_bytes(wav(np.pad(spoken(COMMAND), (4000, 0))))
     tab.message.fill(model.cue("mixed"))
     record(tab, 3)
@@ -140,9 +150,8 @@ def test_a_dictated_message_gets_a_spoken_answer(tab, server, model, microphone)
     wait_for(tab, f"played.length && {IS_SILENT}")
     expect(tab.button("Stop reading")).to_be_hidden()
     assert [body["input"] for body in speech_requests(tab)] == ["The light is on.", "Good night."]
-    sound = wav(np.array(json.loads(tab.page.evaluate(SOUND)), np.float32), 24000)
-    heard = server.http.post("/v1/audio/transcriptions", data={"model": "whisper"}, files={"file": sound}).json()
-    assert words(heard["text"]).replace("goodnight", "good night") == "the light is on good night"
+    played, sent = np.array(json.loads(tab.page.evaluate(SOUND))), np.frombuffer(tab.pcm, "<i2") / 2**15
+    assert len(played) >= len(sent) > 24000 and np.array_equal(played[played != 0], sent[sent != 0])  # but for gaps
     kept = tab.page.context.storage_state(indexed_db=True)["origins"]
     assert {item["name"] for origin in kept for item in origin["localStorage"]} <= {"ovms-py.tools"}
 
@@ -172,7 +181,7 @@ def test_sound_begins_while_the_reply_streams_and_ends_on_stop_or_a_new_message(
         expect(tab.button("Stop reading")).to_be_hidden()
 
 
-def test_a_cancelled_recording_is_not_sent_and_silence_sends_no_message(tab):
+def test_a_recording_that_is_cancelled_or_silent_sends_nothing_and_one_that_fails_can_be_sent_again(tab, model):
     posts = []
     tab.page.on("request", lambda request: request.method == "POST" and posts.append(request.url))
     tab.message.fill("Typed")
@@ -188,8 +197,6 @@ def test_a_cancelled_recording_is_not_sent_and_silence_sends_no_message(tab):
     assert [url.rpartition("/")[2] for url in posts] == ["transcriptions"]
     assert tab.page.evaluate(TRACKS) == ["ended", "ended"]
 
-
-def test_failures_are_told_plainly_and_a_recording_can_be_sent_again(tab, model):
     alert = tab.page.get_by_role("alert")
     tab.page.route("**/v1/audio/*", lambda route: route.fulfill(status=503, json={"error": {"message": "Busy."}}))
     tab.say(model.cue("mixed"))
