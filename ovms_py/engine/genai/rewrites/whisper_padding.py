@@ -22,7 +22,9 @@ POSITIONS = 1500  # of a window
 _FRAMES = 2  # of the spectrogram, to a position
 _MARGIN, _SAMPLE, _TAIL = 48, 64, 8  # positions; the model treats the last few unlike the others
 _STEP = 32  # lengths are rounded up to it, since OpenVINO makes and keeps kernels for each length
-_LEAST_WIDTH = 512  # whisper-tiny is narrower. It leans on a few scattered positions, and makes more errors without
+# Those of base and small, which were measured to lose nothing. That does not follow for another size: tiny leans on a
+# few scattered positions, and makes more errors without them.
+_WIDTHS = (512, 768)
 _MASK = 3  # among an attention's inputs; these attentions have none, or a zero
 
 
@@ -41,7 +43,7 @@ REWRITE = Rewrite("sampled-padding", 1, "a short clip is then several times as f
 
 def suits(folder: ModelFolder) -> bool:
     """Not if another exporter has spelled the attentions out, or fixed the window's length in some other way."""
-    if folder.config.get("d_model", 0) < _LEAST_WIDTH:
+    if folder.config.get("d_model") not in _WIDTHS:
         return False
     try:
         encoder, decoder = _read(folder)
