@@ -10,6 +10,8 @@
 
 All engines stay loaded and take each request in turn, so a machine that drifts slows them alike.
 
+  scripts/benchmark speech       transcription beside faster-whisper and whisper.cpp, and a voice assistant
+
 These two check that time and memory grow no faster than the input:
 
   scripts/benchmark limits       large requests

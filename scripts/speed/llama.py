@@ -1,7 +1,6 @@
 """Starts llama.cpp, the peer, with the same weights and room for the work at hand."""
 
 import math
-import re
 import shlex
 import subprocess
 import tempfile
@@ -10,6 +9,7 @@ from functools import partial
 from pathlib import Path
 
 from scripts.speed.engines import Launch, Prompts
+from scripts.speed.kernels import ggml_features
 from scripts.speed.workloads import Batch
 from scripts.support.command import ScriptError
 from scripts.support.launcher import serve
@@ -40,10 +40,7 @@ def features(program: Path) -> list[str]:
             done = subprocess.run([program, *flags, str(free_port())], capture_output=True, timeout=60)
         except (OSError, subprocess.TimeoutExpired) as error:
             raise ScriptError(f"Cannot run {program}: {error}") from error
-    log = (done.stdout + done.stderr).decode(errors="replace")
-    if not (line := re.search(r"system_info:.* CPU : (.*)", log)):
-        raise ScriptError(f"{program} did not print its system_info, as llama-server does:\n{log[-2000:]}")
-    return re.findall(r"(\w+) = 1\b", line[1])
+    return ggml_features(program, (done.stdout + done.stderr).decode(errors="replace"))
 
 
 def gguf(model: str, bits: int, program: Path) -> Path:

@@ -104,11 +104,15 @@ def report(measured: Measurements) -> str:
 
 
 def time_ratio(ours: Series, theirs: Series) -> str:
-    """The ratio of the mean times, and the middle half of the batch-by-batch ratios, which shows the noise."""
-    total = f"{fmean(ours.durations) / fmean(theirs.durations):.3f}"
-    if not 1 < len(ours.batches) == len(theirs.batches):
+    return ratio(ours.durations, theirs.durations)
+
+
+def ratio(ours: Sequence[float], theirs: Sequence[float]) -> str:
+    """The ratio of the mean times, and the middle half of the ratios pair by pair, which shows the noise."""
+    total = f"{fmean(ours) / fmean(theirs):.3f}"
+    if not 1 < len(ours) == len(theirs):
         return total
-    low, _, high = quantiles((a / b for a, b in zip(ours.durations, theirs.durations, strict=True)), method="inclusive")
+    low, _, high = quantiles((a / b for a, b in zip(ours, theirs, strict=True)), method="inclusive")
     return f"{total} ({low:.2f} to {high:.2f})"
 
 

@@ -1,0 +1,1 @@
+"""The benchmark of speech, beside faster-whisper and whisper.cpp."""
