@@ -87,7 +87,7 @@ def unpacked(name: str, package: str, release: str) -> Path:
         require_network()
         with locked(folder, "process that sets up"):
             if not (folder / metadata).exists():
-                logger.info("%s. Fetching it into %s", need, folder)
+                logger.info("Fetching the package %s into %s", package, folder)
                 remove_tree(folder)
                 scratch = make_scratch_folder(folder.parent, f"{package}.")
                 try:
