@@ -134,6 +134,14 @@ class ResponseFormat:
         raise Unenforceable(self._whole.fault(path, reason))
 
 
+def answer_schema(response_format: Mapping[str, Any] | None) -> object:
+    """The schema of a reply that is to be one JSON value, in any of the ways to give one. Otherwise None."""
+    match response_format:
+        case {"type": "json_schema", "json_schema": {"schema": schema} | schema} | {"schema": schema}:
+            return schema
+    return None
+
+
 def loose_schema(response_format: Mapping[str, Any] | None) -> object:
     """The schema of a reply that is to be one JSON value, unless it asks to be strict. Otherwise None."""
     match response_format:

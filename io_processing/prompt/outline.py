@@ -1,9 +1,9 @@
-"""Draft tokens for speculative decoding. A call's outline is the tokens that it has whatever its values are."""
+"""Draft tokens for speculative decoding. An outline is the tokens that a call or a JSON answer has in any case."""
 
 import json
 import re
 from collections.abc import Sequence
-from functools import lru_cache, partial
+from functools import lru_cache
 from itertools import accumulate, groupby, islice
 
 from io_processing.conversation import Tool, ToolCall
@@ -15,19 +15,26 @@ _TEXT, _NUMBER = "someword", 918273
 _ANY = True  # its token takes the space before it along, so nothing is assumed of how the value begins
 _VALUES = re.compile(rf"{_TEXT}|{_NUMBER}|\b[Tt]rue\b".encode())
 _MOST_TOOLS, _MOST_KEYS, _DEEPEST = 256, 16, 3
-_LONGEST_CALL = 2000  # characters
+_LONGEST_SAMPLE = 2000  # characters
 
 
 class Outlines:
     """Thread-safe."""
 
     def __init__(self, syntax: Syntax | Channels, vocabulary: Vocabulary) -> None:
-        self._outline = lru_cache(2 * _MOST_TOOLS)(partial(_outline, syntax=syntax, vocabulary=vocabulary))
+        self._outline = lru_cache(2 * _MOST_TOOLS)(lambda call: _outline(syntax.write([call]), vocabulary))
 
     def of(self, tools: Sequence[Tool]) -> list[list[list[int]]]:
         """The outlines of each tool's longest and shortest call. Where the two differ, the model has a choice."""
         calls = dict.fromkeys(_sample_call(tool, is_full) for tool in tools[:_MOST_TOOLS] for is_full in (True, False))
-        return [self._outline(call) for call in calls if len(call.name) + len(call.arguments) <= _LONGEST_CALL]
+        return [self._outline(call) for call in calls if len(call.name) + len(call.arguments) <= _LONGEST_SAMPLE]
+
+
+def answer_outlines(schema: object, vocabulary: Vocabulary) -> list[list[list[int]]]:
+    """Of the longest and the shortest answer, each indented and on one line, as models write either."""
+    samples = (it for is_full in (True, False) if isinstance(it := _sample(schema, _DEEPEST, is_full), dict | list))
+    texts = dict.fromkeys(json.dumps(it, indent=indent, ensure_ascii=False) for it in samples for indent in (2, None))
+    return [_outline(text, vocabulary) for text in texts if len(text) <= _LONGEST_SAMPLE]
 
 
 def _sample_call(tool: Tool, is_full: bool) -> ToolCall:
@@ -36,9 +43,9 @@ def _sample_call(tool: Tool, is_full: bool) -> ToolCall:
     return ToolCall(tool.name, json.dumps(arguments if isinstance(arguments, dict) else {}, ensure_ascii=False))
 
 
-def _outline(call: ToolCall, syntax: Syntax | Channels, vocabulary: Vocabulary) -> list[list[int]]:
-    """The runs of tokens between the values of a sample call."""
-    tokens = vocabulary.encode_parts(vocabulary.split(well_formed(syntax.write([call]))))
+def _outline(sample: str, vocabulary: Vocabulary) -> list[list[int]]:
+    """The runs of tokens between the values of a sample."""
+    tokens = vocabulary.encode_parts(vocabulary.split(well_formed(sample)))
     pieces = [vocabulary.piece(token) for token in tokens]
     in_values = {at for value in _VALUES.finditer(b"".join(pieces)) for at in range(*value.span())}
     spans = (range(end - len(piece), end) for piece, end in zip(pieces, accumulate(map(len, pieces)), strict=True))

@@ -5,7 +5,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
+from io_processing.grammar.response_format import answer_schema
 from io_processing.prompt import Prompt
+from io_processing.prompt.outline import answer_outlines
 from ovms_py.engine.protocol import Generate, Limits, PromptImage, Sampling
 from ovms_py.engine.scheduler import can_pause, grows, longest_reply
 from ovms_py.errors import InvalidRequest, invalid
@@ -79,7 +81,8 @@ def plan(
     max_tokens = _reply_length(request, len(prompt.ids), model, processor, limits)
     seed = secrets.randbits(32) if sampling.seed is None else sampling.seed
     task = Generate(prompt.ids, max_tokens, seed, sampling, grammar, images=images)
-    task = replace(task, outlines=prompt.outlines, likely_values=prompt.likely_values)
+    outlines = prompt.outlines or answer_outlines(answer_schema(request.response_format), processor.vocabulary)
+    task = replace(task, outlines=outlines, likely_values=prompt.likely_values)
     if sampling.max_tokens is None and limits.cache_tokens and not (can_pause(task, limits) or grows(task, limits)):
         # It reserves all that it may write, and with the whole cache would have to run alone.
         task = replace(task, max_tokens=min(max_tokens, max(limits.cache_tokens // 4, _AMPLE_REPLY)))

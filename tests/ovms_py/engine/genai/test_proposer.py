@@ -5,8 +5,9 @@ import pytest
 from io_processing import Vocabulary
 from io_processing.conversation import Conversation, Message, Tool
 from io_processing.formats import FAMILIES, find_family
+from io_processing.grammar.response_format import answer_schema
 from io_processing.prompt.likely_values import likely_values
-from io_processing.prompt.outline import Outlines
+from io_processing.prompt.outline import Outlines, answer_outlines
 from ovms_py.engine.genai.speculation.proposer import Proposer
 from ovms_py.engine.protocol import Generate, Sampling
 
@@ -25,8 +26,9 @@ OPENING = '<tool_call>\n{"name": "get_time", "arguments": {"city": "'
 
 
 class Reply:
-    def __init__(self, prompt="", tools=(), max_tokens=1000, **sampling):
+    def __init__(self, prompt="", tools=(), max_tokens=1000, response_format=None, **sampling):
         outlines = Outlines(find_family("hermes3").syntax, BYTES).of(tools)
+        outlines += answer_outlines(answer_schema(response_format), BYTES)
         values = likely_values(Conversation([Message("user", prompt)], tools), BYTES)
         task = Generate(BYTES.encode(prompt), max_tokens, 0, Sampling(**sampling))
         self._proposer, self._tokens = Proposer(replace(task, outlines=outlines, likely_values=values)), []
@@ -114,3 +116,27 @@ def test_a_draft_ends_before_an_end_token_and_before_the_last_token_allowed():
 def test_any_schema_has_an_outline_that_names_the_tool(family, parameters):
     outlines = Outlines(family.syntax, BYTES).of([Tool("odd_tool", parameters=parameters)])
     assert {"odd_tool" in BYTES.text(*runs[0]) for runs in outlines} == {True}
+
+
+PLACE = tool("", city="string", people="integer").parameters
+
+
+@pytest.mark.parametrize(
+    "response_format",
+    [
+        {"type": "json_schema", "json_schema": {"name": "place", "strict": True, "schema": PLACE}},
+        {"type": "json_schema", "json_schema": PLACE},
+        {"type": "json_object", "schema": PLACE},
+    ],
+)
+def test_an_answer_under_a_schema_is_proposed_in_the_layout_that_it_began_with(response_format):
+    indented, on_one_line = (Reply(response_format=response_format) for _ in range(2))
+    assert indented.after("{\n") == '  "city": "'
+    assert indented.after('  "city": "Oslo",') == '\n  "people": '
+    assert on_one_line.after('{"', least_chance=0.2) == 'city": "'
+    assert on_one_line.after('city": "Oslo",', least_chance=0.2) == ' "people": '
+
+
+@pytest.mark.parametrize("schema", [None, True, {"type": "object"}, {"type": "string"}, {"$ref": "#"}])
+def test_an_answer_without_fixed_parts_has_no_outline(schema):
+    assert answer_outlines(schema, BYTES) == []
