@@ -24,10 +24,11 @@ _CURRENCIES = {
     "¥": ("yen", "yen", "sen", "sen"),
     "₹": ("rupee", "rupees", "paisa", "paise"),
 }
-_SCALES = {"k": "thousand", "K": "thousand", "M": "million", "B": "billion", "bn": "billion"}
+_SCALES = {"k": "thousand", "K": "thousand", "M": "million", "B": "billion", "m": "million", "bn": "billion"}
 _UNITS = {  # after a number; ~ is the plural's s
     "°": "degree~", "°C": "degree~ Celsius", "°F": "degree~ Fahrenheit", "¢": "cent~",
     "mm": "millimeter~", "cm": "centimeter~", "m": "meter~", "km": "kilometer~", "mi": "mile~",
+    "ft": "foot", "m²": "square meter~", "mins": "minute~", "secs": "second~",
     "km/h": "kilometer~ per hour", "m/s": "meter~ per second", "mph": "mile~ per hour",
     "mg": "milligram~", "g": "gram~", "kg": "kilogram~", "oz": "ounce~", "lb": "pound~", "lbs": "pound~",
     "ml": "milliliter~", "mL": "milliliter~", "tsp": "teaspoon~", "tbsp": "tablespoon~",
@@ -47,10 +48,14 @@ _SYMBOLS = {
     "\N{MULTIPLICATION SIGN}": "times", "÷": "divided by", "±": "plus or minus", "≈": "about", "≠": "does not equal",
     "<": "less than", ">": "greater than", "≤": "at most", "≥": "at least", "→": "to", "°": "degrees", "§": "section",
     "²": "squared", "³": "cubed", "√": "the square root of", "∞": "infinity", "π": "pi", "µ": "micro",
-    "½": "one half", "⅓": "one third", "⅔": "two thirds", "¼": "one quarter", "¾": "three quarters",
     **{sign: names[1] for sign, names in _CURRENCIES.items()},
 }  # fmt: skip
-_FRACTIONS = {"1/2": "½", "1/3": "⅓", "2/3": "⅔", "1/4": "¼", "3/4": "¾"}
+_PARTS = {"2": "half", "4": "quarter"}  # the others are ordinals
+_RANGE_AND_DOT = {"es": ("a", "punto"), "fr": ("à", "point"), "it": ("a", "punto"), "pt": ("a", "ponto")}
+_COUNTED = (  # common nouns of those languages, with which a number agrees
+    r"(?P<feminine>horas?|heures?|or[ae]|minutes?|secondes?|semanas?|semaines?|personas?|personnes?|pessoas?)"
+    r"|(?P<masculine>grad[oi]s?|minut[oi]s?|segundos?|días?|años?|euros?|Celsius|Fahrenheit)"
+)
 _PUNCTUATION = str.maketrans(
     {
         "\N{RIGHT SINGLE QUOTATION MARK}": "'", "\N{LEFT SINGLE QUOTATION MARK}": "'", "\N{MINUS SIGN}": "-",
@@ -61,7 +66,9 @@ _PUNCTUATION = str.maketrans(
 )  # fmt: skip
 
 _NUMBER = r"(?<!\d)(?:\d{1,3}(?:,\d{3}){1,4}(?!\d)|\d++)(?:\.\d++)?"
+_DOTTED = r"(?<![\d.])\d++(?:\.\d++){2,}+"
 _INVISIBLE = regex.compile(r"[\p{Cf}\p{Variation_Selector}\N{COMBINING ENCLOSING KEYCAP}]")
+_PILED_MARKS = regex.compile(r"\p{M}{30}\K\p{M}++")  # NFC takes quadratic time to sort them
 _EMOJI = regex.compile(r"[\p{Extended_Pictographic}\p{Emoji_Modifier}\p{Regional_Indicator}\p{C}]")
 _ASIDE = regex.compile(r"[()\[\]{}|]| -+ |--+")  # a reader pauses at these
 _SILENT = regex.compile(r"[^\p{L}\p{M}\p{N}\p{Sc}.,;:!?'%&+=@/°-]|(?<!\w)['-]+|['-]++(?!\w)")
@@ -70,7 +77,7 @@ _MARKS = regex.compile(r" ?([.,;:!?][.,;:!? ]*)")
 
 def normalized(text: str, language: str) -> str:
     """Words and plain punctuation. It is empty if there is nothing to say."""
-    text = _INVISIBLE.sub("", unicodedata.normalize("NFC", text)).translate(_PUNCTUATION)
+    text = unicodedata.normalize("NFC", _PILED_MARKS.sub("", _INVISIBLE.sub("", text))).translate(_PUNCTUATION)
     text = regex.sub(r"\d", lambda digit: str(unicodedata.decimal(digit[0], 0)), _EMOJI.sub(" ", text))
     text = " ".join(text.split())
     text = _english(text) if language.startswith("en") else _with_numbers_spelled(text, language.partition("-")[0])
@@ -84,49 +91,83 @@ def _english(text: str) -> str:
 
     for pattern, words in _ENGLISH:
         text = pattern.sub(words, text)
-    # Last, as a character such as ⑤ or ⅝ brings new digits.
-    text = regex.sub(r"[^\p{L}\p{N}\p{ASCII}]", " ", text)
-    return str(regex.sub(_NUMBER, lambda number: f" {_quantity(number[0])} ", anyascii(text)))
+    # Last, as a character such as ⑤ or ↉ brings new digits and symbols.
+    text = anyascii(regex.sub(r"[^\p{L}\p{N}\p{ASCII}]", " ", _SYMBOL.sub(_symbol, text)))
+    text = _SYMBOL.sub(_symbol, text)
+    return str(regex.sub(_NUMBER, lambda number: f" {_quantity(number[0])} ", text))
 
 
 def _with_numbers_spelled(text: str, language: str) -> str:
     """espeak-ng reads symbols and ordinals, but gets the text in parts that end at each mark, also within a number."""
 
     def words(number: _Match) -> str:
-        plain = regex.sub(r"[., ]", "", number["whole"])
-        sign = "-" if number["minus"] else ""
-        return f" {_spelled(sign + plain, language, fraction=number['fraction'])} "
+        whole = ("-" if number["minus"] else "") + regex.sub(r"[., ]", "", number["whole"])
+        gender = "feminine" if number["feminine"] else "masculine" if number["masculine"] else None
+        form = f"cardinal-{gender}" if gender and language in _RANGE_AND_DOT and not number["fraction"] else "cardinal"
+        return f" {_spelled(whole, language, form, number['fraction'])} "
 
+    to, dot = _RANGE_AND_DOT.get(language, (",", ","))
     text = regex.sub(r"° ?([CF])\b", lambda scale: "° Celsius" if scale[1] == "C" else "° Fahrenheit", text)
-    grouped = r"[1-9]\d{0,2}(?:,\d{2,3}){0,4},\d{3}" if language == "hi" else r"[1-9]\d{0,2}(?:[. ]\d{3}){1,4}"
-    number = rf"(?P<minus>(?<!\S)-)?(?<!\d)(?P<whole>{grouped}(?!\d)|\d++)(?:[.,](?P<fraction>\d++))?"
-    ordinal = r"(?<!\d)\d{1,3}\.?(?:[ºª]|(?:er|re|e|ème)\b)(*SKIP)(*FAIL)"
-    return str(regex.sub(f"{ordinal}|{number}", words, regex.sub(r"(?<=\d):(?=\d)", " ", text)))
+    text = regex.sub(r"(?<=\d)\.(?=[ºª])", "", text)
+    text = regex.sub(_DOTTED, lambda match: _dotted(match, dot), text)
+    text = regex.sub(r"(?<![\w.,-])(\d[\d.,:]{0,15}+)-(?=\d++(?!-))", rf"\1 {to} ", text)
+    if language == "fr":
+        text = regex.sub(r"(?<![\d:])(\d\d?)(?: ?h(?![\p{L}/])|:(?=\d\d))(?: ?00|0)?", _french_hour, text)
+    text = regex.sub(r"(?<=\d):(?:00(?!\d)|(?=\d))", " ", text)
+    grouped = r"(?:,\d{2,3}){0,4},\d{3}" if language == "hi" else r"(?:[. ]\d{3}){1,4}|(?:,\d{3}){2,4}|,\d{3}(?=\.\d)"
+    number = (
+        rf"(?P<minus>(?<![\w.,-])-)?(?<!\d)(?P<whole>[1-9]\d{{0,2}}(?:{grouped})(?!\d)|\d++)"
+        rf"(?:[.,](?P<fraction>\d++))?(?=[ °]{{1,3}}(?:{_COUNTED})\b|)"
+    )
+    ordinal = r"(?<!\d)\d{1,3}(?:[ºª]|(?:er|re|e|ème)\b)(*SKIP)(*FAIL)"
+    return str(regex.sub(f"{ordinal}|{number}", words, text))
+
+
+def _french_hour(match: _Match) -> str:
+    return f"{int(match[1])} {'heures' if int(match[1]) > 1 else 'heure'} "
+
+
+def _dotted(match: _Match, dot: str) -> str:
+    """A version or an address, unless the dots mark thousands."""
+    is_address = regex.fullmatch(r"(?:[12]\d\d\.){3}[12]\d\d", match[0])
+    is_quantity = not is_address and regex.fullmatch(r"\d{1,3}(?:\.\d{3})++", match[0])
+    return match[0] if is_quantity else match[0].replace(".", f" {dot} ")
 
 
 @lru_cache(maxsize=32)
 def _speller(language: str) -> Callable[[int | str, str], str]:
+    """Its second argument is one of CLDR's forms: cardinal, cardinal-feminine, ordinal, year..."""
     from unicode_rbnf import FormatPurpose, RbnfEngine
 
-    engine = RbnfEngine.for_language(language if language in RbnfEngine.get_supported_languages() else "en")
-    return lambda number, purpose: engine.format_number(number, FormatPurpose[purpose]).text
+    is_known = language in RbnfEngine.get_supported_languages() and language != "zu"  # Zulu's rules lack a minus
+    engine = RbnfEngine.for_language(language if is_known else "en")
+
+    @lru_cache(maxsize=256)
+    def spell(number: int | str, form: str) -> str:
+        result = engine.format_number(number, FormatPurpose[form.partition("-")[0].upper()])
+        return result.text_by_ruleset.get(f"spellout-{form}", result.text) if "-" in form else result.text
+
+    return spell
 
 
-def _spelled(whole: str, language: str = "en", purpose: str = "CARDINAL", fraction: str | None = None) -> str:
+def _spelled(whole: str, language: str = "en", form: str = "cardinal", fraction: str | None = None) -> str:
     spell, digits = _speller(language), whole.removeprefix("-")
     is_code = len(digits) > _MOST_DIGITS or digits.startswith("0")
-    words = _digit_by_digit(digits, language) if is_code else spell(int(digits), purpose)
+    words = _digit_by_digit(digits, language) if is_code else spell(int(digits), form)
+    five = spell(5, "cardinal")  # a number without gender, from which to learn the words for a sign and a point
     if digits != whole:
-        words = f"{spell(-1, 'CARDINAL').split()[0]} {words}"
+        words = f"{spell(-5, 'cardinal').removesuffix(five)} {words}"
     if fraction:
-        point = " ".join(spell("1.1", "CARDINAL").split()[1:-1])
-        words = f"{words} {point} {_digit_by_digit(fraction, language)}"
+        point = spell("5.5", "cardinal").removeprefix(five).removesuffix(five)
+        as_a_number = language in _RANGE_AND_DOT and len(fraction) == 2
+        words = (
+            f"{words} {point} {_spelled(fraction, language) if as_a_number else _digit_by_digit(fraction, language)}"
+        )
     return words
 
 
 def _digit_by_digit(digits: str, language: str = "en") -> str:
-    names = {digit: _speller(language)(int(digit), "CARDINAL") for digit in set(digits) if digit.isdigit()}
-    return " ".join(names.get(digit, ",") for digit in digits)
+    return " ".join(_speller(language)(int(digit), "cardinal") if digit.isdigit() else "," for digit in digits)
 
 
 def _quantity(number: str) -> str:
@@ -160,12 +201,34 @@ def _money(match: _Match) -> str:
     return f" {large} " if fraction == "00" else f" {small} " if whole == "0" else f" {large} and {small} "
 
 
+def _unit(symbol: str, *, is_one: bool) -> str:
+    name = _UNITS[symbol.replace(" ", "")]
+    return name.replace("~", "") if is_one else name.replace("~", "s").replace("foot", "feet")
+
+
 def _measure(match: _Match) -> str:
-    return f" {_quantity(match[1])} {_UNITS[match[2].replace(' ', '')].replace('~', '' if match[1] == '1' else 's')} "
+    return f" {_quantity(match[1])} {_unit(match[2], is_one=match[1] == '1')} "
+
+
+def _fraction(match: _Match) -> str:
+    above, below = regex.findall(r"\d+", unicodedata.normalize("NFKD", match["parts"]))
+    part = _PARTS.get(below) or _spelled(below, form="ordinal")
+    words = f"{above} {part}{'' if above == '1' else 's'}"
+    unit = _unit(match["unit"], is_one=not match["whole"]) if match["unit"] else ""
+    return f" {match['whole']} and {words} {unit} " if match["whole"] else f" {words} {unit} "
+
+
+def _days(match: _Match) -> str:
+    month = next(month for month in _MONTHS if month.startswith(match[1]))
+    return f"{month} {match[2]}th" + (f" to {match[3]}th" if match[3] else "")
+
+
+def _symbol(match: _Match) -> str:
+    return f" {_SYMBOLS[match[0]]} "
 
 
 def _year(match: _Match) -> str:
-    words = _spelled(match[1], purpose="YEAR")
+    words = _spelled(match[1], form="year")
     return regex.sub("ys$", "ies", f"{words}s") if match[2] else words
 
 
@@ -173,8 +236,17 @@ def _any_of(words: dict[str, str]) -> str:
     return "|".join(map(regex.escape, sorted(words, key=len, reverse=True)))
 
 
+_SYMBOL = regex.compile(_any_of(_SYMBOLS))
+_DAY = r"([12]?\d|3[01])"
+_CODES = (  # said digit by digit
+    r"(?:\(\d{3}\) ?|(?:\d{1,4}-){1,3}(?=\d{3}-))?\d{3}-(?!\d\d00)\d{4}",  # American phone numbers
+    r"\d{3}(?:\.\d{3}\.| \d{3} )\d{4}",
+    r"(?<=\+)(?=(?:[ ().-]{0,2}\d){8})\d(?:[ ().-]{0,2}\d){7,14}",  # international ones
+    r"(?=[\d-]{9})\d++(?:-\d++){2,}+|\d{5}-(?!\d000)\d{4}|\d{4}(?: \d{4}){3}|\d{10,}+(?<!000)",
+    r"(?<=\b(?i:code|pin|zip)(?: is|:)? )\d{4,}+",
+)
 _RULES: list[tuple[str, str | Callable[[_Match], str]]] = [  # in this order
-    (r"\bhttps?://", ""),
+    (r"\bhttps?://|\\(?=[()\[\]])", ""),  # the latter is around a formula in LaTeX
     (rf"(?<![\w.])({_any_of(_ABBREVIATIONS)})(?!\w)", lambda match: _ABBREVIATIONS[match[1]]),
     (r"(?<!\d \p{Lu}\w{1,20} )\bDr\.(?= \p{Lu})", "Doctor"),
     (r"(?<!\d \w{1,20} |\d(?:st|nd|rd|th) )\bSt\.(?= \p{Lu})", "Saint"),
@@ -182,28 +254,36 @@ _RULES: list[tuple[str, str | Callable[[_Match], str]]] = [  # in this order
     (r"\bSt\.", "Street"),
     (r"\bNo\. ?(?=\d)|#(?=\d)", "number "),
     (r"(?<![\w-])(\d{4}-\d\d-\d\d)(?:T|(?![\w-]))", _date),
-    (rf"\b({'|'.join(_MONTHS)}) ([12]?\d|3[01])(?![\w:]|[.,]\d)", r"\1 \2th"),
-    (r"(?<![\w-])(?:\(\d{3}\) ?|(?:\d{1,4}-){1,3}(?=\d{3}-))?\d{3}-(?!\d\d00)\d{4}(?![\w-])",
-     lambda match: _digit_by_digit(match[0])),
-    (r"(?<=\d|\d ?(?:%|°[CF]?|[AaPp][Mm]))-(?=\p{Sc}?\d)|(?<=\d) - (?=\d[\d:.]{0,9}+(?! =))", " to "),
+    (rf"\b({'|'.join(f'{month}|{month[:3]}' for month in _MONTHS)}) {_DAY}(?:-{_DAY})?(?![\w:]|[.,]\d)", _days),
+    (rf"(?<![\w\p{{Sc}}-]|\d[.,])(?:{'|'.join(_CODES)})(?![\w-]|\.\d)", lambda match: _digit_by_digit(match[0])),
+    (r"(?<![\w.])(\d(?:\.\d++)?)[eE](?:\+|(-))?0?(\d{1,3})\b", r"\1 times 10^\2\3"),
+    (r"(\p{Sc})-(?=\d)", r"-\1"),
+    (r"(?<=\d)-(?=\d[\d.]{0,9}+ ?=)", " minus "),
+    (r"(?<=\p{L}-[\d.]{1,9})-(?=\d)", " "),  # in a name, such as Llama-3.1-8B
+    (r"(?<=\d|\d ?(?:%|°[CF]?|[AaPp][Mm]))-(?=-?\p{Sc}?\d)|(?<=\d) - (?=\d[\d:.]{0,9}+(?! =))", " to "),
+    (r"(?<=[\w)])\^(?=-?\w)", " to the power of "),
     (r"(?<![\w.])-(?=\p{Sc}?\.?\d)|(?<=\d) - (?=\d)", " minus "),
     (r"(?<![\d:])([01]?\d|2[0-4]):([0-5]\d)(?::([0-5]\d))?(?!\d)(?: ?(?P<half>(?i:[ap]\.?m\b)))?", _time),
     (r"(?i)(?<=\d|\d:\d\d) {0,2}([ap])\.?m\b(?:\.(?!$))?", lambda match: f" {match[1].upper()} M"),
     (r"(?<![\w.])(?:\p{L}\.){2,}+(?!\w)", lambda match: match[0].upper().replace(".", " ")),
-    (r"(?<![\d.])\d++(?:\.\d++){2,}+", lambda match: match[0].replace(".", " dot ")),
+    (_DOTTED, lambda match: match[0].replace(".", " dot ")),
     (r"(?<![\w.])\.(?=\d)", "0."),
     (r"(?<=\w)\.(?=\p{Ll})", " dot "),
+    (r"(?<=\d|\d ?\p{L}{1,3})/(?=(?:hour|day|night|week|month|year|person)\b)", " per "),
     (rf"(?P<sign>\p{{Sc}})(?<=[{''.join(_CURRENCIES)}]) ?(?P<amount>{_NUMBER})"
      rf"(?P<scale>(?:{_any_of(_SCALES)}| (?:thousand|[mb]illion|trillion))\b)?", _money),
+    (r"(?<![\d/.,])(?:(?P<whole>\d++) ?)?(?P<parts>[¼-¾⅐-⅞]|(?<!\d)(?:1/[234]|2/3|3/4|[1357]/8|1?[13579]/16)(?![\d/]))"
+     rf"(?: ?(?P<unit>{_any_of(_UNITS)})(?![\w']))?", _fraction),
+    (r"(?<=\dh ?\d\d?)m(?!\p{L})|(?<=\d)m(?= ?\d\d?s\b)", " min "),  # 1h30m, 5m 30s
+    (r"(?<=\d)h(?=\d)", " h "),
+    (r"(?<=(?:\b(?i:for|in|within|after|every|wait|takes|took)|min) {1,2}\d{1,3}|\d\.\d{1,3})s\b", " sec"),
     (rf"({_NUMBER}) ?(° [CF]|{_any_of(_UNITS)})(?![\w'])", _measure),
-    (r"(?<![\d,.])(\d{1,9})(?:st|nd|rd|th)\b", lambda match: _spelled(str(int(match[1])), purpose="ORDINAL")),
-    (r"(?<!\w|\d[.,])((?:1[5-9]|20)\d\d|[2-9]0(?='?s))('?s)?(?![\w%]|[.,]\d)", _year),
-    (r"(?<![\d/])[123]/[234](?![\d/])", lambda match: _FRACTIONS.get(match[0], match[0])),
+    (r"(?<!\d|\d[,.])(\d{1,3}(?:,\d{3}){1,2}|\d{1,9})(?i:st|nd|rd|th)\b",
+     lambda match: _spelled(str(int(match[1].replace(",", ""))), form="ordinal")),
+    (r"(?<!\w|\d[.,])((?:1[5-9]|20|(?<=\b(?i:in|year|since) )1[0-4])\d\d|[2-9]0(?='?s))('?s)?(?![\w%]|[.,]\d)", _year),
     (r"(?<=\d)(?: ?[x*] ?)(?=\d)", " times "),
-    (r"(?<=\d)\^(?=\d)", " to the power of "),
     (r"~(?=\d)", " about "),
     (r"(?<=\b[A-G])#", " sharp "),
     (r"[-=]>", "→"),
-    (_any_of(_SYMBOLS), lambda match: f" {_SYMBOLS[match[0]]} "),
 ]  # fmt: skip
 _ENGLISH = [(regex.compile(pattern), words) for pattern, words in _RULES]

@@ -25,6 +25,17 @@ def said(text, language="en-us"):
         (".5, 1/2", "zero point five, one half"),
         ("555-0123 or 500-1000", "five five five, zero one two three or five hundred to one thousand"),
         ("9" * 19, " ".join(["nine"] * 19)),
+        ("+44 20 7946 0958", "plus four four, two zero, seven nine four six, zero nine five eight"),
+        ("555.010.0123", "five five five, zero one zero, zero one two three"),
+        ("123-45-6789, code 4829", "one two three, four five, six seven eight nine, code four eight two nine"),
+        ("-5\N{EN DASH}-2°, $-5, $5m", "minus five to minus two degrees, minus five dollars, five million dollars"),
+        ("10-4=6, 1e-5", "ten minus four equals six, one times ten to the power of minus five"),
+        ("Llama-3.1-8B", "Llama three point one eight B"),
+        ("Oct 3-5 in 1492, 1,000th", "October third to fifth in fourteen ninety-two, one thousandth"),
+        ("1 1/2 tsp, 2½, 3/4 mi", "one and one half teaspoons, two and one half, three quarters mile"),
+        ("⅝, 3/8, 24/7, ↉", "five eighths, three eighths, twenty-four slash seven, zero slash three"),
+        ("for 30s, 1h30m, the low 70s", "for thirty seconds, one hour thirty minutes, the low seventies"),
+        ("1 ft, 6 ft, $5/month", "one foot, six feet, five dollars per month"),
         ("10.0.0.1", "ten dot zero dot zero dot one"),
         ("5 - 3 = 2*1, 1 < 2", "five minus three equals two times one, one less than two"),
         ("Dr. Lee, e.g. at 1 Elm St. in St. Louis", "Doctor Lee, for example at one Elm Street in Saint Louis"),
@@ -44,6 +55,14 @@ def test_english_is_written_out(text, words):
     [
         ("es", "¿Son 1.200,5 € el 1º?", ["Son mil doscientos coma cinco € el 1º?"]),
         ("fr-fr", "« Il fait -3 °C. » L'été !", ["Il fait moins trois ° Celsius.", "L'été!"]),
+        ("es", "21 °C, 1 hora, el 21", ["veintiún ° Celsius, una hora, el veintiuno."]),
+        ("es", "10-20 (-5) el 1.º", ["diez a veinte, menos cinco, el 1º."]),
+        ("es", "1,000.25 o 10.0.0.1", ["mil coma veinticinco o diez punto cero punto cero punto uno."]),
+        ("fr-fr", "1h05, 9:00, 14 h 30", ["une heure cinq, neuf heures,", "quatorze heures trente."]),
+        ("fr-fr", "3,14", ["trois virgule quatorze."]),
+        ("pt-br", "-3,5", ["menos três vírgula cinco."]),
+        ("zh", "-3.5", ["负 三 点 五."]),
+        ("zu", "-3", ["minus three."]),
         ("hi", "नमस्ते। 1,00,000", ["नमस्ते.", "एक लाख."]),
     ],
 )
@@ -84,6 +103,10 @@ def test_only_an_early_sentence_is_cut_at_its_first_clause():
 def test_an_endless_sentence_is_cut_and_loses_nothing(text):
     assert max(map(len, said(text))) <= 200
     assert "".join(said(text)).replace(" ", "") == text.replace(" ", "") + "."
+
+
+def test_a_pile_of_accents_is_cut_before_it_is_sorted():
+    assert len("".join(said("x" + "\N{COMBINING ACUTE ACCENT}\N{COMBINING DOT BELOW}" * 500, "es"))) == 32
 
 
 @given(st.text(st.sampled_from("0123456789 .,:-/$%°[]\\aAmpé\n") | st.characters(), max_size=40))
