@@ -52,7 +52,6 @@ class Kind:
     example: Mapping[str, Any] = field(compare=False)  # a body for that route
     writes_text: bool = False  # token by token, after a prompt
     audio: Literal["input", "output"] | None = None
-    working_bytes: int = 0  # of activations and tables, where they outweigh the weights. docs/operations.md has figures
 
     @property
     def is_speech(self) -> bool:
@@ -96,7 +95,6 @@ TEXT_TO_SPEECH = Kind(
     route="audio/speech",
     example={"input": "Hello!"},
     audio="output",
-    working_bytes=1024 * 2**20,
 )
 SPEECH_TO_TEXT = Kind(
     "speech2text",
@@ -106,7 +104,6 @@ SPEECH_TO_TEXT = Kind(
     route="audio/transcriptions",
     example={"file": "@speech.wav"},
     audio="input",
-    working_bytes=512 * 2**20,
 )
 RERANK = Kind(
     "rerank",

@@ -7,11 +7,15 @@ from dataclasses import replace
 
 from ovms_py.engine.protocol import Limits
 from ovms_py.errors import SetupError
+from ovms_py.kinds import SPEECH_TO_TEXT, TEXT_TO_SPEECH, Kind
 from ovms_py.memory import GIGABYTE, WORKER_BYTES, Claim, MemoryShare, host_memory
 from ovms_py.model_files.folder import ModelFolder
 from ovms_py.settings import ModelSettings, ServerSettings, is_npu
 
 _USEFUL_CONTEXT = 8192  # tokens. A model whose cache would hold fewer does not count as fitting
+# Beside the weights. docs/operations.md has the measured peaks.
+_WORKING_BYTES = {SPEECH_TO_TEXT: GIGABYTE // 2, TEXT_TO_SPEECH: GIGABYTE}
+_CROSS_ATTENTION_BYTES = 4 * 1500 * 4  # keys, values, and as much again for scores, of 1,500 positions in float32
 
 
 class MemoryBudget:
@@ -81,13 +85,23 @@ def _useful_cache_bytes(model: ModelSettings) -> int:
     return 0
 
 
+def working_bytes(kind: Kind, folder: ModelFolder) -> int:
+    """A speech model's activations and tables. Whisper's grow with the depth and the width of its decoder."""
+    size = _WORKING_BYTES.get(kind, 0)
+    if kind == SPEECH_TO_TEXT:
+        with suppress(SetupError, KeyError, TypeError, ValueError):  # the load names what it cannot read
+            size += int(folder.config["decoder_layers"]) * int(folder.config["d_model"]) * _CROSS_ATTENTION_BYTES
+    return size
+
+
 def _claim(model: ModelSettings) -> Claim:
     """As far as its settings and files tell."""
     given = model.scheduler.cache_size
     if model.draft and model.draft.scheduler:
         given += model.draft.scheduler.cache_size
+    weights = sum(ModelFolder(path).weights_bytes for path in model.paths)
     return Claim(
-        sum(ModelFolder(path).weights_bytes for path in model.paths) + model.kind.working_bytes + int(given * GIGABYTE),
+        weights + working_bytes(model.kind, ModelFolder(model.path)) + int(given * GIGABYTE),
         needs_cache=model.kind.writes_text and not model.scheduler.cache_size,
         on_gpu=not (is_npu(model.device) or (model.device or "").upper() == "CPU"),
     )

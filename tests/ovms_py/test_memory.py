@@ -1,9 +1,11 @@
+import json
 from pathlib import Path
 
 import pytest
 
 from ovms_py import memory
 from ovms_py.engine.protocol import Limits
+from ovms_py.kinds import SPEECH_TO_TEXT
 from ovms_py.memory import WORKER_BYTES, Memory
 from ovms_py.model_files.folder import ModelFolder
 from ovms_py.model_files.layout import weights_size
@@ -38,6 +40,15 @@ def test_every_part_of_a_gguf_file_is_counted(tmp_path):
     for name in ("a-00001-of-00002.gguf", "a-00002-of-00002.gguf", "b.gguf"):
         (tmp_path / name).write_bytes(b"12345")
     assert weights_size(tmp_path / "a-00001-of-00002.gguf") == 10
+
+
+@pytest.mark.parametrize(("layers", "weights", "taken"), [(4, 777, 1223), (32, 1477, 2558)], ids=["turbo", "large-v3"])
+def test_a_large_whisper_counts_as_much_as_it_was_measured_to_take(monkeypatch, tmp_path, layers, weights, taken):
+    """In MB, without mapped files."""
+    (tmp_path / "config.json").write_text(json.dumps({"decoder_layers": layers, "d_model": 1280}))
+    monkeypatch.setattr(ModelFolder, "weights_bytes", weights * MB)
+    claim = budget._claim(ModelSettings("whisper", tmp_path, SPEECH_TO_TEXT))
+    assert taken < (WORKER_BYTES + claim.fixed) / MB < 1.5 * taken
 
 
 class Machine:

@@ -13,6 +13,7 @@ import pytest
 from ovms_py.kinds import SPEECH_TO_TEXT
 from ovms_py.memory import WORKER_BYTES
 from ovms_py.model_files.folder import ModelFolder
+from ovms_py.serving.budget import working_bytes
 from scripts.support.launcher import serve
 from scripts.support.processes import clean_environment
 from scripts.support.speech import KOKORO, WHISPER, spoken, wav
@@ -108,7 +109,8 @@ def test_under_serve_they_take_turns_in_memory_and_leave_no_trace(tmp_path):
     folders = {"one": pulled("transcription"), "two": pulled("transcription"), "voice": pulled("speech")}
     for name, folder in folders.items():
         shutil.copytree(folder, tmp_path / "models" / name, ignore=shutil.ignore_patterns(".*"))
-    one_whisper = WORKER_BYTES + SPEECH_TO_TEXT.working_bytes + ModelFolder(folders["one"]).weights_bytes
+    whisper = ModelFolder(folders["one"])
+    one_whisper = WORKER_BYTES + whisper.weights_bytes + working_bytes(SPEECH_TO_TEXT, whisper)
     (tmp_path / "sitecustomize.py").write_text(
         f"import psutil\nsmall = psutil.virtual_memory()._replace(available={one_whisper * 3 // 2})\n"
         "psutil.virtual_memory = lambda: small"
