@@ -98,3 +98,9 @@ def test_the_pipeline_hears_with_the_copy_and_times_words_as_without_it(wide):
 def test_an_export_of_another_form_is_left_alone(wide, old, new):
     (wide / DECODER_GRAPH).write_text((wide / DECODER_GRAPH).read_text("utf-8").replace(old, new), "utf-8")
     assert not whisper_padding.suits(ModelFolder(wide))
+
+
+def test_a_size_that_was_not_measured_is_left_alone(wide):
+    config = wide / "config.json"
+    config.write_text(json.dumps(json.loads(config.read_text("utf-8")) | {"d_model": 1280}))
+    assert not whisper_padding.suits(ModelFolder(wide))
