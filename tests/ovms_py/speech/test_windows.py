@@ -25,7 +25,7 @@ def test_each_frame_of_speech_is_in_one_window_and_cuts_fall_in_pauses(seconds, 
     frames = numpy.concatenate([window.frames for window in windows])
     assert (numpy.diff(frames) > 0).all()
     assert set(numpy.flatnonzero(whole.probabilities > 0.5)) <= set(frames)
-    assert all(0 < window.speech_seconds and len(window.samples()) <= 30 * SAMPLE_RATE for window in windows)
+    assert all(window.speech_seconds > 0 and len(window.samples()) <= 30 * SAMPLE_RATE for window in windows)
     assert not pause or all(whole.probabilities[window.frames[0]] < 0.5 for window in windows)
 
 
