@@ -37,8 +37,8 @@ from ovms_py.serving.model import Model
 from ovms_py.serving.registry import Registry
 from ovms_py.serving.slot import ModelTypes
 from ovms_py.settings import Catalog, ServerSettings
-from ovms_py.speech.synthesis import SpeechModel
-from ovms_py.speech.transcription import TranscriptionModel
+from ovms_py.speech.synthesis.model import SpeechModel
+from ovms_py.speech.transcription.model import TranscriptionModel
 from ovms_py.text.language_model import LanguageModel
 
 logger = logging.getLogger(__name__)

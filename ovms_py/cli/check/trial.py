@@ -21,8 +21,8 @@ from ovms_py.model_files.fingerprint import Fingerprint
 from ovms_py.scoring.models import EmbeddingModel, RerankModel
 from ovms_py.serving.model import Model, ModelVersion
 from ovms_py.settings import ModelSettings, ServerSettings
-from ovms_py.speech.synthesis import SpeechModel
-from ovms_py.speech.transcription import TranscriptionModel, TranscriptionRequest
+from ovms_py.speech.synthesis.model import SpeechModel
+from ovms_py.speech.transcription.model import TranscriptionModel, TranscriptionRequest
 from ovms_py.text.generation import Generation
 from ovms_py.text.language_model import LanguageModel
 from ovms_py.text.request import Request

@@ -14,7 +14,7 @@ import jiwer
 import numpy
 
 from ovms_py.engine.protocol import SAMPLE_RATE, Samples
-from ovms_py.speech.decoding import Decoder
+from ovms_py.speech.audio.decoding import Decoder
 from scripts.support.command import ScriptError
 from scripts.support.speech import spoken, wav
 

@@ -6,8 +6,8 @@ import numpy
 import pytest
 import regex
 
-from ovms_py.speech.sentences import SENTENCE_PAUSE
-from ovms_py.speech.synthesis import at_tempo, trimmed
+from ovms_py.speech.synthesis.model import at_tempo, trimmed
+from ovms_py.speech.synthesis.sentences import SENTENCE_PAUSE
 from scripts.support.launcher import MODEL, serve_model
 from scripts.support.processes import wait_until
 from scripts.support.speech import KOKORO, WHISPER, wav

@@ -7,7 +7,7 @@ from fractions import Fraction
 import av
 import numpy as np
 
-from ovms_py.speech.audio_file import read_samples
+from ovms_py.speech.audio.audio_file import read_samples
 
 # The container, the codec, the rate, the channels and the container's options. `live` cannot go back to its header.
 RECORDERS = {

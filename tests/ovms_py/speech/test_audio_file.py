@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from ovms_py.errors import InvalidRequest
-from ovms_py.speech.audio_file import read_samples
+from ovms_py.speech.audio.audio_file import read_samples
 from tests.ovms_py.speech.audio_files import (
     RECORDERS,
     decoded,

@@ -7,7 +7,7 @@ import psutil
 import pytest
 
 from ovms_py.errors import InvalidRequest
-from ovms_py.speech.decoding import Decoder
+from ovms_py.speech.audio.decoding import Decoder
 from tests.ovms_py.speech.audio_files import float_wav, overstated_m4a, recorded, silent_flac, tone
 
 pytestmark = pytest.mark.slow

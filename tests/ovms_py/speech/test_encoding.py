@@ -5,7 +5,7 @@ import wave
 import numpy as np
 import pytest
 
-from ovms_py.speech.encoding import FORMATS, encode
+from ovms_py.speech.audio.encoding import FORMATS, encode
 from tests.ovms_py.speech.audio_files import decoded, pitch_of, tone
 
 

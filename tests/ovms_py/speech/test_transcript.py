@@ -5,9 +5,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from ovms_py.errors import InvalidRequest
-from ovms_py.speech.languages import Languages
-from ovms_py.speech.repetition import Draft
-from ovms_py.speech.transcript import Segment, Word, phrases
+from ovms_py.speech.transcription.languages import Languages
+from ovms_py.speech.transcription.repetition import Draft
+from ovms_py.speech.transcription.transcript import Segment, Word, phrases
 
 MULTILINGUAL = {"lang_to_id": {f"<|{code}|>": 0 for code in ("en", "de", "he", "no", "zh")}}
 

@@ -7,8 +7,8 @@ import pytest
 
 from ovms_py.engine.protocol import FRAME, SAMPLE_RATE, DetectVoice, Heard, PartialText, VoiceActivity
 from ovms_py.kinds import SPEECH_TO_TEXT
-from ovms_py.speech.languages import Languages
-from ovms_py.speech.transcription import TranscriptionModel, TranscriptionRequest
+from ovms_py.speech.transcription.languages import Languages
+from ovms_py.speech.transcription.model import TranscriptionModel, TranscriptionRequest
 
 FIRST, SECOND = (
     " The first speaker talks of boats and of the weather at sea.",

@@ -4,7 +4,7 @@ import numpy
 import pytest
 
 from ovms_py.engine.protocol import FRAME, SAMPLE_RATE, AlignedWord
-from ovms_py.speech.windows import Recording
+from ovms_py.speech.transcription.windows import Recording
 
 SURE, LIKELY, SILENT = 0.99, 0.7, 0.01
 

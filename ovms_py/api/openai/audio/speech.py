@@ -20,9 +20,9 @@ from ovms_py.errors import SetupError
 from ovms_py.kinds import describes_speecht5
 from ovms_py.model_files.voices import Voices
 from ovms_py.serving.registry import Registry
-from ovms_py.speech.encoding import FORMATS, encode
-from ovms_py.speech.sentences import phrases
-from ovms_py.speech.synthesis import SpeechModel
+from ovms_py.speech.audio.encoding import FORMATS, encode
+from ovms_py.speech.synthesis.model import SpeechModel
+from ovms_py.speech.synthesis.sentences import phrases
 
 router = json_router()
 

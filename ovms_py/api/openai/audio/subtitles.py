@@ -3,7 +3,7 @@
 import html
 from collections.abc import Iterable
 
-from ovms_py.speech.transcript import Segment
+from ovms_py.speech.transcription.transcript import Segment
 
 
 def srt(segments: Iterable[Segment]) -> str:

@@ -23,8 +23,8 @@ from ovms_py.api.openai.audio.upload import Upload
 from ovms_py.api.openai.errors import error_body
 from ovms_py.engine.protocol import Samples
 from ovms_py.errors import invalid
-from ovms_py.speech.transcript import Segment, Transcript
-from ovms_py.speech.transcription import TranscriptionModel, TranscriptionRequest
+from ovms_py.speech.transcription.model import TranscriptionModel, TranscriptionRequest
+from ovms_py.speech.transcription.transcript import Segment, Transcript
 
 router = json_router()
 

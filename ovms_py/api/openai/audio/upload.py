@@ -7,7 +7,7 @@ import numpy as np
 from ovms_py.api import limits
 from ovms_py.engine.protocol import Samples
 from ovms_py.errors import Overloaded
-from ovms_py.speech.decoding import MAX_SAMPLES, Decoder
+from ovms_py.speech.audio.decoding import MAX_SAMPLES, Decoder
 
 _sizes: dict["Upload", int] = {}
 

@@ -17,7 +17,7 @@ from ovms_py.engine.link import Link
 from ovms_py.engine.protocol import Failure, Load, Sound, Speak, Start
 from ovms_py.kinds import TEXT_TO_SPEECH
 from ovms_py.settings import ModelSettings
-from ovms_py.speech.synthesis import trimmed
+from ovms_py.speech.synthesis.model import trimmed
 from scripts.support.tested_models import EXACT, pulled
 
 pytestmark = pytest.mark.slow

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 import regex
 
-from ovms_py.speech.languages import NAMES
+from ovms_py.speech.transcription.languages import NAMES
 
 _SENTENCE_END = regex.compile(r"\p{Sentence_Terminal}\W*$")
 _CLAUSE_END = regex.compile(r"\p{Terminal_Punctuation}\W*$")

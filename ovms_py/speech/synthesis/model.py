@@ -18,7 +18,7 @@ from ovms_py.model_files.voices import Voices
 from ovms_py.serving.metrics import RequestMeter
 from ovms_py.serving.model import Model
 from ovms_py.speech.extra import require_extra
-from ovms_py.speech.sentences import SENTENCE_PAUSE, Phrase, phrases
+from ovms_py.speech.synthesis.sentences import SENTENCE_PAUSE, Phrase, phrases
 
 logger = logging.getLogger(__name__)
 

@@ -112,7 +112,7 @@ async def _receive(child: ChildProcess) -> Any:
 
 
 def _serve(connection: Connection) -> None:
-    from ovms_py.speech.audio_file import read_samples
+    from ovms_py.speech.audio.audio_file import read_samples
 
     while True:
         file = io.BufferedReader(_ParentsFile(connection, size=connection.recv()), _BLOCK_BYTES)

@@ -28,12 +28,12 @@ from ovms_py.memory import MemoryShare
 from ovms_py.serving.metrics import RequestMeter
 from ovms_py.serving.model import Model, ModelVersion
 from ovms_py.settings import ServerSettings
-from ovms_py.speech.decoding import Decoder
+from ovms_py.speech.audio.decoding import Decoder
 from ovms_py.speech.extra import require_extra
-from ovms_py.speech.languages import Languages
-from ovms_py.speech.repetition import Draft, as_new_word
-from ovms_py.speech.transcript import Segment, Transcript, Word, phrases
-from ovms_py.speech.windows import Recording, Window
+from ovms_py.speech.transcription.languages import Languages
+from ovms_py.speech.transcription.repetition import Draft, as_new_word
+from ovms_py.speech.transcription.transcript import Segment, Transcript, Word, phrases
+from ovms_py.speech.transcription.windows import Recording, Window
 
 _BLOCK, _LEAD_IN = 2048 * FRAME, 64 * FRAME  # of a job for the voice detector, which starts each afresh
 _MOST_PROMPT = 4000  # characters, which is more than Whisper can take

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 import regex
 
-from ovms_py.speech.normalization import normalized
+from ovms_py.speech.synthesis.normalization import normalized
 
 CLAUSE_PAUSE, SENTENCE_PAUSE, PARAGRAPH_PAUSE = 0.1, 0.3, 0.55  # seconds
 

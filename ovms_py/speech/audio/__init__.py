@@ -1,0 +1,1 @@
+"""Audio files, to samples and from them."""
