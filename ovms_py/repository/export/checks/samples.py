@@ -2,6 +2,7 @@
 
 import pickle
 from dataclasses import dataclass, field
+from typing import Self
 
 import numpy
 from numpy.typing import NDArray
@@ -64,10 +65,20 @@ class ImageReference:
     error: str = ""  # why the source could not be run on them
 
 
-@dataclass(frozen=True)
-class Reference:
+class StoredReference:
     """It passes between the two stages in a file, since it is too large to go through the pull's process."""
 
+    def save(self, conversion: Conversion) -> None:
+        (conversion.scratch / "reference.pickle").write_bytes(pickle.dumps(self))
+
+    @classmethod
+    def load(cls, conversion: Conversion) -> Self:
+        reference: Self = pickle.loads((conversion.scratch / "reference.pickle").read_bytes())
+        return reference
+
+
+@dataclass(frozen=True)
+class Reference(StoredReference):
     ids: list[list[int]]  # of each of TOKENIZER_TEXTS
     passage: list[int]
     # Logits at each position of the passage, or each document's score, or its hidden states padded with zeros.
@@ -75,11 +86,3 @@ class Reference:
     missing: list[str] = field(default_factory=list)  # weights that the output needs and the source lacks
     error: str = ""  # why the source could not be run
     images: ImageReference = field(default_factory=ImageReference)
-
-    def save(self, conversion: Conversion) -> None:
-        (conversion.scratch / "reference.pickle").write_bytes(pickle.dumps(self))
-
-    @staticmethod
-    def load(conversion: Conversion) -> "Reference":
-        reference: Reference = pickle.loads((conversion.scratch / "reference.pickle").read_bytes())
-        return reference

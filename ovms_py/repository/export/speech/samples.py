@@ -1,14 +1,12 @@
 """The speech and the phonemes on which a conversion is compared with its source, and what the source makes of them."""
 
-import pickle
 from dataclasses import dataclass, field
 from pathlib import Path
 
 import numpy
 
 from ovms_py.model_files.text import read_json
-from ovms_py.repository.export.checks.samples import Values
-from ovms_py.repository.export.conversion import Conversion
+from ovms_py.repository.export.checks.samples import StoredReference, Values
 from ovms_py.repository.export.speech import kokoro
 
 RATE = 16_000
@@ -69,17 +67,7 @@ def speaker(size: int) -> Values:
 
 
 @dataclass(frozen=True)
-class Reference:
-    """It passes between the two stages in a file."""
-
+class Reference(StoredReference):
     values: dict[str, Values] = field(default_factory=dict)  # what went into the source's parts, and what came out
     missing: list[str] = field(default_factory=list)  # weights that the source lacks
     error: str = ""  # why the source could not be run
-
-    def save(self, conversion: Conversion) -> None:
-        (conversion.scratch / "reference.pickle").write_bytes(pickle.dumps(self))
-
-    @staticmethod
-    def load(conversion: Conversion) -> "Reference":
-        reference: Reference = pickle.loads((conversion.scratch / "reference.pickle").read_bytes())
-        return reference
