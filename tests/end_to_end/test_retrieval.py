@@ -9,6 +9,8 @@ import pytest
 from scripts.support.launcher import serve
 from scripts.support.tested_models import TESTED, pulled
 
+pytestmark = pytest.mark.slow
+
 TEXTS = ["A cat sleeps on the sofa.", "Interest rates rose in Zürich.", "Kittens like warm places to nap."] * 7
 QUERY = "Where do cats sleep?"
 FILLER = "Interest rates rose in May, and the markets fell. "

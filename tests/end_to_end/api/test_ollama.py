@@ -310,6 +310,7 @@ def shelf(play, tmp_path_factory):
         yield server
 
 
+@pytest.mark.slow
 def test_models_are_described_without_a_load(shelf, client, play):
     chat, embedder = shelf.ollama.list().models
     assert (chat.model, embedder.model) == (LATEST, "acme/minilm:v2") and chat.digest != embedder.digest
@@ -324,6 +325,7 @@ def test_models_are_described_without_a_load(shelf, client, play):
     assert shelf.workers("acme/minilm:v2") == []
 
 
+@pytest.mark.slow
 def test_embeddings(shelf):
     name, texts, long = "acme/minilm:v2", ["A cat.", "Zürich"], "word " * 2000
     expected = shelf.openai.embeddings.create(model=name, input=texts)
@@ -343,6 +345,7 @@ def test_embeddings(shelf):
     wait_until(lambda: name not in [model.model for model in shelf.ollama.ps().models])
 
 
+@pytest.mark.slow
 def test_the_oldest_turns_make_room(shelf):
     turns = [{"role": role, "content": f"{role} {n}"} for n in range(100) for role in ("user", "assistant")]
     messages = [{"role": "system", "content": "Be brief."}, *turns, *user("Last")]
@@ -354,6 +357,7 @@ def test_the_oldest_turns_make_room(shelf):
         assert "maximum context length" in post(shelf, "chat", **body).json()["error"]
 
 
+@pytest.mark.slow
 def test_the_oldest_calls_of_one_turn_make_room(shelf):
     messages = [{"role": "system", "content": "Be brief."}, *user("Old"), {"role": "assistant"}, *user("Count")]
     for n in range(50):
@@ -371,11 +375,13 @@ def test_the_oldest_calls_of_one_turn_make_room(shelf):
     assert "maximum context length" in post(shelf, "chat", messages=messages).json()["error"]
 
 
+@pytest.mark.slow
 def test_a_name_matches_in_any_letter_case(shelf):
     assert shelf.ollama.chat("Model:LATEST", user("Hi"), options={"num_predict": 1}).model == "Model:LATEST"
     assert shelf.ollama.show("ACME/MiniLM:V2").capabilities == ["embedding"]
 
 
+@pytest.mark.slow
 def test_an_empty_request_loads_or_unloads(shelf):
     def expiry():
         return {model.model: model.expires_at - datetime.now(UTC) for model in shelf.ollama.ps().models}.get(LATEST)
@@ -389,6 +395,7 @@ def test_an_empty_request_loads_or_unloads(shelf):
     assert expiry() is None and not worker.is_running()
 
 
+@pytest.mark.slow
 def test_a_silence_has_empty_lines_and_a_failure_ends_the_stream(shelf):
     shelf.ollama.generate(MODEL)
     worker = psutil.Process(shelf.workers()[-1])

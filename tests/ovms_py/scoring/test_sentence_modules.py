@@ -77,6 +77,7 @@ def test_every_activation_and_layer(folder):
     assert_agrees(folder, normalize=True)
 
 
+@pytest.mark.slow
 def test_a_real_model_reads_what_it_was_trained_to_unless_max_context_is_set():
     text = ["Cats sleep on sofas. " * 55 + "The central bank raised interest rates again. " * 15]
     expected = reference_vectors(TESTED["embeddings"], text)[0]
