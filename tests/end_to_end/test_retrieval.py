@@ -111,7 +111,6 @@ def test_coheres_clients(server, base):
         assert [result.index for result in reply.results] == [0, 1] and reply.results[0].relevance_score > 0.5
 
 
-@pytest.mark.slow  # LiteLLM takes seconds to import
 @pytest.mark.parametrize("provider", ["cohere", "jina_ai", "huggingface", "hosted_vllm", "infinity"])
 def test_litellm(server, provider):
     os.environ["LITELLM_LOCAL_MODEL_COST_MAP"] = "True"
