@@ -154,9 +154,10 @@ class _Reader:
 
     async def _mended(self, window: Window, heard: Heard, *, was_prompted: bool = False) -> list[_Reading]:
         first = [(window, _without_loop(heard, window))]
-        is_broken = not (heard.is_whole and heard.text.strip()) or Draft(heard.text).loops
-        is_sparse = _size(first) < _SPARSE * self._pace * (window.speech_seconds - 1)
-        if not (is_broken or is_sparse) or not (window.is_divisible or was_prompted):
+        draft = Draft(heard.text)
+        is_broken = not (heard.is_whole and heard.text.strip()) or draft.loops
+        may_lack_words = draft.repeats or _size(first) < _SPARSE * self._pace * (window.speech_seconds - 1)
+        if not (is_broken or may_lack_words) or not (window.is_divisible or was_prompted):
             return first
         second = []
         for part in window.halves() if window.is_divisible else [window]:

@@ -30,6 +30,11 @@ class Draft:
                 self.loops = 0 <= self.text.find(passage, self.text.find(passage) + 1) < start
 
     @property
+    def repeats(self) -> bool:
+        """Whether it ends in a phrase that it had before. Whisper loses count of those."""
+        return self._read - self._new > _PHRASE
+
+    @property
     def settled(self) -> str:
         """In whole words, the start that is no part of a loop, whatever follows."""
         cut = _LAST_WORD_START.search(self.text, endpos=self._new + 1)

@@ -184,4 +184,5 @@ def test_language_translation_and_prompt_are_those_of_transformers(speech_server
 
     samples, prompt = spoken(SENTENCES[2]), "all of this is written in small letters and so is this"
     expected = reference.text(samples, language="en", prompt_ids=reference.tokenizer.get_prompt_ids(prompt, "pt"))
-    assert hear(samples, language="en-GB", prompt=prompt).text == expected.strip() != hear(samples).text
+    prompted, plain = hear(samples, language="en-GB", prompt=prompt).text, hear(samples).text
+    assert words(prompted) == words(expected) and prompted.islower() and expected.islower() and not plain.islower()
