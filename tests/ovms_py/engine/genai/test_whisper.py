@@ -20,8 +20,6 @@ from scripts.support.tested_models import EXACT, pulled
 
 pytestmark = pytest.mark.slow
 
-SAID = " Please turn on the light in the kitchen and close the window."
-
 
 def load(folder, **properties):
     return load_backend(Load.alone(ModelSettings("m", folder, SPEECH_TO_TEXT, "CPU", EXACT | properties)))
@@ -44,17 +42,21 @@ def run(backend, task, *messages):
     return outputs
 
 
-def said(heard):
-    return heard.text.replace(",", "")
+@pytest.fixture(scope="module")
+def fresh_text():
+    """What a back end hears that nothing has happened to."""
+    text = run(load(pulled("transcription")), trial_task())[-1].text
+    assert text.startswith(" Please turn on the light") and text.endswith("close the window.")
+    return text
 
 
-def test_a_cancelled_job_stops_at_once_and_leaves_nothing_behind(backend):
+def test_a_cancelled_job_stops_at_once_and_leaves_nothing_behind(backend, fresh_text):
     *_, cancelled = run(backend, replace(trial_task(), aligns=True), Cancel(1))
     assert cancelled.tokens == 1 and not cancelled.is_whole
-    assert said(run(backend, trial_task())[-1]) == SAID
+    assert run(backend, trial_task())[-1].text == fresh_text
 
 
-def test_a_job_that_fails_in_mid_text_leaves_nothing_behind(backend, monkeypatch):
+def test_a_job_that_fails_in_mid_text_leaves_nothing_behind(backend, fresh_text, monkeypatch):
     sent, send = [], Link.send
 
     def fails_at_the_fifth(link, *outputs):
@@ -65,7 +67,7 @@ def test_a_job_that_fails_in_mid_text_leaves_nothing_behind(backend, monkeypatch
 
     monkeypatch.setattr(Link, "send", fails_at_the_fifth)
     assert isinstance(run(backend, replace(trial_task(), streams=True))[-1], Failure)
-    assert said(run(backend, trial_task())[-1]) == SAID
+    assert run(backend, trial_task())[-1].text == fresh_text
 
 
 def test_characters_that_span_tokens_come_whole(backend):
