@@ -73,7 +73,7 @@ def main(argv: Sequence[str]) -> int:
             return 1
         with serve_model(scratch / "models/Kokoro") as server:
             sound = server.openai.audio.speech.create(model=MODEL, voice="af_heart", input=_SENTENCE).content
-    with serve_model(pulled("transcription")) as server:
+    with serve_model(pulled("openai/whisper-base")) as server:  # tiny mishears short words
         heard = server.openai.audio.transcriptions.create(model=MODEL, file=("speech.mp3", sound)).text
     print(f"Whisper heard: {heard}")
     return 0 if heard.lower() == _SENTENCE.lower() else 1
