@@ -10,10 +10,9 @@ from io_processing.conversation import Conversation, Message
 from ovms_py.engine.genai.loading import expected_plan
 from ovms_py.engine.protocol import Load
 from ovms_py.errors import InvalidRequest, SetupError
-from ovms_py.kinds import describes_kokoro
 from ovms_py.model_files.folder import ModelFolder
 from ovms_py.model_files.provenance import Provenance
-from ovms_py.model_files.voices import Voices
+from ovms_py.model_files.voices import voices_of
 from ovms_py.processor import Processor
 from ovms_py.serving.model import processor_of
 from ovms_py.settings import ModelSettings
@@ -53,7 +52,7 @@ def _speech_facts(settings: ModelSettings, folder: ModelFolder) -> Iterator[tupl
         tags = folder.generation_config.get("is_multilingual") and folder.generation_config.get("lang_to_id")
         yield "Languages", ", ".join(sorted(tag.strip("<|>") for tag in tags or ["en"]))
         return
-    voices = Voices(folder.path, settings.voices, is_kokoro=describes_kokoro(folder.config))
+    voices = voices_of(folder, settings)
     yield "Voices", ", ".join(voices.names)
     yield "Default voice", voices.default
     yield "OpenAI's voices", ", ".join(f"{name} is {ours}" for name, ours in voices.aliases.items())

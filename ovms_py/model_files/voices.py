@@ -7,6 +7,9 @@ import numpy
 import regex
 
 from ovms_py.errors import SetupError, invalid
+from ovms_py.kinds import describes_speecht5
+from ovms_py.model_files.folder import ModelFolder
+from ovms_py.settings import ModelSettings
 
 _ENGLISH = "en-us"
 # The name of a Kokoro voice begins with the letter of its language, and then f or m.
@@ -98,3 +101,7 @@ def _embedding(file: Path, floats: int) -> bytes:
     if not 0 < numpy.abs(numpy.frombuffer(content, "<f4")).max() < 1e3:  # NaN fails too
         raise ValueError("does not hold a speaker embedding of 32-bit floats")
     return content
+
+
+def voices_of(folder: ModelFolder, settings: ModelSettings) -> Voices:
+    return Voices(folder.path, settings.voices, is_kokoro=not describes_speecht5(folder.config))

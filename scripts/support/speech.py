@@ -9,13 +9,11 @@ from typing import Any
 import av
 import numpy
 from filelock import FileLock
-from numpy.typing import NDArray
 
+from ovms_py.engine.protocol import Samples
 from scripts.support.tested_models import EXACT, REPOSITORY, pulled
 
 WHISPER, KOKORO = "whisper", "kokoro"  # the names under which the tests' shared server has them
-
-Samples = NDArray[numpy.float32]
 
 
 def spoken(text: str, voice: str = "af_heart", rate: int = 16_000) -> Samples:

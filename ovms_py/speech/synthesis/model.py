@@ -8,13 +8,12 @@ from contextlib import suppress
 
 import numpy
 import regex
-from numpy.typing import NDArray
 
-from ovms_py.engine.protocol import Sound, Speak
+from ovms_py.engine.protocol import Samples, Sound, Speak
 from ovms_py.errors import invalid
 from ovms_py.kinds import TEXT_TO_SPEECH, describes_speecht5
 from ovms_py.memory import MemoryShare
-from ovms_py.model_files.voices import Voices
+from ovms_py.model_files.voices import voices_of
 from ovms_py.serving.metrics import RequestMeter
 from ovms_py.serving.model import Model
 from ovms_py.speech.extra import require_extra
@@ -22,7 +21,6 @@ from ovms_py.speech.synthesis.sentences import SENTENCE_PAUSE, Phrase, phrases
 
 logger = logging.getLogger(__name__)
 
-Samples = NDArray[numpy.float32]
 
 MAX_CHARACTERS = 100_000
 
@@ -41,7 +39,7 @@ class SpeechModel(Model):
         folder = self.version.folder
         self._is_kokoro = not describes_speecht5(folder.config)
         self.sample_rate = _KOKORO_RATE if self._is_kokoro else _SPEECHT5_RATE
-        self.voices = await asyncio.to_thread(Voices, folder.path, self.settings.voices, is_kokoro=self._is_kokoro)
+        self.voices = await asyncio.to_thread(voices_of, folder, self.settings)
         for name, fault in self.voices.faults.items():
             logger.warning("%s lacks the voice %s, as its file %s.", self.settings.name, name, fault)
         await asyncio.to_thread(phrases, "1", "en")  # so that the first request waits for no import

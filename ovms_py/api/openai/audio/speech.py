@@ -17,8 +17,7 @@ from ovms_py.api.http.wire import JsonResponse
 from ovms_py.api.openai.audio.names import model_for, models_of
 from ovms_py.api.openai.errors import error_body
 from ovms_py.errors import SetupError
-from ovms_py.kinds import describes_speecht5
-from ovms_py.model_files.voices import Voices
+from ovms_py.model_files.voices import Voices, voices_of
 from ovms_py.serving.registry import Registry
 from ovms_py.speech.audio.encoding import FORMATS, encode
 from ovms_py.speech.synthesis.model import SpeechModel
@@ -137,7 +136,6 @@ async def _voices(registry: Registry, name: str) -> Voices:
     folder, settings = (await registry.describe(name)).folder, registry.settings_of(name)
     if settings.kind == SpeechModel.kind:
         with suppress(SetupError):
-            is_kokoro = not describes_speecht5(folder.config)
-            return await asyncio.to_thread(Voices, folder.path, settings.voices, is_kokoro=is_kokoro)
+            return await asyncio.to_thread(voices_of, folder, settings)
     async with registry.use(name, SpeechModel) as model:
         return model.voices

@@ -13,7 +13,7 @@ from ovms_py.engine.genai.speech.espeak import count_phonemes, load_espeak
 from ovms_py.engine.link import Link, cause
 from ovms_py.engine.protocol import Failure, Scores, Sound, Speak, Task
 from ovms_py.kinds import describes_speecht5
-from ovms_py.model_files.voices import Voices
+from ovms_py.model_files.voices import voices_of
 
 _MOST_PHONEMES = 400  # as espeak-ng counts them; at 510 the pipeline drops the rest of the text
 _BANDS = 12
@@ -30,7 +30,7 @@ class Synthesizer:
         self.limits, self._plan = plan.limits, plan
         folder = plan.load.folder
         self._is_kokoro = not describes_speecht5(folder.config)
-        self._voice, _ = Voices(folder.path, plan.load.settings.voices, is_kokoro=self._is_kokoro).choose(None, None)
+        self._voice, _ = voices_of(folder, plan.load.settings).choose(None, None)
         if self._is_kokoro:
             load_espeak()
         self._pipeline = self._new_pipeline()
