@@ -3,6 +3,7 @@
 import json
 import os
 import shutil
+import signal
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
@@ -150,16 +151,17 @@ def test_killing_a_replica_part_way_costs_only_its_streams_and_stored_responses(
     """Comes last, as the replica stays dead."""
     stored = dict(respond(cluster, opening(model, number)) for number in range(CONVERSATIONS))
     histories = [[{"role": "user", "content": opening(model, number)}] for number in range(CONVERSATIONS)]
-    with endless_stream(cluster, model, 0) as stream, ThreadPoolExecutor(4) as pool:
+    with endless_stream(cluster, model, 0) as stream, ThreadPoolExecutor(CONVERSATIONS) as pool:
         victim = stream.response.headers["x-replica"]
         (survivor,) = cluster.replicas.keys() - {victim}
-        answered = []
-        running = pool.map(lambda history: answered.append(chat(cluster, history)), histories * 3)
-        wait_until(lambda: answered)
+        # Stopped first, so that it dies with requests that it has not begun to answer. Only those are tried again.
+        cluster.replicas[victim].process.send_signal(signal.SIGSTOP)
+        replies = [pool.submit(chat, cluster, history) for history in histories]
+        wait_until(lambda: any(reply.done() for reply in replies))
         cluster.replicas[victim].process.kill()
         with pytest.raises(Exception, match=r"(?i)connection"):
             list(stream)
-        list(running)
+        assert {reply.result() for reply in replies} == {survivor}
     wait_until(lambda: f"{victim} is DOWN" in cluster.front.log)
     assert {chat(cluster, history) for history in histories} == {survivor}
     assert respond(cluster, model.cue("follow-up"), previous_response_id=stored[survivor])[0] == survivor

@@ -9,7 +9,7 @@ import pytest
 from ovms_py.engine.genai.batching.loop import Batching
 from ovms_py.engine.genai.reference import ReferenceModel
 from ovms_py.engine.genai.rewrites import draft_hook
-from ovms_py.engine.genai.rewrites.logits_hook import observed_by
+from ovms_py.engine.genai.rewrites.logits_hook import LogitsHook, observed_by
 from ovms_py.engine.genai.speculation import proposer, restarting
 from ovms_py.engine.protocol import Generate, Sampling
 from ovms_py.processor import read_processor
@@ -197,14 +197,22 @@ def test_a_graph_that_fails_on_a_replayed_step_gets_its_drafts_by_restarts(monke
 
 @pytest.mark.slow
 @pytest.mark.skipif(DEVICE != "CPU", reason="only a CPU has the hook that shows it")
-@pytest.mark.parametrize("repeats", [3, 1], ids=["with a draft", "without"])
-def test_a_hidden_failure_is_noticed_where_drafts_go_by_restarts(monkeypatch, repeats):
+@pytest.mark.parametrize(
+    ("repeats", "fault"),
+    [
+        # Only the hook stays away: after a real failure, the engine reads the draft's rows past the end of its logits.
+        (3, (LogitsHook, "evaluate", lambda *_: True)),
+        (1, (draft_hook, "_changed", lambda *_: 1 / 0)),
+    ],
+    ids=["with a draft", "without"],
+)
+def test_a_hidden_failure_is_noticed_where_drafts_go_by_restarts(monkeypatch, repeats, fault):
     monkeypatch.setattr(Batching, "_widening_works", lambda _: False)
     engine = Engine(pulled("small"))
     engine.batch.start(0, Generate(engine.encode(SENTENCE.format("bees") * repeats), 20, 0, GREEDY))
     engine.batch.step()
     engine.batch.report()
-    monkeypatch.setattr(draft_hook, "_changed", lambda *_: 1 / 0)
+    monkeypatch.setattr(*fault)
     with pytest.raises(RuntimeError, match="A step failed inside"):
         engine.batch.step()
 
