@@ -16,6 +16,7 @@ from ovms_py.model_files.voices import voices_of
 from ovms_py.processor import Processor
 from ovms_py.serving.model import processor_of
 from ovms_py.settings import ModelSettings
+from ovms_py.speech.transcription.languages import Languages
 
 _INDENT = "    "
 _CITY = {"type": "object", "properties": {"city": {"type": "string", "description": "Its name."}}, "required": ["city"]}
@@ -49,8 +50,7 @@ def inspect(settings: ModelSettings) -> str:
 def _speech_facts(settings: ModelSettings, folder: ModelFolder) -> Iterator[tuple[str, str]]:
     yield "Task", f"{settings.kind.name}, at /v1/{settings.kind.route}"
     if settings.kind.audio == "input":
-        tags = folder.generation_config.get("is_multilingual") and folder.generation_config.get("lang_to_id")
-        yield "Languages", ", ".join(sorted(tag.strip("<|>") for tag in tags or ["en"]))
+        yield "Languages", ", ".join(Languages(folder.generation_config).codes)
         return
     voices = voices_of(folder, settings)
     yield "Voices", ", ".join(voices.names)

@@ -31,21 +31,19 @@ class Languages:
 
     def __init__(self, generation_config: Mapping[str, Any]) -> None:
         is_multilingual = generation_config.get("is_multilingual", True)
-        self._known = (
-            {_code(token) for token in generation_config.get("lang_to_id") or ()} if is_multilingual else {"en"}
-        )
+        self.codes = sorted(map(_code, generation_config.get("lang_to_id") or ())) if is_multilingual else ["en"]
         tuned_for = _code(generation_config.get("language") or "") if is_multilingual else "en"
-        self._default = tuned_for if tuned_for in self._known else None
+        self._default = tuned_for if tuned_for in self.codes else None
 
     def choose(self, asked: str | None) -> str | None:
         """The code for such as "en", "en-US" or "English". None leaves it to be detected. Raises InvalidRequest."""
         if (code := _code(asked or "")) in _TO_DETECT:
             return self._default
-        if code in self._known:
+        if code in self.codes:
             return code
-        if self._known == {"en"}:
+        if self.codes == ["en"]:
             raise invalid("language", "this model knows only English. Leave it out, or use a multilingual model.")
-        known = ", ".join(sorted(self._known))
+        known = ", ".join(self.codes)
         raise invalid(
             "language", f"this model knows no such language. Leave it out to detect it, or give one of {known}."
         )
