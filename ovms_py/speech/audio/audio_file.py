@@ -18,16 +18,44 @@ _MAX_CHANNELS = 64  # the resampler's limit
 _CONTAINERS = "wav,w64,aiff,au,caf,mp3,aac,ogg,flac,amr,matroska,mov,asf,avi,mpeg,mpegts"
 _PIECE = 4 * SAMPLE_RATE
 _LONGEST_PACKET = 100  # seconds. More is false: in a short Vorbis file, FFmpeg says that the last one lasts a day
+_SHORTEST_GAP, _LONGEST_GAP = 0.1, 100  # seconds. Less is a recorder's jitter, and more is a clock that was set anew
+
+
+class _Timeline:
+    """How far the sound has come. Raises InvalidRequest past the limit."""
+
+    def __init__(self, max_hours: int) -> None:
+        self._max_hours, self._seconds, self._jumped = max_hours, 0.0, 0.0
+
+    def add(self, seconds: float) -> None:
+        self._seconds += seconds
+        if self._seconds > self._max_hours * 3600:
+            message = f"file: the audio is longer than the limit of {self._max_hours} hours. Send it in parts"
+            raise InvalidRequest(message, param="file", code="audio_too_long")
+
+    def skip_to(self, packet: "av.Packet[av.AudioStream]") -> float:
+        """The seconds that are missing before it: lost to damage, never recorded, or a video's start without sound."""
+        if packet.pts is None:
+            return 0
+        start = (packet.stream.container.start_time or 0) / av.time_base
+        gap = packet.pts * float(packet.time_base or 0) - start - self._jumped - self._seconds
+        if gap > _LONGEST_GAP:
+            self._jumped += gap
+        elif gap > _SHORTEST_GAP:
+            self.add(gap)
+            return gap
+        return 0
 
 
 def read_samples(file: BinaryIO, max_hours: int) -> Iterator[bytes]:
     """Mono float32 at SAMPLE_RATE, in pieces. Raises InvalidRequest."""
     try:
         # A tiny file can hold days of silence, and its header need not say so. Adding up its packets is quick.
-        seconds = 0.0
+        timeline = _Timeline(max_hours)
         for packet in _packets(file):
+            timeline.skip_to(packet)
             if (duration := (packet.duration or 0) * float(packet.time_base or 0)) <= _LONGEST_PACKET:
-                _check_duration(seconds := seconds + duration, max_hours)
+                timeline.add(duration)
         # Files that were joined can change their rate or their channels midway.
         for _, frames in groupby(_frames(file, max_hours), lambda it: (it.sample_rate, it.layout.name, it.format.name)):
             resampler = av.AudioResampler("flt", rate=SAMPLE_RATE, frame_size=_PIECE)
@@ -61,23 +89,31 @@ def _packets(file: BinaryIO) -> Iterator["av.Packet[av.AudioStream]"]:
 
 
 def _frames(file: BinaryIO, max_hours: int) -> Iterator[av.AudioFrame]:
-    """Damaged packets are skipped, as a player would, unless they are most of the file."""
-    seconds, good, damaged = 0.0, 0, 0
+    """Damaged packets become silence, which keeps later times right, unless they are most of the file."""
+    timeline, good, damaged = _Timeline(max_hours), 0, 0
     for packet in _packets(file):
         try:
             frames = packet.decode()
         except av.FFmpegError:
             frames, damaged = [], damaged + 1
         good += bool(frames)
+        if frames and (gap := timeline.skip_to(packet)):
+            yield _silence(gap)
         for frame in frames:
             if frame.sample_rate not in _RATES or frame.layout.nb_channels > _MAX_CHANNELS:
                 limits = f"{_RATES[0]} to {_RATES[-1]} Hz, and up to {_MAX_CHANNELS} channels"
                 found = f"{frame.layout.nb_channels} channels at {frame.sample_rate} Hz"
                 raise invalid("file", f"it has {found}. The limits are {limits}")
-            _check_duration(seconds := seconds + frame.samples / frame.sample_rate, max_hours)
+            timeline.add(frame.samples / frame.sample_rate)
             yield frame
     if damaged > good:
         raise _unreadable()
+
+
+def _silence(seconds: float) -> av.AudioFrame:
+    frame = av.AudioFrame.from_ndarray(np.zeros((1, round(seconds * SAMPLE_RATE)), np.float32), "flt", "mono")
+    frame.sample_rate = SAMPLE_RATE
+    return frame
 
 
 def _mono(frame: av.AudioFrame) -> bytes:
@@ -95,12 +131,6 @@ def _audio_codecs() -> str:
             if av.Codec(name, "r").type == "audio":
                 names.append(name)
     return ",".join(names)
-
-
-def _check_duration(seconds: float, max_hours: int) -> None:
-    if seconds > max_hours * 3600:
-        message = f"file: the audio is longer than the limit of {max_hours} hours. Send it in parts"
-        raise InvalidRequest(message, param="file", code="audio_too_long")
 
 
 def _unreadable() -> InvalidRequest:

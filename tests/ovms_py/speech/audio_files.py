@@ -64,6 +64,22 @@ def recorded(samples, recorder, *, has_video=False):
     return file.getvalue()
 
 
+def with_packets_at(seconds, *, has_video=False):
+    """Matroska, with a second of `tone` at each of these times. A video begins at 0."""
+    file = io.BytesIO()
+    with av.open(file, "w", "matroska") as output:
+        sound = output.add_stream("pcm_f32le", 16_000, layout="mono")
+        if has_video:
+            video = output.add_stream("mpeg4", 10, width=64, height=64)
+            output.mux(video.encode(av.VideoFrame.from_ndarray(np.zeros((64, 64, 3), np.uint8))) + video.encode(None))
+        for start in seconds:
+            packet = av.Packet(tone().tobytes())
+            packet.stream, packet.time_base = sound, Fraction(1, 1000)
+            packet.pts = packet.dts = round(start * 1000)
+            output.mux(packet)
+    return file.getvalue()
+
+
 def float_wav(samples, rate=16_000):
     """A row for each instant, and a column for each channel. FFmpeg has no part in it."""
     data, channels = samples.astype("<f4").tobytes(), samples.shape[1] if samples.ndim > 1 else 1

@@ -17,6 +17,7 @@ from tests.ovms_py.speech.audio_files import (
     referring_m4a,
     silent_flac,
     tone,
+    with_packets_at,
 )
 
 
@@ -78,6 +79,32 @@ def test_damage_in_the_middle_loses_only_that_part():
     assert len(decoded(data)) / 16_000 == pytest.approx(3, abs=0.2)
 
 
+@pytest.mark.parametrize("recorder", ["ogg", "vorbis", "flac", "Chrome's webm", "m4a, index last", "wma"])
+def test_what_follows_damage_keeps_its_time(recorder, monkeypatch):
+    monkeypatch.setitem(RECORDERS, "flac", ("flac", "flac", 16_000, "mono", {}))
+    noise = np.random.default_rng(0)
+    hiss = 0.05 * (noise.random(8 * 16_000, np.float32) - 0.5)
+    data = bytearray(recorded(np.concatenate([hiss, tone(), hiss[:16_000]]), recorder))
+    data[len(data) // 3 : len(data) // 3 + 4096] = noise.bytes(4096)
+    assert np.flatnonzero(np.abs(decoded(data)) > 0.2)[-1] / 16_000 == pytest.approx(9, abs=0.1)
+
+
+@pytest.mark.parametrize(
+    ("starts", "has_video", "expected"),
+    [
+        ([0, 3, 4], False, "#..##"),
+        ([0, 1.05, 1.97, 3.05], False, "####"),
+        ([0, 5000, 5002], False, "##.#"),
+        ([2, 3], False, "##"),
+        ([2, 3], True, "..##"),
+    ],
+    ids=["a gap", "jitter", "a clock that is set anew", "a late start", "a video that starts without sound"],
+)
+def test_a_gap_in_a_files_clock_is_silence(starts, has_video, expected):
+    seconds = [tone() * (mark == "#") for mark in expected]
+    assert np.array_equal(decoded(with_packets_at(starts, has_video=has_video)), np.concatenate(seconds))
+
+
 def test_files_that_were_joined_may_differ_in_rate(monkeypatch):
     monkeypatch.setitem(RECORDERS, "other", ("adts", "aac", 16_000, "stereo", {}))
     samples = decoded(recorded(tone(), "aac") + recorded(tone(), "other"))
@@ -121,9 +148,12 @@ def test_what_is_not_audio_is_refused(data):
     assert refusal(data).code == "invalid_audio"
 
 
-def test_a_tiny_file_of_hours_is_refused_before_any_of_it_is_decoded():
+@pytest.mark.parametrize(
+    "write", [lambda: silent_flac(2.1), lambda: with_packets_at(range(0, 7500, 90))], ids=["silence", "gaps"]
+)
+def test_a_small_file_of_hours_is_refused_before_any_of_it_is_decoded(write):
     with pytest.raises(InvalidRequest, match="limit of 2 hours"):
-        next(read_samples(io.BytesIO(silent_flac(2.1)), max_hours=2))
+        next(read_samples(io.BytesIO(write()), max_hours=2))
 
 
 def test_a_file_leads_to_no_other_file_or_address(tmp_path, monkeypatch):
