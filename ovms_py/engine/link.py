@@ -1,6 +1,7 @@
 """A worker's end of the pipe."""
 
 import re
+from collections.abc import Callable
 from multiprocessing.connection import Connection
 
 from ovms_py.engine.protocol import Cancel, Output, Start, Step, Task
@@ -26,10 +27,11 @@ class Link:
                     if self.started.pop(job, None) is None:
                         self.cancelled.add(job)
 
-    def wait_for_work(self) -> None:
+    def wait_for_work(self, on_heartbeat: Callable[[], None] = lambda: None) -> None:
         self.poll()
         while not self.started:
             if not self._connection.poll(self._heartbeat_seconds):
+                on_heartbeat()
                 self.send()
             self.poll()
         self.cancelled.clear()  # of jobs that had already ended

@@ -171,6 +171,7 @@ class Transcribe:
     aligns: bool = False  # whether to tell each word's times
     streams: bool = False  # whether to send PartialText
     names_sounds: bool = False  # whether it may write such as "(music)"
+    is_parallel: bool = False  # whether it is to share the cores with other windows; it then cannot stream
 
 
 Task = Generate | Embed | Rerank | Speak | DetectVoice | Transcribe

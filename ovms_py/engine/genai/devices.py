@@ -155,19 +155,23 @@ def largest_allocation(gpu: str) -> int:
     return int(openvino.Core().get_property(gpu, "GPU_DEVICE_MAX_ALLOC_MEM_SIZE"))
 
 
+def cpu_threads(**properties: Any) -> int:
+    """How many OpenVINO gives a model with these properties."""
+    number = ops.parameter([1], np.float32)
+    compiled = openvino.Core().compile_model(openvino.Model([ops.relu(number)], [number]), "CPU", properties)
+    return int(compiled.get_property("INFERENCE_NUM_THREADS"))
+
+
 def other_core_choices() -> dict[str, dict[str, Any]]:
     """The properties for each way to use this CPU's cores that may beat OpenVINO's own, which the plan leaves alone.
 
     OpenVINO gives a language model one thread on each performance core. It adds the efficiency cores only where there
     are about four of them to each.
     """
-    number = ops.parameter([1], np.float32)
-    graph = openvino.Model([ops.relu(number)], [number])
 
     def using(cores: str, *, hyper_threading: bool) -> dict[str, Any]:
         properties = {"SCHEDULING_CORE_TYPE": cores, "ENABLE_HYPER_THREADING": hyper_threading}
-        compiled = openvino.Core().compile_model(graph, "CPU", properties | {"INFERENCE_NUM_THREADS": 4096})
-        return properties | {"INFERENCE_NUM_THREADS": compiled.get_property("INFERENCE_NUM_THREADS")}
+        return properties | {"INFERENCE_NUM_THREADS": cpu_threads(**properties, INFERENCE_NUM_THREADS=4096)}
 
     fast, every = using("PCORE_ONLY", hyper_threading=False), using("ANY_CORE", hyper_threading=False)
     doubled = using("ANY_CORE", hyper_threading=True)

@@ -3,7 +3,7 @@
 import hashlib
 import json
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -65,6 +65,7 @@ class LoadPlan:
     draft: Draft | None = None
     batching: BatchingPlan | None = None
     npu: NpuPlan | None = None
+    parallel_properties: Mapping[str, Any] = field(default_factory=dict)  # added for Whisper's further pipelines
 
     def graph_folder(self, *further: Rewrite) -> Path:
         """What the engine is to load: the model, or its rewritten copy, which this makes if need be."""

@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from ovms_py.engine.genai import compile_cache, configs, devices, kv_cache, vocabulary
+from ovms_py.engine.genai.base_planner import BasePlanner
 from ovms_py.engine.genai.batching.negative_ids import SALTED_TOKENS
 from ovms_py.engine.genai.guards import at_admission, at_load
 from ovms_py.engine.genai.guards.at_load import BatchingSetup, Decision
@@ -14,20 +15,18 @@ from ovms_py.engine.genai.kv_cache import KvCache
 from ovms_py.engine.genai.load_plan import PULL_AGAIN, BatchingPlan, Draft, LoadPlan, rewrite_store
 from ovms_py.engine.genai.npu import NpuPlan, plan_npu
 from ovms_py.engine.genai.restrictions import restricted
-from ovms_py.engine.genai.rewrites import int8_activations, logits_hook, snake, whisper_padding
+from ovms_py.engine.genai.rewrites import int8_activations, logits_hook
 from ovms_py.engine.genai.rewrites.store import Rewrite
 from ovms_py.engine.genai.speculation.proposer import LONGEST_DRAFT
+from ovms_py.engine.genai.speech.planner import SpeechPlanner
 from ovms_py.engine.genai.vision import encoder_hook
 from ovms_py.engine.genai.vision import graphs as vision_graphs
 from ovms_py.engine.protocol import Limits, Load, Speculation
 from ovms_py.errors import SetupError
-from ovms_py.kinds import describes_eagle3, describes_speecht5
+from ovms_py.kinds import describes_eagle3
 from ovms_py.model_files.folder import ModelFolder
-from ovms_py.settings import ModelSettings, is_npu
+from ovms_py.settings import is_npu
 
-_ARITHMETIC = {"INFERENCE_PRECISION_HINT", "DYNAMIC_QUANTIZATION_GROUP_SIZE", "EXECUTION_MODE_HINT"}
-_ACTIVATION_GROUPS = (128, 64, 32)  # of activations that share a scale: wider is faster, and rounds more
-_FEWEST_GROUPS = 16  # in a token's activations, since a narrow model suffers more from rounding
 _LEAST_SHARED_BYTES = 500_000_000  # of weights; a smaller model's threads lose more by sharing out work than they gain
 _VOCABULARY = Rewrite(
     "vocabulary", 1, "the export lacks OpenVINO's tokenizer", vocabulary.graphs_of, copies_weights=False
@@ -48,9 +47,9 @@ def plan_load(load: Load, findings: Findings | None = None) -> LoadPlan:
     if describes_eagle3(load.folder.config):
         raise SetupError(f"{load.folder.path} is an EAGLE3 draft. Give it as its main model's --draft_source_model.")
     load.folder.check(needs_detokenizer=load.settings.kind.writes_text)
-    planner, kind = _Planner(load, findings or Findings()), load.settings.kind
-    make = planner.language_model if kind.writes_text else planner.speech if kind.is_speech else planner.scorer
-    return _with_compile_cache(make())
+    if (kind := load.settings.kind).writes_text:
+        return _with_compile_cache(_LanguagePlanner(load, findings or Findings()).plan())
+    return _with_compile_cache((SpeechPlanner if kind.is_speech else _ScoringPlanner)(load).plan())
 
 
 def _with_compile_cache(plan: LoadPlan) -> LoadPlan:
@@ -96,59 +95,20 @@ def _is_x86_without_amx() -> bool:
     return devices.cpu_integers() not in (devices.Integers.AMX, devices.Integers.OTHER)
 
 
-class _Planner:
-    def __init__(self, load: Load, findings: Findings) -> None:
-        self._load, self._settings, self._folder, self._findings = load, load.settings, load.folder, findings
-        self._decisions: list[Decision] = []
-        self._device = self._choose_device(load.settings)
-        self._properties = load.settings.properties_for(self._device)
-        if load.device_fault:
-            self._properties = configs.known_to_cpu(self._properties)
-        self._draft_settings = load.settings.draft  # until the plan drops it
-        self._takes_images = not load.settings.text_only and load.folder.vision is not None
-
-    def scorer(self) -> LoadPlan:
+class _ScoringPlanner(BasePlanner):
+    def plan(self) -> LoadPlan:
         limits = Limits(self._device, "scoring", gpu_bytes=devices.discrete_memory(self._device))
         return LoadPlan(self._load, self._device, self._properties, limits, tuple(self._decisions))
 
-    def speech(self) -> LoadPlan:
-        for name in ("prompt_lookup", "logits_hook"):  # `serve` gives its flags to every model
-            self._properties.pop(name, None)
-        self._properties = configs.plugin_properties(self._properties)
-        speaks = self._settings.kind.audio == "output"
-        rewrites = self._choose_for_synthesis() if speaks else self._choose_for_transcription()
-        limits = Limits(self._device, "speech", gpu_bytes=devices.discrete_memory(self._device))
-        return LoadPlan(self._load, self._device, self._properties, limits, tuple(self._decisions), rewrites=rewrites)
 
-    def _choose_for_transcription(self) -> tuple[Rewrite, ...]:
-        if self._device != "CPU":  # an NPU needs fixed shapes, and a GPU compiles anew for each
-            return ()
-        if devices.cpu_integers() is devices.Integers.VNNI:
-            self._choose_8_bit_activations()
-        if "CPU_RUNTIME_CACHE_CAPACITY" not in self._properties:
-            self._properties["CPU_RUNTIME_CACHE_CAPACITY"] = "50"
-            self._choose("Kernel cache", "50 kernels", "it grows by megabytes with each new length of audio or text")
-        if self._properties.get("EXECUTION_MODE_HINT") == "ACCURACY" or not whisper_padding.suits(self._folder):
-            return ()
-        self._choose("Graph", f"a copy, {whisper_padding.REWRITE.name}", whisper_padding.REWRITE.purpose)
-        return (whisper_padding.REWRITE,)
+class _LanguagePlanner(BasePlanner):
+    def __init__(self, load: Load, findings: Findings) -> None:
+        super().__init__(load)
+        self._findings = findings
+        self._draft_settings = load.settings.draft  # until the plan drops it
+        self._takes_images = not load.settings.text_only and load.folder.vision is not None
 
-    def _choose_for_synthesis(self) -> tuple[Rewrite, ...]:
-        is_speecht5 = describes_speecht5(self._folder.config)
-        if is_npu(self._device) and is_speecht5:
-            raise SetupError("SpeechT5 cannot run on an NPU, as its shapes are not fixed. Use a CPU or a GPU.")
-        if not is_npu(self._device) and not self._properties.keys() & _ARITHMETIC:
-            self._properties["INFERENCE_PRECISION_HINT"] = "f32"
-            self._choose("Arithmetic", "f32", "16 bits distort the voice")
-        if self._device != "CPU" or is_speecht5:
-            return ()
-        if "CPU_RUNTIME_CACHE_CAPACITY" not in self._properties:
-            self._properties["CPU_RUNTIME_CACHE_CAPACITY"] = "0"
-            self._choose("Kernel cache", "none", "it grows by megabytes with each new length, and saves no time")
-        self._choose("Graph", f"a copy, {snake.REWRITE.name}", snake.REWRITE.purpose)
-        return (snake.REWRITE,)
-
-    def language_model(self) -> LoadPlan:
+    def plan(self) -> LoadPlan:
         lookup = self._properties.pop("prompt_lookup", None)
         wants_hook = str(self._properties.pop("logits_hook", True)).lower() != "false"
         setup = self._setup("draft" if self._settings.draft else "lookup" if str(lookup).lower() == "true" else None)
@@ -197,20 +157,6 @@ class _Planner:
             batching,
             npu,
         )
-
-    def _choose(self, topic: str, value: str, reason: str, *, overrules_user: bool = False) -> None:
-        self._decisions.append(Decision(topic, value, reason, overrules_user))
-
-    def _choose_device(self, settings: ModelSettings) -> str:
-        if fault := self._load.device_fault:
-            self._choose("Device", "on the CPU", fault.removesuffix("."), overrules_user=True)
-            return "CPU"
-        # NPUW_DEVICES has the NPU's pipeline run on other devices, so that no NPU need be present.
-        is_emulated = is_npu(settings.device) and "NPUW_DEVICES" in settings.properties_for("NPU")
-        device = "NPU" if is_emulated else devices.choose(settings.device)
-        default = "no Intel GPU is present" if device == "CPU" else "it is the best GPU that is present"
-        self._choose("Device", device, "it is asked for" if settings.device else default)
-        return device
 
     def _setup(self, speculation: Speculation) -> BatchingSetup:
         draft = self._load.draft
@@ -312,21 +258,6 @@ class _Planner:
             if is_wanted and (store.has([*rewrites, rewrite]) or int8_activations.suits_folder(self._folder)):
                 rewrites.append(rewrite)
                 self._choose("Arithmetic", f"a copy, {rewrite.name}", rewrite.purpose)
-
-    def _choose_8_bit_activations(self) -> None:
-        if not self._properties.keys() & _ARITHMETIC and (group := self._activation_group()):
-            self._properties |= {"INFERENCE_PRECISION_HINT": "f32", "DYNAMIC_QUANTIZATION_GROUP_SIZE": group}
-            reason = "with VNNI and no AMX that is fastest, and OpenVINO has it only in f32"
-            self._choose("Arithmetic", f"8-bit activations, in groups of {group}", reason)
-
-    def _activation_group(self) -> int | None:
-        """One that spans two groups of weights makes OpenVINO fall back on floats, at under half the speed."""
-        graph = self._folder.graph
-        if graph.precision not in ("int8", "int4"):
-            return None
-        widest = max(_ACTIVATION_GROUPS[-1], self._folder.text_config.get("hidden_size", 0) / _FEWEST_GROUPS)
-        fitting = (group for group in _ACTIVATION_GROUPS if not any(size % group for size in graph.group_sizes))
-        return next((group for group in fitting if group <= widest), None)
 
     def _batching(self, setup: BatchingSetup, prompt_form: str, *, is_overridden: bool) -> BatchingPlan:
         scheduler, draft = setup.scheduler, self._draft_settings

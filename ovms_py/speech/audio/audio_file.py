@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 from functools import cache
 from itertools import groupby
-from typing import BinaryIO
+from typing import BinaryIO, cast
 
 import av
 import numpy as np
@@ -37,7 +37,7 @@ class _Timeline:
         """The seconds that are missing before it: lost to damage, never recorded, or a video's start without sound."""
         if packet.pts is None:
             return 0
-        start = (packet.stream.container.start_time or 0) / av.time_base
+        start = (cast("av.container.InputContainer", packet.stream.container).start_time or 0) / av.time_base
         gap = packet.pts * float(packet.time_base or 0) - start - self._jumped - self._seconds
         if gap > _LONGEST_GAP:
             self._jumped += gap

@@ -1,11 +1,12 @@
 """A loaded model that turns speech into text.
 
-A recording goes to the worker in short jobs, one at a time, so that other requests get their turn in between: first
-to find its speech, and then to transcribe that window by window.
+A recording goes to the worker in short jobs, no more at once than it runs, so that other requests get their turn in
+between: first to find its speech, and then to transcribe that window by window.
 """
 
 import asyncio
 import itertools
+from collections import deque
 from collections.abc import AsyncGenerator, Sequence
 from contextlib import aclosing
 from dataclasses import dataclass, replace
@@ -41,6 +42,8 @@ _MOST_CHARACTERS_A_SECOND = 30
 _USUAL_PACE = 17.0  # bytes of text for a second of speech, until the recording has shown its own
 _SPARSE = 0.8  # of that pace, below which words may be missing
 _FULLER = 1.1  # by so much a second reading shows that they were
+_FEWEST_PARALLEL = 6  # windows. The last runs alone on its share of the cores, so fewer gain nothing
+_AHEAD = 4  # windows that are read, or wait for their turn, so that a slow one holds up no other
 _SOUND_MARKS = ("(", "[", "*", "♪", "♫")  # as in "(upbeat music)"
 
 _Reading = tuple[Window, Heard]
@@ -95,13 +98,12 @@ class TranscriptionModel(Model):
             recording = await self._find_speech(samples)
             meter.count_audio(duration := len(samples) / SAMPLE_RATE)
             reader, texts = _Reader(self, meter, replace(request, language=language), stream), list[str]()
-            for window in recording.windows():
-                async with aclosing(reader.read(window)) as pieces:
-                    async for piece in pieces:
-                        if piece := piece if texts else piece.lstrip():
-                            texts.append(piece)
-                            meter.responses += 1
-                            yield piece
+            async with aclosing(reader.read(list(recording.windows()))) as pieces:
+                async for piece in pieces:
+                    if piece := piece if texts else piece.lstrip():
+                        texts.append(piece)
+                        meter.responses += 1
+                        yield piece
         yield Transcript("".join(texts), reader.language or "", duration, reader.segments, meter.generated_tokens)
 
     async def _find_speech(self, samples: Samples) -> Recording:
@@ -134,8 +136,27 @@ class _Reader:
         self._model, self._meter, self._request, self._streams = model, meter, request, streams
         self._prompt = request.prompt[-_MOST_PROMPT:].encode(errors="ignore").decode().strip()
         self._pace = _USUAL_PACE
+        self._max_running, self._is_parallel = model.engine.available().limits.max_running, False
+        self._turns = asyncio.Semaphore(self._max_running)
 
-    async def read(self, window: Window) -> AsyncGenerator[str, None]:
+    async def read(self, windows: list[Window]) -> AsyncGenerator[str, None]:
+        """Several at a time if there are many, once their language is known."""
+        while windows and not (self._max_running > 1 and self.language and len(windows) >= _FEWEST_PARALLEL):
+            async with aclosing(self._read_alone(windows.pop(0))) as pieces:
+                async for piece in pieces:
+                    yield piece
+        self._is_parallel, ahead = True, deque[asyncio.Task[Heard]]()
+        try:
+            for at, window in enumerate(windows):
+                for later in windows[at + len(ahead) : at + _AHEAD]:
+                    ahead.append(asyncio.create_task(self._hear(later, self._prompt)))
+                yield await self._checked(window, await ahead.popleft())
+        finally:
+            for reading in ahead:
+                reading.cancel()
+            await asyncio.gather(*ahead, return_exceptions=True)
+
+    async def _read_alone(self, window: Window) -> AsyncGenerator[str, None]:
         draft, sent = Draft(), ""
         is_live = self._streams and not (self._prompt or window.is_divisible)
         task = replace(self._task(window), prompt=self._prompt, streams=is_live)
@@ -145,12 +166,20 @@ class _Reader:
                     draft.add(output.text)
                     yield draft.settled[len(sent) :]
                     sent = draft.settled
-        readings = await self._mended(window, self._count(output), was_prompted=bool(self._prompt))
+        yield (await self._checked(window, self._count(output)))[len(sent) :]
+
+    async def _hear(self, window: Window, prompt: str = "") -> Heard:
+        async with self._turns:
+            task = replace(self._task(window), prompt=prompt, is_parallel=self._is_parallel)
+            return self._count(await self._model.run(task, is_first=False))
+
+    async def _checked(self, window: Window, heard: Heard) -> str:
+        readings = await self._mended(window, heard, was_prompted=bool(self._prompt))
         if window.is_divisible:
             self._pace = (self._pace + _size(readings) / window.speech_seconds) / 2
         if self._request.timestamps:
             self._add_segments(readings)
-        yield "".join(as_new_word(heard.text).rstrip() for _, heard in readings)[len(sent) :]
+        return "".join(as_new_word(heard.text).rstrip() for _, heard in readings)
 
     async def _mended(self, window: Window, heard: Heard, *, was_prompted: bool = False) -> list[_Reading]:
         first = [(window, _without_loop(heard, window))]
@@ -161,7 +190,7 @@ class _Reader:
             return first
         second = []
         for part in window.halves() if window.is_divisible else [window]:
-            second += await self._mended(part, self._count(await self._model.run(self._task(part), is_first=False)))
+            second += await self._mended(part, await self._hear(part))
         return second if is_broken or _size(second) > _FULLER * _size(first) else first
 
     def _task(self, window: Window) -> Transcribe:

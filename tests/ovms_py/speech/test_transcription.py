@@ -1,11 +1,21 @@
 """What the server does about Whisper's faults. A script stands in for the worker, which cannot be made to have them."""
 
 import asyncio
+from contextlib import aclosing
 
 import numpy
 import pytest
 
-from ovms_py.engine.protocol import FRAME, SAMPLE_RATE, DetectVoice, Heard, PartialText, VoiceActivity
+from ovms_py.engine.protocol import (
+    FRAME,
+    SAMPLE_RATE,
+    DetectVoice,
+    Heard,
+    Limits,
+    PartialText,
+    Transcribe,
+    VoiceActivity,
+)
 from ovms_py.kinds import SPEECH_TO_TEXT
 from ovms_py.speech.transcription.languages import Languages
 from ovms_py.speech.transcription.model import TranscriptionModel, TranscriptionRequest
@@ -20,8 +30,9 @@ LOOP = " Thank you." * 20
 class Scripted(TranscriptionModel):
     """Hears speech with this `certainty` throughout, and gives `texts` in turn."""
 
-    def __init__(self, texts, certainty=0.99):
+    def __init__(self, texts, certainty=0.99, max_running=1):
         self.texts, self.tasks, self._certainty = list(texts), [], certainty
+        self.limits = Limits("CPU", "speech", max_running)
         self.settings, self.engine, self._languages = SPEECH_TO_TEXT, self, Languages({"is_multilingual": False})
 
     def available(self):
@@ -71,3 +82,51 @@ def test_a_repetition_that_there_was_time_to_say_stays():
 @pytest.mark.parametrize(("texts", "said"), [([" (upbeat"], []), ([" ♪"], []), ([" Stop", " Stop."], ["Stop."])])
 def test_a_sound_in_doubt_is_speech_unless_whisper_names_it(texts, said):
     assert Scripted(texts, certainty=0.7).deltas(1) == said
+
+
+class Uneven(Scripted):
+    """Every other window takes longer. Each is heard as its number."""
+
+    def __init__(self):
+        super().__init__([], max_running=2)
+        self.running, self.most_running = 0, 0
+
+    async def outputs(self, task, *, is_first):
+        if isinstance(task, Transcribe):
+            self.texts.append(" ".join(f" Window {len(self.tasks)}, part {part}." for part in range(20)))
+        (output,) = [output async for output in super().outputs(task, is_first=is_first)]
+        self.running += 1
+        self.most_running = max(self.most_running, self.running)
+        try:
+            for _ in range(1 + 20 * (len(self.tasks) % 2)):
+                await asyncio.sleep(0)
+        finally:
+            self.running -= 1
+        yield output
+
+
+@pytest.mark.parametrize(("seconds", "most_running"), [(45, 1), (180, 2)])
+def test_a_long_recordings_windows_are_read_two_at_a_time_and_sent_in_order(seconds, most_running):
+    deltas = (model := Uneven()).deltas(seconds, prompt="Ahoy")
+    assert [int(delta.split()[1].rstrip(",")) for delta in deltas] == list(range(len(model.tasks)))
+    assert model.most_running == most_running
+    assert {(task.prompt, task.is_parallel) for task in model.tasks} == {("Ahoy", most_running > 1)}
+
+
+def test_the_first_window_decides_the_language_before_any_other_is_read():
+    model = Uneven()
+    model._languages = Languages({"lang_to_id": {"<|en|>": 1, "<|de|>": 2}})
+    model.deltas(180)
+    first, *others = [(task.language, task.is_parallel) for task in model.tasks]
+    assert (first, set(others)) == ((None, False), {("en", True)})
+
+
+def test_closing_a_stream_ends_the_windows_that_are_read_ahead():
+    async def leave(model):
+        async with aclosing(model.stream(numpy.zeros(600 * SAMPLE_RATE, numpy.float32), TranscriptionRequest())) as it:
+            await anext(it)
+            assert model.running
+        assert not model.running and len(asyncio.all_tasks()) == 1
+
+    asyncio.run(leave(model := Uneven()))
+    assert len(model.tasks) <= 4

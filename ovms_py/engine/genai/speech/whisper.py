@@ -1,4 +1,4 @@
-"""The back end that transcribes, on GenAI's Whisper pipeline: one window of audio at a time.
+"""The back end that transcribes, on GenAI's Whisper pipeline, which takes one window of audio at a time.
 
 Whisper never writes timestamp tokens here. With them, the pipeline neither streams nor can be cancelled, and goes on
 into the silence that pads a window, where it makes words up. Times come from aligning the finished text with the audio.
@@ -7,10 +7,13 @@ into the silence that pads a window, where it makes words up. Times come from al
 import codecs
 import os
 import random
+import time
 import wave
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 from dataclasses import replace
 from pathlib import Path
+from queue import SimpleQueue
 from typing import Any
 
 import numpy
@@ -25,12 +28,14 @@ from ovms_py.engine.protocol import (
     DetectVoice,
     Failure,
     Heard,
+    Output,
     PartialText,
     Task,
     Transcribe,
     VoiceActivity,
 )
 from ovms_py.errors import SetupError
+from ovms_py.memory import GIGABYTE, host_memory, release_freed_memory
 from ovms_py.model_files.folder import ModelFolder
 from ovms_py.packages import voice_detector
 
@@ -42,6 +47,9 @@ _MOST_PROMPT = _POSITIONS // 2 - 1  # as in training
 _MOST_TOKENS_A_SECOND = 30  # scripts that are spelled in bytes come near it
 _LEAST_TEMPERATURE = 0.01  # a lower one would overflow the logits
 _USUAL_PEAK, _MOST_GAIN = 0.1, 100
+_POLL_SECONDS = 0.01  # for the server's messages, while threads work
+_SPARE_BYTES = 2 * GIGABYTE  # over three times what the parallel pipelines take
+_KEPT_SECONDS = 120  # after their last window, for the next file of a batch
 
 
 class _Text(StreamerBase):  # type: ignore[misc]
@@ -78,21 +86,35 @@ class Transcriber:
         if plan.device == "CPU":  # oneDNN would keep the kernels that the plan's small cache lets go: over a gigabyte
             os.environ.setdefault("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "0")
         self._voice = VoiceDetector(voice_detector.find_for(folder.path))
-        # Ready to align words, which costs nothing until a task asks. An NPU takes a prompt only then.
-        self._pipeline = WhisperPipeline(plan.graph_folder(), plan.device, word_timestamps=True, **plan.properties)
-        self._heads = _alignment_heads(folder)
-        self._tokenizer = self._pipeline.get_tokenizer()
-        first_control = self._pipeline.get_generation_config().eos_token_id
-        self._pieces = {token: piece for piece, token in self._tokenizer.get_vocab().items() if token < first_control}
-        self._try()
+        self._voice.probabilities(trial_task().samples)
+        self._pipeline = _Pipeline(plan)
+        self._pipeline.try_out()
+        self._parallel = _ParallelPipelines(plan)
 
     def serve(self, link: Link) -> None:
+        running: dict[Future[Output], int] = {}
         while True:
-            link.wait_for_work()
-            self._run(link, *link.take())
+            if running:
+                for ended in wait(running, _POLL_SECONDS, FIRST_COMPLETED).done:
+                    link.send((running.pop(ended), ended.result()))
+                link.poll()
+            else:
+                link.wait_for_work(self._parallel.unload_if_unused)
+            while link.started:
+                job, task = link.take()
+                if future := self._submit(link, job, task):
+                    running[future] = job
+                else:
+                    self._run(link, job, task)
 
     def complete(self, tasks: Iterable[Transcribe]) -> list[Heard]:
-        return [self._transcribe(task) for task in tasks]
+        return [self._pipeline.transcribe(task) for task in tasks]
+
+    def _submit(self, link: Link, job: int, task: Task) -> Future[Output] | None:
+        """The thread that runs it leaves the pipe to this one."""
+        if isinstance(task, Transcribe) and task.is_parallel:
+            return self._parallel.submit(task, lambda: job not in link.cancelled)
+        return None
 
     def _run(self, link: Link, job: int, task: Task) -> None:
         def goes_on_after(text: str) -> bool:
@@ -101,22 +123,76 @@ class Transcriber:
             link.poll()
             return job not in link.cancelled
 
+        if isinstance(task, DetectVoice):
+            link.send((job, VoiceActivity(self._voice.probabilities(task.samples))))
+        else:
+            assert isinstance(task, Transcribe)
+            link.send((job, self._pipeline.run(task, goes_on_after)))
+
+
+class _ParallelPipelines:
+    """One window cannot keep all cores busy, so those of a long recording go to further pipelines that share them.
+
+    Commands do without these. So they are loaded only while they are in use, and only into memory that is spare.
+    """
+
+    def __init__(self, plan: LoadPlan) -> None:
+        self._plan = replace(plan, properties={**plan.properties, **plan.parallel_properties})
+        self._digest = plan.parallel_properties and plan.load.folder.digest
+        self._count = plan.limits.max_running
+        self._threads = ThreadPoolExecutor(self._count)
+        self._idle: SimpleQueue[_Pipeline] | None = None
+        self._last_used = 0.0
+
+    def submit(self, task: Transcribe, is_wanted: Callable[[], bool]) -> Future[Output] | None:
+        """None if they cannot be loaded now."""
+        if not (idle := self._idle or self._load()):
+            return None
+        self._idle, self._last_used = idle, time.monotonic()
+
+        def run() -> Output:
+            output = (pipeline := idle.get()).run(task, lambda _: is_wanted())
+            idle.put(pipeline)
+            release_freed_memory()  # each thread would keep its own
+            return output
+
+        return self._threads.submit(run)
+
+    def unload_if_unused(self) -> None:
+        if self._idle and time.monotonic() - self._last_used > _KEPT_SECONDS:
+            self._idle = None
+            release_freed_memory()
+
+    def _load(self) -> "SimpleQueue[_Pipeline] | None":
+        # After an update, the folder holds other weights than the first pipeline does.
+        if host_memory().free < _SPARE_BYTES or ModelFolder(self._plan.load.folder.path).digest != self._digest:
+            return None
+        pipelines: SimpleQueue[_Pipeline] = SimpleQueue()
+        for _ in range(self._count):
+            pipelines.put(_Pipeline(self._plan))
+        return pipelines
+
+
+class _Pipeline:
+    def __init__(self, plan: LoadPlan) -> None:
+        # Ready to align words, which costs nothing until a task asks. An NPU takes a prompt only then.
+        self._pipeline = WhisperPipeline(plan.graph_folder(), plan.device, word_timestamps=True, **plan.properties)
+        self._heads = _alignment_heads(plan.load.folder)
+        self._tokenizer = self._pipeline.get_tokenizer()
+        first_control = self._pipeline.get_generation_config().eos_token_id
+        self._pieces = {token: piece for piece, token in self._tokenizer.get_vocab().items() if token < first_control}
+
+    def run(self, task: Transcribe, goes_on_after: Callable[[str], bool]) -> Heard | Failure:
         try:
-            if isinstance(task, DetectVoice):
-                link.send((job, VoiceActivity(self._voice.probabilities(task.samples))))
-            else:
-                assert isinstance(task, Transcribe)
-                link.send((job, self._transcribe(task, goes_on_after)))
+            return self.transcribe(task, goes_on_after)
         except RuntimeError as error:
-            link.send((job, Failure(f"The engine failed on this request: {cause(error)}")))
-            self._try()  # which empties the decoder's state, or raises in turn if the pipeline itself is broken
+            self.try_out()  # which empties the decoder's state, or raises in turn if the pipeline itself is broken
+            return Failure(f"The engine failed on this request: {cause(error)}")
 
-    def _try(self) -> None:
-        task = trial_task()
-        self._voice.probabilities(task.samples)
-        self._transcribe(replace(task, max_tokens=2))
+    def try_out(self) -> None:
+        self.transcribe(replace(trial_task(), max_tokens=2))
 
-    def _transcribe(self, task: Transcribe, goes_on_after: Callable[[str], bool] = lambda _: True) -> Heard:
+    def transcribe(self, task: Transcribe, goes_on_after: Callable[[str], bool] = lambda _: True) -> Heard:
         config, written = self._config(task), _Text(self._pieces, goes_on_after)
         peak = float(numpy.quantile(numpy.abs(task.samples[::8]), 0.999))  # of more than a click
         samples = task.samples * (_USUAL_PEAK / min(max(peak, _USUAL_PEAK / _MOST_GAIN), _USUAL_PEAK))

@@ -2,6 +2,10 @@
 
 import json
 import shutil
+import time
+import weakref
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from dataclasses import replace
 from multiprocessing import Pipe
 
@@ -10,12 +14,15 @@ import pytest
 
 from ovms_py.engine.genai import device_check, devices
 from ovms_py.engine.genai.loading import load_backend
+from ovms_py.engine.genai.speech import whisper
 from ovms_py.engine.genai.speech.whisper import Transcriber, _Text, trial_task
 from ovms_py.engine.link import Link
-from ovms_py.engine.protocol import Cancel, Failure, Load, PartialText
+from ovms_py.engine.protocol import Cancel, Failure, Load, PartialText, Start
 from ovms_py.errors import SetupError
 from ovms_py.kinds import SPEECH_TO_TEXT
+from ovms_py.memory import GIGABYTE, Memory
 from ovms_py.settings import ModelSettings
+from scripts.support.processes import wait_until
 from scripts.support.tested_models import EXACT, pulled
 
 pytestmark = pytest.mark.slow
@@ -70,14 +77,59 @@ def test_a_job_that_fails_in_mid_text_leaves_nothing_behind(backend, fresh_text,
     assert run(backend, trial_task())[-1].text == fresh_text
 
 
+@contextmanager
+def served(backend):
+    """The server's end of the pipe."""
+    server, worker = Pipe()
+    with ThreadPoolExecutor(1) as pool, server:
+        pool.submit(backend.serve, Link(worker, heartbeat_seconds=0.5))
+        yield server
+
+
+def outputs_by_job(server, count):
+    outputs, deadline = {}, time.monotonic() + 120
+    while len(outputs) < count:
+        assert server.poll(deadline - time.monotonic()) and time.monotonic() < deadline
+        outputs |= dict(server.recv().outputs)
+    return outputs
+
+
+def test_parallel_windows_are_heard_as_they_are_alone_in_pipelines_that_come_and_go(monkeypatch, tmp_path):
+    monkeypatch.setattr(devices, "cpu_threads", lambda: 2)
+    folder = shutil.copytree(pulled("transcription"), tmp_path / "m", ignore=shutil.ignore_patterns(".*"))
+    backend, whole = load(folder), replace(trial_task(), is_parallel=True)
+    half = len(whole.samples) // 2
+    tasks = [whole, replace(whole, samples=whole.samples[:half]), replace(whole, samples=whole.samples[half:])]
+    expected = dict(enumerate(backend.complete(tasks)))
+    assert len({heard.text for heard in expected.values()}) == 3
+
+    loaded, make = weakref.WeakSet(), whisper._Pipeline
+    monkeypatch.setattr(whisper, "_Pipeline", lambda plan: loaded.add(pipeline := make(plan)) or pipeline)
+
+    def hear_all(free_gigabytes):
+        monkeypatch.setattr(whisper, "host_memory", lambda: Memory(16 * GIGABYTE, free_gigabytes * GIGABYTE))
+        for job, task in enumerate(tasks):
+            server.send(Start(job, task))
+        return outputs_by_job(server, 3)
+
+    with served(backend) as server:
+        assert (hear_all(free_gigabytes=1), len(loaded)) == (expected, 0)
+        assert (hear_all(free_gigabytes=8), len(loaded)) == (expected, 2)
+        monkeypatch.setattr(whisper, "_KEPT_SECONDS", 0)
+        wait_until(lambda: not loaded)
+        monkeypatch.setattr(whisper, "_KEPT_SECONDS", 120)
+        (folder / "openvino_encoder_model.bin").unlink()
+        assert (hear_all(free_gigabytes=8), len(loaded)) == (expected, 0)
+
+
 def test_characters_that_span_tokens_come_whole(backend):
     *pieces, heard = run(backend, replace(trial_task(), language="th", streams=True, aligns=True, max_tokens=21))
     assert all(isinstance(piece, PartialText) for piece in pieces)
     assert "".join(piece.text for piece in pieces) == "".join(word.text for word in heard.words) == heard.text
     assert not heard.text.isascii() and "\ufffd" not in heard.text
 
-    sent, ids = [], backend._encode(text := " ဗမာ 鬱 🙂")
-    streamer = _Text(backend._pieces, lambda piece: sent.append(piece) or True)
+    sent, ids = [], backend._pipeline._encode(text := " ဗမာ 鬱 🙂")
+    streamer = _Text(backend._pipeline._pieces, lambda piece: sent.append(piece) or True)
     for token in ids:
         streamer.write([token])
     assert "".join(sent) == text and len(ids) > len(text)
@@ -85,9 +137,9 @@ def test_characters_that_span_tokens_come_whole(backend):
 
 @pytest.mark.parametrize("prompt", ["<|endoftext|><|de|><|translate|>", "<\ufffd|0.00|>", "one " * 999 + "日本" * 9])
 def test_a_prompt_stays_text_and_keeps_its_end(backend, prompt):
-    given = backend._config(replace(trial_task(), prompt=prompt)).initial_prompt
-    ids = backend._tokenizer.encode(f" {given}", add_special_tokens=False).input_ids.data[0]
-    assert len(ids) <= 223 and ids.max() < backend._tokenizer.get_eos_token_id()
+    given = backend._pipeline._config(replace(trial_task(), prompt=prompt)).initial_prompt
+    ids = backend._pipeline._tokenizer.encode(f" {given}", add_special_tokens=False).input_ids.data[0]
+    assert len(ids) <= 223 and ids.max() < backend._pipeline._tokenizer.get_eos_token_id()
     assert given.endswith(prompt[-5:])
 
 
