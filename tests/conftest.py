@@ -1,3 +1,4 @@
+import gc
 import json
 import os
 
@@ -14,6 +15,16 @@ settings.register_profile(
 settings.load_profile("repeatable")
 
 SAME_ON_ANY_CPU = ("--plugin_config", json.dumps(EXACT))
+
+gc.set_threshold(50_000)  # with PyTorch and the SDKs imported, collecting would take a quarter of this process's time
+
+
+@pytest.fixture(scope="module", autouse=True)
+def collected_after_each_file():
+    """This frees a file's engines. What remains is mostly modules, which no later collection need walk."""
+    yield
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture(scope="session")

@@ -1,6 +1,7 @@
 """The process of one stage, which `stages` starts with the arguments PULL_PID STAGE SCRATCH_FOLDER."""
 
 import contextlib
+import gc
 import os
 import pickle
 import sys
@@ -98,6 +99,7 @@ def _adapt_file_operations() -> None:
 
 
 def _main(pull_pid: int, stage: Stage, scratch: Path) -> None:
+    gc.set_threshold(50_000)  # by default, collecting takes a third of the time that importing PyTorch does
     threading.Thread(target=_exit_with, args=(pull_pid,), daemon=True).start()
     _adapt_file_operations()
     conversion = pickle.loads((scratch / INPUT_FILE).read_bytes())  # None for LIST_EXPORTERS
@@ -109,6 +111,7 @@ def _main(pull_pid: int, stage: Stage, scratch: Path) -> None:
     except SetupError as refusal:
         (scratch / RESULT_FILE).write_bytes(pickle.dumps(SetupError(str(refusal))))
         raise
+    gc.freeze()  # or the exit would walk every object several times
 
 
 if __name__ == "__main__":
