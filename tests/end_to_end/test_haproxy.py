@@ -5,7 +5,7 @@ import os
 import shutil
 import signal
 import subprocess
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import FIRST_COMPLETED, ThreadPoolExecutor, wait
 from contextlib import ExitStack
 from types import SimpleNamespace
 
@@ -157,7 +157,7 @@ def test_killing_a_replica_part_way_costs_only_its_streams_and_stored_responses(
         # Stopped first, so that it dies with requests that it has not begun to answer. Only those are tried again.
         cluster.replicas[victim].process.send_signal(signal.SIGSTOP)
         replies = [pool.submit(chat, cluster, history) for history in histories]
-        wait_until(lambda: any(reply.done() for reply in replies))
+        wait(replies, 120, FIRST_COMPLETED)
         cluster.replicas[victim].process.kill()
         with pytest.raises(Exception, match=r"(?i)connection"):
             list(stream)

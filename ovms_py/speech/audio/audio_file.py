@@ -16,16 +16,17 @@ _RATES = range(1000, 768_001)  # far outside these, the resampler alone takes gi
 _MAX_CHANNELS = 64  # the resampler's limit
 # FFmpeg's names. None is a playlist, or anything else that leads to another file.
 _CONTAINERS = "wav,w64,aiff,au,caf,mp3,aac,ogg,flac,amr,matroska,mov,asf,avi,mpeg,mpegts"
+_WITH_A_CLOCK = ("ogg", "flac", "matroska", "mov", "asf", "mpeg", "mpegts")  # for the others, FFmpeg makes times up
 _PIECE = 4 * SAMPLE_RATE
 _LONGEST_PACKET = 100  # seconds. More is false: in a short Vorbis file, FFmpeg says that the last one lasts a day
-_SHORTEST_GAP, _LONGEST_GAP = 0.1, 100  # seconds. Less is a recorder's jitter, and more is a clock that was set anew
+_SHORTEST_GAP, _LONGEST_GAP = 0.2, 100  # seconds. Less is jitter or drift, and more is a clock that was set anew
 
 
 class _Timeline:
     """How far the sound has come. Raises InvalidRequest past the limit."""
 
     def __init__(self, max_hours: int) -> None:
-        self._max_hours, self._seconds, self._jumped = max_hours, 0.0, 0.0
+        self._max_hours, self._seconds, self._clock_ahead = max_hours, 0.0, 0.0
 
     def add(self, seconds: float) -> None:
         self._seconds += seconds
@@ -35,16 +36,16 @@ class _Timeline:
 
     def skip_to(self, packet: "av.Packet[av.AudioStream]") -> float:
         """The seconds that are missing before it: lost to damage, never recorded, or a video's start without sound."""
-        if packet.pts is None:
+        container = cast("av.container.InputContainer", packet.stream.container)
+        if packet.pts is None or container.format.name.partition(",")[0] not in _WITH_A_CLOCK:
             return 0
-        start = (cast("av.container.InputContainer", packet.stream.container).start_time or 0) / av.time_base
-        gap = packet.pts * float(packet.time_base or 0) - start - self._jumped - self._seconds
-        if gap > _LONGEST_GAP:
-            self._jumped += gap
-        elif gap > _SHORTEST_GAP:
-            self.add(gap)
-            return gap
-        return 0
+        start = (container.start_time or 0) / av.time_base + self._clock_ahead
+        gap = packet.pts * float(packet.time_base or 0) - start - self._seconds
+        if not _SHORTEST_GAP < gap <= _LONGEST_GAP:
+            self._clock_ahead += max(0, gap)
+            return 0
+        self.add(gap)
+        return gap
 
 
 def read_samples(file: BinaryIO, max_hours: int) -> Iterator[bytes]:

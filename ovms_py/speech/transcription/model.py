@@ -98,7 +98,8 @@ class TranscriptionModel(Model):
             recording = await self._find_speech(samples)
             meter.count_audio(duration := len(samples) / SAMPLE_RATE)
             reader, texts = _Reader(self, meter, replace(request, language=language), stream), list[str]()
-            async with aclosing(reader.read(list(recording.windows()))) as pieces:
+            windows = await asyncio.to_thread(lambda: list(recording.windows()))
+            async with aclosing(reader.read(windows)) as pieces:
                 async for piece in pieces:
                     if piece := piece if texts else piece.lstrip():
                         texts.append(piece)

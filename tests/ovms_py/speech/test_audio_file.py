@@ -94,20 +94,23 @@ def test_what_follows_damage_keeps_its_time(recorder, monkeypatch):
     [
         ([0, 3, 4], False, "#..##"),
         ([0, 1.05, 1.97, 3.05], False, "####"),
+        ([0, 1.1, 2.2, 3.3, 4.4], False, "#####"),
         ([0, 5000, 5002], False, "##.#"),
         ([2, 3], False, "##"),
         ([2, 3], True, "..##"),
     ],
-    ids=["a gap", "jitter", "a clock that is set anew", "a late start", "a video that starts without sound"],
+    ids=["a gap", "jitter", "drift", "a clock that is set anew", "a late start", "a video that starts without sound"],
 )
 def test_a_gap_in_a_files_clock_is_silence(starts, has_video, expected):
     seconds = [tone() * (mark == "#") for mark in expected]
     assert np.array_equal(decoded(with_packets_at(starts, has_video=has_video)), np.concatenate(seconds))
 
 
-def test_files_that_were_joined_may_differ_in_rate(monkeypatch):
+@pytest.mark.parametrize("order", [("aac", "other"), ("other", "aac")], ids=["falling", "rising"])
+def test_files_that_were_joined_may_differ_in_rate(order, monkeypatch):
     monkeypatch.setitem(RECORDERS, "other", ("adts", "aac", 16_000, "stereo", {}))
-    samples = decoded(recorded(tone(), "aac") + recorded(tone(), "other"))
+    samples = decoded(b"".join(recorded(tone(), recorder) for recorder in order))
+    assert len(samples) / 16_000 == pytest.approx(2, abs=0.2)
     assert_tone(samples[:16_000])
     assert_tone(samples[-16_000:])
 

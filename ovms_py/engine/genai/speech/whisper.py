@@ -5,6 +5,7 @@ into the silence that pads a window, where it makes words up. Times come from al
 """
 
 import codecs
+import logging
 import os
 import random
 import time
@@ -39,6 +40,8 @@ from ovms_py.memory import GIGABYTE, host_memory, release_freed_memory
 from ovms_py.model_files.folder import ModelFolder
 from ovms_py.packages import voice_detector
 
+logger = logging.getLogger(__name__)
+
 TRIAL_SPEECH = Path(__file__).parent / "data" / "trial.wav"  # spoken by Kokoro
 
 _POSITIONS = 448  # of the decoder, for the prompt and the text together
@@ -47,7 +50,9 @@ _MOST_PROMPT = _POSITIONS // 2 - 1  # as in training
 _MOST_TOKENS_A_SECOND = 30  # scripts that are spelled in bytes come near it
 _LEAST_TEMPERATURE = 0.01  # a lower one would overflow the logits
 _USUAL_PEAK, _MOST_GAIN = 0.1, 100
-_POLL_SECONDS = 0.01  # for the server's messages, while threads work
+# Seconds, for the server's messages while threads work. The next job soon follows a result. Constant quick polls would
+# make a worker that hangs look busy.
+_SHORTEST_POLL, _LONGEST_POLL = 0.002, 0.1
 _SPARE_BYTES = 2 * GIGABYTE  # over three times what the parallel pipelines take
 _KEPT_SECONDS = 120  # after their last window, for the next file of a batch
 
@@ -87,23 +92,26 @@ class Transcriber:
             os.environ.setdefault("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "0")
         self._voice = VoiceDetector(voice_detector.find_for(folder.path))
         self._voice.probabilities(trial_task().samples)
-        self._pipeline = _Pipeline(plan)
+        self._pipeline = _Pipeline(plan, graphs := plan.graph_folder())
         self._pipeline.try_out()
-        self._parallel = _ParallelPipelines(plan)
+        self._parallel = _ParallelPipelines(plan, graphs)
 
     def serve(self, link: Link) -> None:
         running: dict[Future[Output], int] = {}
+        pause = _SHORTEST_POLL
         while True:
             if running:
-                for ended in wait(running, _POLL_SECONDS, FIRST_COMPLETED).done:
-                    link.send((running.pop(ended), ended.result()))
+                for each in (ended := wait(running, pause, FIRST_COMPLETED).done):
+                    link.send((running.pop(each), each.result()))
+                pause = _SHORTEST_POLL if ended else min(2 * pause, _LONGEST_POLL)
                 link.poll()
             else:
+                self._parallel.unload_if_unused()
                 link.wait_for_work(self._parallel.unload_if_unused)
             while link.started:
                 job, task = link.take()
                 if future := self._submit(link, job, task):
-                    running[future] = job
+                    running[future], pause = job, _SHORTEST_POLL
                 else:
                     self._run(link, job, task)
 
@@ -136,9 +144,9 @@ class _ParallelPipelines:
     Commands do without these. So they are loaded only while they are in use, and only into memory that is spare.
     """
 
-    def __init__(self, plan: LoadPlan) -> None:
-        self._plan = replace(plan, properties={**plan.properties, **plan.parallel_properties})
-        self._digest = plan.parallel_properties and plan.load.folder.digest
+    def __init__(self, plan: LoadPlan, graphs: Path) -> None:
+        self._plan, self._graphs = replace(plan, properties={**plan.properties, **plan.parallel_properties}), graphs
+        self._digest = plan.load.folder.digest if plan.parallel_properties else None  # None: they are not to load
         self._count = plan.limits.max_running
         self._threads = ThreadPoolExecutor(self._count)
         self._idle: SimpleQueue[_Pipeline] | None = None
@@ -168,15 +176,20 @@ class _ParallelPipelines:
         if host_memory().free < _SPARE_BYTES or ModelFolder(self._plan.load.folder.path).digest != self._digest:
             return None
         pipelines: SimpleQueue[_Pipeline] = SimpleQueue()
-        for _ in range(self._count):
-            pipelines.put(_Pipeline(self._plan))
+        try:
+            for _ in range(self._count):
+                pipelines.put(_Pipeline(self._plan, self._graphs))
+        except (RuntimeError, MemoryError) as error:
+            logger.warning("%s reads one window at a time from now on: %s", self._plan.load.settings.name, cause(error))
+            self._digest = None
+            return None
         return pipelines
 
 
 class _Pipeline:
-    def __init__(self, plan: LoadPlan) -> None:
+    def __init__(self, plan: LoadPlan, graphs: Path) -> None:
         # Ready to align words, which costs nothing until a task asks. An NPU takes a prompt only then.
-        self._pipeline = WhisperPipeline(plan.graph_folder(), plan.device, word_timestamps=True, **plan.properties)
+        self._pipeline = WhisperPipeline(graphs, plan.device, word_timestamps=True, **plan.properties)
         self._heads = _alignment_heads(plan.load.folder)
         self._tokenizer = self._pipeline.get_tokenizer()
         first_control = self._pipeline.get_generation_config().eos_token_id

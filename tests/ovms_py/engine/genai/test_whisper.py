@@ -5,9 +5,10 @@ import shutil
 import time
 import weakref
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from multiprocessing import Pipe
+from unittest.mock import Mock
 
 import numpy
 import pytest
@@ -81,9 +82,18 @@ def test_a_job_that_fails_in_mid_text_leaves_nothing_behind(backend, fresh_text,
 def served(backend):
     """The server's end of the pipe."""
     server, worker = Pipe()
-    with ThreadPoolExecutor(1) as pool, server:
-        pool.submit(backend.serve, Link(worker, heartbeat_seconds=0.5))
-        yield server
+
+    def serve():
+        with worker, suppress(EOFError, ConnectionError):
+            backend.serve(Link(worker, heartbeat_seconds=0.5))
+
+    with ThreadPoolExecutor(1) as pool:
+        serving = pool.submit(serve)
+        try:
+            yield server
+        finally:
+            server.close()
+            serving.result()
 
 
 def outputs_by_job(server, count):
@@ -104,7 +114,7 @@ def test_parallel_windows_are_heard_as_they_are_alone_in_pipelines_that_come_and
     assert len({heard.text for heard in expected.values()}) == 3
 
     loaded, make = weakref.WeakSet(), whisper._Pipeline
-    monkeypatch.setattr(whisper, "_Pipeline", lambda plan: loaded.add(pipeline := make(plan)) or pipeline)
+    monkeypatch.setattr(whisper, "_Pipeline", lambda *given: loaded.add(pipeline := make(*given)) or pipeline)
 
     def hear_all(free_gigabytes):
         monkeypatch.setattr(whisper, "host_memory", lambda: Memory(16 * GIGABYTE, free_gigabytes * GIGABYTE))
@@ -118,8 +128,12 @@ def test_parallel_windows_are_heard_as_they_are_alone_in_pipelines_that_come_and
         monkeypatch.setattr(whisper, "_KEPT_SECONDS", 0)
         wait_until(lambda: not loaded)
         monkeypatch.setattr(whisper, "_KEPT_SECONDS", 120)
-        (folder / "openvino_encoder_model.bin").unlink()
+        original = (config := folder / "config.json").read_bytes()
+        config.write_bytes(original + b" ")
         assert (hear_all(free_gigabytes=8), len(loaded)) == (expected, 0)
+        config.write_bytes(original)
+        monkeypatch.setattr(whisper, "WhisperPipeline", failing := Mock(side_effect=MemoryError))
+        assert (hear_all(free_gigabytes=8), failing.call_count) == (expected, 1)
 
 
 def test_characters_that_span_tokens_come_whole(backend):
