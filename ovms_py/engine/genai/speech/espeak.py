@@ -9,6 +9,9 @@ from ovms_py.errors import SetupError
 from ovms_py.model_files.code_page import short_path
 
 _SYNCHRONOUS, _DO_NOT_EXIT, _UTF8, _IPA = 2, 0x8000, 1, 2  # from its speak_lib.h
+# GenAI initialises the library again, which frees its phoneme tables. The one that is selected stays selected, in freed
+# memory, until a language with another is chosen. So we always leave it on a language that Kokoro does not speak.
+_UNSPOKEN = b"eo"
 
 
 @cache
@@ -20,7 +23,7 @@ def load_espeak() -> ctypes.CDLL:
     os.environ["ESPEAK_DATA_PATH"] = data = str(short_path(Path(espeakng_loader.get_data_path())))
     library = ctypes.CDLL(espeakng_loader.get_library_path())
     library.espeak_TextToPhonemes.restype = ctypes.c_char_p
-    if library.espeak_Initialize(_SYNCHRONOUS, 0, None, _DO_NOT_EXIT) <= 0 or library.espeak_SetVoiceByName(b"en"):
+    if library.espeak_Initialize(_SYNCHRONOUS, 0, None, _DO_NOT_EXIT) <= 0 or library.espeak_SetVoiceByName(_UNSPOKEN):
         raise SetupError(
             f"espeak-ng cannot read its data in {data}. "
             "Install ovms-py again, in a folder whose path is short and in ASCII."
@@ -37,4 +40,5 @@ def count_phonemes(text: str, language: str) -> int:
     while rest.value:  # each call reads a clause
         clause = library.espeak_TextToPhonemes(ctypes.byref(rest), _UTF8, _IPA) or b""
         count += len(clause.decode(errors="replace")) + len(", ")
+    library.espeak_SetVoiceByName(_UNSPOKEN)
     return count
