@@ -16,7 +16,8 @@ from tests.support.miniatures import miniature
 
 @pytest.fixture
 def home(monkeypatch, tmp_path):
-    """The CPU counts as an accelerator."""
+    """The CPU counts as an accelerator, and the disk has room."""
+    monkeypatch.setattr(shutil, "disk_usage", lambda path: SimpleNamespace(free=10**12))
     monkeypatch.setattr(compile_cache, "user_cache", lambda: tmp_path / "user")
     monkeypatch.setattr(devices, "accelerators", lambda device: [device])
     return tmp_path / "user/compiled"

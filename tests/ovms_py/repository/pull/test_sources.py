@@ -4,7 +4,9 @@ import functools
 import hashlib
 import json
 import os
+import shutil
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
@@ -229,6 +231,7 @@ def test_what_cannot_be_converted_is_refused_before_its_weights_come(
     hub, command, repository, monkeypatch, config, size, said
 ):
     monkeypatch.setattr(resources, "_memory", lambda: (10**9, 10**9 + 1000))
+    monkeypatch.setattr(shutil, "disk_usage", lambda path: SimpleNamespace(free=10**12))
     monkeypatch.setattr(releases, "provide", lambda name, bounds: None)
     hub.models[NAME], hub.claimed_sizes["model.safetensors"] = pytorch(**config), size
     with pytest.raises(SetupError, match=said):
