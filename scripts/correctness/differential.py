@@ -24,7 +24,7 @@ import PIL.Image
 from io_processing.conversation import Conversation, Message, Tool, ToolCall
 from io_processing.prompt import Prompt
 from ovms_py.engine.genai.batching.loop import Batching
-from ovms_py.engine.genai.planner import plan_load
+from ovms_py.engine.genai.planning.planner import plan_load
 from ovms_py.engine.genai.reference import ReferenceModel
 from ovms_py.engine.protocol import Generate, Load, PromptImage, Sampling
 from ovms_py.images import Picture

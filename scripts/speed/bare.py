@@ -16,7 +16,7 @@ from dataclasses import replace
 
 from ovms_py.engine.genai import configs
 from ovms_py.engine.genai.batching.loop import Batching
-from ovms_py.engine.genai.planner import plan_load
+from ovms_py.engine.genai.planning.planner import plan_load
 from ovms_py.engine.genai.vision.inputs import IdInput
 from ovms_py.engine.protocol import Generate, Load
 

@@ -1,7 +1,7 @@
 """The engine's back ends in the test's own process, as a worker would plan them."""
 
 from ovms_py.engine.genai.batching.loop import Batching
-from ovms_py.engine.genai.planner import plan_load
+from ovms_py.engine.genai.planning.planner import plan_load
 from ovms_py.engine.protocol import Load
 
 

@@ -12,7 +12,7 @@ from ovms_py.cli import one_model
 from ovms_py.cli.check.report import Report, Row
 from ovms_py.cli.check.trial import Measurements, measure
 from ovms_py.engine.genai import devices
-from ovms_py.engine.genai.planner import plan_load
+from ovms_py.engine.genai.planning.planner import plan_load
 from ovms_py.engine.protocol import Load
 from ovms_py.errors import SetupError
 from ovms_py.kinds import describes_speecht5

@@ -18,7 +18,7 @@ import numpy
 from ovms_py.engine.genai import devices
 from ovms_py.engine.genai.grammars import load_tokenizer
 from ovms_py.engine.genai.load_plan import LoadPlan
-from ovms_py.engine.genai.planner import plan_load
+from ovms_py.engine.genai.planning.planner import plan_load
 from ovms_py.engine.genai.reference import PROMPTS, ResultFile, Verdict
 from ovms_py.engine.genai.speech.whisper import trial_task
 from ovms_py.engine.link import cause

@@ -1,4 +1,4 @@
-"""How a model is to be loaded, as `planner.py` has decided. The back ends read it."""
+"""How a model is to be loaded, as `planning/` has decided. The back ends read it."""
 
 import hashlib
 import json

@@ -12,7 +12,8 @@ from ovms_py.engine.genai.batching.loop import Batching, Trial
 from ovms_py.engine.genai.device_check import DeviceCheck, Runs
 from ovms_py.engine.genai.gguf.store import with_conversions
 from ovms_py.engine.genai.load_plan import LoadPlan
-from ovms_py.engine.genai.planner import Findings, plan_load
+from ovms_py.engine.genai.planning.language import Findings
+from ovms_py.engine.genai.planning.planner import plan_load
 from ovms_py.engine.genai.reference import BatchingCheck, ResultFile, Verdict
 from ovms_py.engine.genai.rewrites import logits_hook
 from ovms_py.engine.genai.scoring.backends import Embedder, Reranker

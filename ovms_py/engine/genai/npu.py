@@ -12,7 +12,7 @@ from itertools import takewhile
 from typing import Any
 
 from ovms_py.engine.genai.batching.prefix_index import prefix_hashes
-from ovms_py.engine.genai.guards.at_load import Decision
+from ovms_py.engine.genai.guards.at_load import Decision, first_that_applies
 from ovms_py.engine.protocol import Generate, Load
 from ovms_py.errors import SetupError
 from ovms_py.memory import GIGABYTE, host_memory
@@ -58,7 +58,7 @@ def plan_npu(load: Load, given: Mapping[str, Any], *, takes_images: bool, specul
     lengths = f"{prompt} tokens for a prompt, and {reply} more with its reply"
     decisions = [Decision("Lengths", lengths, "an NPU compiles for fixed ones, which --max_prompt_len sets")]
     chunk = _count(given, _CHUNK, _CHUNK_TOKENS)
-    if whole := _first_that_applies({
+    if whole := first_that_applies({
         f"LongRoPE changes the whole of a prompt of over {rope_switch} tokens": prompt > rope_switch,
         "the tokens of an image attend to later ones": takes_images and _looks_ahead(load),
         "the engine's mask of Qwen3-VL's images cannot be cut": takes_images and _has_deepstack(load),
@@ -71,7 +71,7 @@ def plan_npu(load: Load, given: Mapping[str, Any], *, takes_images: bool, specul
     properties.setdefault("NPUW_LLM_PREFILL_ATTENTION_HINT", "STATIC")
     token_bytes = _VALUE_BYTES * sum(heads.count * heads.size for heads in load.folder.graph.heads)
     cache = None
-    if obstacle := _first_that_applies({
+    if obstacle := first_that_applies({
         "enable_prefix_caching is false": not load.settings.scheduler.enable_prefix_caching,
         _TURNED_OFF: str(given.get(NPU_CACHING)).upper() in ("FALSE", "NO", "0"),
         f"it needs a prompt to be read in chunks, and {whole}": bool(whole),
@@ -92,10 +92,6 @@ def plan_npu(load: Load, given: Mapping[str, Any], *, takes_images: bool, specul
         usual = {**given, _CHUNK: _PLUGIN_CHUNK_TOKENS}
         fallback = plan_npu(load, usual, takes_images=takes_images, speculates=speculates)
     return NpuPlan(properties, prompt, prompt + reply, tokens * token_bytes, cache, tuple(decisions), fallback)
-
-
-def _first_that_applies(reasons: Mapping[str, bool]) -> str | None:
-    return next((reason for reason, applies in reasons.items() if applies), None)
 
 
 def _count(given: Mapping[str, Any], name: str, default: int) -> int:

@@ -1,6 +1,6 @@
 """Guards that narrow a model's settings to those that the engine gets right. The package's docstring has the theory."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
@@ -18,6 +18,11 @@ class Decision:
     value: str  # if it overrules the user, the log says "NAME runs VALUE, because REASON"
     reason: str
     overrules_user: bool = False
+
+
+def first_that_applies(reasons: Mapping[str, object]) -> str | None:
+    """For a decision's reason. Each is given with its condition."""
+    return next((reason for reason, applies in reasons.items() if applies), None)
 
 
 @dataclass(frozen=True)

@@ -16,7 +16,7 @@ from io_processing.conversation import Conversation, Image, Message
 from ovms_py.engine.genai.batching.loop import Batching
 from ovms_py.engine.genai.grammars import load_tokenizer
 from ovms_py.engine.genai.load_plan import LoadPlan
-from ovms_py.engine.genai.planner import plan_load
+from ovms_py.engine.genai.planning.planner import plan_load
 from ovms_py.engine.genai.reference import ReferenceModel
 from ovms_py.engine.genai.scoring.backends import Embedder, Reranker
 from ovms_py.engine.link import cause

@@ -16,7 +16,7 @@ from openvino import opset13
 
 from ovms_py.engine.genai.grammars import load_tokenizer
 from ovms_py.engine.genai.load_plan import LoadPlan
-from ovms_py.engine.genai.planner import plan_load
+from ovms_py.engine.genai.planning.planner import plan_load
 from ovms_py.engine.genai.speech.synthesizer import Synthesizer
 from ovms_py.engine.genai.speech.whisper import Transcriber
 from ovms_py.engine.link import cause

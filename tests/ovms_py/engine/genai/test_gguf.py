@@ -16,7 +16,7 @@ from ovms_py.engine.genai.gguf import store
 from ovms_py.engine.genai.gguf.architectures import ARCHITECTURES
 from ovms_py.engine.genai.gguf.weights import Weights
 from ovms_py.engine.genai.loading import expected_plan
-from ovms_py.engine.genai.planner import plan_load
+from ovms_py.engine.genai.planning.planner import plan_load
 from ovms_py.engine.genai.reference import ReferenceModel
 from ovms_py.engine.protocol import Generate, Load, Sampling
 from ovms_py.errors import SetupError

@@ -8,7 +8,8 @@ import openvino as ov
 import openvino.opset13 as ops
 import pytest
 
-from ovms_py.engine.genai import devices, planner
+from ovms_py.engine.genai import devices
+from ovms_py.engine.genai.planning import language
 from ovms_py.engine.genai.devices import Integers
 from ovms_py.kinds import EMBEDDINGS, TEXT
 from ovms_py.model_files.folder import ModelFolder
@@ -93,7 +94,7 @@ def test_threads_are_balanced_only_for_vnni_and_never_over_the_user(
     monkeypatch, properties_of, kind, device, given, partitioner
 ):
     monkeypatch.setattr(devices, "cpu_integers", lambda: kind)
-    monkeypatch.setattr(planner, "_LEAST_SHARED_BYTES", 0)
+    monkeypatch.setattr(language, "_LEAST_SHARED_BYTES", 0)
     assert properties_of(pulled("small"), device, plugin_config=given).get("TBB_PARTITIONER") == partitioner
 
 
@@ -104,7 +105,7 @@ def test_a_small_models_threads_keep_their_own_work(monkeypatch, properties_of):
 
 def test_a_draft_on_another_device_is_not_given_a_property_of_the_cpu(monkeypatch, properties_of):
     monkeypatch.setattr(devices, "cpu_integers", lambda: Integers.VNNI)
-    monkeypatch.setattr(planner, "_LEAST_SHARED_BYTES", 0)
+    monkeypatch.setattr(language, "_LEAST_SHARED_BYTES", 0)
     draft = DraftSettings(pulled("small"), device="GPU")
     assert "TBB_PARTITIONER" not in properties_of(pulled("small"), "CPU", draft=draft)
 

@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 
-from ovms_py.engine.genai.restrictions import restricted
+from ovms_py.engine.genai.planning.restrictions import restricted
 from ovms_py.engine.protocol import Limits, Sampling
 from ovms_py.errors import InvalidRequest
 from ovms_py.settings import DraftSettings

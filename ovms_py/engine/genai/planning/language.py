@@ -1,24 +1,19 @@
-"""Makes a load plan: every decision, once and with its reason. `--inspect_model` prints them.
-
-Some things show only when they are tried. `loading.py` then asks for a new plan, and gives what it found.
-"""
+"""Makes the load plan of a model that writes text."""
 
 from dataclasses import dataclass, replace
-from pathlib import Path
 
-from ovms_py.engine.genai import compile_cache, configs, devices, kv_cache, vocabulary
-from ovms_py.engine.genai.base_planner import BasePlanner
+from ovms_py.engine.genai import configs, devices, kv_cache, vocabulary
+from ovms_py.engine.genai.planning.base import BasePlanner
 from ovms_py.engine.genai.batching.negative_ids import SALTED_TOKENS
 from ovms_py.engine.genai.guards import at_admission, at_load
-from ovms_py.engine.genai.guards.at_load import BatchingSetup, Decision
+from ovms_py.engine.genai.guards.at_load import BatchingSetup, Decision, first_that_applies
 from ovms_py.engine.genai.kv_cache import KvCache
 from ovms_py.engine.genai.load_plan import PULL_AGAIN, BatchingPlan, Draft, LoadPlan, rewrite_store
 from ovms_py.engine.genai.npu import NpuPlan, plan_npu
-from ovms_py.engine.genai.restrictions import restricted
+from ovms_py.engine.genai.planning.restrictions import restricted
 from ovms_py.engine.genai.rewrites import int8_activations, logits_hook
 from ovms_py.engine.genai.rewrites.store import Rewrite
 from ovms_py.engine.genai.speculation.proposer import LONGEST_DRAFT
-from ovms_py.engine.genai.speech.planner import SpeechPlanner
 from ovms_py.engine.genai.vision import encoder_hook
 from ovms_py.engine.genai.vision import graphs as vision_graphs
 from ovms_py.engine.protocol import Limits, Load, Speculation
@@ -40,31 +35,6 @@ class Findings:
     batching_fault: str | None = None
     misreads_negative_ids: bool = False
     hook_fault: str | None = None
-
-
-def plan_load(load: Load, findings: Findings | None = None) -> LoadPlan:
-    """Loads no weights, and changes no file. Raises SetupError."""
-    if describes_eagle3(load.folder.config):
-        raise SetupError(f"{load.folder.path} is an EAGLE3 draft. Give it as its main model's --draft_source_model.")
-    load.folder.check(needs_detokenizer=load.settings.kind.writes_text)
-    if (kind := load.settings.kind).writes_text:
-        return _with_compile_cache(_LanguagePlanner(load, findings or Findings()).plan())
-    return _with_compile_cache((SpeechPlanner if kind.is_speech else _ScoringPlanner)(load).plan())
-
-
-def _with_compile_cache(plan: LoadPlan) -> LoadPlan:
-    """A CPU compiles about as fast as it would read the result."""
-    if plan.properties.get("CACHE_DIR") == "" or not devices.accelerators(plan.device):
-        return plan
-    key = plan.key()  # the GPU plugin's own leaves out KV_CACHE_PRECISION, and would load a model compiled for another
-    if named := plan.properties.get("CACHE_DIR"):
-        return replace(plan, properties={**plan.properties, "CACHE_DIR": str(Path(named, key))})
-    if obstacle := compile_cache.obstacle(key, plan.load.folder.weights_bytes):
-        decision = Decision("Compiled model", "without a cache of its compiled form", obstacle, overrules_user=True)
-        return replace(plan, decisions=(*plan.decisions, decision))
-    folder = str(compile_cache.folder(key))
-    decision = Decision("Compiled model", f"kept in {folder}", "no --cache_dir is given")
-    return replace(plan, properties={**plan.properties, "CACHE_DIR": folder}, decisions=(*plan.decisions, decision))
 
 
 def _refuse_foreign_eagle3(model: ModelFolder, draft: ModelFolder) -> None:
@@ -95,13 +65,7 @@ def _is_x86_without_amx() -> bool:
     return devices.cpu_integers() not in (devices.Integers.AMX, devices.Integers.OTHER)
 
 
-class _ScoringPlanner(BasePlanner):
-    def plan(self) -> LoadPlan:
-        limits = Limits(self._device, "scoring", gpu_bytes=devices.discrete_memory(self._device))
-        return LoadPlan(self._load, self._device, self._properties, limits, tuple(self._decisions))
-
-
-class _LanguagePlanner(BasePlanner):
+class LanguagePlanner(BasePlanner):
     def __init__(self, load: Load, findings: Findings) -> None:
         super().__init__(load)
         self._findings = findings
@@ -303,7 +267,7 @@ class _LanguagePlanner(BasePlanner):
             "cache eviction needs a fixed size": setup.scheduler.cache_eviction_config is not None,
             "the engine miscounts the bytes when it grows a cache of under 8 bits": cache.has_narrow_values,
         }
-        return next((why for why, applies in obstacles.items() if applies), None)
+        return first_that_applies(obstacles)
 
     def _why_no_proposals(self, setup: BatchingSetup, cache: KvCache, is_overridden: bool) -> str | None:
         scheduler, wanted = setup.scheduler, self._settings.enable_draft_tokens
@@ -317,7 +281,7 @@ class _LanguagePlanner(BasePlanner):
             "a step is too small for them": scheduler.max_num_batched_tokens <= cache.block_tokens + LONGEST_DRAFT,
             "sparse attention would take them for a prompt": scheduler.sparse_attention_config is not None,
         }
-        return next((why for why, applies in obstacles.items() if applies), None)
+        return first_that_applies(obstacles)
 
     def _choose_hook(self, batching: BatchingPlan | None, *, is_wanted: bool) -> str | None:
         """Gives the reason if there is none."""
@@ -344,7 +308,7 @@ class _LanguagePlanner(BasePlanner):
             "cache eviction hides each token's position": scheduler.cache_eviction_config is not None,
             "sparse attention hides each token's position": scheduler.sparse_attention_config is not None,
         }
-        if obstacle := next((why for why, applies in obstacles.items() if applies), self._findings.hook_fault):
+        if obstacle := first_that_applies(obstacles) or self._findings.hook_fault:
             return obstacle
         of_model = self._properties.get("MODEL_PROPERTIES", {}).get("language_model", {})
         if not logits_hook.runs_in_callers_thread(configs.plugin_properties(self._properties | of_model)):

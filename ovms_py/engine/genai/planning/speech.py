@@ -4,8 +4,9 @@ from dataclasses import replace
 from typing import Any
 
 from ovms_py.engine.genai import configs, devices
-from ovms_py.engine.genai.base_planner import ARITHMETIC, BasePlanner
+from ovms_py.engine.genai.guards.at_load import first_that_applies
 from ovms_py.engine.genai.load_plan import LoadPlan
+from ovms_py.engine.genai.planning.base import ARITHMETIC, BasePlanner
 from ovms_py.engine.genai.rewrites import snake, whisper_padding
 from ovms_py.engine.genai.rewrites.store import Rewrite
 from ovms_py.engine.protocol import Limits
@@ -33,14 +34,14 @@ class SpeechPlanner(BasePlanner):
 
     def _choose_parallel_windows(self) -> dict[str, Any]:
         """The properties that give each a share of the cores, or none."""
-        threads = devices.cpu_threads() // _PARALLEL_WINDOWS
+        threads = devices.cpu_threads() // _PARALLEL_WINDOWS if self._device == "CPU" else 0
         obstacles = {
             "only a CPU's cores can be shared out": self._device != "CPU",
             "--plugin_config sets the threads": self._properties.keys() & _THREADING,
             "there is only one core": not threads,
             "further copies of this model would take too much memory": self._folder.weights_bytes > _MOST_COPIED_BYTES,
         }
-        if obstacle := next((why for why, applies in obstacles.items() if applies), None):
+        if obstacle := first_that_applies(obstacles):
             self._choose("Long recordings", "one window at a time", obstacle)
             return {}
         self._choose("Long recordings", f"{_PARALLEL_WINDOWS} windows at a time", "one cannot keep all cores busy")
