@@ -8,9 +8,10 @@ raising `Cancelled`.
 """
 
 import logging
+import subprocess
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from dataclasses import dataclass
 from enum import StrEnum, auto
@@ -97,6 +98,18 @@ def report(progress: Progress) -> None:
     if _watcher.get(None) is None:
         _watcher.set(ProgressLog())
     _watcher.get()(progress)
+
+
+def wait_for(process: subprocess.Popen[bytes], progress: Iterator[Progress]) -> None:
+    """Reports until the process ends. If the work is cancelled, the process is killed."""
+    try:
+        while process.returncode is None:
+            report(next(progress))
+            with suppress(subprocess.TimeoutExpired):
+                process.wait(TICK_SECONDS)
+    finally:
+        process.kill()
+        process.wait()
 
 
 def human_size(size: float) -> str:

@@ -13,11 +13,12 @@ import tempfile
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar
+from itertools import repeat
 from pathlib import Path
 
 from ovms_py.errors import SetupError
 from ovms_py.model_files.filesystem import discard, locked, make_scratch_folder, remove_tree
-from ovms_py.progress import TICK_SECONDS, Phase, Progress, report
+from ovms_py.progress import Phase, Progress, wait_for
 from ovms_py.user_cache import user_cache
 
 logger = logging.getLogger(__name__)
@@ -122,14 +123,7 @@ def run(arguments: Sequence[str], scratch: Path, activity: str, variables: Mappi
         process = subprocess.Popen(
             arguments, cwd=scratch, env=environment, stdin=subprocess.DEVNULL, stdout=log, stderr=log
         )
-        try:
-            while process.returncode is None:
-                report(Progress(Phase.SET_UP, activity))
-                with suppress(subprocess.TimeoutExpired):
-                    process.wait(TICK_SECONDS)
-        finally:
-            process.kill()
-            process.wait()
+        wait_for(process, repeat(Progress(Phase.SET_UP, activity)))
         log.seek(0)
         output = log.read().decode(errors="replace")
     logger.debug("The installer said:\n%s", output)

@@ -22,7 +22,7 @@ from ovms_py.model_files.provenance import read_provenance
 from ovms_py.progress import human_size
 from ovms_py.repository.config.catalog import RepositoryReader, stored_names
 from ovms_py.repository.config.graph import Graph
-from ovms_py.repository.pull.sources import is_stored_name, stored_gguf
+from ovms_py.repository.pull.sources import Source, is_stored_name, stored_gguf
 from ovms_py.repository.pull.staging import Staging
 from ovms_py.serving.suggestions import this_machine
 
@@ -53,25 +53,38 @@ def _pull(given: Namespace) -> None:
     repository = translate.repository(given)
     stored = stored_names(repository)
     stored += names.tags(repository, stored)
-    is_folder = os.path.isdir(given.model) and given.model not in stored  # noqa: PTH112 (Path's raises)
-    found = None if is_folder else names.find(given.model, stored, names.SUGGESTED)
-    given.source_model = found or given.model.removesuffix(":latest")
-    if found in stored and (record := read_provenance(repository / str(found))) and record.is_local:
-        given.source_model, given.model_name = record.source, found
+    _name_source(given, repository, stored)
     with names.correcting(given.source_model, stored):
         source = one_model.source(given)
         folder = repository / source.name
-        file = stored_gguf(source, folder)
-        weights = folder / file if file else modes.served(folder)[1]
-        record = read_provenance(weights)
-        is_from_there = record is not None and record.source == source.location and bool(file or not source.gguf_tag)
-        update = is_from_there and not translate.flags_given(given, *translate.MODEL_FLAGS)
-        if update and not (file or given.overwrite_models) and weights.is_file() and folder in weights.parents:
+        weights = _pulled_from(source, folder)
+        update = bool(weights) and not translate.flags_given(given, *translate.MODEL_FLAGS)
+        may_keep_file = update and not given.overwrite_models and not stored_gguf(source, folder)
+        if may_keep_file and weights and weights.is_file() and folder in weights.parents:
             given.gguf_filename = weights.relative_to(folder).as_posix()  # and not the source's usual quantisation
         # Apps may be using the name without a tag.
         model, _ = one_model.store_flags(given, update=update, keeps_weights=bool(source.gguf_tag))
     state = "is ready" if model.fetched else "is up to date" if update else "is already"
     print(f"{model.name} {state} in {repository}")
+
+
+def _name_source(given: Namespace, repository: Path, stored: list[str]) -> None:
+    """A stored model's name stands for where it came from, which may be a folder on this machine."""
+    is_folder = os.path.isdir(given.model) and given.model not in stored  # noqa: PTH112 (Path's raises)
+    found = None if is_folder else names.find(given.model, stored, names.SUGGESTED)
+    given.source_model = found or given.model.removesuffix(":latest")
+    if found in stored and (record := read_provenance(repository / str(found))) and record.is_local:
+        given.source_model, given.model_name = record.source, found
+
+
+def _pulled_from(source: Source, folder: Path) -> Path | None:
+    """The weights in `folder` that an earlier pull took from this source."""
+    file = stored_gguf(source, folder)
+    if source.gguf_tag and not file:
+        return None
+    weights = folder / file if file else modes.served(folder)[1]
+    record = read_provenance(weights)
+    return weights if record and record.source == source.location else None
 
 
 def _list_stored(given: Namespace) -> None:

@@ -7,10 +7,10 @@ import pickle
 import subprocess
 import sys
 import tempfile
-from collections.abc import Sequence
-from contextlib import suppress
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import cache
+from itertools import repeat
 from pathlib import Path
 from typing import Any
 
@@ -19,7 +19,7 @@ from ovms_py.kinds import describes_eagle3, describes_kokoro
 from ovms_py.model_files.filesystem import discard, move
 from ovms_py.model_files.layout import LANGUAGE_GRAPHS, TEXT_GRAPH, TOKENIZER_GRAPH, language_graph
 from ovms_py.model_files.provenance import Check
-from ovms_py.progress import TICK_SECONDS, Phase, Progress, report
+from ovms_py.progress import Phase, Progress, wait_for
 from ovms_py.repository import export as package
 from ovms_py.repository.export import exporter
 from ovms_py.repository.export.conversion import CALIBRATION, Conversion, Exporters, Stage
@@ -129,11 +129,7 @@ def _run_process(name: str, stage: Stage, conversion: Conversion | None, scratch
     environment |= {"TMPDIR": str(scratch), "PYTHONUNBUFFERED": "1", "PYTHONUTF8": "1"}
     with log.open("wb") as sink:
         process = subprocess.Popen(command, stdin=subprocess.DEVNULL, stdout=sink, stderr=sink, env=environment)
-    try:
-        _wait_for(process, stage, scratch)
-    finally:
-        process.kill()
-        process.wait()
+    wait_for(process, _progress_of(stage, scratch))
     output = log.read_text(encoding="utf-8", errors="replace")
     logger.debug("The exporter said:\n%s", output)
     try:
@@ -147,14 +143,10 @@ def _run_process(name: str, stage: Stage, conversion: Conversion | None, scratch
     return result
 
 
-def _wait_for(process: subprocess.Popen[bytes], stage: Stage, scratch: Path) -> None:
-    progress = _ACTIVITIES[stage]
-    while process.returncode is None:
-        if progress == _ACTIVITIES[Stage.CONVERT] and _is_traced(scratch):
-            progress = _COMPRESSING
-        report(progress)
-        with suppress(subprocess.TimeoutExpired):
-            process.wait(TICK_SECONDS)
+def _progress_of(stage: Stage, scratch: Path) -> Iterator[Progress]:
+    while stage is not Stage.CONVERT or not _is_traced(scratch):
+        yield _ACTIVITIES[stage]
+    yield from repeat(_COMPRESSING)
 
 
 def _is_traced(scratch: Path) -> bool:

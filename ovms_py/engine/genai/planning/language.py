@@ -3,13 +3,13 @@
 from dataclasses import dataclass, replace
 
 from ovms_py.engine.genai import configs, devices, kv_cache, vocabulary
-from ovms_py.engine.genai.planning.base import BasePlanner
 from ovms_py.engine.genai.batching.negative_ids import SALTED_TOKENS
 from ovms_py.engine.genai.guards import at_admission, at_load
 from ovms_py.engine.genai.guards.at_load import BatchingSetup, Decision, first_that_applies
 from ovms_py.engine.genai.kv_cache import KvCache
 from ovms_py.engine.genai.load_plan import PULL_AGAIN, BatchingPlan, Draft, LoadPlan, rewrite_store
 from ovms_py.engine.genai.npu import NpuPlan, plan_npu
+from ovms_py.engine.genai.planning.base import BasePlanner
 from ovms_py.engine.genai.planning.restrictions import restricted
 from ovms_py.engine.genai.rewrites import int8_activations, logits_hook
 from ovms_py.engine.genai.rewrites.store import Rewrite

@@ -9,8 +9,8 @@ import openvino.opset13 as ops
 import pytest
 
 from ovms_py.engine.genai import devices
-from ovms_py.engine.genai.planning import language
 from ovms_py.engine.genai.devices import Integers
+from ovms_py.engine.genai.planning import language
 from ovms_py.kinds import EMBEDDINGS, TEXT
 from ovms_py.model_files.folder import ModelFolder
 from ovms_py.settings import DraftSettings, ModelSettings
