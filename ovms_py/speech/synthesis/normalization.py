@@ -275,6 +275,8 @@ _RULES: list[tuple[str, str | Callable[[_Match], str]]] = [  # in this order
     (r"(?<![\d/.,])(?:(?P<whole>\d++) ?)?(?P<parts>[¼-¾⅐-⅞]|(?<!\d)(?:1/[234]|2/3|3/4|[1357]/8|1?[13579]/16)(?![\d/]))"
      rf"(?: ?(?P<unit>{_any_of(_UNITS)})(?![\w']))?", _fraction),
     (r"(?<=\dh ?\d\d?)m(?!\p{L})|(?<=\d)m(?= ?\d\d?s\b)", " min "),  # 1h30m, 5m 30s
+    (r"(?<=\b(?i:wait(?: for)?|takes?|took|(?:timer|alarm)(?: is)?(?: set)? (?:for|to|in)) \d{1,3})m\b(?!/)"
+     r"|(?<=(?<!\p{L})\d{1,3})m(?= (?:ago|later|timer)\b)", " min"),  # elsewhere it is meters
     (r"(?<=\d)h(?=\d)", " h "),
     (r"(?<=(?:\b(?i:for|in|within|after|every|wait|takes|took)|min) {1,2}\d{1,3}|\d\.\d{1,3})s\b", " sec"),
     (rf"({_NUMBER}) ?(° [CF]|{_any_of(_UNITS)})(?![\w'])", _measure),

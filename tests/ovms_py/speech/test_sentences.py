@@ -34,6 +34,8 @@ def said(text, language="en-us"):
         ("Oct 3-5 in 1492, 1,000th", "October third to fifth in fourteen ninety-two, one thousandth"),
         ("1 1/2 tsp, 2½, 3/4 mi", "one and one half teaspoons, two and one half, three quarters mile"),
         ("⅝, 3/8, 24/7, ↉", "five eighths, three eighths, twenty-four slash seven, zero slash three"),
+        ("Timer set for 5m, wait 1m, 20m ago", "Timer set for five minutes, wait one minute, twenty minutes ago"),
+        ("Turn left in 50m, it took $5m", "Turn left in fifty meters, it took five million dollars"),
         ("for 30s, 1h30m, the low 70s", "for thirty seconds, one hour thirty minutes, the low seventies"),
         ("1 ft, 6 ft, $5/month", "one foot, six feet, five dollars per month"),
         ("10.0.0.1", "ten dot zero dot zero dot one"),
