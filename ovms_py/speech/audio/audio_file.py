@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 from functools import cache
 from itertools import groupby
-from typing import BinaryIO, cast
+from typing import Any, BinaryIO, cast
 
 import av
 import numpy as np
@@ -20,6 +20,8 @@ _WITH_A_CLOCK = ("ogg", "flac", "matroska", "mov", "asf", "mpeg", "mpegts")  # f
 _PIECE = 4 * SAMPLE_RATE
 _LONGEST_PACKET = 100  # seconds. More is false: in a short Vorbis file, FFmpeg says that the last one lasts a day
 _SHORTEST_GAP, _LONGEST_GAP = 0.2, 100  # seconds. Less is jitter or drift, and more is a clock that was set anew
+_FRAGMENT_MARK = b"moof\0\0\0\x10mfhd"  # begins each fragment of an mp4
+_LARGEST_FRAGMENT, _EMPTY_BOX = 2**25, 16  # bytes
 
 
 class _Timeline:
@@ -76,17 +78,43 @@ def _packets(file: BinaryIO) -> Iterator["av.Packet[av.AudioStream]"]:
         track = max(container.streams.audio, key=lambda it: av.stream.Disposition.default in it.disposition)
         if track.codec_context is None:
             raise _unreadable()
-        size = 0
-        try:
-            for packet in container.demux(track):
+        size = reached = 0
+        for packet in _demuxed(container):
+            reached = max(reached, packet.pos or 0)  # not its end, as a damaged size can span the rest of the file
+            if packet.stream is track:
                 size += packet.size
                 yield packet
-        except av.FFmpegError as error:  # a file that is cut short ends here, but so does an Ogg that has more to say
-            if container.format.name == "ogg" and not isinstance(error, av.InvalidDataError):
-                message = "file: it joins recordings of different formats. Send each by itself"
-                raise InvalidRequest(message, param="file", code="invalid_audio") from None
         if track.frames and not size:  # its index lists sound that is lost, or that lies in another file
             raise _unreadable()
+        if container.format.name.startswith("mov") and _has_fragment_after(reached, file):
+            message = f"file: it is damaged after byte {reached}, and the rest cannot be read. Repair it, or cut it"
+            raise InvalidRequest(message, param="file", code="invalid_audio")
+
+
+def _demuxed(container: "av.container.InputContainer") -> Iterator["av.Packet[Any]"]:
+    """The packets of all tracks. FFmpeg stops at a false header, but finds the next one if it is asked again."""
+    has_advanced = True
+    while has_advanced:
+        has_advanced = False
+        try:
+            for packet in container.demux():
+                has_advanced = True
+                yield packet
+            return
+        except av.InvalidDataError:
+            continue
+        except av.FFmpegError:  # a file that is cut short ends here, but so does an Ogg that has more to say
+            if container.format.name != "ogg":
+                return
+            message = "file: it joins recordings of different formats. Send each by itself"
+            raise InvalidRequest(message, param="file", code="invalid_audio") from None
+
+
+def _has_fragment_after(position: int, file: BinaryIO) -> bool:
+    """One that is not empty. FFmpeg takes a damaged header in a fragmented mp4 for the end, and gives no error."""
+    file.seek(position)
+    header, _, samples = file.read(_LARGEST_FRAGMENT).partition(_FRAGMENT_MARK)[2].partition(b"mdat")
+    return min(int.from_bytes(header[-4:]), len(samples)) > _EMPTY_BOX
 
 
 def _frames(file: BinaryIO, max_hours: int) -> Iterator[av.AudioFrame]:

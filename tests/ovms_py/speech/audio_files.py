@@ -46,8 +46,8 @@ def decoded(data):
     return np.frombuffer(b"".join(read_samples(io.BytesIO(data), max_hours=4)), np.float32)
 
 
-def recorded(samples, recorder, *, has_video=False):
-    """`samples` are at 16 kHz. With None there is no sound track."""
+def recorded(samples, recorder, *, has_video=False, pictures=1):
+    """`samples` are at 16 kHz. With None there is no sound track. A video has ten pictures a second."""
     container, codec, rate, layout, options = RECORDERS[recorder]
     file = _Pipe() if "live" in options else io.BytesIO()
     with av.open(file, "w", container, container_options=options) as output:
@@ -60,7 +60,9 @@ def recorded(samples, recorder, *, has_video=False):
             output.mux(sound.encode(frame) + sound.encode(None))
         if video:
             picture = av.VideoFrame.from_ndarray(np.zeros((64, 64, 3), np.uint8))
-            output.mux(video.encode(picture) + video.encode(None))
+            for picture.pts in range(pictures):
+                output.mux(video.encode(picture))
+            output.mux(video.encode(None))
     return file.getvalue()
 
 

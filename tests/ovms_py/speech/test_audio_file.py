@@ -89,6 +89,33 @@ def test_what_follows_damage_keeps_its_time(recorder, monkeypatch):
     assert np.flatnonzero(np.abs(decoded(data)) > 0.2)[-1] / 16_000 == pytest.approx(9, abs=0.1)
 
 
+def test_what_follows_a_false_header_is_read():
+    first, second = recorded(tone(8), "aac"), recorded(tone(pitch=880), "aac")
+    assert pitch_of(decoded(first + b"\xff\xf1" + bytes(500) + second)[-16_000:]) == pytest.approx(880, abs=3)
+
+
+@pytest.mark.parametrize(
+    ("box", "offset", "damage"),
+    [(b"moof", -4, bytes(600)), (b"mdat", -4, b"\xff" * 600), (b"trun", 18, b"\xff\xff")],
+    ids=["its header", "that of its samples", "the size of a sample"],
+)
+def test_an_mp4_is_refused_rather_than_ended_at_a_damaged_fragment(box, offset, damage):
+    data = bytearray(recorded(tone(3), "Safari's mp4"))
+    at = data.index(box, len(data) // 2) + offset
+    data[at : at + len(damage)] = damage
+    assert "the rest cannot be read" in refusal(data).message
+
+
+def test_an_mp4_that_is_cut_just_after_a_fragments_header_is_not_taken_for_damaged():
+    data = recorded(tone(), "Safari's mp4")
+    at = data.index(b"mdat", len(data) // 2)
+    assert all(0.4 < len(decoded(data[:end])) / 16_000 < 0.9 for end in range(at - 4, at + 200, 3))
+
+
+def test_a_fragmented_video_may_outlast_its_sound():
+    assert_tone(decoded(recorded(tone(), "Safari's mp4", has_video=True, pictures=50)))
+
+
 @pytest.mark.parametrize(
     ("starts", "has_video", "expected"),
     [
