@@ -13,7 +13,7 @@ class Link:
     def __init__(self, connection: Connection, heartbeat_seconds: float | None = None) -> None:
         self.started: dict[int, Task] = {}  # not yet taken by the back end, oldest first
         self.cancelled: set[int] = set()  # for the back end to act on and clear
-        self._connection, self._heartbeat_seconds = connection, heartbeat_seconds
+        self._connection, self.heartbeat_seconds = connection, heartbeat_seconds
 
     def has_message(self) -> bool:
         return self._connection.poll()
@@ -30,7 +30,7 @@ class Link:
     def wait_for_work(self, on_heartbeat: Callable[[], None] = lambda: None) -> None:
         self.poll()
         while not self.started:
-            if not self._connection.poll(self._heartbeat_seconds):
+            if not self._connection.poll(self.heartbeat_seconds):
                 on_heartbeat()
                 self.send()
             self.poll()

@@ -6,6 +6,7 @@ into the silence that pads a window, where it makes words up. Times come from al
 
 import codecs
 import logging
+import math
 import os
 import random
 import time
@@ -15,7 +16,7 @@ from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 from dataclasses import replace
 from pathlib import Path
 from queue import SimpleQueue
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy
 from openvino_genai import StreamerBase, StreamingStatus, WhisperGenerationConfig, WhisperPipeline
@@ -50,8 +51,7 @@ _MOST_PROMPT = _POSITIONS // 2 - 1  # as in training
 _MOST_TOKENS_A_SECOND = 30  # scripts that are spelled in bytes come near it
 _LEAST_TEMPERATURE = 0.01  # a lower one would overflow the logits
 _USUAL_PEAK, _MOST_GAIN = 0.1, 100
-# Seconds, for the server's messages while threads work. The next job soon follows a result. Constant quick polls would
-# make a worker that hangs look busy.
+# Seconds, for the server's messages while threads work. The next job soon follows a result.
 _SHORTEST_POLL, _LONGEST_POLL = 0.002, 0.1
 _SPARE_BYTES = 2 * GIGABYTE  # over three times what the parallel pipelines take
 _KEPT_SECONDS = 120  # after their last window, for the next file of a batch
@@ -81,6 +81,11 @@ class _Text(StreamerBase):  # type: ignore[misc]
         pass
 
 
+class _Window(NamedTuple):
+    job: int
+    began: float
+
+
 class Transcriber:
     def __init__(self, plan: LoadPlan) -> None:
         self.limits, folder = plan.limits, plan.load.folder
@@ -97,12 +102,15 @@ class Transcriber:
         self._parallel = _ParallelPipelines(plan, graphs)
 
     def serve(self, link: Link) -> None:
-        running: dict[Future[Output], int] = {}
+        running: dict[Future[Output], _Window] = {}  # oldest first
         pause = _SHORTEST_POLL
         while True:
             if running:
+                oldest = next(iter(running))
+                if time.monotonic() - running[oldest].began > (link.heartbeat_seconds or math.inf):
+                    wait([oldest])  # the server notices a hang only by silence, so other replies must not hide one
                 for each in (ended := wait(running, pause, FIRST_COMPLETED).done):
-                    link.send((running.pop(each), each.result()))
+                    link.send((running.pop(each).job, each.result()))
                 pause = _SHORTEST_POLL if ended else min(2 * pause, _LONGEST_POLL)
                 link.poll()
             else:
@@ -111,7 +119,7 @@ class Transcriber:
             while link.started:
                 job, task = link.take()
                 if future := self._submit(link, job, task):
-                    running[future], pause = job, _SHORTEST_POLL
+                    running[future], pause = _Window(job, time.monotonic()), _SHORTEST_POLL
                 else:
                     self._run(link, job, task)
 

@@ -8,6 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 from multiprocessing import Pipe
+from threading import Event
 from unittest.mock import Mock
 
 import numpy
@@ -134,6 +135,32 @@ def test_parallel_windows_are_heard_as_they_are_alone_in_pipelines_that_come_and
         config.write_bytes(original)
         monkeypatch.setattr(whisper, "WhisperPipeline", failing := Mock(side_effect=MemoryError))
         assert (hear_all(free_gigabytes=8), failing.call_count) == (expected, 1)
+
+
+def test_a_parallel_window_that_hangs_silences_the_worker_though_commands_come(monkeypatch):
+    """Silence is what makes the server restart it."""
+    monkeypatch.setattr(devices, "cpu_threads", lambda: 2)
+    monkeypatch.setattr(whisper, "host_memory", lambda: Memory(16 * GIGABYTE, 8 * GIGABYTE))
+    backend, hung, freed = load(pulled("transcription")), Event(), Event()
+
+    def hangs_if_parallel(pipeline, task, goes_on_after):
+        if task.is_parallel:
+            hung.set()
+            freed.wait()
+        return Failure("no words")
+
+    monkeypatch.setattr(whisper._Pipeline, "run", hangs_if_parallel)
+    with served(backend) as server:
+        server.send(Start(0, replace(trial_task(), is_parallel=True)))
+        assert hung.wait(120)
+        for job in range(1, 30):
+            server.send(Start(job, replace(trial_task(), samples=numpy.zeros(1))))
+            if is_silent := not server.poll(1):
+                break
+            server.recv()
+            time.sleep(0.2)
+        freed.set()
+        assert is_silent and 0 in outputs_by_job(server, 2)
 
 
 def test_characters_that_span_tokens_come_whole(backend):
