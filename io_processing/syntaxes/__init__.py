@@ -2,9 +2,9 @@
 
 The files imported below are the syntaxes. The others are their shared parts:
 
-    base, labels, slips                      the framing around a call, its name, and the mending of small mistakes
-    literals, strings, parameter_types       the values of arguments
-    preview, literal_preview, raw_preview    arguments that are streamed while the model still writes them
+    base, labels, slips                   the framing around a call, its name, and the mending of small mistakes
+    literals, strings, parameter_types    the values of arguments
+    previews/                             arguments that are streamed while the model still writes them
 """
 
 from io_processing.syntaxes.channels import Channels

@@ -11,8 +11,8 @@ from io_processing.ebnf.rules import EMPTY, Row, Rules, literal
 from io_processing.symbols.cursor import Cursor, Reading
 from io_processing.syntaxes import labels, literals, slips
 from io_processing.syntaxes.base import ARGUMENT_KEYS, LOOSE_ARGUMENT_KEYS, Attempt, BrokenCall, NoCall, Syntax
-from io_processing.syntaxes.literal_preview import follow_arguments, read_key, with_preview
 from io_processing.syntaxes.parameter_types import ParameterTypes
+from io_processing.syntaxes.previews.literal import follow_arguments, read_key, with_preview
 
 _LABEL_KEYS = {"name", "id", "type"}
 

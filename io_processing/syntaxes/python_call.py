@@ -11,7 +11,7 @@ from io_processing.ebnf.rules import Row, Rules, literal
 from io_processing.symbols.cursor import Cursor, Reading
 from io_processing.syntaxes import literals, slips
 from io_processing.syntaxes.base import Attempt, BrokenCall, NoCall, Syntax, read_name
-from io_processing.syntaxes.literal_preview import with_arguments_preview
+from io_processing.syntaxes.previews.literal import with_arguments_preview
 
 
 @dataclass(frozen=True, kw_only=True)

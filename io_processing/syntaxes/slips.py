@@ -7,8 +7,8 @@ from io_processing.symbols.cursor import Cursor, Reading
 from io_processing.symbols.lexer import is_blank, is_tag
 from io_processing.syntaxes import literals
 from io_processing.syntaxes.base import ARGUMENT_KEYS, LOOSE_ARGUMENT_KEYS, Attempt, BrokenCall
-from io_processing.syntaxes.literal_preview import with_arguments_preview
 from io_processing.syntaxes.parameter_types import ParameterTypes
+from io_processing.syntaxes.previews.literal import with_arguments_preview
 
 _LONGEST_RUN = 3
 _FENCE = "```"

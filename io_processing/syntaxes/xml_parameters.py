@@ -17,8 +17,8 @@ from io_processing.symbols.lexer import is_blank, is_tag
 from io_processing.syntaxes import labels, literals, slips
 from io_processing.syntaxes.base import Attempt, BrokenCall, Syntax, at_end_of_call, checked_name, read_name
 from io_processing.syntaxes.parameter_types import ParameterTypes
-from io_processing.syntaxes.preview import Preview
-from io_processing.syntaxes.raw_preview import RawValue
+from io_processing.syntaxes.previews.preview import Preview
+from io_processing.syntaxes.previews.raw import RawValue
 
 _SLIPPED_LABEL = re.compile(r"""<?(?:[\w:]*+(?: name)?=)?["']?([^"'=<]+)["']?""")
 

@@ -26,8 +26,9 @@ import transformers
 from ovms_py.errors import SetupError
 from ovms_py.kinds import TEXT
 from ovms_py.model_files.provenance import read_provenance
-from ovms_py.repository.export import plan, releases, stages
+from ovms_py.repository.export import plan, stages
 from ovms_py.repository.export.conversion import Bounds, Stage
+from ovms_py.repository.export.environment import releases
 from scripts.support import miniature_eagle3, miniature_lora, miniature_mistral, miniature_resaved, miniature_source
 from scripts.support.checkout import ROOT
 from scripts.support.command import ScriptError, argument_parser, run

@@ -13,7 +13,7 @@ from mistral_common.tokens.tokenizers.tekken import Tekkenizer
 from safetensors.torch import save_file
 from transformers.integrations.mistral import convert_tekken_tokenizer
 
-from ovms_py.repository.export.source_model import widening_options
+from ovms_py.repository.export.source.source_model import widening_options
 from scripts.support.command import ScriptError
 from scripts.support.miniature_configs import SIZES
 from scripts.support.tekken_file import RESERVED, SMALL, write_tekken

@@ -5,7 +5,7 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
-from ovms_py.repository.export.tekken import packaged
+from ovms_py.repository.export.source.tekken import packaged
 
 RESERVED = 1000  # the first ids are for special tokens
 SMALL = 5000  # a vocabulary that is quick to convert

@@ -56,7 +56,8 @@ def convert(conversion):
 def built_once(name, part, make):
     """Until one of the files that decide a miniature's content changes."""
     export = ROOT / "ovms_py/repository/export"
-    exporter = [export / f"{module}.py" for module in ("convert", "checkpoint", "original_tokenizer", "tekken")]
+    modules = ("convert", "source/checkpoint", "source/original_tokenizer", "source/tekken")
+    exporter = [export / f"{module}.py" for module in modules]
     adapters = sorted(path for path in (export / "architectures").iterdir() if path.suffix == ".py")
     files = (Path(__file__), ROOT / "scripts/support/miniature_configs.py", *exporter, *adapters)
     recipe = hashlib.sha256(b"".join(path.read_bytes() for path in files)).hexdigest()[:12]
@@ -77,7 +78,7 @@ def _build(name, folder):
     import torch
     import transformers
 
-    from ovms_py.repository.export.source_model import MODEL_CLASSES
+    from ovms_py.repository.export.source.source_model import MODEL_CLASSES
 
     kind, settings = MINIATURES[name]
     if published := _TOKENIZERS.get(settings["model_type"]):

@@ -18,7 +18,7 @@ from ovms_py.errors import SetupError
 from ovms_py.kinds import describes_speecht5
 from ovms_py.model_files.folder import ModelFolder
 from ovms_py.packages import installer
-from ovms_py.repository.export import exporter
+from ovms_py.repository.export.environment import exporter
 from ovms_py.settings import ModelSettings, is_npu
 from ovms_py.user_cache import user_cache
 

@@ -23,7 +23,7 @@ def _run(stage: Stage, conversion: Conversion) -> object:
     """Imports only this stage's module: the others may not work with its release of transformers."""
     result: object = None
     if stage not in (Stage.LIST_EXPORTERS, Stage.COMPARE) and not conversion.is_from_onnx:
-        from ovms_py.repository.export.resaved import with_readable_source
+        from ovms_py.repository.export.source.resaved import with_readable_source
 
         conversion = with_readable_source(conversion)
     match stage:

@@ -13,8 +13,9 @@ from optimum.exporters.tasks import TasksManager
 from ovms_py.kinds import describes_eagle3
 from ovms_py.model_files.layout import is_vision_export
 from ovms_py.model_files.text import read_json
-from ovms_py.repository.export import architectures, checkpoint, original_tokenizer
+from ovms_py.repository.export import architectures
 from ovms_py.repository.export.conversion import Bounds, Conversion, Exporters
+from ovms_py.repository.export.source import checkpoint, original_tokenizer
 
 
 def list_exporters() -> Exporters:

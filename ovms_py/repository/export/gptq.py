@@ -23,9 +23,9 @@ from ovms_py.errors import InvalidRequest
 from ovms_py.model_files.layout import language_graph
 from ovms_py.model_files.provenance import Check
 from ovms_py.processor import Processor, read_processor
-from ovms_py.repository.export import source_model
 from ovms_py.repository.export.architectures import has_experts
 from ovms_py.repository.export.conversion import CALIBRATION, Conversion
+from ovms_py.repository.export.source import source_model
 from ovms_py.settings import ModelSettings
 
 _LEVELS = 16

@@ -8,9 +8,9 @@ from typing import Any
 import torch
 
 from ovms_py.model_files.text import read_json
-from ovms_py.repository.export import checkpoint, original_tokenizer, source_model
 from ovms_py.repository.export.architectures import fp8
 from ovms_py.repository.export.conversion import Conversion
+from ovms_py.repository.export.source import checkpoint, original_tokenizer, source_model
 
 
 def merge(conversion: Conversion) -> None:

@@ -8,8 +8,9 @@ from packaging.version import Version
 
 from ovms_py.errors import SetupError
 from ovms_py.kinds import Kind
-from ovms_py.repository.export import architectures, exporter
+from ovms_py.repository.export import architectures
 from ovms_py.repository.export.conversion import Bounds, Stage
+from ovms_py.repository.export.environment import exporter
 from ovms_py.repository.export.stages import NeedsTrust, exporters
 
 # These override optimum-intel's bounds.

@@ -21,8 +21,8 @@ from ovms_py.model_files.layout import LANGUAGE_GRAPHS, TEXT_GRAPH, TOKENIZER_GR
 from ovms_py.model_files.provenance import Check
 from ovms_py.progress import Phase, Progress, wait_for
 from ovms_py.repository import export as package
-from ovms_py.repository.export import exporter
 from ovms_py.repository.export.conversion import CALIBRATION, Conversion, Exporters, Stage
+from ovms_py.repository.export.environment import exporter
 
 logger = logging.getLogger(__name__)
 

@@ -31,8 +31,10 @@ from ovms_py.packages import voice_detector
 from ovms_py.processor.from_gguf import refuse_unknown_tokenizer
 from ovms_py.repository.config.graph import GRAPH_FILE, read_graph, write_graph
 from ovms_py.repository.config.model_settings import default_graph
-from ovms_py.repository.export import architectures, exporter, lora, plan, releases
+from ovms_py.repository.export import architectures, plan
 from ovms_py.repository.export.conversion import ONNX_GRAPH, Conversion, Stage, optimum_arguments
+from ovms_py.repository.export.environment import exporter, releases
+from ovms_py.repository.export.source import lora
 from ovms_py.repository.export.speech import kokoro
 from ovms_py.repository.export.stages import export
 from ovms_py.repository.paths import stays_inside

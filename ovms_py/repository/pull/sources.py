@@ -27,8 +27,8 @@ from ovms_py.model_files.layout import (
 )
 from ovms_py.model_files.provenance import read_provenance
 from ovms_py.model_files.sentence_modules import module_folders
-from ovms_py.repository.export import lora
 from ovms_py.repository.export.conversion import ONNX_GRAPH, ExportSettings
+from ovms_py.repository.export.source import lora
 from ovms_py.repository.paths import is_plain_text, stays_inside
 from ovms_py.repository.versions import current_version, has_versions, model_name
 

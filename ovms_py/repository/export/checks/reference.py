@@ -13,10 +13,10 @@ from PIL.Image import Image
 from ovms_py.kinds import EMBEDDINGS, RERANK, TEXT, Kind
 from ovms_py.model_files.layout import is_vision_export
 from ovms_py.model_files.sentence_modules import read_modules
-from ovms_py.repository.export import original_tokenizer, source_model
 from ovms_py.repository.export.checks import samples
 from ovms_py.repository.export.checks.samples import DOCUMENTS, QUERY, ImageReference, Reference
 from ovms_py.repository.export.conversion import Conversion
+from ovms_py.repository.export.source import original_tokenizer, source_model
 
 
 def save_reference(conversion: Conversion) -> None:

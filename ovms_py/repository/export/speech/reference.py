@@ -9,9 +9,9 @@ import transformers
 
 from ovms_py.kinds import SPEECH_TO_TEXT, describes_kokoro
 from ovms_py.model_files.folder import ModelFolder
-from ovms_py.repository.export import original_tokenizer, source_model
 from ovms_py.repository.export.checks.reference import brief
 from ovms_py.repository.export.conversion import Conversion
+from ovms_py.repository.export.source import original_tokenizer, source_model
 from ovms_py.repository.export.speech import kokoro, samples
 from ovms_py.repository.export.speech.samples import Reference
 

@@ -8,8 +8,9 @@ from openvino.frontend.pytorch import patch_model
 from safetensors.torch import save_file
 
 from ovms_py.model_files.text import read_json
-from ovms_py.repository.export import architectures, checkpoint
+from ovms_py.repository.export import architectures
 from ovms_py.repository.export.architectures.experts import SparseExperts
+from ovms_py.repository.export.source import checkpoint
 from scripts.support.miniature_configs import CONFIGS
 
 

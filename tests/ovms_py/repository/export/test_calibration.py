@@ -12,9 +12,10 @@ import torch
 from ovms_py.engine.genai.reference import ReferenceModel
 from ovms_py.kinds import EMBEDDINGS, TEXT
 from ovms_py.model_files.layout import TEXT_GRAPH
-from ovms_py.repository.export import gptq, source_model, stages
+from ovms_py.repository.export import gptq, stages
 from ovms_py.repository.export.conversion import ExportSettings, optimum_arguments
 from ovms_py.repository.export.gptq import Grid, Hessian, quantise
+from ovms_py.repository.export.source import source_model
 from scripts.support.tested_models import EXACT
 from tests.support.miniatures import conversion_of, convert, miniature
 

@@ -10,8 +10,8 @@ import pytest
 
 from ovms_py.packages import installer
 from ovms_py.progress import Cancelled, watching
-from ovms_py.repository.export import exporter, releases
 from ovms_py.repository.export.conversion import Bounds
+from ovms_py.repository.export.environment import exporter, releases
 from ovms_py.repository.export.stages import environment_with
 from tests.support.wheels import use_index
 

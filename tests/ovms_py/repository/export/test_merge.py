@@ -13,11 +13,11 @@ from ovms_py.errors import SetupError
 from ovms_py.kinds import EMBEDDINGS, RERANK, TEXT
 from ovms_py.model_files.text import read_json
 from ovms_py.processor import read_processor
-from ovms_py.repository.export import tekken
 from ovms_py.repository.export.conversion import Conversion
-from ovms_py.repository.export.lora import CONFIG, Lora, read_lora, refuse_quantised_base
 from ovms_py.repository.export.merge import merge
-from ovms_py.repository.export.source_model import MODEL_CLASSES
+from ovms_py.repository.export.source import tekken
+from ovms_py.repository.export.source.lora import CONFIG, Lora, read_lora, refuse_quantised_base
+from ovms_py.repository.export.source.source_model import MODEL_CLASSES
 from ovms_py.settings import ModelSettings
 from scripts.support import miniature_mistral
 from scripts.support.miniature_configs import CONFIGS

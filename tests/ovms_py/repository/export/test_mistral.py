@@ -14,11 +14,12 @@ from safetensors.torch import load_file, save_file
 from ovms_py.errors import SetupError
 from ovms_py.kinds import TEXT
 from ovms_py.model_files.text import read_json
-from ovms_py.repository.export import architectures, checkpoint, source_model
+from ovms_py.repository.export import architectures
 from ovms_py.repository.export.architectures import fp8
 from ovms_py.repository.export.checks.compare import compare
 from ovms_py.repository.export.checks.reference import save_reference
 from ovms_py.repository.export.conversion import Conversion, ExportSettings, optimum_arguments
+from ovms_py.repository.export.source import checkpoint, source_model
 from scripts.support import miniature_mistral
 from scripts.support.tested_models import EXACT
 from tests.support.miniatures import convert

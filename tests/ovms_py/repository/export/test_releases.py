@@ -11,8 +11,8 @@ import pytest
 
 from ovms_py.errors import SetupError
 from ovms_py.packages import installer
-from ovms_py.repository.export import releases
 from ovms_py.repository.export.conversion import Bounds
+from ovms_py.repository.export.environment import releases
 from ovms_py.repository.export.stages import environment_with
 from tests.support.wheels import use_index
 

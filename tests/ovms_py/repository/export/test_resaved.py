@@ -14,7 +14,7 @@ def readable(tmp_path):
     import torch
     from safetensors.torch import save_file
 
-    from ovms_py.repository.export import checkpoint, resaved
+    from ovms_py.repository.export.source import checkpoint, resaved
 
     def translate(major, config=None, settings=None, weights=None):
         (source := tmp_path / "source").mkdir()

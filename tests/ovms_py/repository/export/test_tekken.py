@@ -14,8 +14,8 @@ from io_processing.conversation import Conversation, Message, Tool, ToolCall
 from ovms_py.api.thinking import thinking_variables
 from ovms_py.errors import SetupError
 from ovms_py.processor import read_processor
-from ovms_py.repository.export import tekken
 from ovms_py.repository.export.checks.samples import TOKENIZER_TEXTS
+from ovms_py.repository.export.source import tekken
 from ovms_py.settings import ModelSettings
 from scripts.support.tekken_file import SMALL, write_tekken
 

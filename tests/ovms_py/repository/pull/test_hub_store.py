@@ -12,8 +12,9 @@ from ovms_py.errors import Conflict, InvalidRequest, NotFound, RequestError
 from ovms_py.model_files.filesystem import locked
 from ovms_py.model_files.provenance import Check, Quantisation, read_provenance, write_provenance
 from ovms_py.progress import Cancelled, watching
-from ovms_py.repository.export import exporter, plan, stages
+from ovms_py.repository.export import plan, stages
 from ovms_py.repository.export.conversion import Bounds
+from ovms_py.repository.export.environment import exporter
 from ovms_py.repository.pull import transfer
 from ovms_py.repository.pull.hub_store import HubStore
 from scripts.support.mock_hub import READY, files_of

@@ -12,8 +12,9 @@ import pytest
 
 from ovms_py.errors import SetupError
 from ovms_py.model_files.provenance import Check, read_provenance
-from ovms_py.repository.export import plan, releases, stages
+from ovms_py.repository.export import plan, stages
 from ovms_py.repository.export.conversion import Bounds, Stage
+from ovms_py.repository.export.environment import releases
 from ovms_py.repository.pull import build, resources
 from ovms_py.repository.pull.sources import find_source
 from scripts.support.mock_hub import READY, files_of

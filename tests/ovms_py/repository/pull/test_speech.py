@@ -12,8 +12,9 @@ from ovms_py.model_files.provenance import Check, read_provenance
 from ovms_py.model_files.text import read_json
 from ovms_py.packages import installer, voice_detector
 from ovms_py.repository.config.graph import read_graph, write_graph
-from ovms_py.repository.export import exporter, plan
+from ovms_py.repository.export import plan
 from ovms_py.repository.export.conversion import Bounds, Stage
+from ovms_py.repository.export.environment import exporter
 from ovms_py.repository.pull import build
 from scripts.support.checkout import ROOT
 from scripts.support.mock_hub import files_of

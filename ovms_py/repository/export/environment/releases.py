@@ -11,8 +11,8 @@ from packaging.version import Version
 from ovms_py.errors import SetupError
 from ovms_py.model_files.filesystem import discard, locked, make_scratch_folder, remove_tree
 from ovms_py.packages import installer
-from ovms_py.repository.export import exporter
 from ovms_py.repository.export.conversion import Bounds
+from ovms_py.repository.export.environment import exporter
 
 logger = logging.getLogger(__name__)
 

@@ -3,7 +3,7 @@
 import re
 
 from io_processing.syntaxes.parameter_types import ParameterTypes
-from io_processing.syntaxes.preview import Preview
+from io_processing.syntaxes.previews.preview import Preview
 
 _MAY_BE_MARKUP = re.compile(r"\n?(?:<(?:/[\w-]*+(?:>\s*+)?)?)?\Z")  # the margin, and an end tag that is misspelled
 _LONGEST_DOUBT = 256  # characters; past it, the value waits for its end, which keeps the work linear

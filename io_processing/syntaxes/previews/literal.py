@@ -13,7 +13,7 @@ from io_processing.symbols.lexer import is_blank
 from io_processing.syntaxes import literals, strings
 from io_processing.syntaxes.base import Attempt, BrokenCall
 from io_processing.syntaxes.literals import Lexicon
-from io_processing.syntaxes.preview import Preview
+from io_processing.syntaxes.previews.preview import Preview
 
 T = TypeVar("T")
 

@@ -10,8 +10,8 @@ from typing import Any
 import tokenizers
 from transformers import AutoTokenizer
 
-from ovms_py.repository.export import tekken
 from ovms_py.repository.export.conversion import Conversion
+from ovms_py.repository.export.source import tekken
 
 _FILES = ("tokenizer*.json", "special_tokens_map.json", "added_tokens.json", "vocab.*", "merges.txt", "*.model")
 _TEMPLATES = ("chat_template.*", "additional_chat_templates/*.jinja")

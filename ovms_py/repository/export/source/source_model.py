@@ -13,10 +13,10 @@ from ovms_py.errors import SetupError
 from ovms_py.kinds import EMBEDDINGS, RERANK, SPEECH_TO_TEXT, TEXT, TEXT_TO_SPEECH, Kind
 from ovms_py.model_files.folder import ModelFolder
 from ovms_py.model_files.text import read_json
-from ovms_py.repository.export import checkpoint, lora
 from ovms_py.repository.export.architectures import fp8
 from ovms_py.repository.export.architectures.adapter import Weights
 from ovms_py.repository.export.conversion import Conversion
+from ovms_py.repository.export.source import checkpoint, lora
 
 MODEL_CLASSES: dict[Kind, Any] = {
     TEXT: transformers.AutoModelForCausalLM,

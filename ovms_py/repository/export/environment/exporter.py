@@ -23,7 +23,7 @@ from ovms_py.errors import SetupError
 from ovms_py.model_files.filesystem import discard, locked, remove_tree
 from ovms_py.packages import installer
 from ovms_py.progress import human_size
-from ovms_py.repository.export import without_cuda
+from ovms_py.repository.export.environment import without_cuda
 from ovms_py.repository.paths import write_atomically
 
 logger = logging.getLogger(__name__)

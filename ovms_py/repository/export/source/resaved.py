@@ -15,9 +15,9 @@ from typing import Any
 import transformers
 
 from ovms_py.model_files.text import read_json
-from ovms_py.repository.export import checkpoint
 from ovms_py.repository.export.architectures.adapter import Config, Weights
 from ovms_py.repository.export.conversion import Conversion
+from ovms_py.repository.export.source import checkpoint
 
 _TOKENIZER_CONFIG = "tokenizer_config.json"
 _MAMBA_LAYERS = {"linear_attention": "mamba", "full_attention": "attention"}

@@ -1,0 +1,1 @@
+"""Following a call's arguments while the model writes them, so that they can be streamed."""
