@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from ovms_py.memory import MemoryShare, host_memory
 from ovms_py.model_files.folder import ModelFolder
-from ovms_py.model_files.tiling import Tiling
+from ovms_py.model_files.preprocessing.tiling import Tiling
 from ovms_py.settings import ModelSettings
 
 Speculation = Literal["draft", "lookup"] | None  # by the engine: with a draft model, or by prompt lookup

@@ -11,13 +11,14 @@ from xml.etree import ElementTree
 
 from ovms_py.errors import SetupError
 from ovms_py.kinds import describes_eagle3, describes_kokoro, describes_speecht5, describes_whisper
-from ovms_py.model_files import gguf, graph_facts, layout, sentencepiece_model
+from ovms_py.model_files import gguf, graph_facts, layout
 from ovms_py.model_files.fingerprint import content_digest
 from ovms_py.model_files.graph_facts import GraphFacts
+from ovms_py.model_files.preprocessing import sentencepiece_model
+from ovms_py.model_files.preprocessing.vision import VisionInput, vision_input
 from ovms_py.model_files.provenance import Provenance, read_provenance
 from ovms_py.model_files.sentence_modules import Modules, read_modules
 from ovms_py.model_files.text import read_json
-from ovms_py.model_files.vision import VisionInput, vision_input
 from ovms_py.user_cache import user_cache
 
 _REMEDY = "Pull the model again with --overwrite_models, or export it anew."

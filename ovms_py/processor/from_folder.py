@@ -6,8 +6,8 @@ from typing import Any
 from ovms_py.errors import SetupError
 from ovms_py.model_files.folder import ModelFolder
 from ovms_py.model_files.layout import tokenizer_graph
+from ovms_py.model_files.preprocessing.tokenizer_json import has_tokenizer_json, load_tokenizer_json, named_tokens
 from ovms_py.model_files.text import read_json, read_text
-from ovms_py.model_files.tokenizer_json import has_tokenizer_json, load_tokenizer_json, named_tokens
 from ovms_py.processor import damage, openvino_tokenizer
 from ovms_py.processor.description import Description, TemplateText
 from ovms_py.processor.tokenizer import from_library

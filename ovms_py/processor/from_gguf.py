@@ -16,7 +16,7 @@ from ovms_py.model_files.gguf import (
     USER_TOKEN,
     read_header,
 )
-from ovms_py.model_files.sentencepiece_model import scored_merges
+from ovms_py.model_files.preprocessing.sentencepiece_model import scored_merges
 from ovms_py.processor.description import Description, TemplateText
 from ovms_py.processor.from_folder import sampling_defaults, template_files
 from ovms_py.processor.tokenizer import from_library

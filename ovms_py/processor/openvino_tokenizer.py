@@ -8,7 +8,7 @@ from xml.etree import ElementTree
 from io_processing.vocabulary import Vocabulary, well_formed
 from ovms_py.errors import SetupError
 from ovms_py.model_files.layout import tokenizer_graph
-from ovms_py.model_files.tokenizer_json import markup_among, sentence_piece
+from ovms_py.model_files.preprocessing.tokenizer_json import markup_among, sentence_piece
 from ovms_py.processor.tokenizer import Tokenizer, strips_leading_space
 
 

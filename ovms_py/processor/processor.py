@@ -14,7 +14,7 @@ from io_processing.prompt import ChatTemplate, Prompt, PromptBuilder, PromptErro
 from io_processing.prompt.probe import after_answer
 from ovms_py.errors import InvalidRequest, SetupError, invalid
 from ovms_py.model_files.folder import ModelFolder
-from ovms_py.model_files.vision import VisionInput
+from ovms_py.model_files.preprocessing.vision import VisionInput
 from ovms_py.processor.description import Description
 from ovms_py.processor.from_folder import read_folder
 from ovms_py.processor.from_gguf import read_gguf

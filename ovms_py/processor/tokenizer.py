@@ -7,7 +7,7 @@ from typing import Protocol
 import tokenizers
 
 from io_processing.vocabulary import Vocabulary, well_formed
-from ovms_py.model_files.tokenizer_json import markup_among, token_pieces
+from ovms_py.model_files.preprocessing.tokenizer_json import markup_among, token_pieces
 
 
 class Encoder(Protocol):

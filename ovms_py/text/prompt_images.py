@@ -13,8 +13,8 @@ from io_processing.prompt import Prompt
 from io_processing.prompt.images import with_words
 from ovms_py.engine.protocol import PromptImage
 from ovms_py.errors import invalid
-from ovms_py.model_files.tiling import Tiling
-from ovms_py.model_files.vision import VisionInput
+from ovms_py.model_files.preprocessing.tiling import Tiling
+from ovms_py.model_files.preprocessing.vision import VisionInput
 from ovms_py.processor import Processor
 from ovms_py.settings import ServerSettings
 from ovms_py.text.request import question_among

@@ -21,7 +21,7 @@ from openvino_tokenizers.tokenizer_pipeline import (
 
 from ovms_py.model_files.folder import ModelFolder
 from ovms_py.model_files.layout import DETOKENIZER_GRAPH, TOKENIZER_GRAPH
-from ovms_py.model_files.tokenizer_json import load_tokenizer_json, named_tokens, token_pieces
+from ovms_py.model_files.preprocessing.tokenizer_json import load_tokenizer_json, named_tokens, token_pieces
 
 _NAMED = ("bos_token", "eos_token", "pad_token")
 

@@ -8,8 +8,8 @@ import pytest
 import sentencepiece
 
 from ovms_py.errors import SetupError
-from ovms_py.model_files import sentencepiece_model
 from ovms_py.model_files.folder import ModelFolder
+from ovms_py.model_files.preprocessing import sentencepiece_model
 from ovms_py.processor import read_processor
 from ovms_py.settings import ModelSettings
 

@@ -8,7 +8,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from ovms_py.model_files import tiling
+from ovms_py.model_files.preprocessing import tiling
 
 PINPOINTS = [(336, 672), (672, 336), (672, 672), (1008, 336), (336, 1008)]  # heights and widths
 INTERNVL = partial(tiling.internvl, side=448, tile_tokens=256, tiles=range(1, 13), has_overview=True)

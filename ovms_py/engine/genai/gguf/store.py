@@ -24,7 +24,7 @@ from ovms_py.errors import SetupError
 from ovms_py.model_files import gguf, layout
 from ovms_py.model_files.filesystem import discard, flush, rename
 from ovms_py.model_files.folder import ModelFolder
-from ovms_py.model_files.tokenizer_json import byte_level_piece, sentence_piece
+from ovms_py.model_files.preprocessing.tokenizer_json import byte_level_piece, sentence_piece
 from ovms_py.progress import human_size
 from ovms_py.user_cache import user_cache
 

@@ -16,7 +16,7 @@ from ovms_py.engine.genai.vision.token_ids import vocabulary_of
 from ovms_py.engine.protocol import PromptImage
 from ovms_py.errors import SetupError
 from ovms_py.model_files.folder import ModelFolder
-from ovms_py.model_files.tiling import PHI_TILE, Size
+from ovms_py.model_files.preprocessing.tiling import PHI_TILE, Size
 
 Floats = NDArray[numpy.float32]
 

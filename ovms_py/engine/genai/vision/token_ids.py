@@ -19,7 +19,7 @@ from ovms_py.errors import SetupError
 from ovms_py.model_files.code_page import path_for_genai
 from ovms_py.model_files.folder import ModelFolder
 from ovms_py.model_files.layout import VISION_LANGUAGE_GRAPH
-from ovms_py.model_files.tokenizer_json import load_tokenizer_json, token_pieces
+from ovms_py.model_files.preprocessing.tokenizer_json import load_tokenizer_json, token_pieces
 
 _DIGITS, _ZERO = 7, 5_000_000  # ids can be negative
 

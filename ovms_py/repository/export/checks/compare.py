@@ -24,11 +24,11 @@ from ovms_py.engine.protocol import Generate, Load, Sampling, Tokens
 from ovms_py.errors import InvalidRequest, SetupError
 from ovms_py.images import Picture
 from ovms_py.kinds import EMBEDDINGS, RERANK, TEXT, Kind
-from ovms_py.model_files import sentencepiece_model
 from ovms_py.model_files.folder import ModelFolder
 from ovms_py.model_files.layout import is_vision_export, language_graph
+from ovms_py.model_files.preprocessing import sentencepiece_model
+from ovms_py.model_files.preprocessing.tokenizer_json import load_tokenizer_json
 from ovms_py.model_files.provenance import Check
-from ovms_py.model_files.tokenizer_json import load_tokenizer_json
 from ovms_py.processor import Processor, read_processor
 from ovms_py.repository.export.checks import samples
 from ovms_py.repository.export.checks.samples import (

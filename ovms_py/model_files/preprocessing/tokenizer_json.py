@@ -8,7 +8,7 @@ from typing import Any
 import tokenizers
 
 from ovms_py.errors import SetupError
-from ovms_py.model_files import sentencepiece_model
+from ovms_py.model_files.preprocessing import sentencepiece_model
 from ovms_py.model_files.text import read_text
 
 # Byte-level BPE shows the printable bytes as themselves, and the others as the characters from U+0100 on.

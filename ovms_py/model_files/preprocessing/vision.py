@@ -11,8 +11,8 @@ from functools import partial
 from typing import Any
 
 from io_processing.prompt.images import ImageTag
-from ovms_py.model_files import tiling
-from ovms_py.model_files.tiling import Size, Tiling
+from ovms_py.model_files.preprocessing import tiling
+from ovms_py.model_files.preprocessing.tiling import Size, Tiling
 
 _Settings = Mapping[str, Any]
 _Normalization = tuple[Sequence[float], Sequence[float]]  # the mean and the deviation of each channel
